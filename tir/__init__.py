@@ -1,0 +1,24 @@
+"""A tensor IR whose schedules are proved. See `tir.schedule` to transform a program and `tir.codegen` to compile it."""
+
+from tir.builder import Builder
+from tir.dtypes import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from tir.errors import BuildError, CallError, Error, ProgramError, ScheduleError, ValidationError
+from tir.interpreter import interpret
+from tir.language import WORDS as _WORDS
+from tir.language import sizes
+from tir.parser import parse, program
+from tir.stmt import Program
+
+# The words of the language, spelled out so that editors and type checkers see them.
+alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "inf"))
+sum, prod, max, min, any, all, argmax, argmin = (_WORDS[name] for name in "sum prod max min any all argmax argmin".split())
+maximum, minimum, floor, ceil, round = (_WORDS[name] for name in "maximum minimum floor ceil round".split())
+exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (_WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split())
+parallel, vectorized, unrolled, unravel, prefetch = (_WORDS[name] for name in "parallel vectorized unrolled unravel prefetch".split())
+
+# The words are left out: `from tir import *` must not hide Python's own sum, max and round.
+__all__ = [
+    "BuildError", "Builder", "CallError", "Error", "Program", "ProgramError", "ScheduleError", "ValidationError",
+    "bf16", "boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
+    "interpret", "parse", "program", "sizes",
+]  # fmt: skip

@@ -1,0 +1,201 @@
+"""The bridge between expressions and isl.
+
+A formula is an isl set whose variables are all named parameters, so formulas combine without any bookkeeping of positions.
+`relation` and `named` move chosen variables into tuples and back.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import islpy
+
+from tir.analysis.polynomial import multiplied_out
+from tir.arith import Linear, is_affine, is_invariant, linear, simplify
+from tir.dtypes import index
+from tir.expr import FALSE, Const, Expr, Op, Var, all_of, conjuncts, dtype_of, op, select
+
+isl: Any = islpy  # its stubs lack the methods that it adds at import
+Formula: TypeAlias = Any  # an isl.Set of parameters
+Relation: TypeAlias = Any  # an isl.Map
+PARAM, IN, OUT, SET, DIV = isl.dim_type.param, isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
+
+_NO_PARAMS = isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)
+ALWAYS, NEVER = isl.Set.universe(_NO_PARAMS), isl.Set.empty(_NO_PARAMS)
+
+# Sizes, and whatever else is fixed for a call but not affine, are parameters named "$0", "$1"...
+_INVARIANTS: dict[str, Expr] = {}
+_serial = itertools.count()
+
+
+@functools.cache
+def _invariant_name(expr: Expr) -> str:
+    _INVARIANTS[name := f"${next(_serial)}"] = expr
+    return name
+
+
+def _space(names: Iterable[str]) -> Any:
+    return functools.reduce(lambda space, name: space.add_param_id(isl.Id(name)), names, _NO_PARAMS)
+
+
+def _parameter(name: str) -> Any:
+    return isl.PwAff.from_aff(isl.Aff.param_on_domain_space_id(_space([name]), isl.Id(name)))
+
+
+def _val(number: int) -> Any:
+    return isl.Val(str(number))
+
+
+@functools.lru_cache(maxsize=8192)
+def affine(expr: Expr) -> Any:
+    """An index for which `is_affine` holds, as an isl.PwAff."""
+    match expr:
+        case int():
+            return isl.PwAff.from_aff(isl.Aff.val_on_domain(_NO_PARAMS, _val(expr)))
+        case Var(name):
+            return _parameter(name)
+        case Op("select", (test, a, b)) if all(map(is_affine, expr.args)):
+            return affine(a).intersect_domain(holds(test)).union_add(affine(b).intersect_domain(holds(test, False)))
+        case Op(name, args) if all(is_affine(arg) and dtype_of(arg) is index for arg in args):
+            match name, args:
+                case "+" | "-" | "minimum" | "maximum", (a, b):
+                    return getattr(affine(a), {"+": "add", "-": "sub"}.get(name, name[:3]))(affine(b))
+                case "neg", (a,):
+                    return affine(a).neg()
+                case "abs", (a,):
+                    return affine(a).max(affine(a).neg())
+                case "*", (a, int() as factor) | (int() as factor, a):
+                    return affine(a).scale_val(_val(factor))
+                case "//", (a, int() as divisor) if divisor > 0:
+                    return affine(a).scale_down_val(_val(divisor)).floor()
+                case "%", (a, int() as divisor) if divisor > 0:
+                    return affine(a).mod_val(_val(divisor))
+                case "<<" | ">>", (a, int() as shift) if 0 <= shift < 63:
+                    return affine(op("*" if name == "<<" else "//", a, 1 << shift))
+                case "*", _ if (expanded := multiplied_out(expr)).terms != {expr: 1}:
+                    return affine(expanded.expr())
+    return _parameter(_invariant_name(expr))
+
+
+_SETS = {"<": ("lt", "ge"), "<=": ("le", "gt"), ">": ("gt", "le"), ">=": ("ge", "lt"), "==": ("eq", "ne"), "!=": ("ne", "eq")}
+
+
+@functools.lru_cache(maxsize=8192)
+def holds(test: Expr, outcome: bool = True) -> Formula:
+    """Where a condition may have this outcome. It is exact if `is_affine(test)`."""
+    match test:
+        case Const(value):
+            return ALWAYS if bool(value) == outcome else NEVER
+        case Op("not", (inner,)):
+            return holds(inner, not outcome)
+        case Op("and" | "&" | "or" | "|" as name, (a, b)):
+            both = (name in ("and", "&")) == outcome
+            return holds(a, outcome).intersect(holds(b, outcome)) if both else holds(a, outcome).union(holds(b, outcome))
+        case Op(name, (a, b)) if name in _SETS and is_affine(test):
+            return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
+    return ALWAYS
+
+
+def all_hold(tests: Iterable[Expr], given: Formula = ALWAYS) -> Formula:
+    for test in tests:
+        given = given.intersect(holds(test))
+    return given
+
+
+def in_range(value: Expr, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+    return op(">=", value, start), op("<", value, stop)
+
+
+def equal(names: Iterable[str], values: Iterable[Expr]) -> list[Expr]:
+    return [op("==", Var(name), value) for name, value in zip(names, values, strict=True)]
+
+
+def _names(formula: Any) -> list[str]:
+    return [formula.get_dim_name(PARAM, at) for at in range(formula.dim(PARAM))]
+
+
+def only(formula: Formula, names: Collection[str]) -> Formula:
+    """What the formula says of these variables and of the sizes: the others are existential."""
+    for at, name in reversed(list(enumerate(_names(formula)))):
+        if name not in names and name not in _INVARIANTS:
+            formula = formula.project_out(PARAM, at, 1)
+    return formula
+
+
+def relation(formula: Formula, source: Sequence[str], target: Sequence[str]) -> Relation:
+    """The formula as a map between tuples of its variables. Other variables stay parameters."""
+    result = isl.Map.from_range(formula.align_params(_space([*source, *target])).from_params())
+    return result.move_dims(IN, 0, PARAM, 0, len(source)).move_dims(OUT, 0, PARAM, 0, len(target))
+
+
+def named(pairs: Relation, source: Sequence[str], target: Sequence[str]) -> Formula:
+    """The inverse of `relation`."""
+    for kind, names in ((IN, source), (OUT, target)):
+        for at, name in enumerate(names):
+            pairs = pairs.set_dim_id(kind, at, isl.Id(name))
+        pairs = pairs.move_dims(PARAM, pairs.dim(PARAM), kind, 0, len(names))
+    return pairs.params()
+
+
+def is_opaque(formula: Formula) -> bool:
+    """Whether the formula rests on a value that isl only knows by name, so that a point of it may be impossible."""
+    return any(isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1) for at, name in enumerate(_names(formula)))
+
+
+def sample(formula: Formula) -> dict[Expr, int] | None:
+    """Values of the variables and sizes for which the formula holds, if there are any."""
+    point = formula.sample_point()
+    if point.is_void():
+        return None
+    return {_atom(name): point.get_coordinate_val(PARAM, at).to_python() for at, name in enumerate(_names(formula))}
+
+
+def _atom(name: str) -> Expr:
+    return _INVARIANTS[name] if name in _INVARIANTS else Var(name)
+
+
+def expression(aff: Any) -> Expr:
+    """An isl.Aff of parameters as an index, rounded down."""
+    denominator = aff.get_denominator_val()
+    aff = aff.scale_val(denominator)
+    total = Linear({}, aff.get_constant_val().to_python())
+    for kind in (PARAM, DIV):
+        for at in range(aff.dim(kind)):
+            if factor := aff.get_coefficient_val(kind, at).to_python():
+                total = total.plus(linear(_atom(aff.get_dim_name(PARAM, at)) if kind == PARAM else expression(aff.get_div(at))), factor)
+    return simplify(total.expr() // denominator.to_python())
+
+
+def piecewise(function: Any) -> Expr:
+    """An isl.PwAff as an index; outside its domain, the value is that of any piece."""
+    *pieces, (_, last) = function.coalesce().get_pieces()
+    result = expression(last)
+    for where, aff in pieces:
+        result = select(all_of(conditions(where, function.domain())), expression(aff), result)
+    return result
+
+
+def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
+    """The formula as few conditions, for a place where `given` holds."""
+    if given.is_subset(formula):
+        return ()
+    result: Expr = FALSE
+    for part in formula.compute_divs().coalesce().gist(given).compute_divs().coalesce().get_basic_sets():
+        tests = [_comparison(constraint) for constraint in part.get_constraints()]
+        # Among the constraints are those that only define a quotient.
+        result = op("or", result, all_of(test for test in tests if not holds(test, False).is_empty()))
+    return conjuncts(simplify(result))
+
+
+def _comparison(constraint: Any) -> Expr:
+    """Spelled as people write it: variables on the left, and `<` rather than `<=`."""
+    form = linear(expression(constraint.get_aff()))
+    moving = Linear({atom: factor for atom, factor in form.terms.items() if not is_invariant(atom)} or form.terms)
+    rest = form.plus(moving, -1)
+    if constraint.is_equality():
+        sign = 1 if any(factor > 0 for factor in moving.terms.values()) else -1
+        return op("==", Linear({}).plus(moving, sign).expr(), Linear({}).plus(rest, -sign).expr())
+    if all(factor < 0 for factor in moving.terms.values()):
+        return op("<", Linear({}).plus(moving, -1).expr(), rest.plus(Linear({}, 1)).expr())
+    return op(">=", moving.expr(), Linear({}).plus(rest, -1).expr())

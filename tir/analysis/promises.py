@@ -1,0 +1,93 @@
+"""What a program's annotations promise. Parsing proves it, and so does every schedule step."""
+
+from tir.analysis.bounds import out_of_bounds
+from tir.analysis.dataflow import changed_dataflow, unwritten_read
+from tir.analysis.facts import Facts
+from tir.analysis.order import race
+from tir.analysis.regions import collision
+from tir.analysis.sites import sites
+from tir.analysis.unravel import unravel_fault
+from tir.arith import is_affine
+from tir.errors import ProgramError
+from tir.expr import Var, op
+from tir.layout import stored_shape
+from tir.stmt import Buffer, For, Program
+from tir.tree import paths, touched, variables, written
+
+MAX_UNROLLED = 4096
+
+
+def broken_promise(program: Program) -> str | None:
+    """An annotation on a loop that does not hold, in words."""
+    if fault := malformation(program):
+        return fault
+    annotated = {loop.id: loop for site in sites(program) for loop in site.loops if loop.kind in ("parallel", "vectorized")}
+    return next(filter(None, (race(program, loop, updates_commute=loop.kind == "vectorized") for loop in annotated.values())), None)
+
+
+def malformation(program: Program) -> str | None:
+    """What keeps the proofs from reading a program at all."""
+    if fault := unravel_fault(program) or _misplaced_loop(program):
+        return fault
+    try:
+        sites(program)
+    except ProgramError as error:
+        return str(error)
+    return None
+
+
+def _misplaced_loop(program: Program) -> str | None:
+    for loop, path in paths(program.body):
+        if not isinstance(loop, For):
+            continue
+        outer = [one for one in path if isinstance(one, For)]
+        if changing := touched((loop.start, loop.stop)) and touched((loop.start, loop.stop)) & written(loop):
+            return f"the bounds of loop {loop.var} would read {min(changing)}, which its body writes."
+        if loop.kind in ("parallel", "vectorized") and (vector := next((one for one in outer if one.kind == "vectorized"), None)):
+            return f"loop {loop.var} cannot be {loop.kind} inside loop {vector.var}, which is vectorized; fuse or reorder them."
+        if loop.kind == "unrolled":
+            count = 1
+            for one in (*outer, loop):
+                if one.kind == "unrolled":
+                    if not isinstance(extent := one.extent, int):
+                        return f"loop {one.var} cannot be unrolled, as its extent {extent} is not constant; split it first."
+                    count *= extent
+            if count > MAX_UNROLLED:
+                return f"unrolling would make {count} copies of the body of loop {loop.var}, and the limit is {MAX_UNROLLED}; split it first."
+    return None
+
+
+def layout_fault(program: Program, buffer: Buffer) -> str | None:
+    """Why a buffer's layout does not give each element a place of its own, if it does not."""
+    if (layout := buffer.layout) is None:
+        return None
+    if len(layout.vars) != len(buffer.shape):
+        return f"{buffer.name} has {len(buffer.shape)} dimensions, but its layout takes {len(layout.vars)} indices."
+    facts = Facts.of(program)
+    for var, extent in zip(layout.vars, buffer.shape, strict=True):
+        facts = facts.over(var, 0, extent)
+    for index in layout.indices:
+        if not is_affine(index) or variables(index) - set(layout.vars):
+            return f"the layout of {buffer.name} has the index `{index}`; it may only add, and multiply or divide by constants."
+        if (point := facts.counterexample(op(">=", index, 0))) is not None:
+            return f"the layout would put {buffer.name}{[point.get(Var(var), 0) for var in layout.vars]} at a negative index."
+    if pair := collision(facts, layout.vars, layout.indices):
+        return f"the layout would put {buffer.name}{pair[0]} and {buffer.name}{pair[1]} in one place."
+    try:
+        stored_shape(buffer)
+    except ProgramError as error:
+        return str(error)
+    return None
+
+
+def verify(program: Program) -> Program:
+    """Raises a ProgramError unless a program that was written, not derived by proved steps, is valid."""
+    if fault := broken_promise(program) or out_of_bounds(program):
+        raise ProgramError(fault)
+    for buffer in program.buffers.values():
+        if fault := layout_fault(program, buffer) or (program.is_temporary(buffer.name) and unwritten_read(program, buffer.name)):
+            raise ProgramError(fault)
+    repeated = [site.model.block for site in sites(program) if not site.model.instances.is_injective()]
+    if fault := repeated and changed_dataflow(program, program, touched(repeated)):
+        raise ProgramError(f"a block runs more than once with the same axes, but not on the same values: {fault}")
+    return program

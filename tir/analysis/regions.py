@@ -1,0 +1,192 @@
+"""Sets of elements and instances, as boxes with guards that loops can run through."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tir.analysis.dataflow import flows
+from tir.analysis.facts import Facts
+from tir.analysis.formula import (
+    NEVER,
+    Formula,
+    all_hold,
+    conditions,
+    equal,
+    isl,
+    named,
+    only,
+    piecewise,
+    relation,
+    sample,
+)  # fmt: skip
+from tir.analysis.sites import Access, Model, Site, conflicts, element_vars, runs_before, same_iteration, site_of, sites
+from tir.analysis.unravel import visible_vars
+from tir.arith import is_affine, simplify
+from tir.expr import Expr, Var
+from tir.inits import init_name
+from tir.stmt import Block, Program
+from tir.tree import Path, substitute, touched
+
+
+@dataclass(frozen=True)
+class Region:
+    """Values of the variables `names`, for each iteration of the loops whose variables are `outer`."""
+
+    formula: Formula
+    names: Sequence[str]
+    outer: Sequence[str]
+
+    def window(self, name: str, outer: Sequence[str] | None = None) -> tuple[Expr, Expr]:
+        """A start and an extent that hold one variable's values. The extent is a constant if any is enough.
+
+        They are written in the outer variables, or in those of them that `outer` lists.
+        """
+        values = relation(only(self.formula, [name, *(self.outer if outer is None else outer)]), [], [name]).range().coalesce()
+        if values.is_empty():
+            return 0, 0
+        least, greatest = values.dim_min(0), values.dim_max(0)
+        starts = [start for start in _pieces(least) if least.lt_set(start).is_empty()] or [least]
+        widths = [greatest.sub(start).max_val() for start in starts]
+        if fixed := [(width.to_python(), at) for at, width in enumerate(widths) if width.is_int()]:
+            return piecewise(starts[min(fixed)[1]]), min(fixed)[0] + 1
+        last = next((last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest)
+        return piecewise(starts[0]), simplify(piecewise(last) - piecewise(starts[0]) + 1)
+
+    def is_empty(self) -> bool:
+        return bool(self.formula.is_empty())
+
+    def guards(self, facts: Facts) -> tuple[Expr, ...]:
+        """What must hold of `names`, beyond the facts, for a point to lie in the region."""
+        return conditions(self.formula, facts.formula)
+
+
+def _pieces(function: Any) -> list[Any]:
+    """Each piece of a piecewise function, continued over all values."""
+    return [isl.PwAff.from_aff(aff.floor()) for _, aff in function.coalesce().get_pieces()]
+
+
+def union(formulas: Iterable[Formula]) -> Formula:
+    return functools.reduce(lambda all_, one: all_.union(one), formulas, NEVER).coalesce()
+
+
+def footprint(accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence[Expr] | None = None) -> Region:
+    """The elements that accesses to one buffer touch, as `element_vars`, or where `mapped`, written in those, puts them."""
+    names = element_vars(len(accesses[0].indices))
+    formulas = [access.formula for access in accesses]
+    if mapped is not None:
+        names = [f"%{at}" for at in range(len(mapped))]
+        formulas = [all_hold(equal(names, mapped), formula) for formula in formulas]
+    return Region(union(only(formula, [*outer, *names]) for formula in formulas), names, outer)
+
+
+def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
+    """The accesses of a block and of its init."""
+    return [access for site in sites(program) if site.belongs_to(block) for access in site.accesses(buffer) if access.kind in kinds]
+
+
+def _iteration(site: Site, path: Path) -> Any:
+    """The map from a site's executions to the iterations of `path`, or None if it lies outside those loops."""
+    if (depth := site.depth_of(path[-1].id)) is None:
+        return None
+    primed = [f"{var}'" for var in site.model.vars[: depth + 1]]
+    return relation(all_hold(equal(primed, map(Var, site.model.vars[: depth + 1]))), site.model.vars, primed)
+
+
+def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Region]:
+    """For a block and its init, by name: the instances whose results each iteration of `path` reads."""
+    outer, found = visible_vars(path), {}
+    for name in (block.name, init_name(block.name)) if block.over else (block.name,):
+        site, parts = site_of(program, name), []
+        for flow in flows(program, block.target.buffer):
+            if flow.writer is site and flow.reader and not flow.reader.belongs_to(block.name):
+                if (iteration := _iteration(flow.reader, path)) is not None:
+                    parts.append(named(flow.pairs.apply_domain(iteration).apply_range(site.model.instances), outer, site.model.axis_vars))
+        found[name] = Region(union(parts), site.model.axis_vars, outer)
+    return found
+
+
+def instances_ready(program: Program, block: Block, path: Path) -> Region:
+    """The instances of a block for which each iteration of `path` writes the last input."""
+    site, outer = site_of(program, block.name), visible_vars(path)
+    waits = [
+        flow.pairs.apply_domain(site.model.instances).apply_range(iteration)
+        for buffer in sorted(touched(block) - {block.target.buffer})
+        for flow in flows(program, buffer)
+        if flow.reader is site and flow.writer and (iteration := _iteration(flow.writer, path)) is not None
+    ]
+    names = site.model.axis_vars
+    if not waits:
+        return Region(NEVER, names, outer)
+    last = functools.reduce(lambda all_, one: all_.union(one), waits).coalesce()
+    formula = named(last if last.is_single_valued() else last.lexmax(), names, outer)
+    return Region(formula, names, outer)
+
+
+def _solved(points: Formula, model: Model, indices: Sequence[Expr], given: Sequence[str]) -> dict[str, Expr] | None:
+    """A block's axes as functions of the variables `given` and of `element_vars`, which `indices` equal, if they are functions."""
+    names = element_vars(len(indices))
+    if not relation(points, [*names, *given], model.axis_vars).is_single_valued():
+        return None
+    values: dict[str, Expr] = {}
+    for axis, var in zip(model.block.axes, model.axis_vars, strict=True):
+        if Var(axis.name) in indices:  # isl would spell an axis of extent 1 as a constant
+            values[axis.name] = Var(names[list(indices).index(Var(axis.name))])
+        else:
+            own = relation(only(points, [*names, *given, var]), [], [var]).range()
+            values[axis.name] = 0 if own.is_empty() else piecewise(own.dim_min(0))
+    return values
+
+
+def _at_element(model: Model, indices: Sequence[Expr]) -> list[Expr]:
+    return equal(element_vars(len(indices)), substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes}))
+
+
+def inverse(program: Program, block: Block, indices: Sequence[Expr]) -> tuple[dict[str, Expr], tuple[Expr, ...]] | None:
+    """The one instance at which `indices`, written in a block's axes, name an element, and the conditions that there is one.
+
+    Both are written in `element_vars`.
+    """
+    model = site_of(program, block.name).model
+    if not model.exact or not all(map(is_affine, indices)):
+        return None
+    points = all_hold(_at_element(model, indices), named(isl.Map.from_range(model.instances.range()), [], model.axis_vars))
+    values = _solved(points, model, indices, [])
+    return None if values is None else (values, conditions(only(points, element_vars(len(indices))), Facts.of(program).formula))
+
+
+def source_instance(program: Program, producer: Block, reader: Block) -> dict[str, Expr] | None:
+    """The instance of `producer` whose value a read gets, written in the reader's axes and in `element_vars`."""
+    source, sink = site_of(program, producer.name), site_of(program, reader.name)
+    own = list(reader.bindings)
+    points = union(
+        named(flow.pairs.apply_domain(sink.model.instances).apply_range(source.model.instances), own, source.model.axis_vars)
+        for flow in flows(program, producer.target.buffer)
+        if flow.reader is sink and flow.writer is source
+    )
+    return _solved(all_hold(_at_element(source.model, producer.target.indices), points), source.model, producer.target.indices, own)
+
+
+def writes_once(program: Program, block: str, depth: int = 0) -> bool:
+    """Whether no two executions of a block in one iteration of its outermost `depth` loops write one element."""
+    site = site_of(program, block)
+    write = site.model.accesses[-1]
+    return write.exact and bool(same_iteration(conflicts(write, write), depth).intersect(runs_before(site, site)).is_empty())
+
+
+def collision(facts: Facts, names: Sequence[str], indices: Sequence[Expr]) -> tuple[list[int], list[int]] | None:
+    """Two values of the variables `names` that the facts allow and that give the same indices."""
+    places = [f"%{at}" for at in range(len(indices))]
+    mapping = relation(all_hold(equal(places, indices), facts.formula), names, places)
+    pairs = mapping.apply_range(mapping.reverse())
+    primed = [f"{name}'" for name in names]
+    point = sample(named(pairs.intersect(isl.Map.lex_lt(pairs.get_space().domain())), names, primed))
+    return None if point is None else ([point[Var(name)] for name in names], [point[Var(name)] for name in primed])
+
+
+def image(facts: Facts, indices: Sequence[Expr]) -> Region:
+    """The values that indices take, as `element_vars`."""
+    names = element_vars(len(indices))
+    return Region(only(all_hold(equal(names, indices), facts.formula), names), names, [])

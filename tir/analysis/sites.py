@@ -1,0 +1,209 @@
+"""A block in its loops, as isl sees it: its executions, their instances, and the elements they touch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tir.analysis.facts import context
+from tir.analysis.formula import IN, OUT, Formula, Relation, all_hold, equal, in_range, is_opaque, isl, relation
+from tir.analysis.unravel import original_loops
+from tir.arith import is_affine
+from tir.expr import Expr, Load, Op, Var, negate
+from tir.inits import expand, init_name
+from tir.stmt import Block, Body, For, Program
+from tir.tree import substitute, touched
+
+
+def element_vars(rank: int) -> list[str]:
+    return [f"@{axis}" for axis in range(rank)]
+
+
+def box(names: Sequence[str], shape: Sequence[Expr]) -> list[Expr]:
+    return [test for name, extent in zip(names, shape, strict=True) for test in in_range(Var(name), 0, extent)]
+
+
+def guarded_loads(root: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Load, tuple[Expr, ...]]]:
+    """Each load in an expression, with the conditions under which it is evaluated."""
+    match root:
+        case Op("select", (test, then, otherwise)):
+            parts = [(test, guards), (then, (*guards, test)), (otherwise, (*guards, negate(test)))]
+        case Op("and" | "or" as name, (a, b)):
+            parts = [(a, guards), (b, (*guards, a if name == "and" else negate(a)))]
+        case Op(_, args) | Load(_, args):
+            parts = [(arg, guards) for arg in args]
+        case _:
+            parts = []
+    for part, known in parts:
+        yield from guarded_loads(part, known)
+    if isinstance(root, Load):
+        yield root, guards
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    model: Model
+    load: Load  # as the block spells it
+    kind: Literal["read", "write", "update"]
+    indices: tuple[Expr, ...]  # in terms of the loops, as are the guards
+    guards: tuple[Expr, ...]
+
+    @property
+    def buffer(self) -> str:
+        return self.load.buffer
+
+    @functools.cached_property
+    def exact(self) -> bool:
+        """Whether `formula` has just the elements touched. If not, it has more."""
+        return self.model.exact and all(map(is_affine, (*self.indices, *self.guards)))
+
+    @functools.cached_property
+    def executions(self) -> Formula:
+        return all_hold(self.guards, self.model.domain)
+
+    @functools.cached_property
+    def attempts(self) -> Formula:
+        """Relates the loops' variables to `element_vars`, whether or not those are in bounds."""
+        return all_hold(equal(element_vars(len(self.indices)), self.indices), self.executions)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """The attempts that a check at run time lets through."""
+        if self.exact and not is_opaque(self.attempts):
+            return self.attempts
+        return all_hold(box(element_vars(len(self.indices)), self.model.shapes[self.buffer]), self.attempts)
+
+    @functools.cached_property
+    def elements(self) -> Relation:
+        return relation(self.formula, self.model.vars, element_vars(len(self.indices)))
+
+
+class Range(NamedTuple):
+    var: str
+    start: Expr
+    stop: Expr
+
+
+class Model:
+    """All that does not depend on where the nest stands, so that it outlives the steps that leave it alone."""
+
+    def __init__(self, block: Block, ranges: tuple[Range, ...], known: tuple[Expr, ...], shapes: tuple[tuple[str, tuple[Expr, ...]], ...]):
+        self.block, self.ranges, self.known, self.shapes = block, ranges, known, dict(shapes)
+        self.vars = [one.var for one in ranges]
+        self.exact = all(map(is_affine, (*block.where, *(bound for _, *bounds in ranges for bound in bounds))))
+
+    @functools.cached_property
+    def domain(self) -> Formula:
+        """The executions. A bound that is computed from data may be any 64-bit number."""
+        domain = all_hold(self.known)
+        for var, start, stop in self.ranges:
+            domain = all_hold(in_range(Var(var), start if is_affine(start) else -(2**63), stop if is_affine(stop) else 2**63), domain)
+        return all_hold(self.block.where, domain)
+
+    @property
+    def axis_vars(self) -> list[str]:
+        return [f"#{axis.name}" for axis in self.block.axes]
+
+    @functools.cached_property
+    def instances(self) -> Relation:
+        return relation(all_hold(equal(self.axis_vars, self.block.bindings.values()), self.domain), self.vars, self.axis_vars)
+
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        block, bindings = self.block, self.block.bindings
+        found = []
+        for at, part in enumerate((*block.when, block.value, *block.target.indices)):
+            for load, guards in guarded_loads(part, block.when[:at]):
+                found.append(Access(self, load, "read", substitute(load.indices, bindings), substitute(guards, bindings)))
+        # A bound's value holds through its loop, so it can count as read where the block runs.
+        for part in (*block.where, *(bound for _, *bounds in self.ranges for bound in bounds)):
+            found += [Access(self, load, "read", load.indices, guards) for load, guards in guarded_loads(part)]
+        kind: Literal["write", "update"] = "update" if block.reducer else "write"
+        return [*found, Access(self, block.target, kind, substitute(block.target.indices, bindings), substitute(block.when, bindings))]
+
+
+_model = functools.lru_cache(maxsize=2048)(Model)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    model: Model
+    loops: tuple[For, ...]
+    position: tuple[int, ...]  # among its siblings, at each depth
+
+    @property
+    def name(self) -> str:
+        return self.model.block.name
+
+    def belongs_to(self, block: str) -> bool:
+        return self.name in (block, init_name(block))
+
+    def depth_of(self, loop_id: int) -> int | None:
+        return next((depth for depth, loop in enumerate(self.loops) if loop.id == loop_id), None)
+
+    def accesses(self, buffer: str) -> list[Access]:
+        return [access for access in self.model.accesses if access.buffer == buffer] if buffer in self.model.shapes else []
+
+    def shared_loops(self, other: Site) -> int:
+        depth = 0
+        while depth < min(len(self.loops), len(other.loops)) and self.position[depth] == other.position[depth]:
+            depth += 1
+        return depth
+
+
+def sites(program: Program) -> tuple[Site, ...]:
+    """Every block, inits too, in the order written."""
+    return _sites(_ByIdentity(program))
+
+
+@dataclass(frozen=True, eq=False)
+class _ByIdentity:
+    """Equal programs may differ in their loops' ids."""
+
+    program: Program
+
+    def __hash__(self) -> int:
+        return id(self.program)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.program is self.program
+
+
+@functools.lru_cache(maxsize=16)
+def _sites(key: _ByIdentity) -> tuple[Site, ...]:
+    known, buffers = context(key.program), key.program.buffers
+
+    def visit(body: Body, loops: tuple[For, ...], position: tuple[int, ...]) -> Iterator[Site]:
+        for at, stmt in enumerate(body):
+            if isinstance(stmt, For):
+                yield from visit(stmt.body, (*loops, stmt), (*position, at))
+            elif isinstance(stmt, Block):
+                ranges = tuple(Range(loop.var, loop.start, loop.stop) for loop in loops)
+                shapes = tuple((name, buffers[name].shape) for name in sorted(touched((stmt, ranges))))
+                yield Site(_model(stmt, ranges, known, shapes), loops, (*position, at))
+
+    return tuple(visit(original_loops(expand(key.program.body)), (), ()))
+
+
+def site_of(program: Program, block: str) -> Site:
+    return next(site for site in sites(program) if site.name == block)
+
+
+def runs_before(first: Site, second: Site) -> Relation:
+    """The pairs of executions in which `first`'s comes first."""
+    space, shared = isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(first.loops), len(second.loops)), first.shared_loops(second)
+    return (isl.Map.lex_le_first if first.position < second.position else isl.Map.lex_lt_first)(space, shared)
+
+
+def same_iteration(pairs: Relation, depth: int) -> Relation:
+    """The pairs of executions that agree on the outermost `depth` loops."""
+    for at in range(depth):
+        pairs = pairs.equate(IN, at, OUT, at)
+    return pairs
+
+
+def conflicts(first: Access, second: Access) -> Relation:
+    """The pairs of executions in which two accesses touch one element."""
+    return first.elements.apply_range(second.elements.reverse())

@@ -1,0 +1,205 @@
+"""Assembles a program statement by statement, for the parser and for `Builder`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tir.analysis.dataflow import is_private
+from tir.analysis.promises import verify
+from tir.arith import is_affine
+from tir.dtypes import BufferType, DType, index
+from tir.errors import ProgramError
+from tir.expr import (
+    Expr,
+    Load,
+    Operand,
+    Scalar,
+    Var,
+    all_of,
+    as_expr,
+    cast,
+    condition,
+    conjuncts,
+    const,
+    dtype_of,
+    is_const,
+    number,
+    select,
+)  # fmt: skip
+from tir.language import identifier
+from tir.stmt import SCOPES, Block, Buffer, For, LoopKind, Program, Stmt, Unravel, plain_axes
+from tir.tree import bound_by, claim, find, fresh, size_names, touched, variables
+
+
+def of_sizes(root: object, *allowed: str) -> bool:
+    """Whether expressions use nothing but numbers, sizes and the variables named."""
+    return variables(root) <= set(allowed) and not touched(root) and not list(find(root, Scalar))
+
+
+class Draft:
+    """A program in the making."""
+
+    def __init__(self, name: str) -> None:
+        self._name = identifier(name)
+        self._params: list[Buffer | Scalar] = []
+        self._temporaries: list[Buffer] = []
+        self._assumptions: list[Expr] = []
+        self.body: list[Stmt] = []  # of the innermost open loop
+        self.loops: list[For | Unravel] = []
+        self.guards: list[Expr] = []
+        self._globals: set[str] = set()
+        self._vars: set[str] = set()
+        self._blocks: set[str] = set()
+        self._confined: list[tuple[str, For | Unravel]] = []  # temporaries allocated in a loop
+
+    def arg(self, name: str, of: BufferType | DType) -> Buffer | Scalar:
+        """Adds an argument."""
+        if not isinstance(of, BufferType | DType) or (of if isinstance(of, DType) else of.dtype) is index:
+            raise ProgramError(f"argument {name} needs a type such as f32[M, N] or i32, not {of!r}")
+        name = identifier(name)
+        param = Scalar(name, of) if isinstance(of, DType) else self._buffer(name, of)
+        sizes = size_names(param)
+        if name in (*self._globals, *self._vars, *sizes) or set(sizes) & {one.name for one in self._params}:
+            raise ProgramError(f"the name {name}, or that of one of its sizes, is used for two things")
+        if not isinstance(param, Buffer) and param.dtype.weak:
+            raise ProgramError(f"argument {name} needs a type of fixed width, such as f32 or i32, not {of}")
+        self._globals |= {name, *sizes}
+        self._params.append(param)
+        return param
+
+    def alloc(self, name: str, of: BufferType, scope: str = "global") -> Buffer:
+        """Adds a temporary."""
+        if not isinstance(of, BufferType) or scope not in SCOPES:
+            raise ProgramError(f"a temporary needs a type such as f32[M, N], and a scope among {', '.join(SCOPES)}")
+        buffer = replace(self._buffer(fresh(identifier(name), self._globals | self._vars), of), scope=scope)
+        self._globals.add(buffer.name)
+        self._temporaries.append(buffer)
+        self._confined += [(buffer.name, loop) for loop in self.loops[-1:]]
+        return buffer
+
+    def _buffer(self, name: str, of: BufferType) -> Buffer:
+        if of.dtype.weak:
+            raise ProgramError(f"{name} needs a type of fixed width, such as f32 or i32, not {of.dtype}")
+        if not of_sizes((of.shape, of.layout.indices if of.layout else ()), *(of.layout.vars if of.layout else ())):
+            raise ProgramError(f"the shape of {name} may only use numbers and sizes")
+        return Buffer(name, of.dtype, of.shape, layout=of.layout)
+
+    def assume(self, test: Operand) -> None:
+        """Adds an `assert` on the sizes."""
+        test = condition(as_expr(test))
+        if not of_sizes(test) or self.loops or self.guards:
+            raise ProgramError("an assert stands outside every loop and `if`, and speaks of sizes alone")
+        if is_const(test) and not number(test):
+            raise ProgramError("this assert is always false")
+        self._assumptions.append(test)
+
+    @contextmanager
+    def loop(self, name: str, start: Operand, stop: Operand, kind: LoopKind = "serial") -> Iterator[Var]:
+        """Opens a loop from `start` to `stop`."""
+        bounds = [as_expr(start), as_expr(stop)]
+        if not all(dtype_of(bound).is_integer for bound in bounds):
+            raise ProgramError(f"the bounds of loop {name} must be integers")
+        if any(isinstance(bound, int) and abs(bound) >= 2**62 for bound in bounds):
+            raise ProgramError(f"the bounds of loop {name} must be under 2**62")
+        first, last = (cast(bound, index) for bound in bounds)
+        if touched(bounds) and self.data_guards():  # the bounds may only be read where the guards hold
+            first, last = (select(all_of(self.data_guards()), bound, 0) for bound in (first, last))
+        with self.open(For(var := self.var(name), first, last, (), kind)):
+            yield Var(var)
+
+    def let(self, name: str, value: Operand) -> Load:
+        """Evaluates an expression here, into a temporary of rank 0."""
+        return self.define(name, dtype_of(as_expr(value)), as_expr(value))[()]
+
+    def finish(self) -> Program:
+        """Checks and returns the program."""
+        if self.loops or self.guards:
+            raise ProgramError("finish() was called inside a loop or an `if`")
+        program = Program(self._name, tuple(self._params), tuple(self._temporaries), conjuncts(*self._assumptions), tuple(self.body))
+        if stray := [name for name in size_names(program) if name not in size_names(program.params)]:
+            raise ProgramError(f"size {stray[0]} is in no argument's shape; pass it as a scalar argument, such as {stray[0]}: i64")
+        for load in find(program.body, Load):
+            if load.buffer not in program.buffers:
+                raise ProgramError(f"{load.buffer} is a buffer of another program")
+        verify(program)
+        for name, loop in self._confined:
+            if not is_private(program, name, loop.id):
+                raise ProgramError(f"{name} is allocated inside a loop, but an iteration reads an element that it has not written")
+        return program
+
+    def trial(self) -> Draft:
+        """A copy to try statements on."""
+        other = copy.copy(self)
+        vars(other).update({key: copy.copy(value) for key, value in vars(self).items()}, body=[])
+        return other
+
+    def var(self, name: str) -> str:
+        self._vars.add(var := fresh(identifier(name), {*self._globals, *bound_by(tuple(self.loops))}))
+        return var
+
+    def add_axes(self, names: list[str]) -> bool:
+        """Notes a block's own variables, and says whether they hide nothing."""
+        self._vars.update(map(identifier, names))
+        return len(set(names) - self._globals) == len(names)
+
+    def data_guards(self) -> list[Expr]:
+        return [test for test in self.guards if not is_affine(test)]
+
+    @contextmanager
+    def open(self, loop: For | Unravel) -> Iterator[None]:
+        outer, self.body = self.body, []
+        self.loops.append(loop)
+        yield
+        outer += [replace(self.loops.pop(), body=tuple(self.body))][: len(self.body)]
+        self.body = outer
+
+    @contextmanager
+    def guarded(self, test: Expr) -> Iterator[None]:
+        """Each block inside evaluates the test anew, so they must not change what it reads."""
+        outer, self.guards = self.guards, [*self.guards, *conjuncts(test)]
+        yield
+        self.guards = outer
+
+    def define(self, name: str, dtype: DType, value: Expr) -> Buffer:
+        """A temporary of rank 0. It is written whatever the data, so that proofs see no value from an earlier iteration."""
+        buffer = self.scratch(name, dtype.strong[()])
+        with self.whatever_the_data() as test:
+            self.add(None, buffer[()], value if is_const(test) else select(test, cast(value, buffer.dtype), const(0, buffer.dtype)))
+        return buffer
+
+    @contextmanager
+    def whatever_the_data(self) -> Iterator[Expr]:
+        """Lifts the guards on data, and gives them as one test."""
+        outer, test = self.guards, all_of(self.data_guards())
+        self.guards = list(filter(is_affine, outer))
+        yield test
+        self.guards = outer
+
+    def scratch(self, name: str, of: BufferType) -> Buffer:
+        """A temporary that the user did not ask for."""
+        confined = list(self._confined)
+        buffer, self._confined = self.alloc(name, of), confined
+        return buffer
+
+    def block_name(self, name: str | None, target: Load) -> str:
+        if name is not None and (not isinstance(name, str) or not name.isprintable() or not name or "(" in name):
+            raise ProgramError(f"a block's name is printable text without parentheses, not {name!r}")
+        return claim(name or target.buffer, self._blocks)
+
+    def add(self, name: str | None, target: Load, value: Expr, reducer: str | None = None, over: Sequence[str] = (), outer: int | None = None) -> None:
+        """The guards after the first `outer` are those of a reduction's terms."""
+        if not isinstance(target, Load):
+            raise ProgramError(f"only an element of a buffer can be stored to, not {target!r}")
+        names = [name for name in bound_by(tuple(self.loops)) if name not in self.pieces()]
+        where = [test for test in self.guards[:outer] if is_affine(test)]
+        when = [test for test in self.guards if test not in where]
+        if stray := variables((target, value, self.guards)) - set(names):
+            raise ProgramError(f"{min(stray)} is used outside its loop")
+        self.body.append(Block(self.block_name(name, target), plain_axes(names), target, value, reducer, tuple(over), tuple(where), tuple(when)))
+
+    def pieces(self) -> set[str]:
+        return {name for loop in self.loops if isinstance(loop, Unravel) for name in loop.pieces}
+

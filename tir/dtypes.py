@@ -1,0 +1,123 @@
+"""Element types, and how they promote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from tir.errors import ProgramError
+
+if TYPE_CHECKING:
+    from tir.expr import Expr, Operand
+    from tir.stmt import IndexMap
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DType:
+    """An element type. `f32[M, N]` is the type of a buffer, and `f32(x)` a cast."""
+
+    name: str
+    dtype: np.dtype[Any]  # under this name, NumPy accepts a DType wherever it takes a dtype
+    kind: str  # "b", "i", "u" or "f", as in NumPy
+    weak: bool = False  # a Python number: it takes the type of what it meets
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in "iu"
+
+    @property
+    def is_half(self) -> bool:
+        return self.is_float and self.bytes == 2
+
+    @property
+    def strong(self) -> DType:
+        """The type that stores a value of this one."""
+        return BY_NUMPY[self.dtype]
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """The least and the greatest value."""
+        if self.is_integer:
+            return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+        return (-np.inf, np.inf) if self.is_float else (False, True)
+
+    def __getitem__(self, shape: Operand | tuple[Operand, ...]) -> BufferType:
+        from tir.expr import as_expr, dtype_of
+
+        extents = tuple(map(as_expr, shape if isinstance(shape, tuple) else (shape,)))
+        for extent in extents:
+            if dtype_of(extent) is not index or (isinstance(extent, int) and not 0 <= extent < 2**62):
+                raise ProgramError(f"a dimension must be a size or a whole number from 0 to 2**62, not {extent}")
+        return BufferType(self, extents)
+
+    def __call__(self, value: Operand) -> Expr:
+        from tir.expr import as_expr, cast
+
+        return cast(as_expr(value), self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)  # types are compared by identity, so copies and pickles must keep it
+
+
+@dataclass(frozen=True, slots=True)
+class BufferType:
+    dtype: DType
+    shape: tuple[Expr, ...]
+    layout: IndexMap | None = None
+
+    def with_layout(self, index_map: Callable[..., Any], pad_value: Operand | None = None) -> BufferType:
+        """The same type, with the element at `indices` stored at `index_map(*indices)`."""
+        from tir.layout import trace_layout
+
+        return replace(self, layout=trace_layout(index_map, self, pad_value))
+
+
+f16, f32, f64 = (DType(f"f{bits}", np.dtype(f"float{bits}"), "f") for bits in (16, 32, 64))
+bf16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "f")
+i8, i16, i32, i64 = (DType(f"i{bits}", np.dtype(f"int{bits}"), "i") for bits in (8, 16, 32, 64))
+u8, u16, u32, u64 = (DType(f"u{bits}", np.dtype(f"uint{bits}"), "u") for bits in (8, 16, 32, 64))
+boolean = DType("boolean", np.dtype(bool), "b")
+
+# The weak types are spelled as Python spells them.
+index = DType("int", i64.dtype, "i", weak=True)
+real = DType("float", f64.dtype, "f", weak=True)
+truth = DType("bool", boolean.dtype, "b", weak=True)
+
+STRONG = (f16, bf16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64, boolean)
+BY_NUMPY = {dtype.dtype: dtype for dtype in STRONG}
+_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+def _named(name: str) -> DType:
+    return next(dtype for dtype in (*STRONG, index, real, truth) if dtype.name == name)
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The common type of two operands, by NumPy 2's rules; bf16 ranks as f16 does."""
+    if a is b:
+        return a
+    if a.weak and b.weak:
+        return max(a, b, key=lambda dtype: _RANK[dtype.kind])
+    if a.weak or b.weak:
+        weak, strong = (a, b) if a.weak else (b, a)
+        return strong if _RANK[strong.kind] >= _RANK[weak.kind] else weak.strong
+    if bf16 in (a, b):
+        other = b if a is bf16 else a
+        common = promote(f16, other)
+        return f32 if other is f16 else bf16 if common is f16 else common
+    return BY_NUMPY[np.promote_types(a.dtype, b.dtype)]

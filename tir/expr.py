@@ -1,0 +1,258 @@
+"""Expressions. A plain `int` is the weak integer literal; `op` and `cast` make every other compound."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tir import operators
+from tir.dtypes import BY_NUMPY, DType, boolean, index, promote, real, truth
+from tir.errors import ProgramError
+
+
+class Node:
+    """The base of every IR node: a frozen dataclass that `tir.tree` can take apart."""
+
+    __slots__ = ()
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Expr]:
+    def method(self: Value, other: Operand) -> Expr:
+        return op(name, as_expr(other), self) if reflected else op(name, self, as_expr(other))
+
+    return method
+
+
+class Value(Node):
+    """An expression other than an `int`. Python's operators build on it, but `==` compares structure."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `np.int64(2) * N` comes to `__rmul__`
+
+    __add__, __radd__ = _binary("+"), _binary("+", True)
+    __sub__, __rsub__ = _binary("-"), _binary("-", True)
+    __mul__, __rmul__ = _binary("*"), _binary("*", True)
+    __truediv__, __rtruediv__ = _binary("/"), _binary("/", True)
+    __floordiv__, __rfloordiv__ = _binary("//"), _binary("//", True)
+    __mod__, __rmod__ = _binary("%"), _binary("%", True)
+    __pow__, __rpow__ = _binary("**"), _binary("**", True)
+    __and__, __rand__ = _binary("&"), _binary("&", True)
+    __or__, __ror__ = _binary("|"), _binary("|", True)
+    __xor__, __rxor__ = _binary("^"), _binary("^", True)
+    __lshift__, __rlshift__ = _binary("<<"), _binary("<<", True)
+    __rshift__, __rrshift__ = _binary(">>"), _binary(">>", True)
+    __lt__, __le__, __gt__, __ge__ = _binary("<"), _binary("<="), _binary(">"), _binary(">=")
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    def __invert__(self) -> Expr:
+        return op("~", self)
+
+    def __abs__(self) -> Expr:
+        return op("abs", self)
+
+    def __bool__(self) -> bool:
+        raise ProgramError(f"`{self}` has no value yet, so Python cannot branch on it")
+
+    def __int__(self) -> int:
+        raise ProgramError(f"`{self}` is symbolic; specialize the program to get a number")
+
+    def __repr__(self) -> str:
+        from tir.printer import expression
+
+        return expression(self)
+
+
+Expr: TypeAlias = Value | int
+Operand: TypeAlias = Value | int | float | np.generic
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Const(Value):
+    value: Any = field(compare=False)
+    dtype: DType
+    text: str  # compared instead of the value, which would confuse 0.0 with -0.0 and tell NaN from itself
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Var(Value):
+    """A loop's variable or, inside a block, one of the block's."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Size(Value):
+    """A number, never negative, that the arguments' shapes fix at each call."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Scalar(Value):
+    """An argument passed by value."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Load(Value):
+    buffer: str
+    indices: tuple[Expr, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Op(Value):
+    """An operator of `tir.operators`, "cast", or "select" (condition, then, else)."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+
+def dtype_of(expr: Expr) -> DType:
+    return getattr(expr, "dtype", index)
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    if dtype is index and isinstance(value, int):
+        return int(value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        value = float(value)
+    with np.errstate(all="ignore"):
+        stored = operators.convert(value, dtype)
+    number = float(stored) if dtype.is_float else stored.item()
+    return number if dtype is index else Const(number, dtype, repr(number))
+
+
+TRUE, FALSE = Const(True, truth, "True"), Const(False, truth, "False")
+
+
+def as_expr(value: object) -> Expr:
+    """A number as a user wrote it. NumPy's integers and doubles count as Python's, as shapes often hold them."""
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return TRUE if value else FALSE
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, float):
+        return const(value, real)
+    if isinstance(value, np.generic) and value.dtype in BY_NUMPY:
+        return const(value, BY_NUMPY[value.dtype])
+    raise ProgramError(f"expected a number or an expression, not {value!r}")
+
+
+def is_const(expr: Expr) -> bool:
+    return isinstance(expr, int | Const)
+
+
+def number(expr: Expr) -> Any:
+    """A constant's Python value."""
+    return expr.value if isinstance(expr, Const) else expr
+
+
+def cast(expr: Expr, dtype: DType) -> Expr:
+    if dtype_of(expr) is dtype:
+        return expr
+    return const(number(expr), dtype) if is_const(expr) else Op("cast", (expr,), dtype)
+
+
+def condition(expr: Expr) -> Expr:
+    """The truth of any value."""
+    return expr if dtype_of(expr).kind == "b" else op("!=", expr, 0)
+
+
+def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+    test, dtype = condition(test), promote(dtype_of(then), dtype_of(otherwise))
+    if is_const(test):
+        return cast(then if number(test) else otherwise, dtype)
+    return Op("select", (test, then, otherwise), dtype)
+
+
+# Python's integers have no width, so they fold without NumPy.
+_EXACT: dict[str, Callable[..., int]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "neg": operator.neg, "maximum": max, "minimum": min,
+    "//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0,
+    "**": lambda a, b: a ** min(b, 4096), "<<": lambda a, b: a << min(b, 4096) if b >= 0 else 0,
+}  # fmt: skip
+
+
+def op(name: str, *args: Expr) -> Expr:
+    """Types an operator, and folds it if its operands are constant. Nothing else is simplified: `x * 0` is not 0."""
+    if name == "select":
+        return select(*args)
+    if name in operators.LOGIC:
+        return _logic(name, tuple(map(condition, args)))
+    if name == "**" and dtype_of(args[0]) is index and isinstance(args[1], int) and args[1] < 0:
+        args = cast(args[0], real), args[1]
+    types = tuple(map(dtype_of, args))
+    if name in operators.ROUNDING and not types[0].is_float:
+        return args[0]
+    if name in _EXACT and all(isinstance(arg, int) for arg in args):
+        if (exact := _EXACT[name](*args)).bit_length() > 1000:
+            raise ProgramError("this constant is too large")
+        return exact
+    dtype = operators.working_type(name, types)
+    if name in operators.COMPARISONS:
+        dtype = truth if all(operand.weak for operand in types) else boolean
+    if all(map(is_const, args)):
+        with np.errstate(all="ignore"):
+            return const(operators.apply(name, [to_numpy(arg) for arg in args], types), dtype)
+    return Op(name, args, dtype)
+
+
+def to_numpy(constant: Expr) -> operators.Array:
+    if isinstance(constant, Const):
+        return np.asarray(constant.value, constant.dtype.dtype)
+    return np.asarray(constant if -(2**63) <= number(constant) < 2**64 else float(number(constant)))
+
+
+def _logic(name: str, args: tuple[Expr, ...]) -> Expr:
+    dtype = functools.reduce(promote, map(dtype_of, args))
+    if name == "not":
+        return const(not number(args[0]), dtype) if is_const(args[0]) else Op(name, args, dtype)
+    for one, other in (args, args[::-1]):
+        if is_const(one):
+            return cast(other if number(one) == (name == "and") else one, dtype)
+    return Op(name, args, dtype)
+
+
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+
+
+def negate(test: Expr) -> Expr:
+    match test:
+        case Op("not", (inner,)):
+            return inner
+        case Op("and" | "or" as name, args):
+            return op("or" if name == "and" else "and", *map(negate, args))
+        case Op(name, args) if name in _OPPOSITE and not any(dtype_of(arg).is_float for arg in args):
+            return op(_OPPOSITE[name], *args)
+    return op("not", test)
+
+
+def conjuncts(*tests: Expr) -> tuple[Expr, ...]:
+    """The conditions with every `and` opened, in order, less repeats and those that are plainly true."""
+    found: list[Expr] = []
+    for test in tests:
+        if isinstance(test, Op) and test.name == "and":
+            found += conjuncts(*test.args)
+        elif not (is_const(test) and number(test)):
+            found.append(test)
+    return (FALSE,) if any(map(is_const, found)) else tuple(dict.fromkeys(found))
+
+
+def all_of(tests: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    for test in tests:
+        result = op("and", result, test)
+    return result

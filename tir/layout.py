@@ -1,0 +1,50 @@
+"""Layouts: where a buffer's elements are stored. Proofs ignore them; lowering applies them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tir.arith import extreme, simplify
+from tir.dtypes import BufferType, index
+from tir.errors import ProgramError
+from tir.expr import Expr, Operand, Var, as_expr, cast, dtype_of, is_const, op
+from tir.stmt import Buffer, IndexMap
+from tir.tree import claim, size_names, substitute
+
+
+def trace_layout(function: Callable[..., Any], of: BufferType | Buffer, pad_value: Operand | None) -> IndexMap:
+    """Calls a Python function on variables, to see which indices it makes of them."""
+    if not callable(function):
+        raise ProgramError(f"a layout is a function of the indices, such as lambda i, j: (j, i), not {function!r}")
+    rank, parameters = len(of.shape), inspect.signature(function).parameters.values()
+    names = [one.name for one in parameters if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    if any(one.kind is one.VAR_POSITIONAL for one in parameters):
+        names += [f"i{axis}" for axis in range(len(names), rank)]
+    if len(names) != rank:
+        raise ProgramError(f"the buffer has {rank} dimensions, but the layout takes {len(names)} indices")
+    return index_map(names, function(*map(Var, names)), of, pad_value)
+
+
+def index_map(names: list[str], result: Any, of: BufferType | Buffer, pad_value: Operand | None) -> IndexMap:
+    indices = tuple(map(as_expr, result if isinstance(result, tuple | list) else (result,)))
+    fill = None if pad_value is None else cast(as_expr(pad_value), of.dtype)
+    if any(dtype_of(one) is not index for one in indices) or not (fill is None or is_const(fill)):
+        raise ProgramError("a layout must give whole numbers, and its pad_value must be a constant")
+    taken = set(size_names(indices))
+    own = tuple(claim(name, taken) for name in names)
+    return IndexMap(own, substitute(indices, dict(zip(names, map(Var, own), strict=True))), fill)
+
+
+def stored_shape(buffer: Buffer) -> tuple[Expr, ...]:
+    """The shape of a buffer's storage, holes included."""
+    if buffer.layout is None:
+        return buffer.shape
+    shape = []
+    for place in buffer.layout.indices:
+        last: Expr | None = place
+        for var, extent in zip(buffer.layout.vars, buffer.shape, strict=True):
+            last = None if last is None else extreme(last, var, 0, extent, greatest=True)
+        if last is None:
+            raise ProgramError(f"the layout of {buffer.name} has the index `{place}`, whose greatest value is not plain to see.")
+        shape.append(simplify(op("maximum", last + 1, 0)))
+    return tuple(shape)

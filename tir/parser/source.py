@@ -1,0 +1,92 @@
+"""Finds a function's syntax tree, and points at places in its text."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tir.errors import ProgramError
+
+
+class LocatedError(ProgramError):
+    """A ProgramError that already shows its line."""
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    lines: list[str]
+
+    def error(self, message: str, line: int, column: int, width: int = 1) -> LocatedError:
+        text = self.lines[line - 1].rstrip() if 0 < line <= len(self.lines) else ""
+        margin = "".join(letter if letter == "\t" else " " for letter in text[:column])
+        return LocatedError(f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{'^' * max(width, 1)}")
+
+    @contextmanager
+    def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
+        """Adds a node's place to the errors raised inside."""
+        try:
+            yield
+        except LocatedError:
+            raise
+        except ProgramError as error:
+            encoded = self.lines[node.lineno - 1].rstrip().encode()  # Python counts columns in bytes
+            ends = (node.col_offset, node.end_col_offset if node.end_lineno == node.lineno else None)
+            start, stop = (len(encoded[:end].decode(errors="replace")) for end in ends)
+            raise self.error(str(error), node.lineno, start, stop - start) from None
+
+
+def from_text(text: str) -> tuple[Source, ast.FunctionDef]:
+    text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+    source = Source("<text>", text.split("\n"))
+    # A comment or a docstring's line at the margin keeps `dedent` from moving the rest, which then parses as a suite.
+    indented = next((line[0].isspace() for line in source.lines if line.strip() and not line.lstrip().startswith("#")), False)
+    try:
+        tree = ast.parse("if 1:\n" * indented + text)
+    except SyntaxError as error:
+        raise source.error(error.msg, (error.lineno or 1) - indented, (error.offset or 1) - 1) from None
+    except (ValueError, MemoryError) as error:
+        raise ProgramError(f"this text is not a program: {error}") from None
+    ast.increment_lineno(tree, -indented)
+    body = tree.body[0].body if indented and isinstance(tree.body[0], ast.If) and len(tree.body) == 1 else tree.body
+    body = [stmt for stmt in body if not isinstance(stmt, ast.Import | ast.ImportFrom)]
+    if len(body) != 1 or not isinstance(body[0], ast.FunctionDef):
+        raise ProgramError("the text of a program is one `def`, and nothing else")
+    return source, body[0]
+
+
+def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef | ast.Lambda]:
+    code = function.__code__
+    try:
+        lines, _ = inspect.findsource(function)
+        tree = ast.parse("".join(lines))
+    except (OSError, SyntaxError):
+        raise ProgramError(f"Python has kept no source for {function.__name__}; define it in a file or a notebook, or use tir.parse") from None
+    spans = {((row, column), (last, end)) for row, last, column, end in code.co_positions() if column or end}
+
+    def is_it(node: ast.AST) -> bool:
+        if isinstance(node, ast.FunctionDef):
+            return node.name == code.co_name and min(one.lineno for one in (node, *node.decorator_list)) == code.co_firstlineno
+        if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
+            return False
+        first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+        return all(first <= start and stop <= last for start, stop in spans)  # type: ignore[operator]
+
+    found = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda) and is_it(node)]
+    if not found:
+        raise ProgramError(f"the source of {function.__name__} has changed since it was defined")
+    return Source(code.co_filename, lines), found[-1]
+
+
+def surroundings(function: Callable[..., Any]) -> dict[str, Any]:
+    """The values of the names that a function can see."""
+    seen = {**function.__builtins__, **function.__globals__}  # type: ignore[attr-defined]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            seen[name] = cell.cell_contents
+    return seen

@@ -1,0 +1,225 @@
+"""Reads a function's statements."""
+
+from __future__ import annotations
+
+import ast
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tir import reductions
+from tir.arith import is_affine
+from tir.draft import Draft
+from tir.dtypes import BufferType, DType, index, promote
+from tir.errors import ProgramError
+from tir.expr import Expr, Load, Var, all_of, as_expr, condition, conjuncts, dtype_of, is_const, negate, number, op
+from tir.language import Form
+from tir.operators import REDUCERS
+from tir.parser.expressions import BINARY, Reader, Variable, mentions
+from tir.parser.source import Source
+from tir.stmt import Axis, Block, Buffer, For, Program, Unravel
+from tir.tree import touched, variables
+
+
+class Widened(Exception):
+    """A name turned out to be assigned again from a loop or an `if`, or with a wider type: parsing starts over."""
+
+
+def read_function(source: Source, node: ast.FunctionDef, outside: Mapping[str, Any], annotations: Mapping[str, Any] | None) -> Program:
+    """`annotations` are those that Python has evaluated, or None for text, where a free name in a type is a size."""
+    mutable: dict[ast.AST, DType] = {}
+    while True:
+        reader = Reader(Draft(node.name), source, outside, ChainMap())
+        _arguments(reader, node, annotations)
+        try:
+            Statements(reader, mutable).body(node.body)
+        except Widened:
+            continue
+        return reader.draft.finish()
+
+
+def _arguments(reader: Reader, node: ast.FunctionDef, annotations: Mapping[str, Any] | None) -> None:
+    args, params = node.args, {}
+    with reader.source.at(node):
+        if args.vararg or args.kwarg or args.kwonlyargs or args.defaults:
+            raise ProgramError("a program takes plain positional arguments, with no defaults")
+    for arg in (*args.posonlyargs, *args.args):
+        with reader.source.at(arg):
+            if arg.annotation is None:
+                raise ProgramError(f"argument {arg.arg} needs a type, such as f32[M, N]")
+            of: Any = (annotations or {}).get(arg.arg)
+            if not isinstance(of, BufferType | DType):
+                of = replace(reader, declares_sizes=annotations is None).type(arg.annotation)
+            params[arg.arg] = reader.draft.arg(arg.arg, of)
+    reader.names.update(params)
+
+
+def _assigned(body: list[ast.stmt]) -> frozenset[str]:
+    """The names of the buffers and variables that statements change."""
+    stores = [node for stmt in body for node in ast.walk(stmt) if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return frozenset(base.id for node in stores if isinstance(base := getattr(node, "value", node), ast.Name))
+
+
+def _is_one_store(body: list[ast.stmt]) -> bool:
+    match body:
+        case [ast.With(body=inner) | ast.If(body=inner, orelse=[])]:
+            return _is_one_store(inner)
+        case [ast.Assign([ast.Subscript()], value) | ast.AugAssign(ast.Subscript(), _, value)]:
+            return not isinstance(value, ast.Call) or not any(isinstance(node, ast.comprehension) for node in ast.walk(value))
+    return False
+
+
+@dataclass(frozen=True)
+class Statements:
+    reader: Reader
+    mutable: dict[ast.AST, DType]  # the assignments whose variable is assigned again, and its type
+    block_name: str | None = None
+    other_arm: Mapping[str, Any] = field(default_factory=dict)  # in an `else`, what the `if` arm has bound
+
+    @property
+    def draft(self) -> Draft:
+        return self.reader.draft
+
+    def scope(self, **changes: Any) -> Statements:
+        return replace(self, reader=self.reader.scope(), **changes)
+
+    def body(self, body: list[ast.stmt]) -> None:
+        for node in body:
+            with self.reader.source.at(node):
+                self._statement(node)
+
+    def _statement(self, node: ast.stmt) -> None:
+        reader = self.reader
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant(str())):
+                pass
+            case ast.For(target, ast.Call() as over, body, []) if reader.callee(over) == Form("unravel"):
+                self._unravel(target, over, body)
+            case ast.For(target, over, body, []):
+                with (inner := self.scope()).reader.loops(target, over, _assigned(body)):
+                    inner.body(body)
+            case ast.If(test, then, otherwise):
+                self._branch(test, then, otherwise)
+            case ast.With([ast.withitem(ast.Call(_, [name, *no_axes], axes) as call, None)], body) if reader.callee(call) == Form("block"):
+                if axes or no_axes:
+                    self._bound_block(reader.value(name), axes, body)
+                else:
+                    replace(self, block_name=reader.value(name)).body(body)
+            case ast.Assert(test):
+                self.draft.assume(reader.expr(test))
+            case ast.Expr(ast.Call(_, [name], [ast.keyword("ahead", ahead)]) as call) if reader.callee(call) == Form("prefetch"):
+                self._prefetch(reader.value(name), reader.expr(ahead))
+            case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], []) as call) if reader.callee(call) == Form("alloc") and len(scope) < 2:
+                reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope))
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                found = [reader.expr(value) for value in values]  # all are read before any is written
+                found = [self.draft.let("value", one) if touched(one) else one for one in found]
+                for target, one in zip(targets, found, strict=True):
+                    self._assign(target, one)
+            case ast.Assign([ast.Tuple(targets)], value) if isinstance(shape := reader.value(value), tuple) and len(shape) == len(targets):
+                for target, one in zip(targets, shape, strict=True):
+                    self._assign(target, as_expr(one))
+            case ast.Assign([ast.Subscript() as target], value) if reduction := reader.reduction(value):
+                reductions.assign(self.draft, self._element(target), *reduction, self.block_name)
+            case ast.Assign([target], value):
+                self._assign(target, self._for(target).expr(value))
+            case ast.AugAssign(target, operator, value) if type(operator) in BINARY:
+                self._assign(target, op(BINARY[type(operator)], reader.expr(target), self._for(target).expr(value)))
+            case _:
+                raise ProgramError("this kind of statement is not part of the language")
+
+    def _for(self, target: ast.expr) -> Reader:
+        """A reader that names temporaries after the target."""
+        return replace(self.reader, stem=getattr(getattr(target, "value", target), "id", "value"))
+
+    def _element(self, target: ast.expr) -> Load:
+        if not isinstance(target, ast.Subscript) or not isinstance(self.reader.value(target.value), Buffer):
+            raise ProgramError("only a name or an element of a buffer can be assigned to")
+        element = self.reader.expr(target)
+        assert isinstance(element, Load)
+        return element
+
+    def _assign(self, target: ast.expr, value: Expr) -> None:
+        if not isinstance(target, ast.Name):
+            self.draft.add(self.block_name, self._element(target), value)
+            return
+        names, name = self.reader.names, target.id
+        old = names.get(name, self.other_arm.get(name))
+        if isinstance(old, Buffer) or (name in names and name not in names.maps[0] and not isinstance(old, Variable)):
+            raise ProgramError(f"{name} cannot be assigned to here" + (f"; write {name}[...] = ..." if isinstance(old, Buffer) else ""))
+        if isinstance(old, Variable) and (old.is_mutable or name not in names.maps[0]):
+            dtype = promote(dtype_of(old.value), dtype_of(value))
+            if not old.is_mutable or dtype is not dtype_of(old.value):
+                self.mutable[old.origin] = dtype
+                raise Widened
+            assert isinstance(old.value, Load)
+            self.draft.add(None, old.value, value)
+            names[name] = old
+        elif target in self.mutable or touched(value):
+            buffer = self.draft.define(name, self.mutable.get(target, dtype_of(value)), value)
+            names[name] = Variable(buffer[()], target, target in self.mutable)
+        else:
+            names[name] = Variable(value, target)
+
+    def _branch(self, node: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt]) -> None:
+        test = condition(self.reader.expr(node))
+        if is_const(test) and not isinstance(node, ast.Constant):  # a setting; a printed `if False` keeps its block
+            self.body(then if number(test) else otherwise)
+            return
+        if touched(test) and mentions(node, _assigned(then + otherwise)) and (otherwise or not _is_one_store(then)):
+            known = [one for one in conjuncts(test) if is_affine(one)]  # these stay in sight of the proofs
+            test = all_of([*known, self.draft.let("test", test)])
+        with self.draft.guarded(test):
+            (first := self.scope()).body(then)
+        bound = first.reader.names.maps[0]
+        with self.draft.guarded(negate(test)):
+            (second := self.scope(other_arm={**self.other_arm, **bound})).body(otherwise)
+        both = {name: one for name, one in second.reader.names.maps[0].items() if bound.get(name) is one}
+        self.reader.names.update(both)
+
+    def _prefetch(self, buffer: Any, ahead: Expr) -> None:
+        loop = self.draft.loops[-1] if self.draft.loops else None
+        if not isinstance(loop, For) or not isinstance(buffer, Buffer) or not isinstance(ahead, int) or ahead < 0:
+            raise ProgramError("tir.prefetch(buffer, ahead=1) stands in a loop, and takes a buffer and a number of iterations")
+        self.draft.loops[-1] = replace(loop, prefetches=(*loop.prefetches, (buffer.name, ahead)))
+
+    def _unravel(self, target: ast.expr, call: ast.Call, body: list[ast.stmt]) -> None:
+        match self.reader.values(call.args), getattr(target, "elts", [target]):
+            case [[*pieces], [*extents]], targets if pieces and all(isinstance(one, Var) for one in pieces) and len(extents) == len(targets) > 0:
+                if all(isinstance(one, ast.Name) for one in targets) and all(dtype_of(as_expr(one)) is index for one in extents):
+                    inner, own = self.scope(), tuple(self.draft.var(one.id) for one in targets)
+                    inner.reader.names.update({one.id: Var(var) for one, var in zip(targets, own, strict=True)})
+                    if len(set(own)) == len(own):
+                        with self.draft.open(Unravel(tuple(one.name for one in pieces), own, tuple(extents), ())):
+                            return inner.body(body)
+        raise ProgramError("this is written: for i, j in tir.unravel((outer, inner), (M, N))")
+
+    def _bound_block(self, name: Any, keywords: list[ast.keyword], body: list[ast.stmt]) -> None:
+        """A block with axes of its own, as a schedule leaves it."""
+        axes = tuple(Axis(one.arg or "", self.reader.expr(one.value)) for one in keywords)
+        names = [axis.name for axis in axes]
+        if not all(dtype_of(axis.value) is index and is_affine(axis.value) for axis in axes) or not self.draft.add_axes(names):
+            raise ProgramError("a block's axes need names of their own, and affine values")
+        visible = {key: one for key, one in self.reader.names.items() if isinstance(one, Buffer) or not variables(getattr(one, "value", one))}
+        inner = replace(self, reader=replace(self.reader, draft=self.draft.trial(), names=ChainMap({**visible, **{one: Var(one) for one in names}})))
+        reader, when = inner.reader, []
+        if len(body) == 1 and isinstance(body[0], ast.If) and not body[0].orelse:
+            when, body = [condition(reader.expr(body[0].test))], body[0].body
+        reducer, over = None, []
+        match body:
+            case [ast.Assign([target], ast.Call(_, [term], [ast.keyword("over", reduced)]) as call)]:
+                reducer, value, over = getattr(reader.callee(call), "name", None), reader.expr(term), reader.values(getattr(reduced, "elts", [reduced]))
+                if reducer not in REDUCERS or not over or not all(isinstance(one, Var) for one in over):
+                    raise ProgramError("this is written: C[i] = tir.sum(term, over=k)")
+            case [ast.Assign([target], right)]:
+                value = reader.expr(right)
+            case [ast.AugAssign(target, operator, right)] if type(operator) in BINARY:
+                value = op(BINARY[type(operator)], reader.expr(target), reader.expr(right))
+            case _:
+                raise ProgramError("a block with axes of its own holds one assignment")
+        element = inner._element(target)
+        if reader.draft.body or (reducer and (element.dtype.is_half or (reducer in ("any", "all") and element.dtype.kind != "b"))):
+            raise ProgramError("a block with axes of its own cannot hold a reduction that needs a temporary")
+        reduced_axes, where = tuple(one.name for one in over), tuple(self.draft.guards)
+        self.draft.body.append(Block(self.draft.block_name(name, element), axes, element, value, reducer, reduced_axes, where, tuple(when)))

@@ -1,0 +1,185 @@
+"""Programs as text that `tir.parse` reads back."""
+
+import json
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from tir.arith import is_affine
+from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, const, dtype_of
+from tir.operators import COMPARISONS, REDUCERS
+from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt, Unravel, plain_axes
+from tir.tree import fresh, touched, variables
+
+_LEVELS = [("select",), ("or",), ("and",), ("not",), tuple(COMPARISONS), ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"), ("neg", "~"), ("**",)]  # fmt: skip
+PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in names}
+ATOM = len(_LEVELS)
+
+
+def expression(expr: Expr, least: int = 0) -> str:
+    """The text, in parentheses if it binds less tightly than `least`."""
+    level = ATOM
+    match expr:
+        case int() | Const():
+            text = _constant(expr)
+            level = PRECEDENCE["neg"] if text.startswith("-") else ATOM
+        case Var(name) | Size(name) | Scalar(name):
+            text = name
+        case Load(buffer, indices):
+            text = f"{buffer}[{_indices(indices) or '()'}]"
+        case Op("select", (test, then, otherwise)):
+            text, level = f"{expression(then, 1)} if {expression(test, 1)} else {expression(otherwise)}", 0
+        case Op("neg" | "~" | "not" as name, (operand,)):
+            level = PRECEDENCE[name]
+            text = {"neg": "-", "~": "~", "not": "not "}[name] + expression(operand, level)
+        case Op(name, (left, right)) if name in PRECEDENCE:
+            level = PRECEDENCE[name]
+            text = f"{expression(left, level + (name == '**' or name in COMPARISONS))} {name} {expression(right, level + (name != '**'))}"
+        case Op(name, args, dtype):
+            text = f"{dtype if name == 'cast' else name if name == 'abs' else f'tir.{name}'}({', '.join(map(expression, args))})"
+    return f"({text})" if level < least else text
+
+
+def _constant(constant: Const | int) -> str:
+    if isinstance(constant, int):
+        return str(constant)
+    value, dtype, text = constant.value, constant.dtype, constant.text
+    if dtype.is_float and not math.isfinite(value):
+        text = 'float("nan")' if math.isnan(value) else text.replace("inf", "tir.inf")
+    elif dtype.is_float and const(short := float(str(dtype.dtype.type(value))), dtype) == constant:
+        text = repr(short)
+    return text if dtype.weak else f"{dtype}({text})"
+
+
+def _indices(indices: Iterable[Expr]) -> str:
+    """Where an integer is due, its cast to an index goes without saying."""
+    bare = [one.args[0] if isinstance(one, Op) and one.name == "cast" and dtype_of(one.args[0]).is_integer else one for one in indices]
+    return ", ".join(map(expression, bare))
+
+
+def _tuple(items: Collection[object]) -> str:
+    return f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
+
+
+def _type(of: Buffer | Scalar) -> str:
+    if isinstance(of, Scalar):
+        return str(of.dtype)
+    text = f"{of.dtype}[{', '.join(map(expression, of.shape)) or '()'}]"
+    if of.layout is None:
+        return text
+    fill = "" if of.layout.pad_value is None else f", pad_value={of.layout.pad_value}"
+    return f"{text}.with_layout({layout_text(of.layout)}{fill})"
+
+
+def layout_text(layout: IndexMap) -> str:
+    return f"lambda {', '.join(layout.vars)}: {_tuple(layout.indices)}"
+
+
+def _all(tests: Iterable[Expr]) -> str:
+    return " and ".join(expression(test, PRECEDENCE["and"] + 1) for test in tests)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _under(tests: tuple[Expr, ...], lines: list[str]) -> list[str]:
+    return [f"if {_all(tests) if len(tests) > 1 else tests[0]}:", *_indented(lines)] if tests else lines
+
+
+class _Printer:
+    def __init__(self, marked: Collection[Stmt] = ()) -> None:
+        self.marked = {id(stmt) for stmt in marked}
+        self.blocks: set[str] = set()
+
+    def body(self, body: Body, names: tuple[str, ...]) -> list[str]:
+        return [line for stmt in body for line in self.statement(stmt, names)]
+
+    def statement(self, stmt: Stmt, names: tuple[str, ...]) -> list[str]:
+        """`names` are the variables that a block written here gets as its axes."""
+        match stmt:
+            case Block():
+                lines = self.block(stmt, names, [])
+            case For() if found := self.generator(stmt, names):
+                lines = self.block(found[0], names, found[1])
+            case For():
+                lines = self.loop(stmt, names)
+            case Unravel(pieces, own, extents, body):
+                inner = self.body(body, (*(name for name in names if name not in pieces), *own))
+                lines = [f"for {', '.join(own)} in tir.unravel({_tuple(pieces)}, {_tuple(extents)}):", *_indented(inner)]
+            case _:
+                lines = [object.__repr__(stmt)]
+        return [f"{lines[0]}  # <--", *lines[1:]] if id(stmt) in self.marked else lines
+
+    def is_plain(self, loop: Stmt) -> bool:
+        return isinstance(loop, For) and loop.kind == "serial" and not loop.prefetches and id(loop) not in self.marked
+
+    def chain(self, loop: For) -> list[For]:
+        """The plain loops that stand directly in one another, from this one on."""
+        loops: list[Any] = [loop] if self.is_plain(loop) else []
+        while loops and len(loops[-1].body) == 1 and self.is_plain(loops[-1].body[0]):
+            loops.append(loops[-1].body[0])
+        return loops
+
+    def generator(self, loop: For, names: tuple[str, ...]) -> tuple[Block, list[For]] | None:
+        """The block and its loops, if they can be written as one reduction."""
+        loops = self.chain(loop)
+        own = tuple(one.var for one in loops)
+        match loops and loops[-1].body:
+            case [Block() as block] if block.over == own and block.axes == plain_axes((*names, *own)) and id(block) not in self.marked:
+                reads = touched((block.value, block.when, [(one.start, one.stop) for one in loops]))
+                is_plain = block.target.buffer not in reads and not touched(block.target.indices) and not set(block.when) & set(block.where)
+                if is_plain and all(map(is_affine, block.where)) and not variables(block.where) & set(own):
+                    return block, loops
+        return None
+
+    def loop(self, loop: For, names: tuple[str, ...]) -> list[str]:
+        grid: list[For] = []
+        for one in self.chain(loop):
+            own = tuple(outer.var for outer in grid)
+            if one.start != 0 or variables(one.stop) & set(own) or self.generator(one, (*names, *own)):
+                break
+            grid.append(one)
+        own = tuple(one.var for one in grid) if len(grid) > 1 else (loop.var,)
+        over = f"tir.grid({_indices(one.stop for one in grid)})" if len(grid) > 1 else _range(loop)
+        prefetches = [f"tir.prefetch({buffer}, ahead={ahead})" for buffer, ahead in loop.prefetches]
+        return [f"for {', '.join(own)} in {over}:", *_indented(prefetches + self.body((grid or [loop])[-1].body, (*names, *own)))]
+
+    def block(self, block: Block, names: tuple[str, ...], reduction: list[For]) -> list[str]:
+        is_named = block.name != fresh(block.target.buffer, self.blocks)
+        self.blocks.add(block.name)
+        opening, target = f"with tir.block({json.dumps(block.name, ensure_ascii=False)}", block.target
+        if reduction:
+            clauses = "".join(f" for {loop.var} in {_range(loop)}" for loop in reduction) + (f" if {_all(block.when)}" if block.when else "")
+            line = f"{target} = tir.{block.reducer}({expression(block.value, 1)}{clauses})"
+        elif block.over:
+            line = f"{target} = tir.{block.reducer}({block.value}, over={block.over[0] if len(block.over) == 1 else _tuple(block.over)})"
+        elif block.reducer in ("max", "min"):
+            line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {block.value})"
+        else:
+            line = f"{target} {REDUCERS[block.reducer] if block.reducer else ''}= {block.value}"
+        # Written bare, a block gets the loops as its axes, and its guards are sorted by whether they are affine.
+        is_bare = not block.over and block.axes == plain_axes(names) and all(map(is_affine, block.where)) and not any(map(is_affine, block.when))
+        if reduction or is_bare:
+            return _under(block.where + (() if reduction else block.when), [f"{opening}):", f"    {line}"] if is_named else [line])
+        axes = ", ".join(f"{axis.name}={axis.value}" for axis in block.axes) or "()"
+        return _under(block.where, [f"{opening}, {axes}):", *_indented(_under(block.when, [line]))])
+
+
+def _range(loop: For) -> str:
+    return f"{'range' if loop.kind == 'serial' else f'tir.{loop.kind}'}({_indices([loop.stop] if loop.start == 0 else [loop.start, loop.stop])})"
+
+
+def statement(stmt: Stmt) -> str:
+    return "\n".join(_Printer().statement(stmt, ()))
+
+
+def program(of: Program, marked: Collection[Stmt] = ()) -> str:
+    """The program's text, with an arrow beside each marked statement."""
+    lines = [f"assert {test}" for test in of.assumptions]
+    for buffer in of.temporaries:
+        scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
+        lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope})")
+    lines += _Printer(marked).body(of.body, ())
+    signature = ", ".join(f"{param.name}: {_type(param)}" for param in of.params)
+    return "\n".join([f"def {of.name}({signature}):", *_indented(lines or ["pass"])])

@@ -1,0 +1,169 @@
+"""Statements and programs. A program is loops around blocks; every guard sits on a block."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Literal, TypeAlias
+
+from tir.dtypes import DType, index, promote
+from tir.errors import ProgramError
+from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of
+from tir.operators import REDUCERS
+
+LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled"]
+SCOPES = ("global", "local", "shared")
+
+new_id = itertools.count().__next__
+
+
+class Stmt(Node):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        from tir.printer import statement
+
+        return statement(self)
+
+
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class For(Stmt):
+    """`var` differs from every enclosing loop's. Its bounds read nothing that its body writes."""
+
+    var: str
+    start: Expr
+    stop: Expr
+    body: Body
+    kind: LoopKind = "serial"
+    prefetches: tuple[tuple[str, int], ...] = ()  # a buffer, and how many iterations ahead
+    id: int = field(default_factory=new_id, compare=False)  # what a handle holds; unique in a program
+
+    @property
+    def extent(self) -> Expr:
+        from tir.arith import simplify
+
+        return simplify(self.stop - self.start)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Unravel(Stmt):
+    """The original loops of a split or fusion that isl cannot express, such as `i * N + j`.
+
+    `pieces` are the loops directly around it. Their row-major position, if it is in range, is that of `vars` in `extents`.
+    """
+
+    pieces: tuple[str, ...]
+    vars: tuple[str, ...]
+    extents: tuple[Expr, ...]
+    body: Body
+    id: int = field(default_factory=new_id, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Axis(Node):
+    """A block's variable, and its value in terms of the loops."""
+
+    name: str
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Block(Stmt):
+    """One store: `target = value`, or with a reducer, `target = combine(target, value)` in the target's type.
+
+    `where` and the axes' values speak of the loops; `target`, `value` and `when` speak of the axes.
+    If `over` names axes, the block is a whole reduction over them, with the init that `tir.inits` places.
+    """
+
+    name: str
+    axes: tuple[Axis, ...]
+    target: Load
+    value: Expr
+    reducer: str | None = None
+    over: tuple[str, ...] = ()
+    where: tuple[Expr, ...] = ()  # which executions exist
+    when: tuple[Expr, ...] = ()  # which of them store; it may read data, and does not hold back the init
+
+    def __post_init__(self) -> None:
+        """Gives each meaning one spelling, however the block came to be."""
+        value, reducer, dtype = self.value, self.reducer, self.target.dtype
+        if reducer is None and isinstance(value, Op) and value.dtype is dtype and not dtype.is_half and self.target in value.args:
+            reducer = next((name for name, combine in REDUCERS.items() if combine == value.name), None)
+            if reducer in ("any", "all") and dtype.kind != "b":
+                reducer = None
+            value = value.args[value.args[0] == self.target] if reducer else value
+        if reducer and promote(dtype_of(value), dtype) is not dtype:
+            value = cast(value, dtype)
+        for name, tidy in (("value", value), ("reducer", reducer), ("where", conjuncts(*self.where)), ("when", conjuncts(*self.when))):
+            object.__setattr__(self, name, tidy)
+
+    @property
+    def bindings(self) -> dict[str, Expr]:
+        return {axis.name: axis.value for axis in self.axes}
+
+
+def plain_axes(names: tuple[str, ...] | list[str]) -> tuple[Axis, ...]:
+    """Axes that are the loops themselves."""
+    return tuple(Axis(name, Var(name)) for name in names)
+
+
+@dataclass(frozen=True, slots=True)
+class IndexMap(Node):
+    """An injective map from a buffer's indices to where the element is stored."""
+
+    vars: tuple[str, ...]
+    indices: tuple[Expr, ...]
+    pad_value: Expr | None = None  # what the holes of an argument hold
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer(Node):
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    scope: str = "global"
+    layout: IndexMap | None = None
+
+    def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
+        given = tuple(map(as_expr, indices if isinstance(indices, tuple) else (indices,)))
+        if len(given) != len(self.shape):
+            raise ProgramError(f"{self.name} has {len(self.shape)} dimensions, but {len(given)} indices were given")
+        for one in given:
+            if not dtype_of(one).is_integer:
+                raise ProgramError(f"an index of {self.name} must be an integer, but `{one}` is {dtype_of(one)}")
+        return Load(self.name, tuple(cast(one, index) for one in given), self.dtype)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Program(Node):
+    """An immutable loop program. `str(program)` is text that `tir.parse` reads back."""
+
+    name: str
+    params: tuple[Buffer | Scalar, ...]
+    temporaries: tuple[Buffer, ...]
+    assumptions: tuple[Expr, ...]
+    body: Body
+
+    @property
+    def buffers(self) -> Mapping[str, Buffer]:
+        """The arguments, then the temporaries, by name."""
+        return MappingProxyType({one.name: one for one in (*self.params, *self.temporaries) if isinstance(one, Buffer)})
+
+    def is_temporary(self, name: str) -> bool:
+        return any(buffer.name == name for buffer in self.temporaries)
+
+    def specialize(self, /, **sizes: int) -> Program:
+        """The program with these sizes fixed; the others stay symbolic."""
+        from tir.specialize import specialize
+
+        return specialize(self, sizes)
+
+    def __repr__(self) -> str:
+        from tir.printer import program
+
+        return program(self)

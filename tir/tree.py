@@ -1,0 +1,193 @@
+"""The one traversal and the one rewriter, and the questions that they answer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, op
+from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
+
+T = TypeVar("T")
+N = TypeVar("N", bound=Node)
+Path: TypeAlias = tuple[For | Unravel, ...]  # the statements around one, outermost first
+
+
+@functools.cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+def find(root: object, kind: type[N]) -> Iterator[N]:
+    """Every node of one kind in a node or a tuple of nodes, parents first and in the order written."""
+    skip = Value if issubclass(kind, Stmt) else ()
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, tuple | list):
+            pending += reversed(node)
+        elif isinstance(node, Node) and not isinstance(node, skip):
+            if isinstance(node, kind):
+                yield node
+            pending += [getattr(node, name) for name in reversed(_fields(type(node)))]
+
+
+def rebuild(node: T, change: Callable[[Any], Any]) -> T:
+    """The node with `change` applied to each child. In a body, a statement may become a tuple of statements."""
+    result: Any = node
+    if isinstance(node, tuple):
+        parts: list[Any] = []
+        for item in node:
+            new = change(item) if isinstance(item, Node) else item
+            parts += new if isinstance(item, Stmt) and isinstance(new, tuple) else [new]
+        if len(parts) != len(node) or any(new is not old for new, old in zip(parts, node, strict=True)):
+            result = tuple(parts)
+    elif isinstance(node, Op):
+        if (args := rebuild(node.args, change)) is not node.args:
+            result = remake(node, args)
+    elif isinstance(node, Node):
+        changed = {}
+        for name in _fields(type(node)):
+            old = getattr(node, name)
+            new = rebuild(old, change) if isinstance(old, tuple) else change(old) if isinstance(old, Node) else old
+            if new is not old:
+                changed[name] = new
+        result = replace(result, **changed) if changed else node
+    return result  # type: ignore[no-any-return]
+
+
+def remake(node: Op, args: tuple[Expr, ...]) -> Expr:
+    """The same operator on other operands."""
+    if node.name == "cast":
+        return cast(args[0], node.dtype)
+    return replace(node, args=args) if node.name == "check" else op(node.name, *args)
+
+
+def rewrite(root: T, rule: Callable[[Any], Any], kind: type[Node] = Node) -> T:
+    """Applies `rule` to every node of one kind, children first. Where it returns None, the node stays."""
+    skip = Value if issubclass(kind, Stmt) else ()
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, skip):
+            return node
+        node = rebuild(node, visit)
+        new = rule(node) if isinstance(node, kind) else None
+        return node if new is None else new
+
+    return visit(root) if isinstance(root, Node) else rebuild(root, visit)  # type: ignore[no-any-return]
+
+
+def substitute(root: T, values: Mapping[str, Expr]) -> T:
+    """Replaces variables. In a block these are the loops' variables, so its own are left alone."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Var):
+            return values.get(node.name, node)
+        if isinstance(node, Block):
+            return replace(node, axes=rebuild(node.axes, visit), where=rebuild(node.where, visit))
+        return rebuild(node, visit)
+
+    return visit(root)  # type: ignore[no-any-return]
+
+
+def swap(root: T, old: Stmt, new: Stmt | Body) -> T:
+    """Replaces one statement, found by identity, and drops the loops that this leaves empty."""
+
+    def visit(node: Any) -> Any:
+        if node is old:
+            return new
+        if isinstance(node, For | Unravel) and (body := rebuild(node.body, visit)) is not node.body:
+            return replace(node, body=body) if body else ()
+        return node
+
+    return rebuild(root, visit)
+
+
+def variables(root: object) -> set[str]:
+    return {var.name for var in find(root, Var)}
+
+
+def size_names(root: object) -> list[str]:
+    return list(dict.fromkeys(size.name for size in find(root, Size)))
+
+
+def paths(body: Body, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
+    """Every statement, with the loops around it."""
+    for stmt in body:
+        yield stmt, path
+        if isinstance(stmt, For | Unravel):
+            yield from paths(stmt.body, (*path, stmt))
+
+
+def path_to(program: Program, wanted: Stmt) -> Path:
+    return next(path for stmt, path in paths(program.body) if stmt is wanted)
+
+
+def block_named(root: object, name: str) -> Block:
+    return next(block for block in find(root, Block) if block.name == name)
+
+
+def bound_by(loops: Path) -> list[str]:
+    return [name for loop in loops for name in ((loop.var,) if isinstance(loop, For) else loop.vars)]
+
+
+def nest(loops: Path | list[For], body: Body) -> Body:
+    """These loops, one in the other, around another body."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
+def copies(loops: Path) -> Path:
+    """Loops like these, which no handle refers to."""
+    return tuple(replace(loop, id=new_id(), prefetches=()) if isinstance(loop, For) else replace(loop, id=new_id()) for loop in loops)
+
+
+def reads(block: Block) -> list[Load]:
+    """What a block reads, besides the target of its reducer."""
+    return list(find((block.when, block.value, block.target.indices), Load))
+
+
+def written(root: object) -> set[str]:
+    return {block.target.buffer for block in find(root, Block)}
+
+
+def touched(root: object) -> set[str]:
+    return {load.buffer for load in find(root, Load)}
+
+
+def entry_guards(loop: For) -> tuple[Expr, ...]:
+    """The guards that all blocks in a loop share and that are known at its start. Its bounds are read only if they hold."""
+    first, *others = find(loop, Block)
+    inner = inner_names(loop)
+    return tuple(test for test in first.where if not variables(test) & inner and all(test in other.where for other in others))
+
+
+def inner_names(root: object) -> set[str]:
+    """The variables of the loops in a statement."""
+    return {loop.var for loop in find(root, For)} | {name for unravel in find(root, Unravel) for name in unravel.vars}
+
+
+def global_names(program: Program) -> set[str]:
+    return {*program.buffers, *(param.name for param in program.params), *size_names(program)}
+
+
+def all_names(program: Program) -> set[str]:
+    """What a new buffer may not be called, nor its block."""
+    blocks = list(find(program.body, Block))
+    return global_names(program) | inner_names(program.body) | {name for block in blocks for name in (block.name, *block.bindings)}
+
+
+def fresh(name: str, taken: Collection[str]) -> str:
+    """`name`, or if that is taken, `name_1`, `name_2`..."""
+    return next(one for one in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1))) if one not in taken)
+
+
+def claim(name: str, taken: set[str]) -> str:
+    """A fresh name, which is then taken."""
+    taken.add(name := fresh(name, taken))
+    return name
