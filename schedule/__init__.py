@@ -1,0 +1,7 @@
+"""Transforms programs, one proved step at a time."""
+
+from tir.schedule.rules import auto_schedule
+from tir.schedule.schedule import Schedule
+from tir.schedule.trace import Trace
+
+__all__ = ["Schedule", "Trace", "auto_schedule"]

@@ -1,0 +1,1 @@
+"""Pure functions from a program to a program, one family a file. Each states its rewrite and calls a shared proof."""

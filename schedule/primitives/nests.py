@@ -1,0 +1,96 @@
+"""Builds and takes apart the loop nests that several families of primitives need."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tir.analysis.facts import Facts
+from tir.analysis.regions import Region
+from tir.analysis.unravel import is_piece
+from tir.arith import extreme, is_affine, simplify
+from tir.errors import ScheduleError
+from tir.expr import Expr, Var
+from tir.schedule.primitives.proofs import prove_order
+from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
+from tir.tree import Path, bound_by, claim, find, global_names, inner_names, path_to, rewrite, substitute, swap
+
+T = TypeVar("T")
+
+
+def loop_with_id(program: Program, wanted: For) -> For:
+    return next(loop for loop in find(program.body, For) if loop.id == wanted.id)
+
+
+def names_around(program: Program, stmt: Stmt) -> set[str]:
+    """What a new loop in the place of a statement may not be called."""
+    return global_names(program) | set(bound_by(path_to(program, stmt))) | inner_names(stmt)
+
+
+def guarded(root: T, *tests: Expr) -> T:
+    """Puts conditions on the loops' variables on every block."""
+    return rewrite(root, lambda block: replace(block, where=(*block.where, *tests)), Block)
+
+
+def only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:
+    """A statement with only these blocks left in it."""
+
+    def rule(node: Stmt) -> Stmt | Body:
+        if isinstance(node, For | Unravel):
+            return (node if keep_ids else replace(node, id=new_id())) if node.body else ()
+        return node if isinstance(node, Block) and node.name in names else ()
+
+    return rewrite((stmt,), rule, Stmt)
+
+
+def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], keeper: int) -> Program:
+    """Gives each group of blocks its own copy of a loop. Handles go on to refer to the loops of group number `keeper`."""
+    outermost = next((one for one in path_to(program, loop) if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)), loop)
+    parts = tuple(stmt for at, group in enumerate(groups) for stmt in only_blocks(outermost, group, keep_ids=at == keeper))
+    return prove_order(program, swap(program, outermost, parts), outermost)
+
+
+def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
+    return next(find(piece, Unravel)).pieces
+
+
+def hull(bound: Expr, loops: Sequence[For | Unravel], greatest: bool) -> Expr | None:
+    """A bound on an index over all iterations of these loops."""
+    found: Expr | None = bound
+    for loop in reversed(loops):
+        ranges = [(loop.var, loop.start, loop.stop)] if isinstance(loop, For) else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
+        for var, start, stop in ranges:
+            found = None if found is None else extreme(found, var, start, stop, greatest)
+    return found
+
+
+def facts_at(program: Program, path: Path) -> Facts:
+    """What holds inside these loops, where a new nest is to stand."""
+    for loop in path:
+        if isinstance(loop, For) and not (is_affine(loop.start) and is_affine(loop.stop)):
+            raise ScheduleError(f"the bounds of loop {loop.var} depend on data or are not affine, so no region can be derived inside it")
+    return Facts.of(program, tuple(loop for loop in path if not is_piece(loop)))
+
+
+class Cover:
+    """Loops that run through a region, one variable after another."""
+
+    def __init__(self, program: Program, path: Path, keep_unit_loops: bool = False) -> None:
+        self.facts, self.keep_unit_loops = facts_at(program, path), keep_unit_loops
+        self.taken = global_names(program) | set(bound_by(path))
+        self.loops: list[For] = []
+        self.values: dict[str, Expr] = {}  # of the region's variables, in terms of the loops
+        self.guards: list[Expr] = []
+
+    def add(self, var: str, name: str, window: tuple[Expr, Expr], keep: bool = False) -> None:
+        start, extent = window
+        self.values[var] = start
+        self.facts = self.facts.over(var, start, start + extent)
+        if extent != 1 or keep or self.keep_unit_loops:
+            self.loops.append(For(claim(name, self.taken), 0, extent, ()))
+            self.values[var] = simplify(start + Var(self.loops[-1].var))
+
+    def restrict(self, region: Region) -> None:
+        """Adds the guards that keep the loops inside the region."""
+        tests = region.guards(self.facts)
+        self.facts = self.facts.given(tests)
+        self.guards += simplify(substitute(tests, self.values))

@@ -1,0 +1,89 @@
+"""Primitives that move a block into another's loops."""
+
+from dataclasses import replace
+
+from tir.analysis.regions import Region, instances_needed, instances_ready
+from tir.analysis.sites import Site, site_of, sites
+from tir.analysis.unravel import is_piece
+from tir.errors import ScheduleError
+from tir.inits import init_name
+from tir.schedule.primitives.nests import Cover
+from tir.schedule.primitives.proofs import prove_dataflow
+from tir.stmt import Axis, Block, For, Program, Stmt, Unravel
+from tir.tree import Path, find, nest, path_to, paths, reads, swap, touched, variables
+
+
+def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Program:
+    """Moves a producer into a loop of its consumers. Each iteration computes just the elements that it reads.
+
+    The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
+    computed again in each. Refused if any read, or the caller, would get another value.
+
+        for i in range(8):                  for io in range(2):
+            T[i] = A[i] * 2                     for i in range(4):
+        for io, ii in tir.grid(2, 4):   =>          T[io * 4 + i] = A[io * 4 + i] * 2
+            ...                                 for ii in range(4): ...
+    """
+    path = _inside(program, block, loop)
+    regions = instances_needed(program, block, path)
+    users = [site.name for site in sites(program) if site.depth_of(path[-1].id) is not None and _reads(site, block)]
+    if not users:
+        raise ScheduleError(f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at")
+    spatial = regions.get(init_name(block.name), regions[block.name])
+    moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
+    return _moved(program, block, moved, path, users, after=False)
+
+
+def _reads(site: Site, producer: Block) -> bool:
+    return not site.belongs_to(producer.name) and any(access.kind == "read" for access in site.accesses(producer.target.buffer))
+
+
+def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Program:
+    """Moves a consumer into a loop of its producers. Each of its instances runs in the iteration that finishes its inputs.
+
+    A reduction may move under one of its own reduction loops. Refused if any read, or the caller, would get another value.
+    """
+    path = _inside(program, block, loop)
+    inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
+    producers = [other.name for other in find(loop, Block) if other.target.buffer in inputs]
+    if not producers:
+        raise ScheduleError(f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer, use compute_at")
+    region = instances_ready(program, block, path)
+    return _moved(program, block, _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops), path, producers, after=True)
+
+
+def _inside(program: Program, block: Block, loop: For) -> Path:
+    """The loops around a statement that stands in this loop."""
+    if not site_of(program, block.name).model.exact:
+        raise ScheduleError(f"the loops of block {block.name} depend on data or are not affine, so they cannot be derived anew")
+    path = (*path_to(program, loop), loop)
+    if not is_piece(loop):
+        return path
+    if not isinstance(loop.body[0], Unravel):
+        raise ScheduleError(f"what an iteration of loop {loop.var} covers is not affine, as its parts have symbolic extents; split by a constant")
+    return (*path, loop.body[0])
+
+
+def _covering(program: Program, block: Block, path: Path, spatial: Region, whole: Region, reducing: list[str], keep: bool) -> Stmt:
+    """The block in loops of its own. The axes that it reduces over may follow the outer loops named in `reducing`."""
+    cover = Cover(program, path, keep)
+    for axis in block.axes:
+        if axis.name not in block.over:
+            cover.add(f"#{axis.name}", axis.name, spatial.window(f"#{axis.name}"))
+    if spatial is not whole:
+        cover.restrict(spatial)
+    reducing = [name for name in reducing if name not in variables(list(cover.values.values()))]
+    for name in block.over:
+        cover.add(f"#{name}", name, whole.window(f"#{name}", reducing), keep=not reducing)
+    cover.restrict(whole)
+    axes = tuple(Axis(axis.name, cover.values[f"#{axis.name}"]) for axis in block.axes)
+    return nest(cover.loops, (replace(block, axes=axes, where=tuple(cover.guards)),))[0]
+
+
+def _moved(program: Program, block: Block, moved: Stmt, path: Path, neighbours: list[str], after: bool) -> Program:
+    """Puts `moved` in the innermost of `path`, just before the first of `neighbours` or just after the last."""
+    without = swap(program, block, ())
+    host = next(stmt for stmt, _ in paths(without.body) if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id)
+    holders = [at for at, stmt in enumerate(host.body) if any(one.name in neighbours for one in find(stmt, Block))]
+    at = holders[-1] + 1 if after else holders[0]
+    return prove_dataflow(program, swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:]))), touched(block))

@@ -1,0 +1,93 @@
+"""Copies around a block: the machinery of `cache_read`, `cache_write` and `pad_einsum`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from tir.analysis.dataflow import unwritten_read
+from tir.analysis.order import staging_depth
+from tir.analysis.promises import malformation
+from tir.analysis.regions import Region, writes_once
+from tir.analysis.sites import site_of
+from tir.analysis.unravel import visible_vars
+from tir.errors import ScheduleError
+from tir.expr import Expr, Load, Var
+from tir.inits import init_name, init_of
+from tir.schedule.primitives.nests import Cover
+from tir.schedule.primitives.proofs import Counterexample, well_formed
+from tir.stmt import Axis, Block, Body, Buffer, Program, plain_axes
+from tir.tree import all_names, claim, find, global_names, nest, path_to, reads, rewrite, swap, variables
+
+Indices = tuple[Expr, ...]
+
+
+def as_whole_reduction(program: Program, block: Block, depth: int) -> Block | None:
+    """An update with an init, over the axes that its target does not use, if one can stand inside its first `depth` loops."""
+    whole = replace(block, over=block.over or tuple(axis.name for axis in block.axes if axis.name not in variables(block.target)))
+    if not block.reducer or not whole.over or any(load.buffer == block.target.buffer for load in reads(block)):
+        return None
+    trial, path = swap(program, block, whole), path_to(program, block)
+    fits = not malformation(trial) and init_of(whole, path)[0] >= depth
+    return whole if fits and writes_once(trial, init_name(block.name), len(visible_vars(path[:depth]))) else None
+
+
+def starts_fresh(program: Program, block: Block, depth: int) -> tuple[Block, str | None, bool]:
+    """How a block can write a new buffer: in what form, the reducer of the copy back, and whether it needs the old values."""
+    first = site_of(program, init_name(block.name) if block.over else block.name).model.accesses[-1]
+    if first.kind == "write" and first.exact and all(load.buffer != block.target.buffer for load in reads(block)):
+        return block, None, False
+    whole = None if block.over else as_whole_reduction(program, block, depth)
+    return (whole, block.reducer, False) if whole else (block, None, True)
+
+
+def redirected(block: Block, change: Callable[[Load], Expr | None], target: Load | None = None) -> Block:
+    """A block with its reads changed and, if one is given, with another target."""
+    target = target if target is not None else block.target
+    indices, value, when = (rewrite(part, change, Load) for part in (target.indices, block.value, block.when))
+    return replace(block, target=replace(target, indices=indices), value=value, when=when)  # type: ignore[arg-type]
+
+
+class Staging:
+    """Copies that run before and after one block, as far outside its loops as the blocks around it allow."""
+
+    def __init__(self, program: Program, block: Block, loads: Collection[str], stores: bool, own: bool, limit: int | None = None) -> None:
+        """The copies read `loads` early and, if `stores`, write the block's result late. At most `limit` loops stay around them."""
+        self.program, self.block, self.path = program, block, path_to(program, block)
+        self.depth, reason = staging_depth(program, block, self.path, loads, stores, own)
+        if block.over and stores:
+            limit = min(init_of(block, self.path)[0], len(self.path) if limit is None else limit)
+        if limit is not None and self.depth > limit:
+            raise Counterexample(f"the copies must stand outside loop {visible_vars(self.path[limit:])[0]}, but inside it, {reason}")
+        self.outer = visible_vars(self.path[: self.depth])
+        self.taken = all_names(program)
+        self.buffers: list[Buffer] = []
+        self.before: Body = ()
+        self.after: Body = ()
+
+    def buffer(self, name: str, like: Buffer, scope: str = "global", shape: Indices | None = None) -> Buffer:
+        self.buffers.append(Buffer(claim(name, self.taken), like.dtype, like.shape if shape is None else shape, scope))
+        return self.buffers[-1]
+
+    def copy(self, name: str, of: Buffer, region: Region, make: Callable[[Indices], tuple[Load, Expr]], reducer: str | None = None) -> Body:
+        """A block over a region of `of`. `make` gives its target and value for an element's indices."""
+        like = next((load for load in find((self.block.target, reads(self.block)), Load) if load.buffer == of.name))
+        taken = global_names(self.program) | {*self.outer, *(buffer.name for buffer in self.buffers)}
+        names = [claim(one.name if isinstance(one, Var) else f"ax{at}", taken) for at, one in enumerate(like.indices)]
+        cover = Cover(self.program, self.path[: self.depth], keep_unit_loops=True)
+        for var, axis in zip(region.names, names, strict=True):
+            cover.add(var, axis, region.window(var))
+        cover.restrict(region)
+        axes = (*plain_axes(self.outer), *(Axis(axis, cover.values[var]) for var, axis in zip(region.names, names, strict=True)))
+        return nest(cover.loops, (Block(name, axes, *make(tuple(map(Var, names))), reducer, where=tuple(cover.guards)),))
+
+    def finish(self, changed: Block, loops: Callable[[Body], Body] = lambda body: body) -> Program:
+        """The program with the copies in place, the block changed, and the nest between the copies changed by `loops`."""
+        anchor = (*self.path, self.block)[self.depth]
+        middle = loops(swap((anchor,), self.block, changed))
+        program = swap(self.program, anchor, (*self.before, *middle, *self.after))
+        program = well_formed(replace(program, temporaries=(*program.temporaries, *self.buffers)))
+        for name in sorted({load.buffer for block in find(self.before, Block) for load in reads(block)}):
+            if program.is_temporary(name) and (fault := unwritten_read(program, name)):
+                raise ScheduleError(f"which elements are used depends on data, so this assumes the worst: {fault}")
+        return program

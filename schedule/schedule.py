@@ -1,0 +1,198 @@
+"""The Schedule: a program, the steps that made it, and the primitives as methods."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
+
+import numpy as np
+
+from tir import printer
+from tir.analysis.promises import broken_promise
+from tir.errors import ProgramError, ScheduleError, unknown
+from tir.layout import stored_shape, trace_layout
+from tir.schedule.handles import BlockHandle, LoopHandle
+from tir.schedule.primitives import caches, execution, inline, loops, padding, placement, reductions, storage
+from tir.schedule.primitives.proofs import Counterexample, well_formed
+from tir.schedule.trace import Step, Trace
+from tir.stmt import Block, Buffer, For, IndexMap, Program, Stmt
+from tir.tree import find, path_to
+
+
+def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns a function from a program to a program into a method of Schedule.
+
+    A parameter annotated For, Block, Buffer or IndexMap takes a handle, a name or a lambda. The function returns the new
+    program, or that and the loops or blocks that it made, which the caller gets as handles.
+    """
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def method(self: Schedule, /, *args: Any, **keywords: Any) -> Any:
+        try:
+            bound = signature.bind(self, *args, **keywords)
+        except TypeError as error:
+            raise ScheduleError(f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}") from None
+        kinds = typing.get_type_hints(function)
+        given = [(name, kinds[name], one) for name, value in list(bound.arguments.items())[1:]
+                 for one in (value if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else [value])]  # fmt: skip
+        named = {name for name in bound.kwargs} | {name for name in keywords if signature.parameters[name].default is not inspect.Parameter.empty}
+        return self._step(function, given, named)
+
+    return method
+
+
+class Schedule:
+    """Transforms a program step by step. A step either keeps the result or raises ScheduleError and changes nothing."""
+
+    def __init__(self, program: Program) -> None:
+        if not isinstance(program, Program):
+            raise ScheduleError(f"a Schedule takes a program, from @tir.program or tir.parse, not a {type(program).__name__}")
+        self._program, self._trace = program, Trace()
+        self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
+
+    @property
+    def program(self) -> Program:
+        return self._program
+
+    @property
+    def trace(self) -> Trace:
+        return self._trace
+
+    def copy(self) -> Schedule:
+        """A schedule that goes on from here on its own. Handles work in both."""
+        return copy.copy(self)
+
+    def __repr__(self) -> str:
+        return str(self._program)
+
+    def get_block(self, name: str) -> BlockHandle:
+        return BlockHandle(self._block(name).name)
+
+    def get_loops(self, block: BlockHandle | str) -> list[LoopHandle]:
+        """The loops around a block, outermost first."""
+        return [LoopHandle(loop.var, loop.id) for loop in path_to(self._program, self._block(block)) if isinstance(loop, For)]
+
+    @overload
+    def get(self, handle: LoopHandle) -> For: ...
+    @overload
+    def get(self, handle: BlockHandle | str) -> Block: ...
+    def get(self, handle: LoopHandle | BlockHandle | str) -> For | Block:
+        """The loop (`.extent`, `.kind`) or the block (`.name`) as it is now."""
+        return self._loop(handle) if isinstance(handle, LoopHandle) else self._block(handle)
+
+    split = primitive(loops.split)
+    fuse = primitive(loops.fuse)
+    reorder = primitive(loops.reorder)
+    parallel = primitive(execution.parallel)
+    vectorize = primitive(execution.vectorize)
+    unroll = primitive(execution.unroll)
+    prefetch = primitive(execution.prefetch)
+    cache_read = primitive(caches.cache_read)
+    cache_write = primitive(caches.cache_write)
+    compute_at = primitive(placement.compute_at)
+    reverse_compute_at = primitive(placement.reverse_compute_at)
+    compute_inline = primitive(inline.compute_inline)
+    reverse_compute_inline = primitive(inline.reverse_compute_inline)
+    decompose_reduction = primitive(reductions.decompose_reduction)
+    rfactor = primitive(reductions.rfactor)
+    transform_layout = primitive(storage.transform_layout)
+    set_scope = primitive(storage.set_scope)
+    pad_einsum = primitive(padding.pad_einsum)
+
+    def _loop(self, handle: Any) -> For:
+        if not isinstance(handle, LoopHandle):
+            raise ScheduleError(f"expected a loop, from get_loops or from an earlier step, not {handle!r}")
+        for loop in find(self._program.body, For):
+            if loop.id == handle.id:
+                return loop
+        if handle.id in self._gone:
+            raise ScheduleError(f"loop {handle.name} is gone: {self._gone[handle.id]} consumed it")
+        raise ScheduleError(f"loop {handle.name} belongs to another schedule")
+
+    def _block(self, handle: Any) -> Block:
+        if not isinstance(name := handle.name if isinstance(handle, BlockHandle) else handle, str):
+            raise ScheduleError(f"expected a block or its name, not {'loop ' * isinstance(handle, LoopHandle)}{handle!r}")
+        blocks = {block.name: block for block in find(self._program.body, Block)}
+        if name not in blocks:
+            raise ScheduleError(f"block {name} is gone: {self._gone[name]} consumed it" if name in self._gone else unknown("block", name, blocks))
+        return blocks[name]
+
+    def _buffer(self, handle: Any) -> Buffer:
+        name = self._block(handle).target.buffer if isinstance(handle, BlockHandle) else handle
+        if not isinstance(name, str) or name not in self._program.buffers:
+            raise ScheduleError(unknown("buffer", name, self._program.buffers))
+        return self._program.buffers[name]
+
+    def _resolve(self, kind: Any, value: Any, earlier: list[Any]) -> Any:
+        if kind is IndexMap:
+            return value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
+        finder = {For: self._loop, Block: self._block, Buffer: self._buffer}.get(kind)
+        return finder(value) if finder else _plain(value)
+
+    def _step(self, function: Callable[..., Any], given: list[tuple[str, Any, Any]], named: set[str]) -> Any:
+        values: list[Any] = []
+        shown = [_plain(value) for _, _, value in given]
+        try:
+            for at, (_, kind, value) in enumerate(given):
+                values.append(self._resolve(kind, value, values))
+                shown[at] = values[-1] if kind is IndexMap else values[-1].name if kind is Buffer else shown[at]
+            positional, keywords = _sorted(given, values, named)
+            outcome = function(self._program, *positional, **dict(keywords))
+            program, made = outcome if isinstance(outcome, tuple) else (outcome, None)
+            if fault := broken_promise(well_formed(program)):
+                raise Counterexample(fault)
+        except (ScheduleError, ProgramError) as error:
+            verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
+            listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
+            raise ScheduleError(f"{Step(function.__name__, *_sorted(given, shown, named)).call()} {verdict}: {error}\n\n{listing}") from None
+
+        result = _handles(made)
+        new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
+        step = Step(function.__name__, *_sorted(given, shown, named), new_loops)
+        self._gone = {**self._gone, **dict.fromkeys(_identities(self._program) - _identities(program), step.call())}
+        self._program, self._trace = program, Trace((*self._traced(value for value in values if isinstance(value, For)), step))
+        return result
+
+    def _traced(self, used: Iterable[For]) -> tuple[Step, ...]:
+        """The steps so far, and a `get_loops` for each loop that none of them gave."""
+        steps = self._trace.steps
+        for loop in used:
+            if not any(handle.id == loop.id for step in steps for handle in step.loops_made):
+                block = next(find(loop, Block)).name
+                steps += (Step("get_loops", (block,), (), tuple(self.get_loops(block))),)
+        return steps
+
+
+def _identities(program: Program) -> set[int | str]:
+    return {loop.id for loop in find(program.body, For)} | {block.name for block in find(program.body, Block)}
+
+
+def _sorted(given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
+    """The values to pass by position, and those to pass by name."""
+    pairs = [(name, value) for (name, _, _), value in zip(given, values, strict=True)]
+    return tuple(value for name, value in pairs if name not in named), tuple(pair for pair in pairs if pair[0] in named)
+
+
+def _plain(value: Any) -> Any:
+    """An argument as immutable Python values."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return value.name if isinstance(value, BlockHandle) else tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _handles(made: Any) -> Any:
+    match made:
+        case For():
+            return LoopHandle(made.var, made.id)
+        case Block():
+            return BlockHandle(made.name)
+        case list():
+            return list(map(_handles, made))
+        case padding.PadStages():
+            return padding.PadStages(*map(_handles, made))
+    return made

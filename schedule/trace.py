@@ -1,0 +1,82 @@
+"""The steps that made a schedule."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tir.errors import ScheduleError
+from tir.printer import layout_text
+from tir.schedule.handles import LoopHandle
+from tir.stmt import IndexMap
+from tir.tree import claim, size_names
+
+if TYPE_CHECKING:
+    from tir.schedule.schedule import Schedule
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One call on a Schedule. Blocks and buffers stand as their names, and a layout as an IndexMap."""
+
+    name: str
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...] = ()
+    result: LoopHandle | tuple[LoopHandle, ...] = ()  # only loops need a variable
+
+    @property
+    def loops_made(self) -> tuple[LoopHandle, ...]:
+        return self.result if isinstance(self.result, tuple) else (self.result,)
+
+    def call(self, names: Mapping[LoopHandle, str] = {}) -> str:
+        def spelled(value: Any) -> str:
+            if isinstance(value, LoopHandle):
+                return names.get(value, value.name)
+            if isinstance(value, float) and not math.isfinite(value):
+                return f'float("{value}")'
+            return layout_text(value) if isinstance(value, IndexMap) else repr(list(value) if isinstance(value, tuple) else value)
+
+        return f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Trace:
+    """`str(trace)` is Python that repeats the steps on a Schedule called `sch`."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    def __repr__(self) -> str:
+        sizes = size_names([step.args for step in self.steps])
+        lines = ["import tir", f"{', '.join(sizes)}, = tir.sizes({', '.join(map(repr, sizes))})"] if sizes else []
+        names: dict[LoopHandle, str] = {}
+        taken = {"sch", "tir", "float", *sizes, *keyword.kwlist}
+        for step in self.steps:
+            call = f"sch.{step.call(names)}"
+            names.update({loop: claim(loop.name, taken) for loop in step.loops_made if loop not in names})
+            targets = ", ".join(names[loop] for loop in step.loops_made)
+            lines.append(f"{f'({targets},)' if step.result == step.loops_made and len(step.loops_made) == 1 else targets} = {call}" if targets else call)
+        return "\n".join(lines)
+
+    def apply(self, sch: Schedule) -> None:
+        """Repeats the steps, proving each again. If one is refused, the schedule stays as it was."""
+        trial, loops = sch.copy(), {}
+        for number, step in enumerate(self.steps, 1):
+            try:
+                args = [loops[one] if isinstance(one, LoopHandle) else one for one in step.args]
+                result = getattr(trial, step.name)(*args, **dict(step.keywords))
+                made = [result] if isinstance(result, LoopHandle) else result if isinstance(result, list) else []
+                if len(made) != len(step.loops_made):
+                    raise ScheduleError(f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here")
+            except ScheduleError as error:
+                raise ScheduleError(f"step {number} of the trace, {step.call()}, does not fit this program: {error}") from None
+            loops.update(zip(step.loops_made, made, strict=True))
+        vars(sch).update(vars(trial))
