@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tir.analysis.dataflow import needs_initial_value
+from tir.analysis.facts import context
 from tir.arith import linear, simplify
 from tir.dtypes import BY_NUMPY, bf16
 from tir.errors import CallError, unknown
@@ -79,6 +80,24 @@ class Signature:
                 raise CallError(f"output {param.name} has elements that share memory, as a broadcast array's do")
         return array
 
+    def _inferred(self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, int]) -> dict[str, tuple[int, str]]:
+        """The other sizes that some dimension `a * N + b` gives, and that dimension's buffer."""
+        dimensions = [(name, *pair) for name, shape in shapes.items() for pair in zip(self.shapes[name], shape, strict=False)]
+        sizes, found = dict(given), {}
+        for name, extent, actual in dimensions * len(self.sizes):
+            if len(sizes) < len(self.sizes):
+                match list((form := linear(simplify(evaluate(extent, sizes)))).terms.items()):
+                    case [(Size(size), factor)]:
+                        sizes[size] = max((actual - form.constant) // factor, 0)
+                        found[size] = sizes[size], name
+        return found
+
+    def partial_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+        return {size: value for size, (value, _) in self._inferred(shapes, {}).items()}
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        return all(evaluate(test, sizes) for test in context(self.program))
+
     def solve(self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any]) -> dict[str, int]:
         """Takes each size from a dimension `a * N + b`, then checks all dimensions and asserts."""
         sizes, origins = {}, {}
@@ -88,12 +107,8 @@ class Signature:
             if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**62:
                 raise CallError(f"size {name} must be a whole number from 0 to 2**62, not {value!r}")
             sizes[name], origins[name] = int(value), "as given"
-        dimensions = [(name, extent, actual) for name, shape in shapes.items() for extent, actual in zip(self.shapes[name], shape, strict=True)]
-        for _ in self.sizes:
-            for name, extent, actual in dimensions:
-                match list((form := linear(simplify(evaluate(extent, sizes)))).terms.items()):
-                    case [(Size(size), factor)]:
-                        sizes[size], origins[size] = max((actual - form.constant) // factor, 0), f"from {name}"
+        for size, (value, name) in self._inferred(shapes, sizes).items():
+            sizes[size], origins[size] = value, f"from {name}"
         if unsolved := [name for name in self.sizes if name not in sizes]:
             raise CallError(f"the arguments' shapes do not give size {unsolved[0]}; pass it by name, as in {unsolved[0]}=8")
 

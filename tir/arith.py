@@ -194,6 +194,20 @@ def slack(test: Expr) -> Expr | None:
     return None
 
 
+def sides(value: Expr) -> tuple[Expr, Expr]:
+    """The equation `value == 0`, with what varies on the left."""
+    form = linear(value)
+    moving = Linear({atom: factor for atom, factor in form.terms.items() if not is_invariant(atom)} or form.terms)
+    sign = 1 if any(factor > 0 for factor in moving.terms.values()) else -1
+    return Linear({}).plus(moving, sign).expr(), Linear({}).plus(moving.plus(form, -1), sign).expr()
+
+
+def at_least_zero(value: Expr) -> Expr:
+    """`value >= 0` as people write it: what varies on the left, and `<` rather than `<=`."""
+    left, right = sides(value)
+    return op(">=", left, right) if linear(left - right) == linear(value) else op("<", left, linear(right + 1).expr())
+
+
 def solve(test: Expr, var: str) -> tuple[bool, Expr] | None:
     """An inequality as `(True, stop)`, meaning `var < stop`, or as `(False, start)`, meaning `var >= start`."""
     if (room := slack(test)) is None or not (factor := stride(room, var)):

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import islpy
 
 from tir.analysis.polynomial import multiplied_out
-from tir.arith import Linear, is_affine, is_invariant, linear, simplify
+from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify
 from tir.dtypes import index
 from tir.expr import FALSE, Const, Expr, Op, Var, all_of, conjuncts, dtype_of, op, select
 
@@ -189,13 +189,5 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
 
 
 def _comparison(constraint: Any) -> Expr:
-    """Spelled as people write it: variables on the left, and `<` rather than `<=`."""
-    form = linear(expression(constraint.get_aff()))
-    moving = Linear({atom: factor for atom, factor in form.terms.items() if not is_invariant(atom)} or form.terms)
-    rest = form.plus(moving, -1)
-    if constraint.is_equality():
-        sign = 1 if any(factor > 0 for factor in moving.terms.values()) else -1
-        return op("==", Linear({}).plus(moving, sign).expr(), Linear({}).plus(rest, -sign).expr())
-    if all(factor < 0 for factor in moving.terms.values()):
-        return op("<", Linear({}).plus(moving, -1).expr(), rest.plus(Linear({}, 1)).expr())
-    return op(">=", moving.expr(), Linear({}).plus(rest, -1).expr())
+    value = expression(constraint.get_aff())
+    return op("==", *sides(value)) if constraint.is_equality() else at_least_zero(value)

@@ -1,0 +1,1 @@
+"""The C back end: emitter, compiler driver and runtime."""

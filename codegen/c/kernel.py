@@ -1,0 +1,114 @@
+"""A compiled program, and calling it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tir.arguments import Signature, evaluate
+from tir.codegen.c.emit import emit
+from tir.codegen.c.host import host
+from tir.codegen.c.toolchain import HERE, compile_library
+from tir.codegen.lower import lower
+from tir.dtypes import f32, f64, i32, i64
+from tir.errors import BuildError, CallError
+from tir.stmt import Buffer, Program
+
+UNUSUAL, NO_MEMORY = -1, -2  # as in call.c, and so are the kinds
+SCALAR_KINDS = {(f32, float): 2, (f64, float): 3, (i32, int): 4, (i64, int): 5}
+MOST_PLANS = 1024
+
+
+def _load(path: Path, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
+    try:
+        return loader(str(path))
+    except OSError as error:
+        raise BuildError(f"a compiled library cannot be loaded: {error}. If the cache was damaged, delete {path}.") from None
+
+
+@functools.cache
+def _caller() -> ctypes.CDLL:
+    flags = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+    library = _load(compile_library((HERE / "call.c").read_text(encoding="utf-8"), "-O1", *flags), ctypes.PyDLL)
+    library.tir_bind.argtypes, library.tir_bind.restype = [ctypes.py_object], ctypes.py_object
+    library.tir_launch.argtypes, library.tir_launch.restype = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ssize_t], ctypes.c_long
+    return library
+
+
+class Kernel:
+    """Call it with the program's arguments. Outputs at the end may be left out; they are then allocated and returned."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self._signature = program, Signature(program)
+        self.source = emit(lower(program, host().vector_bytes), self._signature.sizes)
+        self._path = compile_library(self.source)
+        self._library = _load(self._path, ctypes.CDLL)
+        self._library.tir_scratch_bytes.restype = ctypes.c_double
+        self._plans: dict[bytes, bytes | tuple[Any, ...]] = {}
+        self._call = _caller().tir_bind((self._plans, np.ndarray))
+
+    def __call__(self, /, *args: Any, **sizes: int) -> Any:
+        found = UNUSUAL if sizes else self._call(*args)
+        if not found and found == 0:
+            return None
+        if type(found) is tuple:
+            outputs = [allocate(shape, dtype) for allocate, shape, dtype in found]
+            self(*args, *outputs)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        if type(found) is int and found != UNUSUAL:
+            raise self._failure(found)
+        return self._checked_call(args, sizes, found if type(found) is bytes else None)
+
+    def scratch_bytes(self, /, **sizes: int) -> int:
+        """The memory that a call needs for temporaries at these sizes, with all its threads."""
+        return int(self._library.tir_scratch_bytes(words(self._size_list(self._signature.solve({}, sizes)))))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.program,)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.program.name}({', '.join(param.name for param in self.program.params)})>"
+
+    def _size_list(self, sizes: Mapping[str, int]) -> list[int]:
+        for buffer in self.program.temporaries:
+            if any(evaluate(extent, sizes) >= 2**62 for extent in buffer.shape):
+                raise CallError(f"temporary {buffer.name} is too large at these sizes")
+        return [sizes[name] for name in self._signature.sizes]
+
+    def _checked_call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
+        signature, params = self._signature, self.program.params
+        arrays, sizes = signature.bind(args, given)
+        dense = [np.require(array, param.dtype.dtype, "CA") for param, array in zip(params, arrays, strict=True)]
+        kinds = [
+            int(param.name in signature.written) if isinstance(param, Buffer) else SCALAR_KINDS.get((param.dtype, type(arg)), UNUSUAL)
+            for param, arg in zip(params, (*args, *arrays[len(args) :]), strict=True)
+        ]
+        functions = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (self._library.tir_entry, self._library.tir_scratch_bytes))
+        plan = words([*functions, *kinds, *self._size_list(sizes)])
+        if status := _caller().tir_launch(plan, words([array.ctypes.data for array in dense]), len(dense)):
+            raise self._failure(status)
+        for param, array, copy in zip(params, arrays, dense, strict=True):
+            if param.name in signature.written and copy is not array:
+                array[...] = copy
+        if key is not None and UNUSUAL not in kinds and all(copy is array for copy, array in zip(dense, arrays, strict=True)):
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            made = zip(params[len(args) :], arrays[len(args) :], strict=True)
+            self._plans[key] = tuple((np.empty if signature.pure_outputs[param.name] else np.zeros, array.shape, array.dtype) for param, array in made) or plan
+        return signature.results(args, arrays)
+
+    def _failure(self, status: int) -> CallError:
+        if status == NO_MEMORY:
+            return CallError("there is not enough memory for the kernel's temporaries at these sizes")
+        return CallError(f"an index of {list(self.program.buffers)[status - 1]} is out of bounds; the outputs hold nothing meaningful")
+
+
+def words(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)

@@ -1,0 +1,206 @@
+/* Support for generated kernels, in GNU C. It includes nothing, so it builds fast and takes no names from users. */
+#pragma once
+
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
+typedef __INT32_TYPE__ i32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT8_TYPE__ u8;
+typedef __UINT16_TYPE__ u16;
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+typedef float f32;
+typedef double f64;
+typedef u8 boolean;
+typedef u16 f16, bf16; /* their bits; arithmetic is in f32, rounded after each step */
+
+#define TIR_INLINE static inline __attribute__((always_inline, unused))
+#define TIR_PRAGMA(text) _Pragma(#text)
+#define TIR_UNROLL TIR_PRAGMA(GCC unroll 64)
+
+/* Indices */
+
+TIR_INLINE i64 tir_min(i64 a, i64 b) { return a < b ? a : b; }
+TIR_INLINE i64 tir_max(i64 a, i64 b) { return a > b ? a : b; }
+
+TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
+  if (__builtin_expect(index >= 0 && index < extent, 1)) return 1;
+  __atomic_store_n(fault, code, __ATOMIC_RELAXED);
+  return 0;
+}
+#define tir_is_sound(fault) (!__atomic_load_n(fault, __ATOMIC_RELAXED))
+
+/* Sizes of scratch memory are doubles, which cannot overflow. Each temporary starts at a cache line. */
+TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes + 63) & ~63) : bytes; }
+
+/* Integers, as in NumPy: division rounds down and gives 0 for a zero divisor; a shift may pass the width. */
+
+TIR_INLINE i64 i64_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? (i64)-(u64)a : a / b - (a % b != 0 && (a ^ b) < 0); }
+TIR_INLINE i64 i64_mod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0); }
+TIR_INLINE u64 u64_div(u64 a, u64 b) { return b ? a / b : 0; }
+TIR_INLINE u64 u64_mod(u64 a, u64 b) { return b ? a % b : 0; }
+TIR_INLINE u64 u64_left(u64 a, u64 by) { return by < 64 ? a << by : 0; }
+TIR_INLINE u64 u64_right(u64 a, u64 by) { return by < 64 ? a >> by : 0; }
+TIR_INLINE i64 i64_left(i64 a, i64 by) { return (i64)u64_left(a, by); }
+TIR_INLINE i64 i64_right(i64 a, i64 by) { return a >> ((u64)by < 64 ? by : 63); }
+TIR_INLINE i64 i64_abs(i64 a) { return a < 0 ? (i64)-(u64)a : a; }
+TIR_INLINE u64 u64_maximum(u64 a, u64 b) { return a > b ? a : b; }
+TIR_INLINE u64 u64_minimum(u64 a, u64 b) { return a < b ? a : b; }
+
+TIR_INLINE u64 u64_pow(u64 base, u64 exponent) {
+  u64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  return result;
+}
+TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base == 1 || base == -1 ? (i64)u64_pow(base, exponent) : 0; }
+
+/* Floats. NaN goes through maximum and minimum. One that no integer holds converts to the least integer. */
+
+#define TIR_FLOAT(T, f)                                                                         \
+  TIR_INLINE T T##_maximum(T a, T b) { return a != a || a > b ? a : b; }                        \
+  TIR_INLINE T T##_minimum(T a, T b) { return a != a || a < b ? a : b; }                        \
+  TIR_INLINE T T##_square(T a) { return a * a; }                                                \
+  TIR_INLINE T T##_rsqrt(T a) { return 1 / __builtin_sqrt##f(a); }                              \
+  TIR_INLINE T T##_mod(T a, T b) {                                                              \
+    T rest = __builtin_fmod##f(a, b);                                                           \
+    return rest == 0 ? __builtin_copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;   \
+  }                                                                                             \
+  TIR_INLINE T T##_div(T a, T b) {                                                              \
+    if (b == 0) return a / b;                                                                   \
+    T rest = __builtin_fmod##f(a, b), quotient = (a - rest) / b;                                \
+    quotient -= rest != 0 && (rest < 0) != (b < 0);                                             \
+    T whole = __builtin_floor##f(quotient);                                                     \
+    return quotient == 0 ? __builtin_copysign##f(0, a / b) : whole + (quotient - whole > 0.5f); \
+  }
+TIR_FLOAT(f32, f)
+TIR_FLOAT(f64, )
+
+TIR_INLINE i32 i32_from_float(f64 a) { return a >= -0x1p31 && a < 0x1p31 ? (i32)a : -__INT32_MAX__ - 1; }
+TIR_INLINE i64 i64_from_float(f64 a) { return a >= -0x1p63 && a < 0x1p63 ? (i64)a : -__INT64_MAX__ - 1; }
+TIR_INLINE u64 u64_from_float(f64 a) { return a >= 0x1p63 && a < 0x1p64 ? (u64)a : (u64)i64_from_float(a); }
+
+/* Vectors. V is N lanes of T; M is N lanes of the signed integer I of the same width, each 0 or -1. */
+
+#define TIR_TYPE(T, N) typedef T T##x##N __attribute__((vector_size(sizeof(T) * N)));
+
+/* Masked access to lanes of 4 or 8 bytes in one instruction. Each returns 0 if the machine has none for this size. */
+#define TIR_MASKED(BYTES, load, store)                                             \
+  if (bytes == BYTES) {                                                            \
+    typedef f32 F __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
+    typedef i32 I __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
+    const I m = *(const I*)mask;                                                   \
+    if (is_store) store;                                                           \
+    else *(F*)vector = load;                                                       \
+    return 1;                                                                      \
+  }
+TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, const void* mask) {
+#if defined(__AVX__)
+  TIR_MASKED(16, __builtin_ia32_maskloadps(memory, m), __builtin_ia32_maskstoreps(memory, m, *(F*)vector))
+  TIR_MASKED(32, __builtin_ia32_maskloadps256(memory, m), __builtin_ia32_maskstoreps256(memory, m, *(F*)vector))
+#endif
+#if defined(__AVX512DQ__)
+  TIR_MASKED(64, __builtin_ia32_loadups512_mask(memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
+             __builtin_ia32_storeups512_mask(memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
+#endif
+  (void)is_store, (void)bytes, (void)memory, (void)vector, (void)mask;
+  return 0;
+}
+
+#define TIR_VECTOR(T, I, N) TIR_VECTOR_(T, I, N, T##x##N, I##x##N)
+#define TIR_VECTOR_(T, I, N, V, M)                                                                      \
+  typedef T V##_unaligned __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));              \
+  TIR_INLINE V V##_load(const T* from) { return *(const V##_unaligned*)from; }                          \
+  TIR_INLINE void V##_store(T* to, V value) { *(V##_unaligned*)to = value; }                            \
+  TIR_INLINE V V##_splat(T value) { return value - (V){0}; } /* unlike +, this keeps -0.0 */            \
+  TIR_INLINE V V##_select(M mask, V a, V b) { return (V)(((M)a & mask) | ((M)b & ~mask)); }             \
+  TIR_INLINE V V##_maximum(V a, V b) { return V##_select((M)(a != a) | (M)(a > b), a, b); }             \
+  TIR_INLINE V V##_minimum(V a, V b) { return V##_select((M)(a != a) | (M)(a < b), a, b); }             \
+  TIR_INLINE V V##_lanes(void) {                                                                        \
+    V lanes = {0};                                                                                      \
+    TIR_UNROLL for (int lane = 0; lane < N; ++lane) lanes[lane] = (T)lane;                              \
+    return lanes;                                                                                       \
+  }                                                                                                     \
+  TIR_INLINE V V##_load_if(const T* from, M mask) {                                                     \
+    V value = {0};                                                                                      \
+    if (sizeof(T) < 4 || !tir_masked(0, sizeof(V), (void*)from, &value, &mask))                         \
+      for (int lane = 0; lane < N; ++lane) value[lane] = mask[lane] ? from[lane] : 0;                   \
+    return value;                                                                                       \
+  }                                                                                                     \
+  TIR_INLINE void V##_store_if(T* to, V value, M mask) {                                                \
+    if (sizeof(T) < 4 || !tir_masked(1, sizeof(V), to, &value, &mask))                                  \
+      for (int lane = 0; lane < N; ++lane)                                                              \
+        if (mask[lane]) to[lane] = value[lane];                                                         \
+  }                                                                                                     \
+  /* The lanes before `count`, which may be any number. */                                              \
+  TIR_INLINE V V##_below(i64 count) { return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N)); }     \
+  TIR_INLINE int V##_any(V mask) {                                                                      \
+    const V none = {0};                                                                                 \
+    return __builtin_memcmp(&mask, &none, sizeof(V)) != 0;                                              \
+  }                                                                                                     \
+  /* Each lane swapped with the one `distance`, a power of two, away: a step of a reduction's tree. */  \
+  TIR_INLINE V V##_swap(V value, int distance) {                                                        \
+    V swapped = value;                                                                                  \
+    TIR_UNROLL for (int lane = 0; lane < N; ++lane) swapped[lane] = value[lane ^ distance];             \
+    return swapped;                                                                                     \
+  }
+
+/* 16-bit floats, rounded to the nearest and to even. Scalars use the vector of one lane. */
+
+#define TIR_HALVES(N) TIR_HALVES_(N, f32x##N, i32x##N, u16x##N)
+#define TIR_HALVES_(N, F, I, H)                                                                           \
+  TIR_INLINE F bf16x##N##_widen(H half) { return (F)(__builtin_convertvector(half, I) * 0x10000); }       \
+  TIR_INLINE H bf16x##N##_narrow(F value) {                                                               \
+    const I bits = (I)value, rounded = bits + 0x7fff + ((bits >> 16) & 1);                                \
+    return __builtin_convertvector(I##_select((I)(value != value), bits | 0x400000, rounded) >> 16, H);   \
+  }                                                                                                       \
+  TIR_INLINE F f16x##N##_widen(H half) {                                                                  \
+    const I bits = __builtin_convertvector(half, I), size = bits & 0x7fff;                                \
+    const I normal = (size << 13) + ((127 - 15) << 23), tiny = (I)(__builtin_convertvector(size, F) * 0x1p-24f); \
+    return (F)(I##_select(size < 0x400, tiny, normal) | ((size >= 0x7c00) & 0x7f800000) | (bits & 0x8000) * 0x10000); \
+  }                                                                                                       \
+  TIR_INLINE H f16x##N##_narrow(F value) {                                                                \
+    const I size = (I)value & 0x7fffffff, sign = ((I)value >> 16) & 0x8000;                               \
+    const I normal = (size - ((127 - 15) << 23) + 0xfff + ((size >> 13) & 1)) >> 13;                      \
+    const I tiny = (I)((F)size + 0.5f) & 0x7ff; /* the addition rounds to a multiple of 2^-24 */          \
+    const I finite = I##_select(size < (127 - 14) << 23, tiny, I##_minimum(normal, I##_splat(0x7c00)));   \
+    return __builtin_convertvector(I##_select(size > 0x7f800000, I##_splat(0x7e00), finite) | sign, H);   \
+  }
+
+#define TIR_HALF(T)                                                                       \
+  TIR_INLINE f32 T##_widen(T half) { return T##x1_widen((u16x1){half})[0]; }              \
+  TIR_INLINE T T##_narrow(f32 value) { return T##x1_narrow((f32x1){value})[0]; }
+
+/* exp(x) = 2^n exp(r), where n = round(x / ln 2) and r = x - n ln 2. Results under the least normal number are 0. */
+
+#define TIR_EXP_f32(N) TIR_EXP(f32, f32x##N, i32x##N, 23, 127, 7, 0x1.62ep-1, 0x1.0bfbe8e7bcd5ep-15, -87.3365f, 89)
+#define TIR_EXP_f64(N) TIR_EXP(f64, f64x##N, i64x##N, 52, 1023, 13, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33, -708.3964, 710)
+#define TIR_EXP(T, V, M, MANTISSA, BIAS, DEGREE, LN2_HIGH, LN2_LOW, LEAST, MOST)                           \
+  TIR_INLINE V V##_exp(V x) {                                                                              \
+    const M vanishes = (M)(x < (T)LEAST);                                                                  \
+    x = V##_select((M)(x > (T)MOST), V##_splat(MOST), (V)((M)x & ~vanishes));                              \
+    const V shift = V##_splat((T)(3ll << (MANTISSA - 1))); /* adding it leaves n in the lowest bits */     \
+    const V shifted = x * (T)0x1.71547652b82fep0 + shift, n = shifted - shift;                             \
+    const V r = x - n * (T)LN2_HIGH - n * (T)LN2_LOW;                                                      \
+    f64 factorial = 1;                                                                                     \
+    TIR_UNROLL for (int k = 2; k <= DEGREE; ++k) factorial *= k;                                           \
+    V sum = V##_splat((T)(1 / factorial));                                                                 \
+    TIR_UNROLL for (int k = DEGREE; k > 0; --k) sum = sum * r + (T)(1 / (factorial /= k));                 \
+    /* 2^n in two factors, since it may overflow where the result does not. */                             \
+    const M power = (M)shifted - (M)shift, half = power >> 1, unit = (M){0} + 1;                           \
+    const V scaled = sum * (V)((half + BIAS) * (unit << MANTISSA)) * (V)((power - half + BIAS) * (unit << MANTISSA)); \
+    return (V)((M)scaled & ~vanishes);                                                                     \
+  }
+
+/* Threads */
+
+#ifdef _OPENMP
+int omp_get_max_threads(void), omp_get_thread_num(void), pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
+void omp_set_num_threads(int);
+
+/* Chunks small enough to even out the threads' loads, and large enough that taking one costs little. */
+TIR_INLINE i64 tir_chunk(i64 iterations) { return tir_max(iterations / (16 * omp_get_max_threads()), 1); }
+
+/* A forked child has none of its parent's threads, and GNU's runtime would wait for them forever. */
+static void tir_go_serial(void) { omp_set_num_threads(1); }
+__attribute__((constructor)) static void tir_watch_forks(void) { pthread_atfork(0, 0, tir_go_serial); }
+#endif

@@ -1,0 +1,88 @@
+"""Finds the C compiler, asks it about the CPU, and keeps what it builds on disk."""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from tir.errors import BuildError
+
+HERE = Path(__file__).parent
+# Integers wrap and multiply-adds may fuse; nothing else of IEEE arithmetic is given up.
+FLAGS = ("-std=gnu11", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
+INSTALL = "Install one (Debian and Ubuntu: apt install gcc; Fedora: dnf install gcc; macOS: brew install gcc), or set $CC to GCC or Clang."
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]  # with the flags that select the CPU
+    macros: str  # what it predefines for that CPU, its own version included
+
+    def defines(self, macro: str) -> bool:
+        return f"#define {macro} " in self.macros
+
+
+def compiler() -> Compiler:
+    """`$CC`, else `cc`. It builds for this machine's CPU unless `$CC` names another with -march or -mcpu."""
+    return _probe(os.environ.get("CC", "").strip() or "cc")
+
+
+@functools.cache
+def _probe(setting: str) -> Compiler:
+    try:
+        command = shlex.split(setting)
+    except ValueError as error:
+        raise BuildError(f"$CC is not a command ({error}): {setting}") from None
+    if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
+        command.append("-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native")
+    found = Compiler(tuple(command), "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())))
+    if not found.defines("__GNUC__"):
+        raise BuildError(f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use. {INSTALL}")
+    return Compiler((*command, *["-mprefer-vector-width=512"] * found.defines("__AVX512F__")), found.macros)
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+    except OSError as error:
+        raise BuildError(f"there is no C compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL}") from None
+    if done.returncode:
+        hint = "\n`parallel` needs OpenMP: use GCC, or install Clang's libomp." * ("-fopenmp" in command and "omp" in done.stderr.replace("ompil", ""))
+        raise BuildError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}{hint}")
+    return done.stdout
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TIR_CACHE_DIR") or platformdirs.user_cache_dir("tir-scheduler")).expanduser().absolute()
+
+
+def compile_cached(source: str, *flags: str) -> Path:
+    """The file that the compiler makes of a source. It appears whole or not at all, however many processes build it."""
+    found, folder = compiler(), cache_folder()
+    key = repr((source, (HERE / "tir.h").read_text(encoding="utf-8"), FLAGS, flags, found))
+    path = folder / hashlib.sha256(key.encode()).hexdigest()[:40]
+    try:
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
+                text, made = Path(work, "kernel.c"), Path(work, "made")
+                text.write_text(source, encoding="utf-8")
+                _run([*found.command, *FLAGS, f"-I{HERE}", str(text), "-o", str(made), *flags])
+                with made.open("rb") as file:
+                    os.fsync(file.fileno())
+                made.replace(path)
+    except OSError as error:
+        raise BuildError(f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can") from None
+    return path
+
+
+def compile_library(source: str, *flags: str) -> Path:
+    return compile_cached(source, "-shared", "-fPIC", *flags, *["-fopenmp"] * ("#pragma omp" in source), "-lm")

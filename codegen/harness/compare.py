@@ -1,0 +1,58 @@
+"""How far a kernel's floats may be from the reference's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tir.arguments import Array, evaluate
+from tir.dtypes import BY_NUMPY, DType
+from tir.expr import Load, Op
+from tir.stmt import Block, For, Program
+from tir.tree import bound_by, find, paths, variables
+
+ULPS = 8  # for one result that is no long sum: two implementations of exp may each be 4 off
+
+
+def epsilon(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.dtype).eps)
+
+
+def tolerance(program: Program, sizes: Mapping[str, int]) -> float:
+    """The relative error of rounding: a few ulps of the coarsest type, and a random walk over the terms of each reduction."""
+    floats = {node.dtype for kind in (Load, Op) for node in find(program.body, kind) if node.dtype.is_float}  # type: ignore[attr-defined]
+    # A 16-bit float is computed exactly as the reference does it, from an f32 that may fall on either side of a tie.
+    error = max((epsilon(dtype) * (2 if dtype.is_half else ULPS) for dtype in floats), default=0)
+    for block, path in paths(program.body):
+        if isinstance(block, Block) and block.reducer in ("sum", "prod") and block.target.dtype.is_float:
+            over = set(block.over) or set(block.bindings) - variables(block.target)
+            loops = [loop for loop in path if set(bound_by((loop,))) & variables([block.bindings[name] for name in over])]
+            extents = [evaluate(extent, sizes) for loop in loops for extent in ([loop.extent] if isinstance(loop, For) else loop.extents)]
+            longest = max([1, *(max(evaluate(extent, sizes), 1) for buffer in program.buffers.values() for extent in buffer.shape)])
+            error += 2 * epsilon(block.target.dtype) * math.sqrt(math.prod(max(one, 1) if isinstance(one, int) else longest for one in extents))
+    return error
+
+
+def _is_float(array: Array) -> bool:
+    return BY_NUMPY[array.dtype].is_float
+
+
+def wrong_elements(got: Array, want: Array, relative: float, slack: Any = 0.0) -> Array:
+    """Floats may be off by `relative` times their own size and the array's typical one, plus `slack`. inf and NaN must match."""
+    if not _is_float(got):
+        return np.asarray((got != want) & (np.abs(got.astype(float) - want.astype(float)) >= slack))
+    tiny = float(ml_dtypes.finfo(got.dtype).smallest_subnormal if got.dtype.itemsize == 2 else ml_dtypes.finfo(got.dtype).tiny)
+    mine, theirs = got.astype(float), want.astype(float)
+    sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
+    allowed = relative * (np.abs(theirs) + 2 * (np.median(sizes) if sizes.size else 0)) + tiny + slack
+    is_close = np.isfinite(theirs) & (np.abs(mine - theirs) <= allowed)
+    return np.asarray(~(is_close | (mine == theirs) | (np.isnan(mine) & np.isnan(theirs))))
+
+
+def jittered(array: Array, relative: float, rng: np.random.Generator) -> Array:
+    """Floats moved by about as much as rounding moves the values computed from them."""
+    if not _is_float(array):
+        return array
+    return np.asarray(array.astype(float) * (1 + relative * rng.uniform(-1, 1, array.shape))).astype(array.dtype)

@@ -1,0 +1,102 @@
+"""The statements that only lowered programs have. They speak of the loops' variables, and `For` stays as it is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from tir.analysis.facts import Facts
+from tir.arith import simplify
+from tir.expr import FALSE, Expr, Load, all_of, conjuncts, is_const, negate, number
+from tir.stmt import Body, Buffer, For, Program, Stmt
+from tir.tree import find, rebuild
+
+
+@dataclass(frozen=True, slots=True)
+class Store(Stmt):
+    """A block without axes. The guards are evaluated in order, each only if those before it hold."""
+
+    target: Load
+    value: Expr
+    reducer: str | None = None
+    guards: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch(Stmt):
+    """Asks for the box of elements that starts at `corner`."""
+
+    corner: Load
+    extents: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class If(Stmt):
+    test: Expr
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Let(Stmt):
+    """Names an index that is not affine, so that the passes can treat it as one more variable."""
+
+    var: str
+    value: Expr
+    body: Body
+
+
+@dataclass(frozen=True, slots=True)
+class Alloc(Stmt):
+    """Storage for its body. A buffer of scope "register" is one vector."""
+
+    buffer: Buffer
+    body: Body
+
+
+def under(tests: Iterable[Expr], body: Body) -> Body:
+    test = all_of(tests)
+    return () if not body else (body if number(test) else ()) if is_const(test) else (If(test, body),)
+
+
+def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Body:
+    """Applies `visit` to the statements directly in one, with what is known there. A statement left empty is dropped."""
+
+    def each(body: Body, known: Facts) -> Body:
+        return rebuild(body, lambda child: visit(child, known))
+
+    match stmt:
+        case If(test, body, otherwise):
+            body, otherwise = each(body, facts.given([test])), each(otherwise, facts.given([negate(test)]))
+            return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
+        case For() | Let() | Alloc():
+            body = each(stmt.body, facts.inside(stmt) if isinstance(stmt, For) else facts)
+            return (replace(stmt, body=body),) if body else ()
+    return (stmt,)
+
+
+def transform(program: Program, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Program:
+    facts = Facts.of(program)
+    return replace(program, body=rebuild(program.body, lambda stmt: visit(stmt, facts)))
+
+
+def bound_inside(root: object) -> set[str]:
+    return {loop.var for loop in find(root, For)} | {let.var for let in find(root, Let)}
+
+
+def settle(stmt: Stmt, facts: Facts) -> Body:
+    """Removes every test that the facts decide."""
+    match stmt:
+        case Store():
+            guards: list[Expr] = []
+            for guard in stmt.guards:
+                guards += conjuncts(facts.decide(guard))
+                facts = facts.given([guard])
+            return () if FALSE in guards else (replace(facts.decide(replace(stmt, guards=())), guards=tuple(guards)),)
+        case If(test, body, otherwise) if is_const(test := facts.decide(test)):
+            return rebuild(body if number(test) else otherwise, lambda child: settle(child, facts))
+        case If():
+            stmt = replace(stmt, test=test)
+        case For(_, start, stop):
+            stmt = replace(stmt, start=facts.decide(start), stop=facts.decide(stop))
+        case Prefetch():
+            stmt = simplify(stmt, facts.ranges)
+    return descend(stmt, facts, settle)

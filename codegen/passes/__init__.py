@@ -1,0 +1,1 @@
+"""Lowering passes, one a file. `tir.codegen.lower` lists them in order."""

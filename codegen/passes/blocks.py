@@ -1,0 +1,129 @@
+"""Turns blocks into stores on the storage that `plan_storage` chose, with checks on the indices that no proof covers."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tir.analysis.bounds import unproved_accesses
+from tir.analysis.facts import Facts, context
+from tir.analysis.regions import image
+from tir.analysis.sites import element_vars, sites
+from tir.arith import is_affine, product, row_major, simplify
+from tir.codegen.nodes import Alloc, Let, Prefetch, Store, under
+from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
+from tir.dtypes import index, truth
+from tir.expr import Expr, Load, Op, Var, all_of, conjuncts, const, dtype_of, negate, op, select
+from tir.stmt import Block, Body, Buffer, For, Program, Stmt, Unravel
+from tir.tree import all_names, claim, entry_guards, find, nest, rebuild, rewrite, substitute, written
+
+T = TypeVar("T")
+Scope = Mapping[str, Storage]
+
+
+def open_blocks(program: Program) -> Program:
+    """A failed check reports the position of its buffer in `program.buffers`, counted from 1."""
+    opener = _Opener(program)
+    params = {param.name: whole(param) for param in program.params if isinstance(param, Buffer)}
+    holes = tuple(stmt for name in params if name in written(program.body) for stmt in _fill_holes(program, params[name], opener.taken))
+    body = (*holes, *opener.body(program.body, None, params, {}))
+    stored = tuple(params[param.name].stored if param.name in params else param for param in program.params)
+    return replace(program, params=stored, temporaries=(), body=body, assumptions=context(program))
+
+
+class _Opener:
+    def __init__(self, program: Program) -> None:
+        self.program, self.plan, self.unproved = program, plan_storage(program), unproved_accesses(program)
+        self.taken = all_names(program) | {storage.stored.name for group in self.plan.values() for storage in group}
+        self.extents: dict[str, Expr] = {}  # of the enclosing loops
+
+    def body(self, body: Body, loop_id: int | None, scope: Scope, named: Mapping[Expr, Expr]) -> Body:
+        """`named` has the variable that stands for each bound that is not affine."""
+        own = self.plan.get(loop_id, [])
+        inner = {**scope, **{storage.buffer.name: storage for storage in own}}
+        result = rebuild(body, lambda stmt: self.statement(stmt, inner, named))
+        for storage in reversed(own):
+            result = (Alloc(storage.stored, result),)
+        return result
+
+    def statement(self, stmt: Stmt, scope: Scope, named: Mapping[Expr, Expr]) -> Body:
+        match stmt:
+            case Block():
+                return (self.store(stmt, scope, named),)
+            case Unravel(pieces, names, extents, body):
+                position = row_major(map(Var, pieces), [self.extents[piece] for piece in pieces])
+                result, rest = self.body(body, stmt.id, scope, named), position
+                for name, extent in reversed(list(zip(names, extents, strict=True))):
+                    result, rest = (Let(name, rest if name == names[0] else rest % extent, result),), rest // extent
+                return under([op("<", position, product(extents))], result)
+        assert isinstance(stmt, For)
+        return self.loop(stmt, scope, named)
+
+    def loop(self, loop: For, scope: Scope, outer: Mapping[Expr, Expr]) -> Body:
+        parts = dict.fromkeys(part for bound in (loop.start, loop.stop) for part in _not_affine(_renamed(bound, outer)))
+        own = {part: Var(claim(f"{loop.var}_bound", self.taken)) for part in parts}
+        named = {**outer, **own}
+        self.extents[loop.var] = loop.stop
+        body = (*self.prefetches(loop, scope), *self.body(loop.body, loop.id, scope, named))
+        result: Body = (For(loop.var, _renamed(loop.start, named), _renamed(loop.stop, named), body, loop.kind),)
+        for part, var in own.items():
+            result = (Let(var.name, self.lowered(part, {}, scope, list(find(part, Load))), result),)
+        tests = _renamed(entry_guards(loop), outer) if own else ()
+        return under(self.lowered(tests, {}, scope, list(find(tests, Load))), result)
+
+    def store(self, block: Block, scope: Scope, named: Mapping[Expr, Expr]) -> Store:
+        unproved, where = self.unproved[block.name], _renamed(block.where, named)
+        indices, value, when = (self.lowered(part, block.bindings, scope, unproved) for part in (block.target.indices, block.value, block.when))
+        checks = self.checks(block.target.buffer, indices) if block.target in unproved else []
+        guards = conjuncts(*self.lowered(where, {}, scope, list(find(where, Load))), *when, *checks)
+        return Store(scope[block.target.buffer].element(indices), value, block.reducer, guards)
+
+    def lowered(self, root: T, bindings: Mapping[str, Expr], scope: Scope, unproved: Collection[Load]) -> T:
+        def visit(node: Any) -> Any:
+            new = rebuild(node, visit)
+            if isinstance(node, Load):
+                element = scope[node.buffer].element(new.indices)
+                return select(all_of(self.checks(node.buffer, new.indices)), element, const(0, node.dtype)) if node in unproved else element
+            return bindings.get(node.name, node) if isinstance(node, Var) else new
+
+        return simplify(visit(root))
+
+    def checks(self, name: str, indices: tuple[Expr, ...]) -> list[Expr]:
+        buffers = self.program.buffers
+        return [Op("check", (one, extent, list(buffers).index(name) + 1), truth) for one, extent in zip(indices, buffers[name].shape, strict=True)]
+
+    def prefetches(self, loop: For, scope: Scope) -> Iterator[Prefetch]:
+        inside = [(site, depth) for site in sites(self.program) if (depth := site.depth_of(loop.id)) is not None] if loop.prefetches else []
+        for name, ahead in loop.prefetches:
+            accesses = [access for site, _ in inside for access in site.accesses(name) if access.exact]
+            if accesses and name in scope:  # otherwise data decides, or the storage is the iteration's own
+                windows = stored_windows(scope[name].buffer, accesses, inside[0][0].model.vars[: inside[0][1] + 1])
+                later = substitute(tuple(start for start, _ in windows), {loop.var: Var(loop.var) + ahead})
+                yield Prefetch(scope[name].at(later), tuple(extent for _, extent in windows))
+
+
+def _not_affine(expr: Expr) -> list[Expr]:
+    """The smallest indices in an index that keep it from being affine."""
+    if is_affine(expr):
+        return []
+    if isinstance(expr, Op) and all(dtype_of(arg) is index for arg in expr.args) and (parts := [part for arg in expr.args for part in _not_affine(arg)]):
+        return parts
+    return [expr]
+
+
+def _renamed(root: T, named: Mapping[Expr, Expr]) -> T:
+    return rewrite(root, named.get, Op) if named else root
+
+
+def _fill_holes(program: Program, storage: Storage, taken: set[str]) -> Body:
+    layout, facts = storage.buffer.layout, Facts.of(program)
+    if layout is None or layout.pad_value is None:
+        return ()
+    elements, places, names = facts, facts, element_vars(len(layout.indices))
+    for var, extent in zip(layout.vars, storage.buffer.shape, strict=True):
+        elements = elements.over(var, 0, extent)
+    for var, extent in zip(names, storage.stored.shape, strict=True):
+        places = places.over(var, 0, extent)
+    loops = [For(claim("hole", taken), 0, extent, ()) for extent in storage.stored.shape]
+    at = {var: Var(loop.var) for var, loop in zip(names, loops, strict=True)}
+    is_hole = negate(all_of(substitute(image(elements, layout.indices).guards(places), at)))
+    return nest(loops, (Store(storage.at(list(at.values())), layout.pad_value, guards=(is_hole,)),))

@@ -1,0 +1,64 @@
+"""Turns the guards that all stores in a loop obey into the loop's bounds, or into one test before it."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tir.analysis.facts import Facts
+from tir.arith import extreme, is_affine, slack, solve
+from tir.codegen.nodes import Store, bound_inside, descend, settle, transform, under
+from tir.expr import Expr, op
+from tir.stmt import Body, For, Program, Stmt
+from tir.tree import variables
+
+
+def hoist_guards(program: Program) -> Program:
+    return transform(program, _visit)
+
+
+def _stores(body: Body, loops: tuple[For, ...] = ()) -> Iterator[tuple[Store, tuple[For, ...]]]:
+    for stmt in body:
+        if isinstance(stmt, Store):
+            yield stmt, loops
+        yield from _stores(getattr(stmt, "body", ()), (*loops, stmt) if isinstance(stmt, For) else loops)
+
+
+def _relaxed(test: Expr, loops: tuple[For, ...]) -> Expr | None:
+    """A test that holds if this one does in any iteration of the loops."""
+    room = slack(test)
+    for loop in reversed(loops):
+        room = None if room is None else extreme(room, loop.var, loop.start, loop.stop, greatest=True)
+    return None if room is None else op(">=", room, 0)
+
+
+def _visit(stmt: Stmt, facts: Facts) -> Body:
+    if isinstance(stmt, Store):
+        return settle(stmt, facts)
+    if not isinstance(stmt, For):
+        return descend(stmt, facts, _visit)
+    stores, inner = list(_stores(stmt.body)), bound_inside(stmt.body)
+    candidates: dict[Expr, None] = {}
+    for store, loops in stores:
+        for test in filter(is_affine, store.guards):
+            if not variables(test) & inner:
+                candidates[test] = None
+            elif (weaker := _relaxed(test, loops)) is not None and stmt.var in variables(weaker) - inner and not variables(weaker) & inner:
+                candidates[weaker] = None
+
+    def is_obeyed(test: Expr) -> bool:
+        inside = facts.inside(loop)
+        return all(test in store.guards or functools.reduce(Facts.inside, loops, inside).given(store.guards).proves(test) for store, loops in stores)
+
+    loop, before = stmt, []
+    for test in candidates:
+        bound = solve(test, loop.var) if loop.kind in ("serial", "parallel") else None
+        if (bound is None and loop.var in variables(test)) or facts.inside(loop).proves(test) or not is_obeyed(test):
+            continue
+        if bound is None:
+            before.append(test)
+            facts = facts.given([test])
+        elif bound[0]:
+            loop = replace(loop, stop=facts.decide(op("minimum", loop.stop, bound[1])))
+        else:
+            loop = replace(loop, start=facts.decide(op("maximum", loop.start, bound[1])))
+    return under(before, descend(loop, facts, _visit))

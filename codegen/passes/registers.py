@@ -1,0 +1,110 @@
+"""Keeps the elements that every iteration of a loop writes in variables, and stores them once, after it.
+
+A C compiler does this only when it can tell the addresses apart, and never for a reduction across lanes.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tir.analysis.facts import Facts
+from tir.arith import simplify, stride
+from tir.codegen.nodes import Alloc, Prefetch, Store, bound_inside, descend, transform, under
+from tir.expr import Load, Var, const, op
+from tir.operators import identity
+from tir.stmt import Body, Buffer, For, Program, Stmt
+from tir.tree import claim, find, global_names, rebuild, rewrite, touched, variables
+
+MOST_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One element, or with `lanes`, a vector: of neighbours, or with a `reducer`, of partial results for one element."""
+
+    element: Load
+    lane: str | None = None
+    lanes: int = 1
+    reducer: str | None = None
+
+    def around(self, store: Store) -> Stmt:
+        return For(self.lane, 0, self.lanes, (store,), "vectorized") if self.lane else store
+
+
+def promote_to_registers(program: Program) -> Program:
+    taken = global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    registers = {alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape}
+
+    def visit(stmt: Stmt, facts: Facts) -> Body:
+        if not isinstance(stmt, For) or stmt.kind != "serial":
+            return descend(stmt, facts, visit)
+        names = {store.target.buffer for store in find(stmt, Store)} - {alloc.buffer.name for alloc in find(stmt, Alloc)} - registers
+        slots = [slot for name in sorted(names) for slot in _slots(stmt, name)]
+        held = {slot: Buffer(claim(f"{slot.element.buffer}_r", taken), slot.element.dtype, (slot.lanes,) * bool(slot.lane), "register" if slot.lane else "local") for slot in slots}
+        registers.update(buffer.name for buffer in held.values())
+        if not held:
+            return descend(stmt, facts, visit)
+        before, after = [], []
+        for slot, buffer in held.items():
+            register, dtype = buffer[(Var(slot.lane),) if slot.lane else ()], buffer.dtype
+            before.append(slot.around(Store(register, const(identity(slot.reducer, dtype), dtype) if slot.reducer else slot.element)))
+            after.append(slot.around(Store(slot.element, register, slot.reducer)))
+        body = (*before, *descend(_rerouted(stmt, None, held), facts, visit), *after)
+        for buffer in reversed(held.values()):
+            body = (Alloc(buffer, body),)
+        return under([facts.decide(op("<", stmt.start, stmt.stop))], body)
+
+    return transform(program, visit)
+
+
+def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:
+    if vector is None or (vector.var not in variables(load) and not reducer):
+        return Slot(load)
+    return Slot(load, vector.var, int(vector.stop), None if vector.var in variables(load) else reducer)
+
+
+def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot, bool]]:
+    """Each access, and whether it is a write that happens whenever the statement runs."""
+    if isinstance(stmt, Store):
+        yield _slot(stmt.target, vector, stmt.reducer), is_sure and not stmt.guards
+        yield from ((_slot(load, vector, None), False) for load in find((stmt.target.indices, stmt.value, stmt.guards), Load))
+    elif not isinstance(stmt, Prefetch):
+        heads = [getattr(stmt, name, ()) for name in ("start", "stop", "test", "value")]
+        yield from ((Slot(load), False) for load in find(heads, Load))
+        runs = isinstance(stmt, Alloc) or (isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0)
+        for child in (*getattr(stmt, "body", ()), *getattr(stmt, "otherwise", ())):
+            yield from _uses(child, stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector, is_sure and runs)
+
+
+def _slots(loop: For, name: str) -> list[Slot]:
+    """All that a loop touches of a buffer, if that is a few places that stay put, do not overlap, and are surely written."""
+    uses = [(slot, is_written) for stmt in loop.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name]
+    slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(loop)
+    if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(loop, For)):
+        return []
+    for slot in slots:
+        indices = slot.element.indices
+        if (slot, True) not in uses or touched(indices) or variables(indices) & (inner - {slot.lane}):
+            return []
+        if slot.lane and not slot.reducer and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1])):
+            return []
+    return slots if all(_are_apart(a, b) for a, b in itertools.combinations(slots, 2)) else []
+
+
+def _are_apart(first: Slot, second: Slot) -> bool:
+    gaps = [simplify(a - b) for a, b in zip(first.element.indices, second.element.indices, strict=True)]
+    widths = [*[1] * (len(gaps) - 1), max(1 if slot.reducer else slot.lanes for slot in (first, second))]
+    return any(isinstance(gap, int) and abs(gap) >= width for gap, width in zip(gaps, widths, strict=False))
+
+
+def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Stmt:
+    def register(load: Load, reducer: str | None = None) -> Load:
+        slot = _slot(load, vector, reducer)
+        return held[slot][(Var(slot.lane),) if slot.lane else ()] if slot in held else load
+
+    if isinstance(stmt, Store):
+        return rewrite(replace(stmt, target=register(stmt.target, stmt.reducer)), register, Load)
+    if isinstance(stmt, Prefetch):
+        return stmt
+    inner = stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector
+    return rebuild(stmt, lambda child: _rerouted(child, inner, held) if isinstance(child, Stmt) else rewrite(child, register, Load))

@@ -1,0 +1,71 @@
+"""Decides where each temporary lives, and shrinks it to the region in use there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tir.analysis.dataflow import is_private
+from tir.analysis.regions import footprint
+from tir.analysis.sites import Access, element_vars, sites
+from tir.arith import simplify
+from tir.draft import of_sizes
+from tir.expr import Expr, Load, Var
+from tir.layout import stored_shape
+from tir.stmt import Buffer, Program
+from tir.tree import all_names, claim, substitute
+
+
+@dataclass(frozen=True)
+class Storage:
+    """`stored` holds the box of `buffer`'s storage that starts at `origin`."""
+
+    buffer: Buffer
+    stored: Buffer
+    origin: tuple[Expr, ...]
+
+    def at(self, place: Sequence[Expr]) -> Load:
+        return self.stored[tuple(simplify(index - start) for index, start in zip(place, self.origin, strict=True))]
+
+    def element(self, indices: Sequence[Expr]) -> Load:
+        return self.at(laid_out(self.buffer, indices))
+
+
+def laid_out(buffer: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+    if buffer.layout is None:
+        return tuple(indices)
+    return substitute(buffer.layout.indices, dict(zip(buffer.layout.vars, indices, strict=True)))
+
+
+def stored_windows(buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str]) -> list[tuple[Expr, Expr]]:
+    """A start and an extent in each dimension of the storage, around what one iteration of the outer loops touches."""
+    mapped = laid_out(buffer, list(map(Var, element_vars(len(buffer.shape))))) if buffer.layout else None
+    region = footprint(accesses, outer, mapped)
+    return list(map(region.window, region.names))
+
+
+def whole(buffer: Buffer) -> Storage:
+    shape = stored_shape(buffer)
+    return Storage(buffer, Buffer(buffer.name, buffer.dtype, shape), (0,) * len(shape))
+
+
+def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
+    """The storage that each iteration of a loop gets, by the loop's id; None stands for the whole call.
+
+    An access uses the copy of the innermost loop to whose iterations its temporary is private.
+    """
+    plan: dict[int | None, list[Storage]] = {}
+    taken = all_names(program)
+    for buffer in program.temporaries:
+        users = [site for site in sites(program) if site.accesses(buffer.name)]
+        private = {loop_id for loop_id in {loop.id for site in users for loop in site.loops} if is_private(program, buffer.name, loop_id)}
+        groups: dict[int | None, tuple[list[str], list[Access]]] = {}
+        for site in users:
+            # A negative id marks an outer loop of an Unravel, which has no body of its own.
+            depth = max((at + 1 for at, loop in enumerate(site.loops) if loop.id in private and loop.id >= 0), default=0)
+            _, accesses = groups.setdefault(site.loops[depth - 1].id if depth else None, (site.model.vars[:depth], []))
+            accesses += [access for access in site.accesses(buffer.name) if access.kind != "read" or not access.exact]
+        for number, (loop_id, (outer, accesses)) in enumerate(groups.items()):
+            windows = stored_windows(buffer, accesses or [one for site in users for one in site.accesses(buffer.name)], outer)
+            windows = [window if of_sizes(window[1]) else (0, extent) for window, extent in zip(windows, stored_shape(buffer), strict=True)]
+            stored = Buffer(claim(buffer.name, taken) if number else buffer.name, buffer.dtype, tuple(extent for _, extent in windows))
+            plan.setdefault(loop_id, []).append(Storage(buffer, stored, tuple(start for start, _ in windows)))
+    return plan
