@@ -13,12 +13,13 @@ from dataclasses import replace
 from tir.arith import Ranges, interval, is_affine, product, simplify, within
 from tir.codegen.c.scalars import LEVEL, UNARY, Names, Scalars
 from tir.codegen.c.vectors import Vectors, held_as
-from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store
-from tir.expr import Expr, Op, Scalar, all_of, op
+from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, bound_inside
+from tir.expr import Expr, Load, Op, Scalar, all_of, op
 from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import find, variables
+from tir.tree import find, size_names, touched, variables
 
 MOST_ON_STACK, STACK_BUDGET = 4096, 65536  # bytes: one temporary's, and all temporaries'
+MANY, LONG = 6, 32  # accumulators and iterations, from which on a tile gets a function of its own
 
 
 def emit(program: Program, sizes: Collection[str]) -> str:
@@ -39,7 +40,8 @@ class _Emitter:
         self.variables = {buffer.name for buffer in buffers if all(extent == 1 for extent in buffer.shape)}
         self.stack: dict[str, int] = {}
         self.scratch: dict[bool, dict[str, str]] = {False: {}, True: {}}  # sizes in bytes, by whether each thread has its own
-        self.in_threads = False
+        self.in_threads = self.in_tile = False
+        self.functions: list[list[str]] = []
         self.unbounded = {param.name for param in program.params if isinstance(param, Scalar)}
 
     def file(self) -> str:
@@ -54,6 +56,7 @@ class _Emitter:
         body = [*parts, *["int tir_fault = 0;"] * self.has_checks, *body, f"return {'tir_fault' if self.has_checks else 0};"]
         sections = [
             ['#include "tir.h"', *names.support],
+            *self.functions,
             _block(f"static int {function}({', '.join([*declared, *sizes, 'char* tir_scratch'])})", body),
             _block("int tir_entry(void* const* arguments, const i64* sizes, char* scratch)", [f"return {function}({', '.join(passed)});"]),
             _block("f64 tir_scratch_bytes(const i64* tir_sizes)", [*(f"const {size} = tir_sizes[{at}];" for at, size in enumerate(sizes) if parts), *parts, f"return {total};"]),
@@ -79,7 +82,7 @@ class _Emitter:
         lines: list[str] = []
         for stmt in body:
             own = self.statement(stmt, ranges)
-            declares = isinstance(stmt, Alloc | Let) or (isinstance(stmt, For) and own[0].startswith("const "))
+            declares = len(own) > 1 and (isinstance(stmt, Alloc | Let) or (isinstance(stmt, For) and own[0].startswith("const ")))
             lines += _block("", own) if declares and len(body) > 1 else own
         return lines
 
@@ -96,6 +99,8 @@ class _Emitter:
             case Let(var, value, body):
                 self.unbounded.add(var)
                 return [f"const i64 {self.names[var]} = {scalars.code(value).text};", *self.body(body, {**ranges, var: interval(value, ranges)})]
+            case Alloc() if self.is_tile(stmt, ranges):
+                return self.tile(stmt, ranges)
             case Alloc(buffer, body):
                 return [self.declaration(buffer), *self.body(body, ranges)]
             case For(lane, _, int() as lanes, [Store() as store], "vectorized"):
@@ -103,6 +108,27 @@ class _Emitter:
             case For():
                 return self.loop(stmt, ranges)
         return [";"]
+
+    def is_tile(self, first: Alloc, ranges: Ranges) -> bool:
+        """Whether this is many accumulators around a long loop, that use nothing but arrays and indices from outside."""
+        own = {alloc.buffer.name for alloc in find(first, Alloc)}
+        loops = [loop for loop in find(first, For) if loop.kind != "vectorized"]
+        is_closed = own <= self.registers and not (touched(first) - own) & (self.registers | self.variables) and not self.has_checks
+        is_long = any(interval(loop.extent, ranges)[1] >= LONG for loop in loops) and all(loop.kind == "serial" for loop in loops)
+        return len(own) >= MANY and is_closed and is_long and not self.in_tile
+
+    def tile(self, first: Alloc, ranges: Ranges) -> list[str]:
+        """A function of its own. Inside a deep nest, GCC gives registers to the outer loops and spills in the hot one."""
+        own, written = {alloc.buffer.name for alloc in find(first, Alloc)}, {store.target.buffer for store in find(first, Store)}
+        params = {load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* restrict" for load in find(first, Load) if load.buffer not in own}
+        params |= dict.fromkeys([*sorted(variables(first) - bound_inside(first)), *size_names(first)], "i64")
+        params |= {scalar.name: str(scalar.dtype) for scalar in find(first, Scalar)}
+        self.in_tile = True
+        lines = self.statement(first, ranges)
+        self.in_tile = False
+        name, declared = f"tir_tile_{len(self.functions)}", ", ".join(f"{of} {self.names[one]}" for one, of in params.items())
+        self.functions.append(_block(f"__attribute__((noinline)) static void {name}({declared})", lines))
+        return [f"{name}({', '.join(self.names[one] for one in params)});"]
 
     def guarded(self, tests: Collection[Expr], lines: list[str], ranges: Ranges) -> list[str]:
         if not tests:
@@ -119,6 +145,8 @@ class _Emitter:
     def loop(self, loop: For, ranges: Ranges) -> list[str]:
         if loop.kind != "parallel" or self.in_threads:
             before, head = self.head(loop, ranges, can_break=True)
+            is_hot = self.in_tile and all(inner.kind == "vectorized" for inner in find(loop.body, For))
+            before += ["#pragma GCC unroll 4"] * is_hot
             return [*before, *_block(head, self.body(loop.body, within(ranges, loop.var, loop.start, loop.stop)))]
         loops = [loop]
         while isinstance(inner := loops[-1].body[0], For) and len(loops[-1].body) == 1 and inner.kind == "parallel":

@@ -6,13 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tir.arith import is_affine, simplify, solve, stride
-from tir.codegen.c.scalars import ATOM, ON_BOOLEANS, UNARY, Code, Scalars, binary, call, computed_as
+from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, UNARY, Code, Scalars, binary, call, computed_as
 from tir.codegen.nodes import Store
 from tir.dtypes import DType, boolean, f32, i8, i16, i32, i64, index, u8, u16, u64
 from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, is_const, negate, number, op
 from tir.operators import COMPARISONS, REDUCERS, identity, working_type
 from tir.tree import find, substitute, touched, variables
 
+SUM = LEVEL["+"]
 SIGNED = {dtype.bytes: dtype for dtype in (i8, i16, i32, i64)}
 
 
@@ -84,11 +85,11 @@ class Vectors:
         return Mask(self._name(own if mask is None else binary(self._for(mask, own.dtype), "&", own, own.dtype)))
 
     def _any(self, mask: Mask) -> str:
-        return f"{mask.count.within(UNARY)} > 0" if mask.count is not None else self._call("any", mask.code.dtype, mask.code).text
+        return f"{mask.count.within(SUM)} > 0" if mask.count is not None else self._call("any", mask.code.dtype, mask.code).text
 
     def _each_lane(self, line: str, mask: Mask | None) -> None:
         lane = self.names[self.lane]
-        test = "" if mask is None else f"if ({lane} < {mask.count.within(UNARY)}) " if mask.count is not None else f"if ({mask.code.text}[{lane}]) "
+        test = "" if mask is None else f"if ({lane} < {mask.count.within(SUM)}) " if mask.count is not None else f"if ({mask.code.text}[{lane}]) "
         self.lines.append(f"TIR_UNROLL for (i64 {lane} = 0; {lane} < {self.lanes}; ++{lane}) {test}{line}")
 
     def _lane_of(self, vector: Code, dtype: DType) -> Code:
@@ -134,7 +135,7 @@ class Vectors:
             masked = f"{self._call('store_if', dtype, self._address(target), value, self._for(mask, dtype)).text};"
             if mask.count is not None:  # a masked store is slow on some CPUs even when it stores all lanes or none
                 whole = self._call("store", dtype, self._address(target), value).text
-                self.lines.append(f"if ({mask.count.within(UNARY)} >= {self.lanes}) {whole};")
+                self.lines.append(f"if ({mask.count.within(SUM)} >= {self.lanes}) {whole};")
             self.lines.append(masked if mask.count is None else f"else if ({self._any(mask)}) {masked}")
 
     def _reduce(self, store: Store, mask: Mask | None) -> None:

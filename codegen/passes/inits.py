@@ -27,13 +27,15 @@ def _folded(program: Program, block: Block, path: Path) -> Program | None:
     reducing = [loop for loop in path if isinstance(loop, For) and loop.var in names]
     if block.when or len(reducing) != len(names) or not site_of(program, block.name).model.exact:
         return None
-    if reducing:
+    if repeating := [loop for loop in reducing if loop.extent != 1]:
         # With nothing but a tile inside the reduction, a test for the first update would sit in the hottest loop.
-        inside = path[[id(loop) for loop in path].index(id(reducing[-1])) + 1 :]
-        is_costly = any(isinstance(loop, For) and loop.kind in ("serial", "parallel") for loop in inside)
+        inside = path[[id(loop) for loop in path].index(id(repeating[-1])) + 1 :]
+        if not any(isinstance(loop, For) and loop.kind in ("serial", "parallel") and loop.extent != 1 for loop in inside):
+            return None
+    if reducing:
         is_plain = all(loop.kind != "vectorized" and not variables((loop.start, loop.stop)) for loop in reducing)
         others = [other for other in find(path[shared], Block) if other is not block]
-        if not is_costly or not is_plain or block.target.buffer in touched((others, reads(block))):
+        if not is_plain or block.target.buffer in touched((others, reads(block))):
             return None
         if not writes_once(program, init_name(block.name), len(visible_vars(path[:shared]))):
             return None

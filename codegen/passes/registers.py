@@ -6,6 +6,7 @@ A C compiler does this only when it can tell the addresses apart, and never for 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tir.analysis.facts import Facts
 from tir.arith import simplify, stride
@@ -27,6 +28,12 @@ class Slot:
     lanes: int = 1
     reducer: str | None = None
 
+    def buffer(self, name: str) -> Buffer:
+        return Buffer(name, self.element.dtype, (self.lanes,), "register") if self.lane else Buffer(name, self.element.dtype, ())
+
+    def held_in(self, buffer: Buffer) -> Load:
+        return buffer[(Var(self.lane),) if self.lane else ()]
+
     def around(self, store: Store) -> Stmt:
         return For(self.lane, 0, self.lanes, (store,), "vectorized") if self.lane else store
 
@@ -35,26 +42,37 @@ def promote_to_registers(program: Program) -> Program:
     taken = global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
     registers = {alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape}
 
+    def hold(slots: list[Slot]) -> dict[Slot, Buffer]:
+        held = {slot: slot.buffer(claim(slot.element.buffer, taken)) for slot in slots}
+        registers.update(buffer.name for buffer in held.values())
+        return held
+
     def visit(stmt: Stmt, facts: Facts) -> Body:
+        if isinstance(stmt, Alloc) and stmt.buffer.name not in registers:
+            slots = _slots(stmt, stmt.buffer.name)
+            if slots and not any(slot.reducer for slot in slots):  # the variables are all the storage that it needs
+                held = hold(slots)
+                return _allocated(held, rebuild(_rerouted(stmt, None, held).body, lambda child: visit(child, facts)))
         if not isinstance(stmt, For) or stmt.kind != "serial":
             return descend(stmt, facts, visit)
-        names = {store.target.buffer for store in find(stmt, Store)} - {alloc.buffer.name for alloc in find(stmt, Alloc)} - registers
-        slots = [slot for name in sorted(names) for slot in _slots(stmt, name)]
-        held = {slot: Buffer(claim(f"{slot.element.buffer}_r", taken), slot.element.dtype, (slot.lanes,) * bool(slot.lane), "register" if slot.lane else "local") for slot in slots}
-        registers.update(buffer.name for buffer in held.values())
-        if not held:
+        names = {store.target.buffer for store in find(stmt, Store)} - {alloc.buffer.name for alloc in find(stmt, Alloc)}
+        if not (held := hold([slot for name in sorted(names - registers) for slot in _slots(stmt, name)])):
             return descend(stmt, facts, visit)
         before, after = [], []
         for slot, buffer in held.items():
-            register, dtype = buffer[(Var(slot.lane),) if slot.lane else ()], buffer.dtype
-            before.append(slot.around(Store(register, const(identity(slot.reducer, dtype), dtype) if slot.reducer else slot.element)))
-            after.append(slot.around(Store(slot.element, register, slot.reducer)))
+            first = const(identity(slot.reducer, buffer.dtype), buffer.dtype) if slot.reducer else slot.element
+            before.append(slot.around(Store(slot.held_in(buffer), first)))
+            after.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
         body = (*before, *descend(_rerouted(stmt, None, held), facts, visit), *after)
-        for buffer in reversed(held.values()):
-            body = (Alloc(buffer, body),)
-        return under([facts.decide(op("<", stmt.start, stmt.stop))], body)
+        return under([facts.decide(op("<", stmt.start, stmt.stop))], _allocated(held, body))
 
     return transform(program, visit)
+
+
+def _allocated(held: dict[Slot, Buffer], body: Body) -> Body:
+    for buffer in reversed(held.values()):
+        body = (Alloc(buffer, body),)
+    return body
 
 
 def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:
@@ -76,15 +94,18 @@ def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot,
             yield from _uses(child, stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector, is_sure and runs)
 
 
-def _slots(loop: For, name: str) -> list[Slot]:
-    """All that a loop touches of a buffer, if that is a few places that stay put, do not overlap, and are surely written."""
-    uses = [(slot, is_written) for stmt in loop.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name]
-    slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(loop)
-    if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(loop, For)):
+def _slots(scope: For | Alloc, name: str) -> list[Slot]:
+    """All that a statement touches of a buffer, if that is a few places that stay put and do not overlap.
+
+    A loop must surely write each, or the load before it and the store after it might stray.
+    """
+    uses = [(slot, is_written) for stmt in scope.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name]
+    slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(scope)
+    if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(scope, For)):
         return []
     for slot in slots:
         indices = slot.element.indices
-        if (slot, True) not in uses or touched(indices) or variables(indices) & (inner - {slot.lane}):
+        if (isinstance(scope, For) and (slot, True) not in uses) or touched(indices) or variables(indices) & (inner - {slot.lane}):
             return []
         if slot.lane and not slot.reducer and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1])):
             return []
@@ -97,14 +118,14 @@ def _are_apart(first: Slot, second: Slot) -> bool:
     return any(isinstance(gap, int) and abs(gap) >= width for gap, width in zip(gaps, widths, strict=False))
 
 
-def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Stmt:
+def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
     def register(load: Load, reducer: str | None = None) -> Load:
         slot = _slot(load, vector, reducer)
-        return held[slot][(Var(slot.lane),) if slot.lane else ()] if slot in held else load
+        return slot.held_in(held[slot]) if slot in held else load
 
     if isinstance(stmt, Store):
         return rewrite(replace(stmt, target=register(stmt.target, stmt.reducer)), register, Load)
     if isinstance(stmt, Prefetch):
-        return stmt
+        return () if any(slot.element.buffer == stmt.corner.buffer for slot in held) else stmt
     inner = stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector
     return rebuild(stmt, lambda child: _rerouted(child, inner, held) if isinstance(child, Stmt) else rewrite(child, register, Load))

@@ -33,11 +33,12 @@ def _wishes(stmt: Stmt, tile: tuple[For, ...]) -> Iterator[Expr]:
     """For each inequality that a store is guarded by or selects on, a test that it holds all through the tile."""
     for child in getattr(stmt, "body", ()):
         yield from _wishes(child, (*tile, stmt) if isinstance(stmt, For) and stmt.kind in ("unrolled", "vectorized") else tile)
-    if isinstance(stmt, Store):
+    if isinstance(stmt, Store | If):
+        guards = stmt.guards if isinstance(stmt, Store) else (stmt.test,)
         # The arm that reads memory is taken to be the usual one.
-        selects = [node.args for node in find(stmt, Op) if node.name == "select"]
+        selects = [node.args for node in find(stmt, Op) if node.name == "select"] if isinstance(stmt, Store) else []
         tests = [negate(test) if touched(otherwise) and not touched(then) else test for test, then, otherwise in selects]
-        for test in filter(is_affine, (part for test in (*stmt.guards, *tests) for part in conjuncts(test))):
+        for test in filter(is_affine, (part for test in (*guards, *tests) for part in conjuncts(test))):
             room = slack(test)
             for loop in reversed(tile):
                 room = None if room is None else extreme(room, loop.var, loop.start, loop.stop, greatest=False)
