@@ -15,6 +15,8 @@ def check_target(target: str) -> None:
 def build(program: Program, target: str = "c", emulate: bool = False) -> Kernel:
     """Compiles a program. `emulate` has no effect on a target that this machine runs itself."""
     if not isinstance(program, Program):
-        raise BuildError(f"build takes a program, not a {type(program).__name__}" + "; pass its .program" * hasattr(program, "program"))
+        raise BuildError(
+            f"build takes a program, not a {type(program).__name__}" + "; pass its .program" * hasattr(program, "program")
+        )
     check_target(target)
     return Kernel(program)

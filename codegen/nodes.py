@@ -91,9 +91,9 @@ def settle(stmt: Stmt, facts: Facts) -> Body:
                 guards += conjuncts(facts.decide(guard))
                 facts = facts.given([guard])
             return () if FALSE in guards else (replace(facts.decide(replace(stmt, guards=())), guards=tuple(guards)),)
-        case If(test, body, otherwise) if is_const(test := facts.decide(test)):
-            return rebuild(body if number(test) else otherwise, lambda child: settle(child, facts))
-        case If():
+        case If(_, body, otherwise):
+            if is_const(test := facts.decide(stmt.test)):
+                return rebuild(body if number(test) else otherwise, lambda child: settle(child, facts))
             stmt = replace(stmt, test=test)
         case For(_, start, stop):
             stmt = replace(stmt, start=facts.decide(start), stop=facts.decide(stop))

@@ -12,6 +12,7 @@ from typing import Any, overload
 import numpy as np
 
 from tir import printer
+from tir.analysis.dataflow import feeds
 from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
 from tir.layout import stored_shape, trace_layout
@@ -20,7 +21,7 @@ from tir.schedule.primitives import caches, execution, inline, loops, padding, p
 from tir.schedule.primitives.proofs import Counterexample, well_formed
 from tir.schedule.trace import Step, Trace
 from tir.stmt import Block, Buffer, For, IndexMap, Program, Stmt
-from tir.tree import find, path_to
+from tir.tree import find, path_to, touched
 
 
 def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,9 +39,14 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
         except TypeError as error:
             raise ScheduleError(f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}") from None
         kinds = typing.get_type_hints(function)
-        given = [(name, kinds[name], one) for name, value in list(bound.arguments.items())[1:]
-                 for one in (value if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else [value])]  # fmt: skip
-        named = {name for name in bound.kwargs} | {name for name in keywords if signature.parameters[name].default is not inspect.Parameter.empty}
+        given = [
+            (name, kinds[name], one)
+            for name, value in list(bound.arguments.items())[1:]
+            for one in (value if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else [value])
+        ]
+        named = set(bound.kwargs) | {
+            name for name in keywords if signature.parameters[name].default is not inspect.Parameter.empty
+        }
         return self._step(function, given, named)
 
     return method
@@ -77,6 +83,16 @@ class Schedule:
         """The loops around a block, outermost first."""
         return [LoopHandle(loop.var, loop.id) for loop in path_to(self._program, self._block(block)) if isinstance(loop, For)]
 
+    def get_producers(self, block: BlockHandle | str) -> list[BlockHandle]:
+        """The other blocks whose results a block reads."""
+        name = self._block(block).name
+        return [BlockHandle(writer) for writer, reader in feeds(self._program, touched(self._block(name))) if reader == name]
+
+    def get_consumers(self, block: BlockHandle | str) -> list[BlockHandle]:
+        """The other blocks that read a block's results."""
+        found = self._block(block)
+        return [BlockHandle(reader) for writer, reader in feeds(self._program, [found.target.buffer]) if writer == found.name]
+
     @overload
     def get(self, handle: LoopHandle) -> For: ...
     @overload
@@ -88,6 +104,7 @@ class Schedule:
     split = primitive(loops.split)
     fuse = primitive(loops.fuse)
     reorder = primitive(loops.reorder)
+    add_unit_loop = primitive(loops.add_unit_loop)
     parallel = primitive(execution.parallel)
     vectorize = primitive(execution.vectorize)
     unroll = primitive(execution.unroll)
@@ -119,7 +136,9 @@ class Schedule:
             raise ScheduleError(f"expected a block or its name, not {'loop ' * isinstance(handle, LoopHandle)}{handle!r}")
         blocks = {block.name: block for block in find(self._program.body, Block)}
         if name not in blocks:
-            raise ScheduleError(f"block {name} is gone: {self._gone[name]} consumed it" if name in self._gone else unknown("block", name, blocks))
+            raise ScheduleError(
+                f"block {name} is gone: {self._gone[name]} consumed it" if name in self._gone else unknown("block", name, blocks)
+            )
         return blocks[name]
 
     def _buffer(self, handle: Any) -> Buffer:
@@ -130,7 +149,9 @@ class Schedule:
 
     def _resolve(self, kind: Any, value: Any, earlier: list[Any]) -> Any:
         if kind is IndexMap:
-            return value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
+            return (
+                value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
+            )
         finder = {For: self._loop, Block: self._block, Buffer: self._buffer}.get(kind)
         return finder(value) if finder else _plain(value)
 
@@ -149,7 +170,9 @@ class Schedule:
         except (ScheduleError, ProgramError) as error:
             verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
             listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
-            raise ScheduleError(f"{Step(function.__name__, *_sorted(given, shown, named)).call()} {verdict}: {error}\n\n{listing}") from None
+            raise ScheduleError(
+                f"{Step(function.__name__, *_sorted(given, shown, named)).call()} {verdict}: {error}\n\n{listing}"
+            ) from None
 
         result = _handles(made)
         new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
@@ -172,7 +195,9 @@ def _identities(program: Program) -> set[int | str]:
     return {loop.id for loop in find(program.body, For)} | {block.name for block in find(program.body, Block)}
 
 
-def _sorted(given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
+def _sorted(
+    given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]
+) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
     """The values to pass by position, and those to pass by name."""
     pairs = [(name, value) for (name, _, _), value in zip(given, values, strict=True)]
     return tuple(value for name, value in pairs if name not in named), tuple(pair for pair in pairs if pair[0] in named)
@@ -182,7 +207,9 @@ def _plain(value: Any) -> Any:
     """An argument as immutable Python values."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    return value.name if isinstance(value, BlockHandle) else tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+    return (
+        value.name if isinstance(value, BlockHandle) else tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+    )
 
 
 def _handles(made: Any) -> Any:

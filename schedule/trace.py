@@ -39,7 +39,9 @@ class Step:
                 return f'float("{value}")'
             return layout_text(value) if isinstance(value, IndexMap) else repr(list(value) if isinstance(value, tuple) else value)
 
-        return f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
+        return (
+            f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
+        )
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -63,12 +65,17 @@ class Trace:
             call = f"sch.{step.call(names)}"
             names.update({loop: claim(loop.name, taken) for loop in step.loops_made if loop not in names})
             targets = ", ".join(names[loop] for loop in step.loops_made)
-            lines.append(f"{f'({targets},)' if step.result == step.loops_made and len(step.loops_made) == 1 else targets} = {call}" if targets else call)
+            lines.append(
+                f"{f'({targets},)' if step.result == step.loops_made and len(step.loops_made) == 1 else targets} = {call}"
+                if targets
+                else call
+            )
         return "\n".join(lines)
 
     def apply(self, sch: Schedule) -> None:
         """Repeats the steps, proving each again. If one is refused, the schedule stays as it was."""
-        trial, loops = sch.copy(), {}
+        trial = sch.copy()
+        loops: dict[LoopHandle, LoopHandle] = {}
         for number, step in enumerate(self.steps, 1):
             try:
                 args = [loops[one] if isinstance(one, LoopHandle) else one for one in step.args]

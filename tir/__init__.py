@@ -14,11 +14,35 @@ alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "
 sum, prod, max, min, any, all, argmax, argmin = (_WORDS[name] for name in "sum prod max min any all argmax argmin".split())
 maximum, minimum, floor, ceil, round = (_WORDS[name] for name in "maximum minimum floor ceil round".split())
 exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (_WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split())
-parallel, vectorized, unrolled, unravel, prefetch = (_WORDS[name] for name in "parallel vectorized unrolled unravel prefetch".split())
+parallel, vectorized, unrolled, unravel, prefetch = (
+    _WORDS[name] for name in "parallel vectorized unrolled unravel prefetch".split()
+)
 
 # The words are left out: `from tir import *` must not hide Python's own sum, max and round.
 __all__ = [
-    "BuildError", "Builder", "CallError", "Error", "Program", "ProgramError", "ScheduleError", "ValidationError",
-    "bf16", "boolean", "f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64",
-    "interpret", "parse", "program", "sizes",
+    "BuildError",
+    "Builder",
+    "CallError",
+    "Error",
+    "Program",
+    "ProgramError",
+    "ScheduleError",
+    "ValidationError",
+    "bf16",
+    "boolean",
+    "f16",
+    "f32",
+    "f64",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "interpret",
+    "parse",
+    "program",
+    "sizes",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
 ]  # fmt: skip

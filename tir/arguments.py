@@ -40,17 +40,28 @@ class Signature:
     def pure_outputs(self) -> dict[str, bool]:
         """The arguments that are written and whose first values are never read, and whether all of each is written."""
         found = {name: needs_initial_value(self.program, name) for name in self.written}
-        return {name: not is_left and self.program.buffers[name].layout is None for name, (is_read, is_left) in found.items() if not is_read}
+        return {
+            name: not is_left and self.program.buffers[name].layout is None
+            for name, (is_read, is_left) in found.items()
+            if not is_read
+        }
 
     def bind(self, args: Sequence[Any], given_sizes: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
         """Each argument as a NumPy array over the caller's memory, then new arrays for outputs left out; and the sizes."""
         params = self.program.params
         missing = params[len(args) :]
         if len(args) > len(params):
-            raise CallError(f"{self.program.name} takes {len(params)} arguments ({', '.join(one.name for one in params)}), not {len(args)}")
+            raise CallError(
+                f"{self.program.name} takes {len(params)} arguments ({', '.join(one.name for one in params)}), not {len(args)}"
+            )
         if needed := [param.name for param in missing if param.name not in self.pure_outputs]:
-            raise CallError(f"argument {needed[0]} is missing; only outputs at the end, whose old values are not used, may be left out")
-        arrays = [_scalar(param, arg) if isinstance(param, Scalar) else self._array(param, arg) for param, arg in zip(params, args, strict=False)]
+            raise CallError(
+                f"argument {needed[0]} is missing; only outputs at the end, whose old values are not used, may be left out"
+            )
+        arrays = [
+            _scalar(param, arg) if isinstance(param, Scalar) else self._array(param, arg)
+            for param, arg in zip(params, args, strict=False)
+        ]
         named = {param.name: array for param, array in zip(params, arrays, strict=False) if isinstance(param, Buffer)}
         sizes = self.solve({name: array.shape for name, array in named.items()}, given_sizes)
         for (one, first), (other, second) in itertools.permutations(named.items(), 2):
@@ -70,12 +81,18 @@ class Signature:
     def _array(self, param: Buffer, arg: Any) -> Array:
         array, is_writable = _view(param.name, arg)
         if array.dtype.newbyteorder("=") != param.dtype.dtype:
-            raise CallError(f"argument {param.name} has dtype {BY_NUMPY.get(array.dtype, array.dtype)}, but the program takes {param.dtype}")
+            raise CallError(
+                f"argument {param.name} has dtype {BY_NUMPY.get(array.dtype, array.dtype)}, but the program takes {param.dtype}"
+            )
         if array.ndim != len(shape := self.shapes[param.name]):
-            raise CallError(f"argument {param.name} has shape {array.shape}, but the program takes rank {len(shape)}: {list(shape)}")
+            raise CallError(
+                f"argument {param.name} has shape {array.shape}, but the program takes rank {len(shape)}: {list(shape)}"
+            )
         if param.name in self.written:
             if not is_writable:
-                raise CallError(f"output {param.name} is read-only" + "; leave it out to get a new array" * (param.name in self.pure_outputs))
+                raise CallError(
+                    f"output {param.name} is read-only" + "; leave it out to get a new array" * (param.name in self.pure_outputs)
+                )
             if _overlaps_itself(array):
                 raise CallError(f"output {param.name} has elements that share memory, as a broadcast array's do")
         return array
@@ -118,7 +135,9 @@ class Signature:
         for name, declared in self.shapes.items():
             expected = self.shape(name, sizes)
             if name in shapes and shapes[name] != expected:
-                raise CallError(f"argument {name} has shape {shapes[name]}, but {list(declared)}{because(declared)} is {expected}")
+                raise CallError(
+                    f"argument {name} has shape {shapes[name]}, but {list(declared)}{because(declared)} is {expected}"
+                )
             if any(evaluate(extent, sizes) < 0 for extent in self.program.buffers[name].shape):
                 raise CallError(f"argument {name} would have a negative dimension{because(declared)}")
         for test in self.program.assumptions:
@@ -134,13 +153,15 @@ class Signature:
 
 
 def _scalar(param: Scalar, arg: Any) -> Array:
-    value = arg.item() if getattr(arg, "ndim", None) == 0 else arg
+    value: Any = arg.item() if getattr(arg, "ndim", None) == 0 else arg
     if not isinstance(value, numbers.Real if param.dtype.is_float else numbers.Integral):
-        raise CallError(f"argument {param.name} must be a {'number' if param.dtype.is_float else 'whole number'} ({param.dtype}), not {arg!r}")
+        raise CallError(
+            f"argument {param.name} must be a {'number' if param.dtype.is_float else 'whole number'} ({param.dtype}), not {arg!r}"
+        )
     if not param.dtype.is_float and not param.dtype.limits[0] <= value <= param.dtype.limits[1]:
         raise CallError(f"argument {param.name} is {value}, which {param.dtype} cannot hold")
     try:
-        return np.asarray(to_numpy(const(float(value) if param.dtype.is_float else int(value), param.dtype)))
+        return np.asarray(to_numpy(const(float(value) if param.dtype.is_float else int(arg), param.dtype)))
     except OverflowError:
         raise CallError(f"argument {param.name} is too large for {param.dtype}") from None
 
@@ -148,7 +169,9 @@ def _scalar(param: Scalar, arg: Any) -> Array:
 def _library(arg: Any) -> str | None:
     """Only a library that is already imported can have made the argument."""
     kinds = {"torch": "Tensor", "jax": "Array"}
-    return next((name for name, kind in kinds.items() if name in sys.modules and isinstance(arg, getattr(sys.modules[name], kind))), None)
+    return next(
+        (name for name, kind in kinds.items() if name in sys.modules and isinstance(arg, getattr(sys.modules[name], kind))), None
+    )
 
 
 def _view(name: str, arg: Any) -> tuple[Array, bool]:
@@ -178,7 +201,9 @@ def _wrapper(arg: Any) -> Callable[[Array], Any] | None:
     module = sys.modules[library]
     if library == "jax":
         return module.device_put  # type: ignore[no-any-return]
-    return lambda array: module.from_numpy(array.view(np.int16)).view(module.bfloat16) if array.dtype == bf16.dtype else module.from_numpy(array)
+    return lambda array: (
+        module.from_numpy(array.view(np.int16)).view(module.bfloat16) if array.dtype == bf16.dtype else module.from_numpy(array)
+    )
 
 
 def _overlap(first: Array, second: Array) -> bool:
@@ -190,7 +215,9 @@ def _overlap(first: Array, second: Array) -> bool:
 
 def _overlaps_itself(array: Array) -> bool:
     span = array.itemsize
-    for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1):
+    for stride, extent in sorted(
+        (abs(stride), extent) for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1
+    ):
         if stride < span:
             return array.size > 0
         span += stride * (extent - 1)

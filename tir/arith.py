@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from tir.dtypes import index
-from tir.expr import FALSE, TRUE, Const, Expr, Load, Op, Size, Var, dtype_of, op
+from tir.expr import FALSE, TRUE, Const, Expr, Load, Op, Size, Var, dtype_of, memoized, op
 from tir.operators import COMPARISONS, LOGIC
-from tir.tree import find, rewrite, variables
+from tir.tree import find, rebuild, variables
 
 T = TypeVar("T")
 Interval: TypeAlias = tuple[Any, Any]  # the least and the greatest value; either may be infinite
@@ -44,6 +44,7 @@ class Linear:
         return constant if total is None else total + constant if constant > 0 else total - -constant if constant else total
 
 
+@memoized
 def linear(expr: Expr) -> Linear:
     match expr:
         case int():
@@ -108,7 +109,22 @@ def within(ranges: Ranges, var: str, start: Expr, stop: Expr) -> Ranges:
 
 def simplify(root: T, ranges: Ranges = NO_RANGES) -> T:
     """Tidies every index and comparison of indices. Arithmetic on data is never touched."""
-    return rewrite(root, lambda node: simplify_op(node, ranges), Op)
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Op):
+            return rebuild(node, visit)
+        return _simplified(
+            node, tuple((name, ranges[name]) for name in sorted(variables(node)) if name in ranges) if ranges else ()
+        )
+
+    return visit(root)  # type: ignore[no-any-return]
+
+
+@memoized
+def _simplified(node: Op, known: tuple[tuple[str, Interval], ...]) -> Expr:
+    ranges = dict(known)
+    inner: Expr = rebuild(node, lambda child: simplify(child, ranges))
+    return tidy if isinstance(inner, Op) and (tidy := simplify_op(inner, ranges)) is not None else inner
 
 
 def simplify_op(node: Op, ranges: Ranges) -> Expr | None:
@@ -244,6 +260,7 @@ def is_invariant(expr: Expr) -> bool:
     return not any(True for kind in (Var, Load) for _ in find(expr, kind))
 
 
+@memoized
 def is_affine(expr: Expr) -> bool:
     """Whether isl can express this index or condition exactly."""
     match expr:

@@ -118,16 +118,22 @@ class Draft:
         """Checks and returns the program."""
         if self.loops or self.guards:
             raise ProgramError("finish() was called inside a loop or an `if`")
-        program = Program(self._name, tuple(self._params), tuple(self._temporaries), conjuncts(*self._assumptions), tuple(self.body))
+        program = Program(
+            self._name, tuple(self._params), tuple(self._temporaries), conjuncts(*self._assumptions), tuple(self.body)
+        )
         if stray := [name for name in size_names(program) if name not in size_names(program.params)]:
-            raise ProgramError(f"size {stray[0]} is in no argument's shape; pass it as a scalar argument, such as {stray[0]}: i64")
+            raise ProgramError(
+                f"size {stray[0]} is in no argument's shape; pass it as a scalar argument, such as {stray[0]}: i64"
+            )
         for load in find(program.body, Load):
             if load.buffer not in program.buffers:
                 raise ProgramError(f"{load.buffer} is a buffer of another program")
         verify(program)
         for name, loop in self._confined:
             if not is_private(program, name, loop.id):
-                raise ProgramError(f"{name} is allocated inside a loop, but an iteration reads an element that it has not written")
+                raise ProgramError(
+                    f"{name} is allocated inside a loop, but an iteration reads an element that it has not written"
+                )
         return program
 
     def trial(self) -> Draft:
@@ -167,7 +173,9 @@ class Draft:
         """A temporary of rank 0. It is written whatever the data, so that proofs see no value from an earlier iteration."""
         buffer = self.scratch(name, dtype.strong[()])
         with self.whatever_the_data() as test:
-            self.add(None, buffer[()], value if is_const(test) else select(test, cast(value, buffer.dtype), const(0, buffer.dtype)))
+            self.add(
+                None, buffer[()], value if is_const(test) else select(test, cast(value, buffer.dtype), const(0, buffer.dtype))
+            )
         return buffer
 
     @contextmanager
@@ -189,7 +197,15 @@ class Draft:
             raise ProgramError(f"a block's name is printable text without parentheses, not {name!r}")
         return claim(name or target.buffer, self._blocks)
 
-    def add(self, name: str | None, target: Load, value: Expr, reducer: str | None = None, over: Sequence[str] = (), outer: int | None = None) -> None:
+    def add(
+        self,
+        name: str | None,
+        target: Load,
+        value: Expr,
+        reducer: str | None = None,
+        over: Sequence[str] = (),
+        outer: int | None = None,
+    ) -> None:
         """The guards after the first `outer` are those of a reduction's terms."""
         if not isinstance(target, Load):
             raise ProgramError(f"only an element of a buffer can be stored to, not {target!r}")
@@ -198,8 +214,11 @@ class Draft:
         when = [test for test in self.guards if test not in where]
         if stray := variables((target, value, self.guards)) - set(names):
             raise ProgramError(f"{min(stray)} is used outside its loop")
-        self.body.append(Block(self.block_name(name, target), plain_axes(names), target, value, reducer, tuple(over), tuple(where), tuple(when)))
+        self.body.append(
+            Block(
+                self.block_name(name, target), plain_axes(names), target, value, reducer, tuple(over), tuple(where), tuple(when)
+            )
+        )
 
     def pieces(self) -> set[str]:
         return {name for loop in self.loops if isinstance(loop, Unravel) for name in loop.pieces}
-

@@ -18,7 +18,20 @@ from tir.errors import ProgramError
 class Node:
     """The base of every IR node: a frozen dataclass that `tir.tree` can take apart."""
 
-    __slots__ = ()
+    __slots__ = ("_hash",)
+
+
+def remembered_hash(node: Any) -> int:
+    """For nodes with children, which caches would otherwise walk at every lookup."""
+    try:
+        return node._hash  # type: ignore[no-any-return]
+    except AttributeError:
+        object.__setattr__(node, "_hash", found := hash(tuple([getattr(node, name) for name in node.__match_args__])))
+        return found
+
+
+# For pure functions of expressions, which steps and passes ask the same of again and again.
+memoized = functools.lru_cache(maxsize=2**14)
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Expr]:
@@ -108,6 +121,8 @@ class Load(Value):
     indices: tuple[Expr, ...]
     dtype: DType
 
+    __hash__ = remembered_hash
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Op(Value):
@@ -116,6 +131,8 @@ class Op(Value):
     name: str
     args: tuple[Expr, ...]
     dtype: DType
+
+    __hash__ = remembered_hash
 
 
 def dtype_of(expr: Expr) -> DType:
@@ -129,7 +146,7 @@ def const(value: Any, dtype: DType) -> Expr:
         value = float(value)
     with np.errstate(all="ignore"):
         stored = operators.convert(value, dtype)
-    number = float(stored) if dtype.is_float else stored.item()
+    number: Any = float(stored) if dtype.is_float else stored.item()
     return number if dtype is index else Const(number, dtype, repr(number))
 
 
@@ -186,6 +203,7 @@ _EXACT: dict[str, Callable[..., int]] = {
 }  # fmt: skip
 
 
+@memoized
 def op(name: str, *args: Expr) -> Expr:
     """Types an operator, and folds it if its operands are constant. Nothing else is simplified: `x * 0` is not 0."""
     if name == "select":

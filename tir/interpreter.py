@@ -149,7 +149,9 @@ class _State:
         arrays = {name: np.zeros((len(values), *self.arrays[name].shape), self.arrays[name].dtype) for name in private}
         copies = {name: (values - values.flat[0], *self.copies.get(name, ())) for name in private}
         shape = (len(values), *self.shape)
-        return replace(self, arrays={**self.arrays, **arrays}, vars={**self.vars, var: values}, shape=shape, copies={**self.copies, **copies})
+        return replace(
+            self, arrays={**self.arrays, **arrays}, vars={**self.vars, var: values}, shape=shape, copies={**self.copies, **copies}
+        )
 
     def value(self, expr: Expr) -> Array:
         match expr:
@@ -169,7 +171,13 @@ class _State:
                 test = self.value(first)
                 arms = {"select": rest, "and": [*rest, 0], "or": [1, *rest]}[name]
                 states = self.masked(test), self.masked(~test)
-                return np.where(test, *(operators.convert(state.value(arm) if state else 0, dtype) for state, arm in zip(states, arms, strict=True)))
+                return np.where(
+                    test,
+                    *(
+                        operators.convert(state.value(arm) if state else 0, dtype)
+                        for state, arm in zip(states, arms, strict=True)
+                    ),
+                )
             case Op(name, args):
                 return operators.apply(name, [self.value(arg) for arg in args], tuple(map(dtype_of, args)))
         raise AssertionError(expr)
@@ -180,8 +188,12 @@ class _State:
             index = self.value(expr)
             if (outside := (index < 0) | (index >= extent)).any():
                 if (outside & self.mask).any():
-                    bad = np.broadcast_arrays(index, self.mask)[0][np.broadcast_to(outside & self.mask, np.broadcast(index, self.mask).shape)]
-                    raise CallError(f"an index of {load.buffer} is out of bounds: `{expr}` is {bad.flat[0]}, and the extent is {extent}")
+                    bad = np.broadcast_arrays(index, self.mask)[0][
+                        np.broadcast_to(outside & self.mask, np.broadcast(index, self.mask).shape)
+                    ]
+                    raise CallError(
+                        f"an index of {load.buffer} is out of bounds: `{expr}` is {bad.flat[0]}, and the extent is {extent}"
+                    )
                 index = np.where(outside, 0, index)
             found.append(index)
         return tuple(found)
@@ -190,13 +202,17 @@ class _State:
         array, dtype = self.arrays[block.target.buffer], block.target.dtype
         value, indices, mask = operators.convert(self.value(block.value), dtype), self.indices(block.target), self.mask
         if not self.shape:
-            array[indices] = operators.FUNCTIONS[operators.REDUCERS[block.reducer]](array[indices], value) if block.reducer else value
+            array[indices] = (
+                operators.FUNCTIONS[operators.REDUCERS[block.reducer]](array[indices], value) if block.reducer else value
+            )
             return
         combine: Any = block.reducer and operators.FUNCTIONS[operators.REDUCERS[block.reducer]]
         if combine:  # first along the axes on which the target stays put
             moving = np.broadcast_shapes((1,) * len(self.shape), *(index.shape for index in indices))
             axes = tuple(axis for axis, extent in enumerate(moving) if extent == 1)
-            terms = np.where(mask, value, dtype.dtype.type(operators.identity(block.reducer or "", dtype))) if mask.ndim else value
+            terms = (
+                np.where(mask, value, dtype.dtype.type(operators.identity(block.reducer or "", dtype))) if mask.ndim else value
+            )
             value = combine.reduce(np.broadcast_to(terms, self.shape), axes, dtype.dtype, keepdims=True)
             mask = np.broadcast_to(mask, self.shape).any(axes, keepdims=True) if mask.ndim else mask
         value, chosen, *places = np.broadcast_arrays(value, mask, *(indices or (0,)))

@@ -17,7 +17,11 @@ def trace_layout(function: Callable[..., Any], of: BufferType | Buffer, pad_valu
     if not callable(function):
         raise ProgramError(f"a layout is a function of the indices, such as lambda i, j: (j, i), not {function!r}")
     rank, parameters = len(of.shape), inspect.signature(function).parameters.values()
-    names = [one.name for one in parameters if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    names = [
+        one.name
+        for one in parameters
+        if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+    ]
     if any(one.kind is one.VAR_POSITIONAL for one in parameters):
         names += [f"i{axis}" for axis in range(len(names), rank)]
     if len(names) != rank:

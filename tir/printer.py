@@ -11,7 +11,8 @@ from tir.operators import COMPARISONS, REDUCERS
 from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt, Unravel, plain_axes
 from tir.tree import fresh, touched, variables
 
-_LEVELS = [("select",), ("or",), ("and",), ("not",), tuple(COMPARISONS), ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"), ("neg", "~"), ("**",)]  # fmt: skip
+_LEVELS = [("select",), ("or",), ("and",), ("not",), tuple(COMPARISONS), ("|",), ("^",), ("&",),
+           ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"), ("neg", "~"), ("**",)]  # fmt: skip
 PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in names}
 ATOM = len(_LEVELS)
 
@@ -34,7 +35,8 @@ def expression(expr: Expr, least: int = 0) -> str:
             text = {"neg": "-", "~": "~", "not": "not "}[name] + expression(operand, level)
         case Op(name, (left, right)) if name in PRECEDENCE:
             level = PRECEDENCE[name]
-            text = f"{expression(left, level + (name == '**' or name in COMPARISONS))} {name} {expression(right, level + (name != '**'))}"
+            first, second = level + (name == "**" or name in COMPARISONS), level + (name != "**")
+            text = f"{expression(left, first)} {name} {expression(right, second)}"
         case Op(name, args, dtype):
             text = f"{dtype if name == 'cast' else name if name == 'abs' else f'tir.{name}'}({', '.join(map(expression, args))})"
     return f"({text})" if level < least else text
@@ -53,7 +55,9 @@ def _constant(constant: Const | int) -> str:
 
 def _indices(indices: Iterable[Expr]) -> str:
     """Where an integer is due, its cast to an index goes without saying."""
-    bare = [one.args[0] if isinstance(one, Op) and one.name == "cast" and dtype_of(one.args[0]).is_integer else one for one in indices]
+    bare = [
+        one.args[0] if isinstance(one, Op) and one.name == "cast" and dtype_of(one.args[0]).is_integer else one for one in indices
+    ]
     return ", ".join(map(expression, bare))
 
 
@@ -126,9 +130,15 @@ class _Printer:
         loops = self.chain(loop)
         own = tuple(one.var for one in loops)
         match loops and loops[-1].body:
-            case [Block() as block] if block.over == own and block.axes == plain_axes((*names, *own)) and id(block) not in self.marked:
+            case [Block() as block] if (
+                block.over == own and block.axes == plain_axes((*names, *own)) and id(block) not in self.marked
+            ):
                 reads = touched((block.value, block.when, [(one.start, one.stop) for one in loops]))
-                is_plain = block.target.buffer not in reads and not touched(block.target.indices) and not set(block.when) & set(block.where)
+                is_plain = (
+                    block.target.buffer not in reads
+                    and not touched(block.target.indices)
+                    and not set(block.when) & set(block.where)
+                )
                 if is_plain and all(map(is_affine, block.where)) and not variables(block.where) & set(own):
                     return block, loops
         return None
@@ -150,24 +160,35 @@ class _Printer:
         self.blocks.add(block.name)
         opening, target = f"with tir.block({json.dumps(block.name, ensure_ascii=False)}", block.target
         if reduction:
-            clauses = "".join(f" for {loop.var} in {_range(loop)}" for loop in reduction) + (f" if {_all(block.when)}" if block.when else "")
+            clauses = "".join(f" for {loop.var} in {_range(loop)}" for loop in reduction) + (
+                f" if {_all(block.when)}" if block.when else ""
+            )
             line = f"{target} = tir.{block.reducer}({expression(block.value, 1)}{clauses})"
         elif block.over:
-            line = f"{target} = tir.{block.reducer}({block.value}, over={block.over[0] if len(block.over) == 1 else _tuple(block.over)})"
+            over = block.over[0] if len(block.over) == 1 else _tuple(block.over)
+            line = f"{target} = tir.{block.reducer}({block.value}, over={over})"
         elif block.reducer in ("max", "min"):
             line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {block.value})"
         else:
             line = f"{target} {REDUCERS[block.reducer] if block.reducer else ''}= {block.value}"
         # Written bare, a block gets the loops as its axes, and its guards are sorted by whether they are affine.
-        is_bare = not block.over and block.axes == plain_axes(names) and all(map(is_affine, block.where)) and not any(map(is_affine, block.when))
+        is_bare = (
+            not block.over
+            and block.axes == plain_axes(names)
+            and all(map(is_affine, block.where))
+            and not any(map(is_affine, block.when))
+        )
         if reduction or is_bare:
-            return _under(block.where + (() if reduction else block.when), [f"{opening}):", f"    {line}"] if is_named else [line])
+            return _under(
+                block.where + (() if reduction else block.when), [f"{opening}):", f"    {line}"] if is_named else [line]
+            )
         axes = ", ".join(f"{axis.name}={axis.value}" for axis in block.axes) or "()"
         return _under(block.where, [f"{opening}, {axes}):", *_indented(_under(block.when, [line]))])
 
 
 def _range(loop: For) -> str:
-    return f"{'range' if loop.kind == 'serial' else f'tir.{loop.kind}'}({_indices([loop.stop] if loop.start == 0 else [loop.start, loop.stop])})"
+    bounds = _indices([loop.stop] if loop.start == 0 else [loop.start, loop.stop])
+    return f"range({bounds})" if loop.kind == "serial" else f"tir.{loop.kind}({bounds})"
 
 
 def statement(stmt: Stmt) -> str:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from tir.dtypes import DType, index, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of
+from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, remembered_hash
 from tir.operators import REDUCERS
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled"]
@@ -99,8 +99,15 @@ class Block(Stmt):
             value = value.args[value.args[0] == self.target] if reducer else value
         if reducer and promote(dtype_of(value), dtype) is not dtype:
             value = cast(value, dtype)
-        for name, tidy in (("value", value), ("reducer", reducer), ("where", conjuncts(*self.where)), ("when", conjuncts(*self.when))):
+        for name, tidy in (
+            ("value", value),
+            ("reducer", reducer),
+            ("where", conjuncts(*self.where)),
+            ("when", conjuncts(*self.when)),
+        ):
             object.__setattr__(self, name, tidy)
+
+    __hash__ = remembered_hash
 
     @property
     def bindings(self) -> dict[str, Expr]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, op
+from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, memoized, op
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
 
 T = TypeVar("T")
@@ -17,23 +15,39 @@ N = TypeVar("N", bound=Node)
 Path: TypeAlias = tuple[For | Unravel, ...]  # the statements around one, outermost first
 
 
-@functools.cache
-def _fields(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
-
-
 def find(root: object, kind: type[N]) -> Iterator[N]:
     """Every node of one kind in a node or a tuple of nodes, parents first and in the order written."""
-    skip = Value if issubclass(kind, Stmt) else ()
-    pending = [root]
+    if issubclass(kind, Stmt):
+        return (stmt for stmt in _statements([root]) if isinstance(stmt, kind))
+    return iter(_found_in([root], kind))
+
+
+def _statements(pending: list[Any]) -> Iterator[Stmt]:
     while pending:
-        node = pending.pop()
-        if isinstance(node, tuple | list):
-            pending += reversed(node)
-        elif isinstance(node, Node) and not isinstance(node, skip):
-            if isinstance(node, kind):
-                yield node
-            pending += [getattr(node, name) for name in reversed(_fields(type(node)))]
+        if isinstance(node := pending.pop(), Stmt):
+            yield node
+        pending += reversed(
+            node if isinstance(node, tuple | list) else getattr(node, "body", ()) + getattr(node, "otherwise", ())
+        )
+
+
+def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
+    found: list[N] = []
+    for item in items:
+        if isinstance(item, (Op, Load, Block)):
+            found += _found_once(item, kind)  # type: ignore[arg-type]
+        elif isinstance(item, (tuple, list)):
+            found += _found_in(item, kind)
+        elif isinstance(item, Node):
+            found += _found_under(item, kind)
+    return found
+
+
+def _found_under(node: Any, kind: type[N]) -> list[N]:
+    return [node] * isinstance(node, kind) + _found_in([getattr(node, name) for name in node.__match_args__], kind)
+
+
+_found_once = memoized(_found_under)
 
 
 def rebuild(node: T, change: Callable[[Any], Any]) -> T:
@@ -51,7 +65,7 @@ def rebuild(node: T, change: Callable[[Any], Any]) -> T:
             result = remake(node, args)
     elif isinstance(node, Node):
         changed = {}
-        for name in _fields(type(node)):
+        for name in result.__match_args__:
             old = getattr(node, name)
             new = rebuild(old, change) if isinstance(old, tuple) else change(old) if isinstance(old, Node) else old
             if new is not old:
@@ -78,7 +92,7 @@ def rewrite(root: T, rule: Callable[[Any], Any], kind: type[Node] = Node) -> T:
         new = rule(node) if isinstance(node, kind) else None
         return node if new is None else new
 
-    return visit(root) if isinstance(root, Node) else rebuild(root, visit)  # type: ignore[no-any-return]
+    return visit(root) if isinstance(root, Node) else rebuild(root, visit)
 
 
 def substitute(root: T, values: Mapping[str, Expr]) -> T:
@@ -144,7 +158,9 @@ def nest(loops: Path | list[For], body: Body) -> Body:
 
 def copies(loops: Path) -> Path:
     """Loops like these, which no handle refers to."""
-    return tuple(replace(loop, id=new_id(), prefetches=()) if isinstance(loop, For) else replace(loop, id=new_id()) for loop in loops)
+    return tuple(
+        replace(loop, id=new_id(), prefetches=()) if isinstance(loop, For) else replace(loop, id=new_id()) for loop in loops
+    )
 
 
 def reads(block: Block) -> list[Load]:
@@ -179,7 +195,9 @@ def global_names(program: Program) -> set[str]:
 def all_names(program: Program) -> set[str]:
     """What a new buffer may not be called, nor its block."""
     blocks = list(find(program.body, Block))
-    return global_names(program) | inner_names(program.body) | {name for block in blocks for name in (block.name, *block.bindings)}
+    return (
+        global_names(program) | inner_names(program.body) | {name for block in blocks for name in (block.name, *block.bindings)}
+    )
 
 
 def fresh(name: str, taken: Collection[str]) -> str:

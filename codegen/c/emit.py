@@ -46,7 +46,10 @@ class _Emitter:
 
     def file(self) -> str:
         names, params = self.names, self.program.params
-        types = [str(one.dtype) if isinstance(one, Scalar) else f"{'' if one.name in self.written else 'const '}{one.dtype}*" for one in params]
+        types = [
+            str(one.dtype) if isinstance(one, Scalar) else f"{'' if one.name in self.written else 'const '}{one.dtype}*"
+            for one in params
+        ]
         declared = [f"{of}{' restrict' * of.endswith('*')} {names[one.name]}" for of, one in zip(types, params, strict=True)]
         sizes = [f"i64 {names[size]}" for size in self.sizes]
         body = self.body(self.program.body, {})
@@ -58,8 +61,14 @@ class _Emitter:
             ['#include "tir.h"', *names.support],
             *self.functions,
             _block(f"static int {function}({', '.join([*declared, *sizes, 'char* tir_scratch'])})", body),
-            _block("int tir_entry(void* const* arguments, const i64* sizes, char* scratch)", [f"return {function}({', '.join(passed)});"]),
-            _block("f64 tir_scratch_bytes(const i64* tir_sizes)", [*(f"const {size} = tir_sizes[{at}];" for at, size in enumerate(sizes) if parts), *parts, f"return {total};"]),
+            _block(
+                "int tir_entry(void* const* arguments, const i64* sizes, char* scratch)",
+                [f"return {function}({', '.join(passed)});"],
+            ),
+            _block(
+                "f64 tir_scratch_bytes(const i64* tir_sizes)",
+                [*(f"const {size} = tir_sizes[{at}];" for at, size in enumerate(sizes) if parts), *parts, f"return {total};"],
+            ),
         ]
         return "\n\n".join("\n".join(section) for section in sections) + "\n"
 
@@ -98,7 +107,10 @@ class _Emitter:
                 return [*lines[:-1], *_block("} else", self.body(otherwise, ranges))] if otherwise else lines
             case Let(var, value, body):
                 self.unbounded.add(var)
-                return [f"const i64 {self.names[var]} = {scalars.code(value).text};", *self.body(body, {**ranges, var: interval(value, ranges)})]
+                return [
+                    f"const i64 {self.names[var]} = {scalars.code(value).text};",
+                    *self.body(body, {**ranges, var: interval(value, ranges)}),
+                ]
             case Alloc() if self.is_tile(stmt, ranges):
                 return self.tile(stmt, ranges)
             case Alloc(buffer, body):
@@ -113,14 +125,20 @@ class _Emitter:
         """Whether this is many accumulators around a long loop, that use nothing but arrays and indices from outside."""
         own = {alloc.buffer.name for alloc in find(first, Alloc)}
         loops = [loop for loop in find(first, For) if loop.kind != "vectorized"]
-        is_closed = own <= self.registers and not (touched(first) - own) & (self.registers | self.variables) and not self.has_checks
+        is_closed = (
+            own <= self.registers and not (touched(first) - own) & (self.registers | self.variables) and not self.has_checks
+        )
         is_long = any(interval(loop.extent, ranges)[1] >= LONG for loop in loops) and all(loop.kind == "serial" for loop in loops)
         return len(own) >= MANY and is_closed and is_long and not self.in_tile
 
     def tile(self, first: Alloc, ranges: Ranges) -> list[str]:
         """A function of its own. Inside a deep nest, GCC gives registers to the outer loops and spills in the hot one."""
         own, written = {alloc.buffer.name for alloc in find(first, Alloc)}, {store.target.buffer for store in find(first, Store)}
-        params = {load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* restrict" for load in find(first, Load) if load.buffer not in own}
+        params = {
+            load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* restrict"
+            for load in find(first, Load)
+            if load.buffer not in own
+        }
         params |= dict.fromkeys([*sorted(variables(first) - bound_inside(first)), *size_names(first)], "i64")
         params |= {scalar.name: str(scalar.dtype) for scalar in find(first, Scalar)}
         self.in_tile = True
@@ -172,7 +190,9 @@ class _Emitter:
         if isinstance(loop.stop, Op):
             before, stop = [f"const i64 tir_{var}_stop = {scalars.code(loop.stop).text};"], f"tir_{var}_stop"
         # After a failed check, a loop whose bounds came from data may have no end in sight.
-        on_data = (variables((loop.start, loop.stop)) | {one.name for one in find((loop.start, loop.stop), Scalar)}) & self.unbounded
+        on_data = (
+            variables((loop.start, loop.stop)) | {one.name for one in find((loop.start, loop.stop), Scalar)}
+        ) & self.unbounded
         sound = " && tir_is_sound(&tir_fault)" if can_break and self.has_checks and on_data else ""
         return before, f"for (i64 {var} = {scalars.code(loop.start).text}; {var} < {stop}{sound}; ++{var})"
 

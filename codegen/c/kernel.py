@@ -85,12 +85,17 @@ class Kernel:
     def _checked_call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
         signature, params = self._signature, self.program.params
         arrays, sizes = signature.bind(args, given)
-        dense = [np.require(array, param.dtype.dtype, "CA") for param, array in zip(params, arrays, strict=True)]
+        dense = [np.require(array, param.dtype.dtype, ["C", "A"]) for param, array in zip(params, arrays, strict=True)]
         kinds = [
-            int(param.name in signature.written) if isinstance(param, Buffer) else SCALAR_KINDS.get((param.dtype, type(arg)), UNUSUAL)
+            int(param.name in signature.written)
+            if isinstance(param, Buffer)
+            else SCALAR_KINDS.get((param.dtype, type(arg)), UNUSUAL)
             for param, arg in zip(params, (*args, *arrays[len(args) :]), strict=True)
         ]
-        functions = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (self._library.tir_entry, self._library.tir_scratch_bytes))
+        functions = (
+            ctypes.cast(function, ctypes.c_void_p).value or 0
+            for function in (self._library.tir_entry, self._library.tir_scratch_bytes)
+        )
         plan = words([*functions, *kinds, *self._size_list(sizes)])
         if status := _caller().tir_launch(plan, words([array.ctypes.data for array in dense]), len(dense)):
             raise self._failure(status)
@@ -101,13 +106,21 @@ class Kernel:
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             made = zip(params[len(args) :], arrays[len(args) :], strict=True)
-            self._plans[key] = tuple((np.empty if signature.pure_outputs[param.name] else np.zeros, array.shape, array.dtype) for param, array in made) or plan
+            self._plans[key] = (
+                tuple(
+                    (np.empty if signature.pure_outputs[param.name] else np.zeros, array.shape, array.dtype)
+                    for param, array in made
+                )
+                or plan
+            )
         return signature.results(args, arrays)
 
     def _failure(self, status: int) -> CallError:
         if status == NO_MEMORY:
             return CallError("there is not enough memory for the kernel's temporaries at these sizes")
-        return CallError(f"an index of {list(self.program.buffers)[status - 1]} is out of bounds; the outputs hold nothing meaningful")
+        return CallError(
+            f"an index of {list(self.program.buffers)[status - 1]} is out of bounds; the outputs hold nothing meaningful"
+        )
 
 
 def words(numbers: Sequence[int]) -> bytes:

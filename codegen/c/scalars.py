@@ -16,11 +16,23 @@ from tir.operators import COMPARISONS, REDUCERS, working_type
 from tir.tree import claim
 
 KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long register
-restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof alignas alignof bool
-true false constexpr nullptr static_assert thread_local boolean main linux unix defined pthread_atfork""".split()
+restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof alignas alignof
+bool true false constexpr nullptr static_assert thread_local boolean main linux unix defined pthread_atfork""".split()
 RESERVED = re.compile(r"_|tir_|TIR_|omp_|(b?f|[iu])(8|16|32|64)($|[x_])")
 
-LEVELS = [("?",), ("||",), ("&&",), ("|",), ("^",), ("&",), ("==", "!="), ("<", "<=", ">", ">="), ("<<", ">>"), ("+", "-"), ("*", "/", "%")]
+LEVELS = [
+    ("?",),
+    ("||",),
+    ("&&",),
+    ("|",),
+    ("^",),
+    ("&",),
+    ("==", "!="),
+    ("<", "<=", ">", ">="),
+    ("<<", ">>"),
+    ("+", "-"),
+    ("*", "/", "%"),
+]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 UNARY, ATOM = len(LEVELS), len(LEVELS) + 1
 HELPERS = {"//": "div", "%": "mod", "**": "pow", "<<": "left", ">>": "right"}
@@ -72,7 +84,9 @@ class Names:
     def vector(self, dtype: DType, lanes: int) -> str:
         """The name of a vector type, now declared."""
         mask = f"i{8 * dtype.bytes}"
-        self.support |= {f"TIR_TYPE({name}, {lanes})": None for name in (mask, dtype)} | {f"TIR_VECTOR({dtype}, {mask}, {lanes})": None}
+        self.support |= {f"TIR_TYPE({name}, {lanes})": None for name in (mask, dtype)} | {
+            f"TIR_VECTOR({dtype}, {mask}, {lanes})": None
+        }
         return f"{dtype}x{lanes}"
 
     def halves(self, lanes: int) -> None:

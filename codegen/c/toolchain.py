@@ -18,7 +18,7 @@ from tir.errors import BuildError
 HERE = Path(__file__).parent
 # Integers wrap and multiply-adds may fuse; nothing else of IEEE arithmetic is given up.
 FLAGS = ("-std=gnu11", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
-INSTALL = "Install one (Debian and Ubuntu: apt install gcc; Fedora: dnf install gcc; macOS: brew install gcc), or set $CC to GCC or Clang."
+INSTALL = "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang."
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ def _run(command: Sequence[str]) -> str:
     except OSError as error:
         raise BuildError(f"there is no C compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL}") from None
     if done.returncode:
-        hint = "\n`parallel` needs OpenMP: use GCC, or install Clang's libomp." * ("-fopenmp" in command and "omp" in done.stderr.replace("ompil", ""))
+        hint = "\n`parallel` needs OpenMP: use GCC, or install Clang's libomp." * (
+            "-fopenmp" in command and "omp" in done.stderr.replace("ompil", "")
+        )
         raise BuildError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}{hint}")
     return done.stdout
 
@@ -80,7 +82,9 @@ def compile_cached(source: str, *flags: str) -> Path:
                     os.fsync(file.fileno())
                 made.replace(path)
     except OSError as error:
-        raise BuildError(f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can") from None
+        raise BuildError(
+            f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can"
+        ) from None
     return path
 
 

@@ -79,7 +79,9 @@ class Vectors:
         """The lanes of `mask` in which a test holds."""
         bound = solve(test, self.lane) if is_affine(test) else None
         if bound and bound[0] and (mask is None or mask.count is not None):
-            count = self.scalars.code(bound[1] if mask is None or mask.count is None else Op("minimum", (mask.count, bound[1]), index))
+            count = self.scalars.code(
+                bound[1] if mask is None or mask.count is None else Op("minimum", (mask.count, bound[1]), index)
+            )
             return Mask(self._call("below", width, count), count)
         own = self.value(test, mask)
         return Mask(self._name(own if mask is None else binary(self._for(mask, own.dtype), "&", own, own.dtype)))
@@ -89,7 +91,13 @@ class Vectors:
 
     def _each_lane(self, line: str, mask: Mask | None) -> None:
         lane = self.names[self.lane]
-        test = "" if mask is None else f"if ({lane} < {mask.count.within(SUM)}) " if mask.count is not None else f"if ({mask.code.text}[{lane}]) "
+        test = (
+            ""
+            if mask is None
+            else f"if ({lane} < {mask.count.within(SUM)}) "
+            if mask.count is not None
+            else f"if ({mask.code.text}[{lane}]) "
+        )
         self.lines.append(f"TIR_UNROLL for (i64 {lane} = 0; {lane} < {self.lanes}; ++{lane}) {test}{line}")
 
     def _lane_of(self, vector: Code, dtype: DType) -> Code:
@@ -101,7 +109,9 @@ class Vectors:
         is_boolean, scalar = dtype_of(expr).kind == "b", self.scalars.code(expr)
         result = Code(f"tir_{len(self.lines)}", i32 if is_boolean else computed_as(dtype_of(expr)))
         self.lines.append(f"{self._type(result.dtype)} {result.text} = {{0}};")
-        self._each_lane(f"{result.text}[{self.names[self.lane]}] = {f'-{scalar.within(ATOM)}' if is_boolean else scalar.text};", mask)
+        self._each_lane(
+            f"{result.text}[{self.names[self.lane]}] = {f'-{scalar.within(ATOM)}' if is_boolean else scalar.text};", mask
+        )
         return result
 
     def _address(self, load: Load) -> Code:
@@ -112,7 +122,9 @@ class Vectors:
         if load.buffer in self.registers:
             stored = Code(self.names[load.buffer], dtype)
         else:
-            stored = self._call("load" if mask is None else "load_if", dtype, self._address(load), *([self._for(mask, dtype)] if mask else []))
+            stored = self._call(
+                "load" if mask is None else "load_if", dtype, self._address(load), *([self._for(mask, dtype)] if mask else [])
+            )
         if load.dtype.is_half:
             return self._half("widen", load.dtype, stored)
         return self._compare(stored, "!=", Code("0", dtype)) if load.dtype is boolean else stored
@@ -150,7 +162,9 @@ class Vectors:
             swapped = self._call("swap", total.dtype, total, Code(str(1 << level), index))
             total = self._native(ON_BOOLEANS.get(combine, combine) if dtype is boolean else combine, [total, swapped])
         first = Code(f"({self._name(total).text}[0] != 0)" if dtype is boolean else f"{self._name(total).text}[0]", dtype)
-        self.lines.append((f"if ({self._any(mask)}) " if mask else "") + self.scalars.assignment(store.target, first, store.reducer))
+        self.lines.append(
+            (f"if ({self._any(mask)}) " if mask else "") + self.scalars.assignment(store.target, first, store.reducer)
+        )
 
     def _half(self, way: str, dtype: DType, code: Code) -> Code:
         self.names.halves(self.lanes)
@@ -161,7 +175,11 @@ class Vectors:
 
     def _native(self, name: str, args: list[Code]) -> Code:
         dtype = args[0].dtype
-        return self._call(name, dtype, *args) if name in ("maximum", "minimum") else binary(args[0], name, self._as(args[1], dtype), dtype)
+        return (
+            self._call(name, dtype, *args)
+            if name in ("maximum", "minimum")
+            else binary(args[0], name, self._as(args[1], dtype), dtype)
+        )
 
     def converted(self, expr: Expr, dtype: DType, mask: Mask | None) -> Code:
         source = dtype_of(expr)
@@ -176,7 +194,12 @@ class Vectors:
             code = binary(code, "&", Code("1", code.dtype), code.dtype)
         if source.is_float and dtype.is_integer:
             code, limit = self._name(code), self._call("splat", code.dtype, Code("0x1p31", f32))
-            fits = binary(self._compare(code, ">=", Code(f"-{limit.text}", code.dtype)), "&", self._compare(code, "<", limit), SIGNED[code.dtype.bytes])
+            fits = binary(
+                self._compare(code, ">=", Code(f"-{limit.text}", code.dtype)),
+                "&",
+                self._compare(code, "<", limit),
+                SIGNED[code.dtype.bytes],
+            )
             code = self._as(self._call("select", code.dtype, fits, code, Code(f"-{limit.text}", code.dtype)), i32)
         code = self._as(code, computed_as(dtype))
         return self._half("widen", dtype, self._half("narrow", dtype, code)) if dtype.is_half and source is not dtype else code
@@ -188,7 +211,11 @@ class Vectors:
             scalar = self.scalars.code(expr)
             if mask is not None and (touched(expr) or _has_check(expr)):
                 scalar = Code(f"{self._any(mask)} ? {scalar.within(1)} : 0", dtype, 0)
-            return self._call("splat", i32, Code(f"-{scalar.within(ATOM)}", i32)) if dtype.kind == "b" else self._call("splat", computed_as(dtype), scalar)
+            return (
+                self._call("splat", i32, Code(f"-{scalar.within(ATOM)}", i32))
+                if dtype.kind == "b"
+                else self._call("splat", computed_as(dtype), scalar)
+            )
         match expr:
             case Var():
                 return self._call("lanes", i64)
@@ -202,7 +229,9 @@ class Vectors:
                 return self._select(test, then, otherwise, dtype, mask)
             case Op("and" | "or" as name, (first, second)):
                 left = self.value(first, mask)
-                inner = self._both(mask, first if name == "and" else negate(first), left.dtype) if _shields(first, second) else mask
+                inner = (
+                    self._both(mask, first if name == "and" else negate(first), left.dtype) if _shields(first, second) else mask
+                )
                 return self._native("&" if name == "and" else "|", [left, self.value(second, inner)])
             case Op("not" | "~", (operand,)):
                 code = self.value(operand, mask)
@@ -215,7 +244,10 @@ class Vectors:
 
     def _select(self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None) -> Code:
         width = SIGNED[computed_as(dtype).bytes]
-        masks = [self._both(mask, side, width) if _shields(test, arm) else mask for side, arm in ((test, then), (negate(test), otherwise))]
+        masks = [
+            self._both(mask, side, width) if _shields(test, arm) else mask
+            for side, arm in ((test, then), (negate(test), otherwise))
+        ]
         first, second = (self.converted(arm, dtype, inner) for arm, inner in zip((then, otherwise), masks, strict=True))
         chosen = masks[0] if masks[0] is not mask and masks[0] is not None else self.value(test, mask)
         return self._call("select", first.dtype, self._for(chosen, first.dtype), first, self._as(second, first.dtype))
@@ -244,10 +276,14 @@ class Vectors:
             code = Code(f"-{args[0].within(ATOM)}", dtype, UNARY)
         elif name == "abs" and working.is_float:
             signed = SIGNED[dtype.bytes]
-            code = self._bits(binary(self._bits(args[0], signed), "&", self.value(const(signed.limits[1], signed), None), signed), dtype)
+            code = self._bits(
+                binary(self._bits(args[0], signed), "&", self.value(const(signed.limits[1], signed), None), signed), dtype
+            )
         elif name == "abs" or is_square:
             operand = self._name(args[0])
-            code = self._native("*" if is_square else "maximum", [operand, operand if is_square else Code(f"-{operand.text}", dtype, UNARY)])
+            code = self._native(
+                "*" if is_square else "maximum", [operand, operand if is_square else Code(f"-{operand.text}", dtype, UNARY)]
+            )
         else:
             code = self._native(ON_BOOLEANS.get(name, name) if working.kind == "b" else name, args)
         return self._half("widen", working, self._half("narrow", working, code)) if working.is_half else code
@@ -256,7 +292,9 @@ class Vectors:
         """An operator that has no vector form, on vector operands. No operator traps, so all lanes may run."""
         if is_affine(expr):
             return self._lanewise(expr, None)
-        args = tuple(arg if is_const(arg) else self._lane_of(self._name(self.value(arg, mask)), dtype_of(arg)) for arg in expr.args)
+        args = tuple(
+            arg if is_const(arg) else self._lane_of(self._name(self.value(arg, mask)), dtype_of(arg)) for arg in expr.args
+        )
         return self._lanewise(replace(expr, args=args), None)
 
 

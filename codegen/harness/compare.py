@@ -29,9 +29,17 @@ def tolerance(program: Program, sizes: Mapping[str, int]) -> float:
         if isinstance(block, Block) and block.reducer in ("sum", "prod") and block.target.dtype.is_float:
             over = set(block.over) or set(block.bindings) - variables(block.target)
             loops = [loop for loop in path if set(bound_by((loop,))) & variables([block.bindings[name] for name in over])]
-            extents = [evaluate(extent, sizes) for loop in loops for extent in ([loop.extent] if isinstance(loop, For) else loop.extents)]
-            longest = max([1, *(max(evaluate(extent, sizes), 1) for buffer in program.buffers.values() for extent in buffer.shape)])
-            error += 2 * epsilon(block.target.dtype) * math.sqrt(math.prod(max(one, 1) if isinstance(one, int) else longest for one in extents))
+            extents = [
+                evaluate(extent, sizes) for loop in loops for extent in ([loop.extent] if isinstance(loop, For) else loop.extents)
+            ]
+            longest = max(
+                [1, *(max(evaluate(extent, sizes), 1) for buffer in program.buffers.values() for extent in buffer.shape)]
+            )
+            error += (
+                2
+                * epsilon(block.target.dtype)
+                * math.sqrt(math.prod(max(one, 1) if isinstance(one, int) else longest for one in extents))
+            )
     return error
 
 

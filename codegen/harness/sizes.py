@@ -23,7 +23,9 @@ def factors(program: Program) -> dict[str, list[int]]:
             for part in (*block.bindings.values(), *block.where):
                 own = [loops[name] for name in variables(part) & set(loops)]
                 roots = (part, [(loop.start, loop.stop) for loop in own])
-                numbers = {arg for node in find(roots, Op) if node.name in ("*", "//", "%") for arg in node.args if isinstance(arg, int)}
+                numbers = {
+                    arg for node in find(roots, Op) if node.name in ("*", "//", "%") for arg in node.args if isinstance(arg, int)
+                }
                 numbers |= {loop.stop for loop in own if isinstance(loop.stop, int)}
                 numbers |= {lanes for loop in own if loop.kind == "vectorized" for lanes in (4, 8, 16)}
                 for name in size_names(roots):
@@ -39,10 +41,13 @@ def hurtful_sizes(program: Program, fixed: dict[str, int]) -> list[dict[str, int
     for name, numbers in cuts.items():
         wanted += [{**modest, name: value} for value in (0, 1, *(number + step for number in numbers for step in (-1, 0, 1)))]
     for rank, step in itertools.product(range(max(map(len, cuts.values()), default=0)), (-1, 0, 1)):
-        wanted.append({name: numbers[min(rank, len(numbers) - 1)] + step if numbers else modest[name] for name, numbers in cuts.items()})
+        wanted.append(
+            {name: numbers[min(rank, len(numbers) - 1)] + step if numbers else modest[name] for name, numbers in cuts.items()}
+        )
     wanted.append({name: 2 * numbers[0] + 1 if numbers else 19 for name, numbers in cuts.items()})
 
-    facts, signature, chosen = Facts.of(program), Signature(program), []
+    facts, signature = Facts.of(program), Signature(program)
+    chosen: list[dict[str, int]] = []
     for sizes in wanted:
         allowed = facts.nearest_sizes({**fixed, **sizes})
         if allowed is not None and allowed not in chosen and signature.allows(allowed):

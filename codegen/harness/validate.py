@@ -57,21 +57,30 @@ def validate(
     signature = Signature(program)
     for name in given.keys() - {param.name for param in program.params}:
         raise ValidationError(unknown("argument", name, (param.name for param in program.params)))
-    fixed = signature.partial_sizes({name: np.shape(one) for name, one in given.items() if name in signature.shapes and np.ndim(one)})
-    chosen = hurtful_sizes(program, fixed) if sizes is None else [sizes] if isinstance(sizes, Mapping) else list(sizes)
+    fixed = signature.partial_sizes(
+        {name: np.shape(one) for name, one in given.items() if name in signature.shapes and np.ndim(one)}
+    )
+    chosen: list[Any] = hurtful_sizes(program, fixed) if sizes is None else [sizes] if isinstance(sizes, Mapping) else list(sizes)
     if not chosen:
         raise ValidationError("there are no sizes to try; pass some that the program's asserts allow, as in sizes=[{'N': 8}]")
     oracle, runs = _Reference(reference, signature), 0
     for wanted in chosen:
         try:
-            own = signature.solve({}, {**fixed, **{name: value for name, value in wanted.items() if name not in oracle.extra_sizes}})
+            own = signature.solve(
+                {}, {**fixed, **{name: value for name, value in wanted.items() if name not in oracle.extra_sizes}}
+            )
         except CallError as error:
             raise ValidationError(f"the sizes {dict(wanted)} do not fit the program: {error}") from None
         rng = np.random.default_rng([seed, *own.values()])
         plain = _arguments(signature, own, given, rng)
         special = _with_specials(plain, set(given) | set(signature.pure_outputs), rng)
-        for args, placements, data in [(plain, (True, False), "random data"), *((one, (True,), "infs and NaNs") for one in special)]:
-            place = f"at {', '.join(f'{name}={value}' for name, value in own.items()) or 'its fixed sizes'}, seed {seed}, on {data}"
+        for args, placements, data in [
+            (plain, (True, False), "random data"),
+            *((one, (True,), "infs and NaNs") for one in special),
+        ]:
+            place = (
+                f"at {', '.join(f'{name}={value}' for name, value in own.items()) or 'its fixed sizes'}, seed {seed}, on {data}"
+            )
             try:
                 expected = oracle.run(args, own)
                 for at_end in placements:
@@ -92,8 +101,12 @@ class _Reference:
         if isinstance(reference, Program):
             kinds = [[(type(param), param.dtype) for param in one] for one in (reference.params, params)]
             if kinds[0] != kinds[1]:
-                raise ValidationError(f"the program and the reference take different arguments:\n{_head(signature.program)}\n{_head(reference)}")
-            bare = replace(reference, params=tuple(replace(one, layout=None) if isinstance(one, Buffer) else one for one in reference.params))
+                raise ValidationError(
+                    f"the program and the reference take different arguments:\n{_head(signature.program)}\n{_head(reference)}"
+                )
+            bare = replace(
+                reference, params=tuple(replace(one, layout=None) if isinstance(one, Buffer) else one for one in reference.params)
+            )
             self.interpreter, self.theirs = Interpreter(bare), Signature(bare)
             self.extra_sizes = set(self.theirs.sizes) - set(signature.sizes)
         elif not callable(reference):
@@ -108,28 +121,45 @@ class _Reference:
         try:
             shapes = {name: theirs[name].shape for name in self.theirs.shapes}
             known = self.theirs.partial_sizes(shapes)
-            self.interpreter.run(theirs, self.theirs.solve(shapes, {name: sizes[name] for name in self.theirs.sizes if name in sizes.keys() - known}))
+            self.interpreter.run(
+                theirs,
+                self.theirs.solve(shapes, {name: sizes[name] for name in self.theirs.sizes if name in sizes.keys() - known}),
+            )
         except CallError as error:
-            raise ValidationError(f"the reference cannot run: {error}. If random data does not suit it, pass inputs={{...}}.") from None
+            raise ValidationError(
+                f"the reference cannot run: {error}. If random data does not suit it, pass inputs={{...}}."
+            ) from None
         return arrays
 
     def _call(self, function: Callable[..., Any], arrays: Arrays) -> Arrays:
         signature = self.signature
-        values = {param.name: arrays[param.name][()] if isinstance(param, Scalar) else arrays[param.name] for param in signature.program.params}
+        values = {
+            param.name: arrays[param.name][()] if isinstance(param, Scalar) else arrays[param.name]
+            for param in signature.program.params
+        }
         required = None
         with suppress(ValueError, TypeError):  # a function written in C may have no signature
             parameters = inspect.signature(function).parameters.values()
-            required = sum(one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD) for one in parameters)
+            required = sum(
+                one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD) for one in parameters
+            )
         takes_all = required == len(values)
         result = function(*(value for name, value in values.items() if takes_all or name not in signature.pure_outputs))
         if result is None and takes_all:
             return arrays
-        outputs, results = [name for name in arrays if name in signature.written], result if isinstance(result, tuple | list) else (result,)
+        outputs, results = (
+            [name for name in arrays if name in signature.written],
+            result if isinstance(result, tuple | list) else (result,),
+        )
         if result is None or len(results) != len(outputs):
-            raise ValidationError(f"the reference must return {', '.join(outputs)}, or take all {len(arrays)} arguments and write to them")
+            raise ValidationError(
+                f"the reference must return {', '.join(outputs)}, or take all {len(arrays)} arguments and write to them"
+            )
         for name, one in zip(outputs, results, strict=True):
             if np.shape(one) != arrays[name].shape:
-                raise ValidationError(f"the reference gives shape {np.shape(one)} for {name}, which has shape {arrays[name].shape}")
+                raise ValidationError(
+                    f"the reference gives shape {np.shape(one)} for {name}, which has shape {arrays[name].shape}"
+                )
             arrays[name] = np.asarray(one).astype(arrays[name].dtype)
         return arrays
 
@@ -139,7 +169,11 @@ def _head(program: Program) -> str:
 
 
 def _random(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator, least: int) -> Array:
-    values = rng.standard_normal(shape) if dtype.is_float else rng.integers(max(least, dtype.limits[0]), min(9, dtype.limits[1]) + 1, shape)
+    values = (
+        rng.standard_normal(shape)
+        if dtype.is_float
+        else rng.integers(max(least, dtype.limits[0]), min(9, dtype.limits[1]) + 1, shape)
+    )
     return np.asarray(values).astype(dtype.dtype)
 
 
@@ -150,7 +184,9 @@ def _arguments(signature: Signature, sizes: Mapping[str, int], given: Mapping[st
         if param.name in given:
             value = np.asarray(one(rng, shape, dict(sizes)) if callable(one := given[param.name]) else one)
             if value.ndim and value.shape != shape:
-                raise ValidationError(f"the input for {param.name} has shape {value.shape}, but at the sizes {dict(sizes)} it needs {shape}")
+                raise ValidationError(
+                    f"the input for {param.name} has shape {value.shape}, but at the sizes {dict(sizes)} it needs {shape}"
+                )
             args[param.name] = np.broadcast_to(value, shape).astype(dtype.dtype, order="C")
         elif param.name in signature.pure_outputs and dtype.kind != "b":
             args[param.name] = np.full(shape, np.nan if dtype.is_float else dtype.limits[1] // 3 * 2, dtype.dtype)
@@ -160,7 +196,7 @@ def _arguments(signature: Signature, sizes: Mapping[str, int], given: Mapping[st
 
 
 def _with_specials(args: Arrays, kept: set[str], rng: np.random.Generator) -> list[Arrays]:
-    """Runs with a few infs, and with a few NaNs too: few, or all results would be NaN. The corners are where padding meets data."""
+    """Runs with a few infs, and a few NaNs: few, or all results would be NaN. The corners are where padding meets data."""
     floats = [name for name, array in args.items() if name not in kept and array.size > 1 and BY_NUMPY[array.dtype].is_float]
     runs = []
     for values in ((np.inf, -np.inf), (-np.inf, np.nan)) if floats else ():
@@ -183,19 +219,30 @@ def _packed(program: Program, args: Arrays, sizes: Mapping[str, int]) -> Arrays:
 
 def _unpacked(program: Program, results: Arrays, sizes: Mapping[str, int]) -> Arrays:
     buffers = program.buffers
-    return {name: np.asarray(array[placement(buffers[name], sizes)]) if buffers[name].layout else array for name, array in results.items()}
+    return {
+        name: np.asarray(array[placement(buffers[name], sizes)]) if buffers[name].layout else array
+        for name, array in results.items()
+    }
 
 
-def _compare(got: Arrays, expected: Arrays, args: Arrays, oracle: _Reference, sizes: Mapping[str, int], rng: np.random.Generator) -> None:
-    relative, others = tolerance(oracle.signature.program, sizes), []
+def _compare(
+    got: Arrays, expected: Arrays, args: Arrays, oracle: _Reference, sizes: Mapping[str, int], rng: np.random.Generator
+) -> None:
+    relative = tolerance(oracle.signature.program, sizes)
+    others: list[Arrays] = []
     with np.errstate(all="ignore"):
         for name, want in expected.items():
             if got[name] is args[name] and want.tobytes() == args[name].tobytes():
                 continue
             if (wrong := wrong_elements(got[name], want, relative)).any() and relative:
-                # Where terms cancel, rounding is large beside the result. The reference shows how large, on inputs moved as rounding would.
-                others = others or [oracle.run({key: jittered(one, relative, rng) for key, one in args.items()}, sizes) for _ in range(SECOND_OPINIONS)]
-                spread = np.max([np.nan_to_num(np.abs(one[name].astype(float) - want.astype(float)), posinf=0) for one in others], axis=0)
+                # Where terms cancel, rounding is large beside the result. The reference shows how large, on nudged inputs.
+                others = others or [
+                    oracle.run({key: jittered(one, relative, rng) for key, one in args.items()}, sizes)
+                    for _ in range(SECOND_OPINIONS)
+                ]
+                spread = np.max(
+                    [np.nan_to_num(np.abs(one[name].astype(float) - want.astype(float)), posinf=0) for one in others], axis=0
+                )
                 wrong = wrong_elements(got[name], want, relative, 2 * spread)
                 for one in others:
                     wrong = wrong & wrong_elements(got[name], one[name], relative)

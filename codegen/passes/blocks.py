@@ -24,7 +24,9 @@ def open_blocks(program: Program) -> Program:
     """A failed check reports the position of its buffer in `program.buffers`, counted from 1."""
     opener = _Opener(program)
     params = {param.name: whole(param) for param in program.params if isinstance(param, Buffer)}
-    holes = tuple(stmt for name in params if name in written(program.body) for stmt in _fill_holes(program, params[name], opener.taken))
+    holes = tuple(
+        stmt for name in params if name in written(program.body) for stmt in _fill_holes(program, params[name], opener.taken)
+    )
     body = (*holes, *opener.body(program.body, None, params, {}))
     stored = tuple(params[param.name].stored if param.name in params else param for param in program.params)
     return replace(program, params=stored, temporaries=(), body=body, assumptions=context(program))
@@ -72,7 +74,8 @@ class _Opener:
 
     def store(self, block: Block, scope: Scope, named: Mapping[Expr, Expr]) -> Store:
         unproved, where = self.unproved[block.name], _renamed(block.where, named)
-        indices, value, when = (self.lowered(part, block.bindings, scope, unproved) for part in (block.target.indices, block.value, block.when))
+        indices, when = (self.lowered(part, block.bindings, scope, unproved) for part in (block.target.indices, block.when))
+        value = self.lowered(block.value, block.bindings, scope, unproved)
         checks = self.checks(block.target.buffer, indices) if block.target in unproved else []
         guards = conjuncts(*self.lowered(where, {}, scope, list(find(where, Load))), *when, *checks)
         return Store(scope[block.target.buffer].element(indices), value, block.reducer, guards)
@@ -82,17 +85,29 @@ class _Opener:
             new = rebuild(node, visit)
             if isinstance(node, Load):
                 element = scope[node.buffer].element(new.indices)
-                return select(all_of(self.checks(node.buffer, new.indices)), element, const(0, node.dtype)) if node in unproved else element
+                return (
+                    select(all_of(self.checks(node.buffer, new.indices)), element, const(0, node.dtype))
+                    if node in unproved
+                    else element
+                )
             return bindings.get(node.name, node) if isinstance(node, Var) else new
 
-        return simplify(visit(root))
+        opened: T = visit(root)
+        return simplify(opened)
 
     def checks(self, name: str, indices: tuple[Expr, ...]) -> list[Expr]:
         buffers = self.program.buffers
-        return [Op("check", (one, extent, list(buffers).index(name) + 1), truth) for one, extent in zip(indices, buffers[name].shape, strict=True)]
+        return [
+            Op("check", (one, extent, list(buffers).index(name) + 1), truth)
+            for one, extent in zip(indices, buffers[name].shape, strict=True)
+        ]
 
     def prefetches(self, loop: For, scope: Scope) -> Iterator[Prefetch]:
-        inside = [(site, depth) for site in sites(self.program) if (depth := site.depth_of(loop.id)) is not None] if loop.prefetches else []
+        inside = (
+            [(site, depth) for site in sites(self.program) if (depth := site.depth_of(loop.id)) is not None]
+            if loop.prefetches
+            else []
+        )
         for name, ahead in loop.prefetches:
             accesses = [access for site, _ in inside for access in site.accesses(name) if access.exact]
             if accesses and name in scope:  # otherwise data decides, or the storage is the iteration's own
@@ -105,7 +120,11 @@ def _not_affine(expr: Expr) -> list[Expr]:
     """The smallest indices in an index that keep it from being affine."""
     if is_affine(expr):
         return []
-    if isinstance(expr, Op) and all(dtype_of(arg) is index for arg in expr.args) and (parts := [part for arg in expr.args for part in _not_affine(arg)]):
+    if (
+        isinstance(expr, Op)
+        and all(dtype_of(arg) is index for arg in expr.args)
+        and (parts := [part for arg in expr.args for part in _not_affine(arg)])
+    ):
         return parts
     return [expr]
 

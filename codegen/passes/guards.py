@@ -42,12 +42,19 @@ def _visit(stmt: Stmt, facts: Facts) -> Body:
         for test in filter(is_affine, store.guards):
             if not variables(test) & inner:
                 candidates[test] = None
-            elif (weaker := _relaxed(test, loops)) is not None and stmt.var in variables(weaker) - inner and not variables(weaker) & inner:
+            elif (
+                (weaker := _relaxed(test, loops)) is not None
+                and stmt.var in variables(weaker) - inner
+                and not variables(weaker) & inner
+            ):
                 candidates[weaker] = None
 
     def is_obeyed(test: Expr) -> bool:
         inside = facts.inside(loop)
-        return all(test in store.guards or functools.reduce(Facts.inside, loops, inside).given(store.guards).proves(test) for store, loops in stores)
+        return all(
+            test in store.guards or functools.reduce(Facts.inside, loops, inside).given(store.guards).proves(test)
+            for store, loops in stores
+        )
 
     loop, before = stmt, []
     for test in candidates:

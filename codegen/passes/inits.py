@@ -9,7 +9,7 @@ from tir.analysis.unravel import visible_vars
 from tir.expr import Var, all_of, cast, negate, op, select
 from tir.inits import expand, init_name, init_of, reduction_vars
 from tir.operators import REDUCERS
-from tir.stmt import Axis, Block, For, Program
+from tir.stmt import Axis, Block, Body, For, Program
 from tir.tree import Path, block_named, find, nest, path_to, reads, substitute, swap, touched, variables
 
 
@@ -50,7 +50,7 @@ def _folded(program: Program, block: Block, path: Path) -> Program | None:
     term = cast(block.value, block.target.dtype)
     value = select(is_first, term, op(REDUCERS[block.reducer], block.target, term))
     anchor = (*path, block)[shared]
-    body = swap((anchor,), block, Block(block.name, (*block.axes, *axes), block.target, value, where=block.where))
+    body: Body = swap((anchor,), block, Block(block.name, (*block.axes, *axes), block.target, value, where=block.where))
     has_terms = all_of(op("<", loop.start, loop.stop) for loop in reducing)
     if not Facts.of(program).proves(has_terms):
         body = (*nest(own, (replace(init, where=(negate(has_terms), *init.where)),)), *body)

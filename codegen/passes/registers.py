@@ -40,7 +40,9 @@ class Slot:
 
 def promote_to_registers(program: Program) -> Program:
     taken = global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
-    registers = {alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape}
+    registers = {
+        alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape
+    }
 
     def hold(slots: list[Slot]) -> dict[Slot, Buffer]:
         held = {slot: slot.buffer(claim(slot.element.buffer, taken)) for slot in slots}
@@ -99,13 +101,19 @@ def _slots(scope: For | Alloc, name: str) -> list[Slot]:
 
     A loop must surely write each, or the load before it and the store after it might stray.
     """
-    uses = [(slot, is_written) for stmt in scope.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name]
+    uses = [
+        (slot, is_written) for stmt in scope.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name
+    ]
     slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(scope)
     if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(scope, For)):
         return []
     for slot in slots:
         indices = slot.element.indices
-        if (isinstance(scope, For) and (slot, True) not in uses) or touched(indices) or variables(indices) & (inner - {slot.lane}):
+        if (
+            (isinstance(scope, For) and (slot, True) not in uses)
+            or touched(indices)
+            or variables(indices) & (inner - {slot.lane})
+        ):
             return []
         if slot.lane and not slot.reducer and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1])):
             return []
@@ -128,4 +136,6 @@ def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
     if isinstance(stmt, Prefetch):
         return () if any(slot.element.buffer == stmt.corner.buffer for slot in held) else stmt
     inner = stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector
-    return rebuild(stmt, lambda child: _rerouted(child, inner, held) if isinstance(child, Stmt) else rewrite(child, register, Load))
+    return rebuild(
+        stmt, lambda child: _rerouted(child, inner, held) if isinstance(child, Stmt) else rewrite(child, register, Load)
+    )

@@ -56,7 +56,9 @@ def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
     taken = all_names(program)
     for buffer in program.temporaries:
         users = [site for site in sites(program) if site.accesses(buffer.name)]
-        private = {loop_id for loop_id in {loop.id for site in users for loop in site.loops} if is_private(program, buffer.name, loop_id)}
+        private = {
+            loop_id for loop_id in {loop.id for site in users for loop in site.loops} if is_private(program, buffer.name, loop_id)
+        }
         groups: dict[int | None, tuple[list[str], list[Access]]] = {}
         for site in users:
             # A negative id marks an outer loop of an Unravel, which has no body of its own.
@@ -65,7 +67,12 @@ def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
             accesses += [access for access in site.accesses(buffer.name) if access.kind != "read" or not access.exact]
         for number, (loop_id, (outer, accesses)) in enumerate(groups.items()):
             windows = stored_windows(buffer, accesses or [one for site in users for one in site.accesses(buffer.name)], outer)
-            windows = [window if of_sizes(window[1]) else (0, extent) for window, extent in zip(windows, stored_shape(buffer), strict=True)]
-            stored = Buffer(claim(buffer.name, taken) if number else buffer.name, buffer.dtype, tuple(extent for _, extent in windows))
+            windows = [
+                window if of_sizes(window[1]) else (0, extent)
+                for window, extent in zip(windows, stored_shape(buffer), strict=True)
+            ]
+            stored = Buffer(
+                claim(buffer.name, taken) if number else buffer.name, buffer.dtype, tuple(extent for _, extent in windows)
+            )
             plan.setdefault(loop_id, []).append(Storage(buffer, stored, tuple(start for start, _ in windows)))
     return plan

@@ -38,7 +38,7 @@ def _wishes(stmt: Stmt, tile: tuple[For, ...]) -> Iterator[Expr]:
         # The arm that reads memory is taken to be the usual one.
         selects = [node.args for node in find(stmt, Op) if node.name == "select"] if isinstance(stmt, Store) else []
         tests = [negate(test) if touched(otherwise) and not touched(then) else test for test, then, otherwise in selects]
-        for test in filter(is_affine, (part for test in (*guards, *tests) for part in conjuncts(test))):
+        for test in filter(is_affine, (part for one in (*guards, *tests) for part in conjuncts(one))):
             room = slack(test)
             for loop in reversed(tile):
                 room = None if room is None else extreme(room, loop.var, loop.start, loop.stop, greatest=False)
@@ -62,11 +62,16 @@ def _peeled(loop: Stmt, facts: Facts) -> Body:
             fixed = [one for one in conjuncts(test) if var not in variables(one)]
             bounds = [solve(one, var) for one in conjuncts(test) if one not in fixed]
             if not bounds:
-                return (If(test, _peeled(replace(loop, body=fast), facts), _peeled(replace(loop, body=slow), facts) if slow else ()),)
+                return (
+                    If(test, _peeled(replace(loop, body=fast), facts), _peeled(replace(loop, body=slow), facts) if slow else ()),
+                )
             if kind == "serial" and all(bound and bound[0] for bound in bounds):
                 middle = stop
                 for bound in filter(None, bounds):
                     middle = op("minimum", middle, bound[1])
                 middle = facts.decide(select(all_of(fixed), op("maximum", middle, start), start))
-                return (*_peeled(replace(loop, stop=middle, body=fast), facts), *([replace(loop, start=middle, body=slow)] if slow else []))
+                return (
+                    *_peeled(replace(loop, stop=middle, body=fast), facts),
+                    *([replace(loop, start=middle, body=slow)] if slow else []),
+                )
     return (loop,)

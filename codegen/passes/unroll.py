@@ -14,6 +14,8 @@ def unroll_loops(program: Program) -> Program:
 def _visit(stmt: Stmt, facts: Facts) -> Body:
     if isinstance(stmt, For) and stmt.kind != "vectorized":
         if isinstance(extent := facts.decide(stmt.extent), int) and (extent <= 1 or stmt.kind == "unrolled"):
-            copies = tuple(one for step in range(extent) for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step})))
+            copies = tuple(
+                one for step in range(extent) for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
+            )
             return rebuild(copies, lambda one: _visit(one, facts))
     return descend(stmt, facts, _visit)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tir.arith import ceil_div, simplify
 from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, bound_inside
-from tir.expr import Expr, Load, Op, Var, op
+from tir.expr import Expr, Load, Op, Var, dtype_of, op
 from tir.stmt import Body, For, Program, Stmt
 from tir.tree import claim, find, global_names, rebuild, rewrite, substitute, variables
 
@@ -34,8 +34,8 @@ def split_vectors(program: Program, vector_bytes: int) -> Program:
 
 def _widest(loop: For) -> int:
     """The bytes of the widest value that a lane holds. Indices do not count, and 16-bit floats are computed as f32."""
-    values = [*find(loop.body, Load), *find(loop.body, Op)]
-    return max(4 if value.dtype.is_half else value.dtype.bytes for value in values if not value.dtype.weak)
+    types = {dtype_of(value) for kind in (Load, Op) for value in find(loop.body, kind)}
+    return max(4 if dtype.is_half else dtype.bytes for dtype in types if not dtype.weak)
 
 
 def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
@@ -48,11 +48,17 @@ def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
             case Prefetch():
                 return simplify(substitute(stmt, {lane: 0}))
             case Alloc(buffer, inner):  # each lane needs its own
-                inner = rewrite(inner, lambda load: replace(load, indices=(*load.indices, Var(lane))) if load.buffer == buffer.name else None, Load)
+                inner = rewrite(
+                    inner,
+                    lambda load: replace(load, indices=(*load.indices, Var(lane))) if load.buffer == buffer.name else None,
+                    Load,
+                )
                 inner = rewrite(inner, lambda one: () if one.corner.buffer == buffer.name else None, Prefetch)
                 scope = "register" if all(extent == 1 for extent in buffer.shape) else buffer.scope
                 return Alloc(replace(buffer, shape=(*buffer.shape, lanes), scope=scope), rebuild(inner, visit))
-            case For(start=first, stop=last) | If(test=first as last) | Let(value=first as last) if lane not in variables((first, last)):
+            case For(start=first, stop=last) | If(test=first as last) | Let(value=first as last) if lane not in variables(
+                (first, last)
+            ):
                 return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
         return For(lane, 0, lanes, (stmt,) if tail is None else (If(tail, (stmt,)),))  # the lanes take paths of their own
 

@@ -1,6 +1,5 @@
 """Primitives that put a copy between a block and a buffer."""
 
-
 from tir.analysis.regions import accesses_of, footprint
 from tir.errors import ScheduleError
 from tir.schedule.primitives.stages import Staging, redirected, starts_fresh
@@ -15,7 +14,9 @@ def _pick(program: Program, block: Block, buffer: str | int, names: list[str], v
         return program.buffers[str(buffer)]
     if isinstance(buffer, int) and 0 <= buffer < len(names):
         return program.buffers[names[buffer]]
-    raise ScheduleError(f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them, by name or by position")
+    raise ScheduleError(
+        f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them, by name or by position"
+    )
 
 
 def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "global") -> tuple[Program, Block]:
@@ -45,8 +46,14 @@ def cache_write(program: Program, block: Block, buffer: str | int, scope: str = 
     changed, reducer, needs_old = starts_fresh(program, block, staging.depth)
     if needs_old:
         region = footprint(accesses_of(program, block.name, target.name, ["read", "write", "update"]), staging.outer)
-        staging.before = staging.copy(claim(f"{cache.name}_in", staging.taken), target, region, lambda at: (cache[at], target[at]))
-    staging.after = staging.copy(cache.name, target, footprint(writes, staging.outer), lambda at: (target[at], cache[at]), reducer)
-    changed = redirected(changed, lambda load: cache[load.indices] if load.buffer == target.name else None, cache[block.target.indices])
+        staging.before = staging.copy(
+            claim(f"{cache.name}_in", staging.taken), target, region, lambda at: (cache[at], target[at])
+        )
+    staging.after = staging.copy(
+        cache.name, target, footprint(writes, staging.outer), lambda at: (target[at], cache[at]), reducer
+    )
+    changed = redirected(
+        changed, lambda load: cache[load.indices] if load.buffer == target.name else None, cache[block.target.indices]
+    )
     program = staging.finish(changed)
     return program, block_named(program, cache.name)

@@ -41,5 +41,7 @@ def prefetch(program: Program, loop: For, buffer: Buffer, ahead: int = 1) -> Pro
     if buffer.name not in touched(loop.body):
         raise ScheduleError(f"nothing in loop {loop.var} touches {buffer.name}")
     if is_piece(loop):
-        raise ScheduleError(f"loop {loop.var} is part of a fusion of symbolic extents, so what one iteration touches is not known")
+        raise ScheduleError(
+            f"loop {loop.var} is part of a fusion of symbolic extents, so what one iteration touches is not known"
+        )
     return swap(program, loop, replace(loop, prefetches=(*loop.prefetches, (buffer.name, whole_number(ahead, "ahead", 0)))))

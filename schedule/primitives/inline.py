@@ -26,7 +26,9 @@ def compute_inline(program: Program, block: Block) -> Program:
     name = _sole_result(program, block)
     if block.reducer or name in touched(reads(block)):
         raise ScheduleError(f"block {block.name} builds on earlier values of {name}, so no one expression gives an element")
-    if not site_of(program, block.name).model.accesses[-1].exact or any(load.buffer == name for loads in unproved_accesses(program).values() for load in loads):
+    if not site_of(program, block.name).model.accesses[-1].exact or any(
+        load.buffer == name for loads in unproved_accesses(program).values() for load in loads
+    ):
         raise ScheduleError(f"which elements of {name} are used depends on data, so this assumes the worst")
     if name in touched([(loop.start, loop.stop) for loop in find(program.body, For)]):
         raise ScheduleError(f"the bounds of a loop read {name}")
@@ -39,7 +41,9 @@ def compute_inline(program: Program, block: Block) -> Program:
         if name not in touched(reader):
             return None
         if (axes := source_instance(program, block, reader)) is None or name in touched(reader.where):
-            raise ScheduleError(f"which instance of block {block.name} a read in block {reader.name} sees is not a function of its axes")
+            raise ScheduleError(
+                f"which instance of block {block.name} a read in block {reader.name} sees is not a function of its axes"
+            )
         value = cast(substitute(block.value, axes), block.target.dtype)
         return redirected(reader, lambda load: simplify(substitute(value, _at(load))) if load.buffer == name else None)
 
@@ -58,7 +62,9 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
     inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
     earlier = [other for other in blocks[: blocks.index(block)] if other.target.buffer in inputs]
     if not earlier or block.over:
-        raise ScheduleError(f"block {block.name} is a reduction" if block.over else f"no earlier block writes what block {block.name} reads")
+        raise ScheduleError(
+            f"block {block.name} is a reduction" if block.over else f"no earlier block writes what block {block.name} reads"
+        )
     producer = next((other for other in reversed(earlier) if program.is_temporary(other.target.buffer)), earlier[-1])
     name = _sole_result(program, producer)
     if other := next((one for one in blocks if one is not block and name in touched(reads(one))), None):
@@ -66,22 +72,37 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
     load, *more = dict.fromkeys(load for load in reads(block) if load.buffer == name)
     found = None if more else inverse(program, block, load.indices)
     if found is None or not site_of(program, producer.name).model.accesses[-1].exact and not producer.over:
-        raise ScheduleError(f"block {block.name} does not read each element of {name} in just one instance; try compute_inline({producer.name!r})")
-    axes, tests = ({axis: substitute(value, _at(producer.target)) for axis, value in found[0].items()}, substitute(found[1], _at(producer.target)))
+        raise ScheduleError(
+            f"block {block.name} does not read each element of {name} in just one instance; try compute_inline({producer.name!r})"
+        )
+    axes, tests = (
+        {axis: substitute(value, _at(producer.target)) for axis, value in found[0].items()},
+        substitute(found[1], _at(producer.target)),
+    )
     where = (*producer.where, *simplify(substitute((*tests, *(() if producer.reducer else producer.when)), producer.bindings)))
 
     if not producer.reducer:
-        moved = replace(block, axes=tuple(Axis(axis, simplify(substitute(axes[axis], producer.bindings))) for axis in block.bindings), where=where)
+        moved = replace(
+            block,
+            axes=tuple(Axis(axis, simplify(substitute(axes[axis], producer.bindings))) for axis in block.bindings),
+            where=where,
+        )
         adjacent = prove_dataflow(program, swap(swap(program, producer, (producer, moved)), block, ()), touched(block))
         joined = compute_inline(adjacent, producer)
         return swap(joined, merged := block_named(joined, block.name), replace(merged, name=producer.name))
 
     is_copy = block.value == load and block.target.dtype is load.dtype and not block.when and not touched(block.target.indices)
     if not producer.over or not is_copy or block.reducer not in (None, producer.reducer):
-        raise ScheduleError(f"block {producer.name} is a reduction, so only a plain copy of its whole result can be folded into it; try reverse_compute_at")
-    merged = replace(producer, target=simplify(substitute(block.target, axes)), where=where, over=() if block.reducer else producer.over)
+        raise ScheduleError(
+            f"block {producer.name} is a reduction, so only a plain copy of its result can join it; try reverse_compute_at"
+        )
+    merged = replace(
+        producer, target=simplify(substitute(block.target, axes)), where=where, over=() if block.reducer else producer.over
+    )
     after = _without(swap(swap(program, block, ()), producer, merged), name)
-    return prove_dataflow(program, after, {name, block.target.buffer}, [block.name, *[init_name(producer.name)] * bool(block.reducer)])
+    return prove_dataflow(
+        program, after, {name, block.target.buffer}, [block.name, *[init_name(producer.name)] * bool(block.reducer)]
+    )
 
 
 def _sole_result(program: Program, block: Block) -> str:
@@ -98,5 +119,7 @@ def _at(load: Load) -> dict[str, Expr]:
 
 
 def _without(program: Program, name: str) -> Program:
-    program = rewrite(program, lambda loop: replace(loop, prefetches=tuple(one for one in loop.prefetches if one[0] != name)), For)
+    program = rewrite(
+        program, lambda loop: replace(loop, prefetches=tuple(one for one in loop.prefetches if one[0] != name)), For
+    )
     return replace(program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name))

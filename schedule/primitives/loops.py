@@ -34,11 +34,16 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
     if known >= 2**40:
         raise ScheduleError(f"the factors multiply to {known}, and the limit is 2**40")
     if None not in given and not facts.proves(op("<=", loop.extent, known)):
-        raise ScheduleError(f"the factors multiply to {known}, which may be less than the extent {loop.extent}; make one of them None")
+        raise ScheduleError(
+            f"the factors multiply to {known}, which may be less than the extent {loop.extent}; make one of them None"
+        )
     start, stop, tests = loop.start, loop.stop, []
     taken = names_around(program, loop)
     names = [claim(loop.var + suffix, taken) for suffix in ("oi" if len(given) == 2 else map(str, range(len(given))))]
-    extents = [ceil_div(op("maximum", loop.extent, 0) if isinstance(loop.extent, int) else loop.extent, known) if one is None else one for one in given]
+    extents = [
+        ceil_div(op("maximum", loop.extent, 0) if isinstance(loop.extent, int) else loop.extent, known) if one is None else one
+        for one in given
+    ]
     new = [For(name, 0, extent, ()) for name, extent in zip(names, extents, strict=True)]
     for at in {"parallel": [0], "vectorized": [-1], "unrolled": range(len(new)), "serial": []}[loop.kind]:
         new[at] = replace(new[at], kind=loop.kind)
@@ -106,7 +111,11 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
     if len(kinds := {loop.kind for loop in loops} - {"serial"}) > 1:
         raise ScheduleError(f"one loop cannot be both {' and '.join(sorted(kinds))}")
     for block, path in list(paths(program.body)):
-        if isinstance(block, Block) and loops[0].id in [one.id for one in path] and own > own & reduction_vars(block, path) != set():
+        if (
+            isinstance(block, Block)
+            and loops[0].id in [one.id for one in path]
+            and own > own & reduction_vars(block, path) != set()
+        ):
             outermost = next(one for one in path if one.id == loops[0].id or set(bound_by((one,))) & reduction_vars(block, path))
             assert isinstance(outermost, For)
             program, _ = decompose_reduction(program, block_named(program, block.name), loop_with_id(program, outermost))
@@ -167,8 +176,12 @@ def _rectangular(band: Path, ids: list[int]) -> Path:
             continue
         start, stop = hull(loop.start, later, greatest=False), hull(loop.stop, later, greatest=True)
         if start is None or stop is None or not (is_affine(loop.start) and is_affine(loop.stop)):
-            raise ScheduleError(f"the bounds of loop {loop.var} depend on a loop that would be inside it, in a way that is not affine")
-        tests = [op(sign, Var(loop.var), old) for sign, old, new in ((">=", loop.start, start), ("<", loop.stop, stop)) if old != new]
+            raise ScheduleError(
+                f"the bounds of loop {loop.var} depend on a loop that would be inside it, in a way that is not affine"
+            )
+        tests = [
+            op(sign, Var(loop.var), old) for sign, old, new in ((">=", loop.start, start), ("<", loop.stop, stop)) if old != new
+        ]
         (top,) = swap((top,), loop, replace(loop, start=start, stop=stop, body=guarded(loop.body, *tests)))
         found = {stmt.id: stmt for stmt, _ in paths((top,)) if isinstance(stmt, For | Unravel)}
         return _rectangular(tuple(found[one.id] for one in band), ids)
@@ -192,3 +205,9 @@ def _permuted(band: Path, ids: list[int]) -> Body:
     for level in reversed(range(len(order))):
         body = (*before[level], replace(order[level], body=body), *after[level])
     return body
+
+
+def add_unit_loop(program: Program, block: Block) -> tuple[Program, For]:
+    """Puts a loop of one iteration directly around a block."""
+    loop = For(claim("u", names_around(program, block)), 0, 1, (block,))
+    return swap(program, block, loop), loop

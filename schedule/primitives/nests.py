@@ -44,7 +44,9 @@ def only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:
 
 def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], keeper: int) -> Program:
     """Gives each group of blocks its own copy of a loop. Handles go on to refer to the loops of group number `keeper`."""
-    outermost = next((one for one in path_to(program, loop) if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)), loop)
+    outermost = next(
+        (one for one in path_to(program, loop) if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)), loop
+    )
     parts = tuple(stmt for at, group in enumerate(groups) for stmt in only_blocks(outermost, group, keep_ids=at == keeper))
     return prove_order(program, swap(program, outermost, parts), outermost)
 
@@ -57,7 +59,11 @@ def hull(bound: Expr, loops: Sequence[For | Unravel], greatest: bool) -> Expr | 
     """A bound on an index over all iterations of these loops."""
     found: Expr | None = bound
     for loop in reversed(loops):
-        ranges = [(loop.var, loop.start, loop.stop)] if isinstance(loop, For) else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
+        ranges = (
+            [(loop.var, loop.start, loop.stop)]
+            if isinstance(loop, For)
+            else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
+        )
         for var, start, stop in ranges:
             found = None if found is None else extreme(found, var, start, stop, greatest)
     return found
@@ -67,7 +73,9 @@ def facts_at(program: Program, path: Path) -> Facts:
     """What holds inside these loops, where a new nest is to stand."""
     for loop in path:
         if isinstance(loop, For) and not (is_affine(loop.start) and is_affine(loop.stop)):
-            raise ScheduleError(f"the bounds of loop {loop.var} depend on data or are not affine, so no region can be derived inside it")
+            raise ScheduleError(
+                f"the bounds of loop {loop.var} depend on data or are not affine, so no region can be derived inside it"
+            )
     return Facts.of(program, tuple(loop for loop in path if not is_piece(loop)))
 
 

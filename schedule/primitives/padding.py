@@ -66,11 +66,19 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
     axis_of = {axis.value.name: Var(axis.name) for axis in block.axes if isinstance(axis.value, Var)}
     in_range = [op("<", Var(loop.var), loop.stop) for loop in grown]
     if variables(in_range) - set(axis_of):
-        raise ScheduleError(f"an extent of block {block.name} varies with a loop that is not one of its axes; pad it before moving it")
-    if block.over and (result in loose or any(growth.spoils_init(negate(test)) for test in in_range if not variables(test) & _reducing(block))):
-        raise ScheduleError(f"the extra iterations of block {block.name} would clear real elements of {result}; decompose_reduction first")
+        raise ScheduleError(
+            f"an extent of block {block.name} varies with a loop that is not one of its axes; pad it before moving it"
+        )
+    if block.over and (
+        result in loose or any(growth.spoils_init(negate(test)) for test in in_range if not variables(test) & _reducing(block))
+    ):
+        raise ScheduleError(
+            f"the extra iterations of block {block.name} would clear real elements of {result}; decompose_reduction first"
+        )
     changed, reducer, needs_old = starts_fresh(program, block, staging.depth) if result in copied else (block, None, False)
-    changed, fills = _neutralized(changed, growth, {test: substitute(test, axis_of) for test in in_range}, set(copied) - {result}, result in loose)
+    changed, fills = _neutralized(
+        changed, growth, {test: substitute(test, axis_of) for test in in_range}, set(copied) - {result}, result in loose
+    )
 
     made: list[str] = []
     copies: dict[str, tuple[Buffer, Indices]] = {}
@@ -84,7 +92,9 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
             staging.before += staging.copy(made[-1], buffer, growth.elements(name, padded=True), fill)
     if result in copied:
         buffer, region = program.buffers[result], growth.elements(result, padded=False, kinds=("write", "update"))
-        staging.after = staging.copy(copies[result][0].name, buffer, region, lambda at: (buffer[at], _shifted(copies[result], at)), reducer)
+        staging.after = staging.copy(
+            copies[result][0].name, buffer, region, lambda at: (buffer[at], _shifted(copies[result], at)), reducer
+        )
 
     is_real = substitute(all_of(in_range), axis_of)
 
@@ -93,8 +103,12 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
             return select(is_real, load, const(0, load.dtype))
         return _shifted(copies[load.buffer], load.indices) if load.buffer in copies else None
 
-    program = staging.finish(redirected(changed, reroute, _shifted(copies[result], block.target.indices) if result in copies else None), grow)
-    return program, PadStages([block_named(program, name) for name in made], block_named(program, copies[result][0].name) if result in copies else None)
+    program = staging.finish(
+        redirected(changed, reroute, _shifted(copies[result], block.target.indices) if result in copies else None), grow
+    )
+    return program, PadStages(
+        [block_named(program, name) for name in made], block_named(program, copies[result][0].name) if result in copies else None
+    )
 
 
 def _reducing(block: Block) -> set[str]:
@@ -105,15 +119,21 @@ def _new_stops(program: Program, block: Block, factors: Sequence[int]) -> dict[i
     """By id, where each loop that grows is to stop."""
     checked, path, stops = factor_list(factors, inferred=False), path_to(program, block), {}
     if len(checked) != len(block.axes):
-        raise ScheduleError(f"block {block.name} has the axes ({', '.join(block.bindings)}), so it takes {len(block.axes)} factors, not {len(checked)}")
+        raise ScheduleError(
+            f"block {block.name} takes a factor for each of its axes ({', '.join(block.bindings)}), not {len(checked)} factors"
+        )
     for axis, factor in zip(block.axes, checked, strict=True):
         if factor == 1:
             continue
         loop = next((one for one in path if isinstance(one, For) and Var(one.var) == axis.value), None)
         if loop is None or sum(loop.var in variables(other) for other in block.axes) > 1:
-            raise ScheduleError(f"axis {axis.name} is no longer one loop, but `{axis.value}`; pad before splitting, fusing or moving the block")
+            raise ScheduleError(
+                f"axis {axis.name} is no longer one loop, but `{axis.value}`; pad before splitting, fusing or moving the block"
+            )
         if not site_of(program, block.name).model.exact or not of_sizes(loop.extent, *variables(loop.extent)):
-            raise ScheduleError(f"the loops of block {block.name} depend on data or are not affine, so a padded buffer would have no shape")
+            raise ScheduleError(
+                f"the loops of block {block.name} depend on data or are not affine, so a padded buffer would have no shape"
+            )
         if not Facts.of(program, path).proves(op("==", loop.extent % factor, 0)):
             stops[loop.id] = simplify(loop.start + ceil_div(loop.extent, factor) * factor)
     return stops
@@ -155,21 +175,31 @@ def _shifted(copy: tuple[Buffer, Indices], at: Indices) -> Load:
 
 
 def _filled(buffer: Buffer, copy: tuple[Buffer, Indices], is_real: Indices, fill: Expr, at: Indices) -> tuple[Load, Expr]:
-    return _shifted(copy, at), select(substitute(all_of(is_real), dict(zip(element_vars(len(at)), at, strict=True))), buffer[at], fill)
+    return _shifted(copy, at), select(
+        substitute(all_of(is_real), dict(zip(element_vars(len(at)), at, strict=True))), buffer[at], fill
+    )
 
 
-def _neutralized(block: Block, growth: Growth, in_range: dict[Expr, Expr], fillable: set[str], is_loose: bool) -> tuple[Block, dict[str, Expr]]:
+def _neutralized(
+    block: Block, growth: Growth, in_range: dict[Expr, Expr], fillable: set[str], is_loose: bool
+) -> tuple[Block, dict[str, Expr]]:
     """The block, changed so that no extra iteration alters a real element, and the fills that it relies on.
 
     `in_range` has a test for each loop that grew, in the loops' variables and in the block's.
     """
     if is_loose:
         return replace(block, when=(*in_range.values(), *block.when)), {}
-    filled = {own: {load for load in loads if load.buffer in fillable} for test, own in in_range.items() if (loads := growth.filled_loads(negate(test))) is not None}
+    filled = {
+        own: {load for load in loads if load.buffer in fillable}
+        for test, own in in_range.items()
+        if (loads := growth.filled_loads(negate(test))) is not None
+    }
     if not block.reducer:
         return replace(block, when=(*filled, *block.when)), {}
     fills, is_neutral = choose_fills(block, list(filled.values()))
     if tests := [test for test, neutral in zip(filled, is_neutral, strict=True) if not neutral]:
         dtype = block.target.dtype
-        block = replace(block, value=select(all_of(tests), cast(block.value, dtype), const(identity(block.reducer, dtype), dtype)))
+        block = replace(
+            block, value=select(all_of(tests), cast(block.value, dtype), const(identity(block.reducer, dtype), dtype))
+        )
     return block, fills

@@ -28,7 +28,9 @@ def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: b
     regions = instances_needed(program, block, path)
     users = [site.name for site in sites(program) if site.depth_of(path[-1].id) is not None and _reads(site, block)]
     if not users:
-        raise ScheduleError(f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at")
+        raise ScheduleError(
+            f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at"
+        )
     spatial = regions.get(init_name(block.name), regions[block.name])
     moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
     return _moved(program, block, moved, path, users, after=False)
@@ -47,9 +49,18 @@ def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_
     inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
     producers = [other.name for other in find(loop, Block) if other.target.buffer in inputs]
     if not producers:
-        raise ScheduleError(f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer, use compute_at")
+        raise ScheduleError(
+            f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer, use compute_at"
+        )
     region = instances_ready(program, block, path)
-    return _moved(program, block, _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops), path, producers, after=True)
+    return _moved(
+        program,
+        block,
+        _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops),
+        path,
+        producers,
+        after=True,
+    )
 
 
 def _inside(program: Program, block: Block, loop: For) -> Path:
@@ -60,11 +71,15 @@ def _inside(program: Program, block: Block, loop: For) -> Path:
     if not is_piece(loop):
         return path
     if not isinstance(loop.body[0], Unravel):
-        raise ScheduleError(f"what an iteration of loop {loop.var} covers is not affine, as its parts have symbolic extents; split by a constant")
+        raise ScheduleError(
+            f"what an iteration of loop {loop.var} covers is not affine, as its parts have symbolic extents; split by a constant"
+        )
     return (*path, loop.body[0])
 
 
-def _covering(program: Program, block: Block, path: Path, spatial: Region, whole: Region, reducing: list[str], keep: bool) -> Stmt:
+def _covering(
+    program: Program, block: Block, path: Path, spatial: Region, whole: Region, reducing: list[str], keep: bool
+) -> Stmt:
     """The block in loops of its own. The axes that it reduces over may follow the outer loops named in `reducing`."""
     cover = Cover(program, path, keep)
     for axis in block.axes:
@@ -86,4 +101,6 @@ def _moved(program: Program, block: Block, moved: Stmt, path: Path, neighbours: 
     host = next(stmt for stmt, _ in paths(without.body) if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id)
     holders = [at for at, stmt in enumerate(host.body) if any(one.name in neighbours for one in find(stmt, Block))]
     at = holders[-1] + 1 if after else holders[0]
-    return prove_dataflow(program, swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:]))), touched(block))
+    return prove_dataflow(
+        program, swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:]))), touched(block)
+    )

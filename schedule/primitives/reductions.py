@@ -28,7 +28,9 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Prog
     if depth is None:
         raise ScheduleError(f"loop {loop.var} is not around block {block.name}")
     if depth > (shared := init_of(block, path)[0]):
-        raise ScheduleError(f"the init must run before reduction loop {bound_by(path[shared:])[0]}, and loop {loop.var} is inside that")
+        raise ScheduleError(
+            f"the init must run before reduction loop {bound_by(path[shared:])[0]}, and loop {loop.var} is inside that"
+        )
     name = fresh(f"{block.name}_init", all_names(program))
     program = replace(program, body=expand(program.body, {block.name: name}))
     if depth < shared:
@@ -54,7 +56,9 @@ def rfactor(program: Program, loop: For, factor_axis: int = 0) -> tuple[Program,
     levels = [depth for depth in range(staging.depth, len(path) + 1) if not (depth and is_piece(path[depth - 1]))]
     depth, whole = next(((depth, found) for depth in levels if (found := as_whole_reduction(program, block, depth))), (0, None))
     if whole is None or whole.reducer is None:
-        raise ScheduleError(f"the terms of block {block.name} read its target, or which element a term goes to depends on data or on the reduction's loops")
+        raise ScheduleError(
+            f"the terms of block {block.name} read its target, or data or its reduction loops decide where they go"
+        )
     staging.depth, target, rank = depth, program.buffers[block.target.buffer], len(block.target.indices)
     position = whole_number(factor_axis, "factor_axis", -rank - 1)
     if position > rank:
@@ -62,14 +66,26 @@ def rfactor(program: Program, loop: For, factor_axis: int = 0) -> tuple[Program,
     position %= rank + 1
     reducing, around = reduction_vars(whole, path), path_to(program, loop)
     first, last = hull(loop.start, around, greatest=False), hull(loop.stop, around, greatest=True)
-    if first is None or last is None or not of_sizes((first, last)) or is_piece(loop) or variables((loop.start, loop.stop)) & reducing:
-        raise ScheduleError(f"the range of loop {loop.var} depends on data or on another reduction loop; split it by a constant and take the inner part")
+    if (
+        first is None
+        or last is None
+        or not of_sizes((first, last))
+        or is_piece(loop)
+        or variables((loop.start, loop.stop)) & reducing
+    ):
+        raise ScheduleError(
+            f"the range of loop {loop.var} depends on data or on a reduction loop; split it and take the inner part"
+        )
 
     spatial = tuple(axis for axis in block.axes if axis.name not in whole.over)
     taken = {axis.name for axis in spatial}
     names = {var: claim(var, taken) for var in visible_vars(path) if var in reducing}
     extent = simplify(last - first)
-    partials = staging.buffer(f"{target.name}_rf", target, shape=_inserted(target.shape, position, max(extent, 0) if isinstance(extent, int) else extent))
+    partials = staging.buffer(
+        f"{target.name}_rf",
+        target,
+        shape=_inserted(target.shape, position, max(extent, 0) if isinstance(extent, int) else extent),
+    )
     element = partials[_inserted(block.target.indices, position, simplify(Var(names[loop.var]) - first))]
     values = {name: substitute(block.bindings[name], {var: Var(axis) for var, axis in names.items()}) for name in whole.over}
     term, when = simplify(substitute(block.value, values)), simplify(substitute(block.when, values))
@@ -101,5 +117,9 @@ def _reduction_over(program: Program, loop: For) -> Block:
             found += [block] * (loop.var in reduction_vars(replace(block, over=over), path))
     if len(found) != 1:
         names = " and ".join(block.name for block in found)
-        raise ScheduleError(f"blocks {names} all reduce over loop {loop.var}; separate them first" if found else f"no block reduces over loop {loop.var}")
+        raise ScheduleError(
+            f"blocks {names} all reduce over loop {loop.var}; separate them first"
+            if found
+            else f"no block reduces over loop {loop.var}"
+        )
     return found[0]

@@ -51,14 +51,18 @@ def redirected(block: Block, change: Callable[[Load], Expr | None], target: Load
 class Staging:
     """Copies that run before and after one block, as far outside its loops as the blocks around it allow."""
 
-    def __init__(self, program: Program, block: Block, loads: Collection[str], stores: bool, own: bool, limit: int | None = None) -> None:
-        """The copies read `loads` early and, if `stores`, write the block's result late. At most `limit` loops stay around them."""
+    def __init__(
+        self, program: Program, block: Block, loads: Collection[str], stores: bool, own: bool, limit: int | None = None
+    ) -> None:
+        """The copies read `loads` early and, if `stores`, write the result late. At most `limit` loops stay around them."""
         self.program, self.block, self.path = program, block, path_to(program, block)
         self.depth, reason = staging_depth(program, block, self.path, loads, stores, own)
         if block.over and stores:
             limit = min(init_of(block, self.path)[0], len(self.path) if limit is None else limit)
         if limit is not None and self.depth > limit:
-            raise Counterexample(f"the copies must stand outside loop {visible_vars(self.path[limit:])[0]}, but inside it, {reason}")
+            raise Counterexample(
+                f"the copies must stand outside loop {visible_vars(self.path[limit:])[0]}, but inside it, {reason}"
+            )
         self.outer = visible_vars(self.path[: self.depth])
         self.taken = all_names(program)
         self.buffers: list[Buffer] = []
@@ -69,9 +73,11 @@ class Staging:
         self.buffers.append(Buffer(claim(name, self.taken), like.dtype, like.shape if shape is None else shape, scope))
         return self.buffers[-1]
 
-    def copy(self, name: str, of: Buffer, region: Region, make: Callable[[Indices], tuple[Load, Expr]], reducer: str | None = None) -> Body:
+    def copy(
+        self, name: str, of: Buffer, region: Region, make: Callable[[Indices], tuple[Load, Expr]], reducer: str | None = None
+    ) -> Body:
         """A block over a region of `of`. `make` gives its target and value for an element's indices."""
-        like = next((load for load in find((self.block.target, reads(self.block)), Load) if load.buffer == of.name))
+        like = next(load for load in find((self.block.target, reads(self.block)), Load) if load.buffer == of.name)
         taken = global_names(self.program) | {*self.outer, *(buffer.name for buffer in self.buffers)}
         names = [claim(one.name if isinstance(one, Var) else f"ax{at}", taken) for at, one in enumerate(like.indices)]
         cover = Cover(self.program, self.path[: self.depth], keep_unit_loops=True)

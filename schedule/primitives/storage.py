@@ -17,7 +17,9 @@ def checked_scope(scope: str) -> str:
 
 
 def _with_buffer(program: Program, new: Buffer) -> Program:
-    params, temporaries = (tuple(new if one.name == new.name else one for one in group) for group in (program.params, program.temporaries))
+    params, temporaries = (
+        tuple(new if one.name == new.name else one for one in group) for group in (program.params, program.temporaries)
+    )
     return replace(program, params=params, temporaries=temporaries)  # type: ignore[arg-type]
 
 
@@ -44,5 +46,7 @@ def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_
 def set_scope(program: Program, buffer: Buffer, scope: str) -> Program:
     """Sets a temporary's scope: "global", "local" or "shared". In C, its size and its use decide where it goes."""
     if not program.is_temporary(buffer.name):
-        raise ScheduleError(f"{buffer.name} is an argument, so the caller decides where it is; make a copy with cache_read or cache_write")
+        raise ScheduleError(
+            f"{buffer.name} is an argument, so the caller decides where it is; make a copy with cache_read or cache_write"
+        )
     return _with_buffer(program, replace(buffer, scope=checked_scope(scope)))

@@ -38,10 +38,14 @@ def out_of_bounds(program: Program) -> str | None:
                 witness = Witness(outside)
                 shape = ", ".join(str(witness.value(extent)) for extent in site.model.shapes[access.buffer])
                 what = element(access.buffer, [witness.value(one) for one in access.indices])
-                return f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what}, outside its shape [{shape}]."
+                return (
+                    f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what}, outside its shape [{shape}]."
+                )
     return None
 
 
 def unproved_accesses(program: Program) -> dict[str, set[Load]]:
     """By block, the accesses that only a check at run time can keep in bounds."""
-    return {site.name: {access.load for access in site.model.accesses if not _outside(access).is_empty()} for site in sites(program)}
+    return {
+        site.name: {access.load for access in site.model.accesses if not _outside(access).is_empty()} for site in sites(program)
+    }

@@ -1,95 +1,15 @@
-"""The dataflow proof: every read gets its value from the same instances as before.
-
-A value comes from the last plain write of its element and from all the updates since, in whatever order they ran.
-"""
+"""The dataflow proof: every read gets its value from the same instances as before."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
 
-from tir.analysis.facts import context
-from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, is_opaque, isl, named, relation
-from tir.analysis.sites import Model, Site, box, conflicts, element_vars, runs_before, same_iteration, sites
+from tir.analysis.flows import Flow, flows
+from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
+from tir.analysis.sites import Site, conflicts, element_vars, runs_before, same_iteration, sites
 from tir.analysis.witness import VERBS, WORST, Witness, caveat, element, instance
-from tir.expr import Expr, Var
 from tir.stmt import Program
 from tir.tree import substitute
-
-# The caller counts as two statements with an instance per element: one writes it first, one reads it last.
-ENTRY, EXIT = "(entry)", "(exit)"
-
-
-@dataclass(frozen=True, eq=False)
-class Flow:
-    """`pairs` maps executions of `reader` to the executions of `writer` whose values they see. None is the caller."""
-
-    buffer: str
-    reader: Site | None
-    writer: Site | None
-    pairs: Relation
-
-
-def flows(program: Program, buffer: str) -> list[Flow]:
-    users = {site.name: site for site in sites(program) if buffer in site.model.shapes}
-    placed = tuple((site.model, position) for site, position in zip(users.values(), _ranks([s.position for s in users.values()]), strict=True))
-    found = _flows(buffer, program.buffers[buffer].shape, context(program), not program.is_temporary(buffer), placed)
-    return [Flow(buffer, users.get(reader), users.get(writer), pairs) for reader, writer, pairs in found]
-
-
-def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Positions among these statements alone, so that the cache outlives changes to others."""
-    return [
-        tuple(len({other[at] for other in positions if other[:at] == one[:at] and other[at] < one[at]}) for at in range(len(one)))
-        for one in positions
-    ]
-
-
-@functools.lru_cache(maxsize=512)
-def _flows(
-    buffer: str, shape: tuple[Expr, ...], known: tuple[Expr, ...], is_argument: bool, users: tuple[tuple[Model, tuple[int, ...]], ...]
-) -> list[tuple[str, str, Relation]]:
-    reads, writes, updates, times = [], [], [], []
-    length = 2 * max((len(position) for _, position in users), default=1)
-    one_reducer = len({model.block.reducer for model, _ in users if model.block.target.buffer == buffer} - {None}) <= 1
-    for model, position in users:
-        steps: list[Expr] = [step for pair in zip(position, (*map(Var, model.vars), 0), strict=True) for step in pair]
-        times.append(_time(model.block.name, model.vars, steps, length))
-        for access in model.accesses:
-            if access.buffer == buffer:
-                elements = access.elements.set_tuple_name(IN, model.block.name)
-                if access.kind == "update" and one_reducer:
-                    updates.append(elements)
-                    continue
-                # A write that may not happen is a read of the old value and a write of that or of the new one.
-                reads += [elements] if access.kind != "write" or not access.exact else []
-                writes += [elements] if access.kind != "read" else []
-    names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
-    whole = relation(all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names)
-    writes.append(whole.set_tuple_name(IN, ENTRY))
-    reads += [whole.set_tuple_name(IN, EXIT)] if is_argument else []
-    times += [_time(ENTRY, own, [-1], length), _time(EXIT, own, [len(users)], length)]
-    info = isl.UnionAccessInfo.from_sink(_union(reads)).set_must_source(_union(writes)).set_may_source(_union(updates))
-    found: list[Relation] = []
-    info.set_schedule_map(_union(times)).compute_flow().get_may_dependence().foreach_map(found.append)
-    result = [(one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse().coalesce()) for one in found if not one.is_empty()]
-    return sorted(result, key=lambda flow: flow[:2])
-
-
-def _time(name: str, names: list[str], steps: list[Expr], length: int) -> Relation:
-    text = {Var(var): f"x{at}" for at, var in enumerate(names)}
-    padded = [text.get(step, str(step)) for step in (*steps, *[0] * length)[:length]]  # type: ignore[arg-type]
-    return isl.Map(f"{{ [{', '.join(text.values())}] -> [{', '.join(padded)}] }}").set_tuple_name(IN, name)
-
-
-def _union(parts: Iterable[Relation]) -> Any:
-    return functools.reduce(lambda union, part: union.union(isl.UnionMap.from_map(part)), parts, isl.UnionMap("{}"))
-
-
-def _bare(pairs: Relation) -> Relation:
-    return pairs.reset_tuple_id(IN).reset_tuple_id(OUT)
 
 
 def is_private(program: Program, buffer: str, loop_id: int) -> bool:
@@ -104,6 +24,14 @@ def is_private(program: Program, buffer: str, loop_id: int) -> bool:
             if depth is not None and not flow.pairs.is_subset(same_iteration(flow.pairs, depth + 1)):
                 return False
     return True
+
+
+def feeds(program: Program, buffers: Collection[str]) -> list[tuple[str, str]]:
+    """The writer and the reader of each flow of values through these buffers, in the order written."""
+    order = {site.name: at for at, site in enumerate(sites(program))}
+    pairs = {(flow.writer, flow.reader) for buffer in buffers for flow in flows(program, buffer)}
+    names = {(writer.block_name, reader.block_name) for writer, reader in pairs if writer and reader}
+    return sorted((pair for pair in names if pair[0] != pair[1]), key=lambda pair: (order[pair[0]], order[pair[1]]))
 
 
 def _name(site: Site | None, buffer: str) -> str:
@@ -175,12 +103,17 @@ def _describe(wrong: Relation, reader: Site | None, writer: Site | None, names: 
     if writer:
         block = writer.model.block
         indices = substitute(block.target.indices, dict(zip(block.bindings, values, strict=True)))
-        what, source = element(block.target.buffer, [witness.value(one) for one in indices]), f"from {instance(writer.model, values)}"
+        what, source = (
+            element(block.target.buffer, [witness.value(one) for one in indices]),
+            f"from {instance(writer.model, values)}",
+        )
     else:
         what, source = element(names[1].strip("()"), values), "that it held at the start"
     who = f"{witness.execution(reader.model)} reads {what}" if reader else f"the caller reads {what} at the end"
     exact = all(access.exact for site in (reader, writer) if site for access in site.model.accesses)
-    return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}." + ("" if exact else WORST)
+    return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}." + (
+        "" if exact else WORST
+    )
 
 
 def stale_input(program: Program, producer: str) -> str | None:
@@ -225,8 +158,12 @@ def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     readers = [flow.reader for flow in flows(program, buffer) if flow.writer is None]
     is_read = any(access.kind != "write" for site in readers if site for access in site.accesses(buffer))
     is_updated = any(
-        flow.reader is None and flow.writer and flow.writer.model.block.reducer and not flow.pairs.domain().is_disjoint(left.pairs.domain())
-        for left in flows(program, buffer) if left.reader is None and left.writer is None
+        flow.reader is None
+        and flow.writer
+        and flow.writer.model.block.reducer
+        and not flow.pairs.domain().is_disjoint(left.pairs.domain())
+        for left in flows(program, buffer)
+        if left.reader is None and left.writer is None
         for flow in flows(program, buffer)
     )
     return is_read or is_updated, bool(readers)

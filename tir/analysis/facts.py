@@ -20,7 +20,10 @@ T = TypeVar("T")
 def context(program: Program) -> tuple[Expr, ...]:
     """What every call guarantees of the sizes."""
     shapes = [extent for param in program.params if isinstance(param, Buffer) for extent in param.shape]
-    return conjuncts(*(op(">=", one, 0) for one in (*map(Size, size_names(program)), *shapes)), *program.assumptions)
+    return conjuncts(
+        *(op(">=", one, 0) for one in (*map(Size, size_names((program.params, program.assumptions))), *shapes)),
+        *program.assumptions,
+    )
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,13 @@ class Facts:
             if node.name in COMPARISONS:
                 return TRUE if self.proves(node) else FALSE if self.proves(negate(node)) else None
             least, greatest = node.args if node.name == "minimum" else node.args[::-1]
-            return node.args[0] if self.proves(op("<=", least, greatest)) else node.args[1] if self.proves(op(">=", least, greatest)) else None
+            return (
+                node.args[0]
+                if self.proves(op("<=", least, greatest))
+                else node.args[1]
+                if self.proves(op(">=", least, greatest))
+                else None
+            )
 
         return rewrite(root, rule, Op)
 

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import islpy
 
 from tir.analysis.polynomial import multiplied_out
-from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify
+from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
 from tir.dtypes import index
-from tir.expr import FALSE, Const, Expr, Op, Var, all_of, conjuncts, dtype_of, op, select
+from tir.expr import FALSE, Const, Expr, Op, Var, all_of, conjuncts, dtype_of, negate, op, select
 
 isl: Any = islpy  # its stubs lack the methods that it adds at import
 Formula: TypeAlias = Any  # an isl.Set of parameters
@@ -93,6 +93,12 @@ def holds(test: Expr, outcome: bool = True) -> Formula:
             both = (name in ("and", "&")) == outcome
             return holds(a, outcome).intersect(holds(b, outcome)) if both else holds(a, outcome).union(holds(b, outcome))
         case Op(name, (a, b)) if name in _SETS and is_affine(test):
+            room = slack(test if outcome else negate(test))
+            for atom, factor in linear(room).terms.items() if room is not None else ():
+                if isinstance(atom, Op) and atom.name in ("minimum", "maximum"):  # `x < min(a, b)` is one piece, not two
+                    rest = linear(room).plus(Linear({atom: factor}), -1)
+                    one, other = (holds(op(">=", rest.plus(linear(arm), factor).expr(), 0)) for arm in atom.args)
+                    return one.intersect(other) if (atom.name == "minimum") == (factor > 0) else one.union(other)
             return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
     return ALWAYS
 
@@ -140,7 +146,9 @@ def named(pairs: Relation, source: Sequence[str], target: Sequence[str]) -> Form
 
 def is_opaque(formula: Formula) -> bool:
     """Whether the formula rests on a value that isl only knows by name, so that a point of it may be impossible."""
-    return any(isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1) for at, name in enumerate(_names(formula)))
+    return any(
+        isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1) for at, name in enumerate(_names(formula))
+    )
 
 
 def sample(formula: Formula) -> dict[Expr, int] | None:
@@ -163,8 +171,10 @@ def expression(aff: Any) -> Expr:
     for kind in (PARAM, DIV):
         for at in range(aff.dim(kind)):
             if factor := aff.get_coefficient_val(kind, at).to_python():
-                total = total.plus(linear(_atom(aff.get_dim_name(PARAM, at)) if kind == PARAM else expression(aff.get_div(at))), factor)
-    return simplify(total.expr() // denominator.to_python())
+                total = total.plus(
+                    linear(_atom(aff.get_dim_name(PARAM, at)) if kind == PARAM else expression(aff.get_div(at))), factor
+                )
+    return simplify(total.expr() // int(denominator.to_python()))
 
 
 def piecewise(function: Any) -> Expr:

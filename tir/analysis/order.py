@@ -18,7 +18,9 @@ def _access_pairs(among: Sequence[Site], updates_commute: bool) -> Iterator[tupl
     changed = {site.model.block.target.buffer for site in among}
     for buffer in sorted(changed):
         # Writes come first, so that of several faults, a flow of data is the one reported.
-        uses = sorted(((site, access) for site in among for access in site.accesses(buffer)), key=lambda use: use[1].kind == "read")
+        uses = sorted(
+            ((site, access) for site in among for access in site.accesses(buffer)), key=lambda use: use[1].kind == "read"
+        )
         for (first, a), (second, b) in itertools.product(uses, uses):
             commute = a.kind == b.kind == "update" and first.model.block.reducer == second.model.block.reducer
             if not a.kind == b.kind == "read" and not (commute and updates_commute):
@@ -91,9 +93,15 @@ def staging_depth(program: Program, block: Block, path: Path, loads: Collection[
             write, theirs = site.model.accesses[-1], other.model.accesses[-1]
             itself = other in mine
             if theirs.buffer in loads:
-                found += [(other, theirs, site, access) for access in site.accesses(theirs.buffer) if not itself or access.kind == "read"]
+                found += [
+                    (other, theirs, site, access)
+                    for access in site.accesses(theirs.buffer)
+                    if not itself or access.kind == "read"
+                ]
             if stores:
-                found += [(site, write, other, access) for access in other.accesses(write.buffer) if not itself or access.kind == "read"]
+                found += [
+                    (site, write, other, access) for access in other.accesses(write.buffer) if not itself or access.kind == "read"
+                ]
     reason = ""
     for kept in range(len(path)):
         if kept and is_piece(path[kept - 1]):

@@ -30,7 +30,9 @@ class Growth:
     def elements(self, buffer: str, padded: bool, kinds: Collection[str] = ("read", "write", "update")) -> Region:
         found = accesses_of(self.padded if padded else self.real, self.block, buffer, kinds)
         names = element_vars(len(self.real.buffers[buffer].shape))
-        return Region(union(only(one.attempts, [*self.outer, *names]) for one in found if one.load in self.tracked), names, self.outer)
+        return Region(
+            union(only(one.attempts, [*self.outer, *names]) for one in found if one.load in self.tracked), names, self.outer
+        )
 
     def grows(self, buffer: str) -> bool:
         return not self.elements(buffer, True).formula.is_subset(self.elements(buffer, False).formula)
@@ -53,8 +55,14 @@ class Growth:
         """
         if (executions := self._reaching(self.block, beyond)) is None:
             return None
-        reads = [one for one in site_of(self.padded, self.block).model.accesses if one.kind == "read" and one.load in self.tracked]
-        sees_data = {one.load for one in reads if not one.attempts.intersect(executions).is_disjoint(self.elements(one.buffer, False).formula)}
+        reads = [
+            one for one in site_of(self.padded, self.block).model.accesses if one.kind == "read" and one.load in self.tracked
+        ]
+        sees_data = {
+            one.load
+            for one in reads
+            if not one.attempts.intersect(executions).is_disjoint(self.elements(one.buffer, False).formula)
+        }
         return {one.load for one in reads} - sees_data
 
     def _reaching(self, block: str, beyond: Expr) -> object:
@@ -73,7 +81,9 @@ def fold(expr: Expr, known: Mapping[Load, Expr]) -> Expr:
                 return known.get(node)
             case Op("select", (_, then, otherwise), dtype) if then == otherwise:
                 return cast(then, dtype)
-            case Op("*" | "&" | "//", args, dtype) if not dtype.is_float and any(is_const(arg) and number(arg) == 0 for arg in args):
+            case Op("*" | "&" | "//", args, dtype) if not dtype.is_float and any(
+                is_const(arg) and number(arg) == 0 for arg in args
+            ):
                 return const(0, dtype)
         return None
 
@@ -89,11 +99,16 @@ def choose_fills(block: Block, filled: Sequence[Collection[Load]]) -> tuple[dict
     assert block.reducer is not None
     dtype = block.target.dtype
     neutral = number(const(identity(block.reducer, dtype), dtype))
-    buffers = dict(sorted({(load.buffer, load.dtype) for loads in filled for load in loads}, key=lambda pair: pair[0])[:MOST_FILLED])
+    buffers = dict(
+        sorted({(load.buffer, load.dtype) for loads in filled for load in loads}, key=lambda pair: pair[0])[:MOST_FILLED]
+    )
     best: tuple[dict[str, Expr], list[bool]] = {}, [False] * len(filled)
     for values in itertools.product(*map(_candidates, buffers.values())):
         fills = dict(zip(buffers, values, strict=True))
-        terms = [cast(fold(block.value, {load: fills.get(load.buffer, const(0, load.dtype)) for load in loads}), dtype) for loads in filled]
+        terms = [
+            cast(fold(block.value, {load: fills.get(load.buffer, const(0, load.dtype)) for load in loads}), dtype)
+            for loads in filled
+        ]
         verdicts = [is_const(term) and number(term) == neutral for term in terms]
         if sum(verdicts) > sum(best[1]):
             best = fills, verdicts

@@ -22,7 +22,9 @@ def broken_promise(program: Program) -> str | None:
     if fault := malformation(program):
         return fault
     annotated = {loop.id: loop for site in sites(program) for loop in site.loops if loop.kind in ("parallel", "vectorized")}
-    return next(filter(None, (race(program, loop, updates_commute=loop.kind == "vectorized") for loop in annotated.values())), None)
+    return next(
+        filter(None, (race(program, loop, updates_commute=loop.kind == "vectorized") for loop in annotated.values())), None
+    )
 
 
 def malformation(program: Program) -> str | None:
@@ -53,7 +55,7 @@ def _misplaced_loop(program: Program) -> str | None:
                         return f"loop {one.var} cannot be unrolled, as its extent {extent} is not constant; split it first."
                     count *= extent
             if count > MAX_UNROLLED:
-                return f"unrolling would make {count} copies of the body of loop {loop.var}, and the limit is {MAX_UNROLLED}; split it first."
+                return f"unrolling would make {count} copies of loop {loop.var}'s body, past the limit of {MAX_UNROLLED}."
     return None
 
 
@@ -85,9 +87,11 @@ def verify(program: Program) -> Program:
     if fault := broken_promise(program) or out_of_bounds(program):
         raise ProgramError(fault)
     for buffer in program.buffers.values():
-        if fault := layout_fault(program, buffer) or (program.is_temporary(buffer.name) and unwritten_read(program, buffer.name)):
+        if fault := layout_fault(program, buffer) or (
+            unwritten_read(program, buffer.name) if buffer in program.temporaries else None
+        ):
             raise ProgramError(fault)
     repeated = [site.model.block for site in sites(program) if not site.model.instances.is_injective()]
-    if fault := repeated and changed_dataflow(program, program, touched(repeated)):
+    if fault := changed_dataflow(program, program, touched(repeated)):
         raise ProgramError(f"a block runs more than once with the same axes, but not on the same values: {fault}")
     return program

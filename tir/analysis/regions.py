@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tir.analysis.dataflow import flows
 from tir.analysis.facts import Facts
+from tir.analysis.flows import flows
 from tir.analysis.formula import (
     NEVER,
     Formula,
@@ -84,7 +84,9 @@ def footprint(accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence
 
 def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
     """The accesses of a block and of its init."""
-    return [access for site in sites(program) if site.belongs_to(block) for access in site.accesses(buffer) if access.kind in kinds]
+    return [
+        access for site in sites(program) if site.belongs_to(block) for access in site.accesses(buffer) if access.kind in kinds
+    ]
 
 
 def _iteration(site: Site, path: Path) -> Any:
@@ -103,7 +105,9 @@ def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Re
         for flow in flows(program, block.target.buffer):
             if flow.writer is site and flow.reader and not flow.reader.belongs_to(block.name):
                 if (iteration := _iteration(flow.reader, path)) is not None:
-                    parts.append(named(flow.pairs.apply_domain(iteration).apply_range(site.model.instances), outer, site.model.axis_vars))
+                    parts.append(
+                        named(flow.pairs.apply_domain(iteration).apply_range(site.model.instances), outer, site.model.axis_vars)
+                    )
         found[name] = Region(union(parts), site.model.axis_vars, outer)
     return found
 
@@ -126,7 +130,7 @@ def instances_ready(program: Program, block: Block, path: Path) -> Region:
 
 
 def _solved(points: Formula, model: Model, indices: Sequence[Expr], given: Sequence[str]) -> dict[str, Expr] | None:
-    """A block's axes as functions of the variables `given` and of `element_vars`, which `indices` equal, if they are functions."""
+    """A block's axes as functions, if they are, of the variables `given` and of `element_vars`, which `indices` equal."""
     names = element_vars(len(indices))
     if not relation(points, [*names, *given], model.axis_vars).is_single_valued():
         return None
@@ -141,7 +145,9 @@ def _solved(points: Formula, model: Model, indices: Sequence[Expr], given: Seque
 
 
 def _at_element(model: Model, indices: Sequence[Expr]) -> list[Expr]:
-    return equal(element_vars(len(indices)), substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes}))
+    return equal(
+        element_vars(len(indices)), substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes})
+    )
 
 
 def inverse(program: Program, block: Block, indices: Sequence[Expr]) -> tuple[dict[str, Expr], tuple[Expr, ...]] | None:
@@ -166,7 +172,9 @@ def source_instance(program: Program, producer: Block, reader: Block) -> dict[st
         for flow in flows(program, producer.target.buffer)
         if flow.reader is sink and flow.writer is source
     )
-    return _solved(all_hold(_at_element(source.model, producer.target.indices), points), source.model, producer.target.indices, own)
+    return _solved(
+        all_hold(_at_element(source.model, producer.target.indices), points), source.model, producer.target.indices, own
+    )
 
 
 def writes_once(program: Program, block: str, depth: int = 0) -> bool:

@@ -89,7 +89,9 @@ class Range(NamedTuple):
 class Model:
     """All that does not depend on where the nest stands, so that it outlives the steps that leave it alone."""
 
-    def __init__(self, block: Block, ranges: tuple[Range, ...], known: tuple[Expr, ...], shapes: tuple[tuple[str, tuple[Expr, ...]], ...]):
+    def __init__(
+        self, block: Block, ranges: tuple[Range, ...], known: tuple[Expr, ...], shapes: tuple[tuple[str, tuple[Expr, ...]], ...]
+    ):
         self.block, self.ranges, self.known, self.shapes = block, ranges, known, dict(shapes)
         self.vars = [one.var for one in ranges]
         self.exact = all(map(is_affine, (*block.where, *(bound for _, *bounds in ranges for bound in bounds))))
@@ -99,7 +101,9 @@ class Model:
         """The executions. A bound that is computed from data may be any 64-bit number."""
         domain = all_hold(self.known)
         for var, start, stop in self.ranges:
-            domain = all_hold(in_range(Var(var), start if is_affine(start) else -(2**63), stop if is_affine(stop) else 2**63), domain)
+            domain = all_hold(
+                in_range(Var(var), start if is_affine(start) else -(2**63), stop if is_affine(stop) else 2**63), domain
+            )
         return all_hold(self.block.where, domain)
 
     @property
@@ -121,7 +125,10 @@ class Model:
         for part in (*block.where, *(bound for _, *bounds in self.ranges for bound in bounds)):
             found += [Access(self, load, "read", load.indices, guards) for load, guards in guarded_loads(part)]
         kind: Literal["write", "update"] = "update" if block.reducer else "write"
-        return [*found, Access(self, block.target, kind, substitute(block.target.indices, bindings), substitute(block.when, bindings))]
+        return [
+            *found,
+            Access(self, block.target, kind, substitute(block.target.indices, bindings), substitute(block.when, bindings)),
+        ]
 
 
 _model = functools.lru_cache(maxsize=2048)(Model)
@@ -137,6 +144,11 @@ class Site:
     def name(self) -> str:
         return self.model.block.name
 
+    @property
+    def block_name(self) -> str:
+        """An init goes by the name of its reduction."""
+        return self.name.removesuffix(init_name(""))
+
     def belongs_to(self, block: str) -> bool:
         return self.name in (block, init_name(block))
 
@@ -148,7 +160,7 @@ class Site:
 
     def shared_loops(self, other: Site) -> int:
         depth = 0
-        while depth < min(len(self.loops), len(other.loops)) and self.position[depth] == other.position[depth]:
+        while depth < min(len(self.position), len(other.position)) - 1 and self.position[depth] == other.position[depth]:
             depth += 1
         return depth
 
@@ -193,7 +205,10 @@ def site_of(program: Program, block: str) -> Site:
 
 def runs_before(first: Site, second: Site) -> Relation:
     """The pairs of executions in which `first`'s comes first."""
-    space, shared = isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(first.loops), len(second.loops)), first.shared_loops(second)
+    space, shared = (
+        isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(first.model.vars), len(second.model.vars)),
+        first.shared_loops(second),
+    )
     return (isl.Map.lex_le_first if first.position < second.position else isl.Map.lex_lt_first)(space, shared)
 
 

@@ -54,7 +54,9 @@ def unravel_fault(program: Program) -> str | None:
         chain = [loop for loop in path[-len(unravel.pieces) :] if isinstance(loop, For) and len(loop.body) == 1]
         names = f"the pieces ({', '.join(unravel.pieces)}) of the loop over ({', '.join(unravel.vars)})"
         if sorted(loop.var for loop in chain) != sorted(unravel.pieces) or variables(unravel) & set(unravel.pieces):
-            return f"{names} must stay directly inside one another, because their extents are symbolic; split by a constant instead"
+            return (
+                f"{names} must stay directly inside one another, because their extents are symbolic; split by a constant instead"
+            )
         facts = Facts.of(program)
         room, needed = product(loop.stop for loop in chain), product(unravel.extents)
         fixed = all(loop.start == 0 and is_invariant(loop.stop) for loop in chain) and all(map(is_invariant, unravel.extents))

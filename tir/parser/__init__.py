@@ -25,7 +25,9 @@ _TEXT_SEES = {"tir": SimpleNamespace(**WORDS, **_TYPES), **_TYPES, **{name: geta
 def parse(text: str) -> Program:
     """The program that the text of a function spells. A free name in a type is a size. Nothing is executed."""
     if not isinstance(text, str):
-        raise ProgramError(f"tir.parse takes the text of a function, not a {type(text).__name__}; for a function, use @tir.program")
+        raise ProgramError(
+            f"tir.parse takes the text of a function, not a {type(text).__name__}; for a function, use @tir.program"
+        )
     return _read(lambda: read_function(*from_text(text), _TEXT_SEES, None))
 
 
@@ -48,4 +50,6 @@ def _read(reading: Callable[[], Program]) -> Program:
     try:
         return reading()
     except RecursionError:
-        raise ProgramError("the program nests too deeply, or a helper function calls itself; give names to parts of its expressions") from None
+        raise ProgramError(
+            "the program nests too deeply, or a helper function calls itself; give names to parts of its expressions"
+        ) from None

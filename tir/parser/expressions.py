@@ -84,7 +84,9 @@ class Reader:
         with self.source.at(node):
             found = self.value(node)
             if isinstance(found, Buffer):
-                raise ProgramError(f"{found.name} is a buffer; index it, as in {found.name}[{', '.join('ijklmnop'[: len(found.shape)]) or '()'}]")
+                raise ProgramError(
+                    f"{found.name} is a buffer; index it, as in {found.name}[{', '.join('ijklmnop'[: len(found.shape)]) or '()'}]"
+                )
             return as_expr(found)
 
     def value(self, node: ast.expr) -> Any:
@@ -160,11 +162,17 @@ class Reader:
                     if not isinstance(of, BufferType) or any(one.arg != "pad_value" for one in keywords):
                         raise ProgramError("a layout is written f32[M, N].with_layout(lambda i, j: (j, i), pad_value=0)")
                     inner.names.update({name: Var(name) for name in own})
-                    return replace(of, layout=index_map(own, inner.value(body), of, inner.expr(keywords[0].value) if keywords else None))
+                    return replace(
+                        of, layout=index_map(own, inner.value(body), of, inner.expr(keywords[0].value) if keywords else None)
+                    )
             return self.static(node)
 
     def _attribute(self, base: Any, name: str) -> Any:
-        if isinstance(base, Value | int | str | tuple | Form | Function | DType) and not hasattr(base, "_fields") or name.startswith("__"):
+        if (
+            isinstance(base, Value | int | str | tuple | Form | Function | DType)
+            and not hasattr(base, "_fields")
+            or name.startswith("__")
+        ):
             raise ProgramError(f"there is no attribute {name} here")
         if isinstance(base, Buffer | BufferType) and name not in ("shape", "dtype") or not hasattr(base, name):
             raise ProgramError(unknown("attribute", name, [one for one in dir(base) if not one.startswith("_")]))
@@ -235,7 +243,9 @@ class Reader:
                 raise ProgramError("a loop needs one variable for each extent")
             if form.name != "grid" and not (0 < len(args) < 3 or (len(args) == 3 and isinstance(args[2], int) and args[2])):
                 raise ProgramError("a range takes a stop, or a start, a stop and a step; the step is a constant other than 0")
-            ranges = [(0, one, 1) for one in args] if form.name == "grid" else [(0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]]
+            ranges = (
+                [(0, one, 1) for one in args] if form.name == "grid" else [(0, args[0], 1) if len(args) == 1 else (*args, 1)[:3]]
+            )
             stack = ExitStack()
             for name, (start, stop, step) in zip(targets, ranges, strict=True):
                 kind: Any = form.name if form.name in LOOPS else "serial"
@@ -243,7 +253,7 @@ class Reader:
                     self.names[name.id] = stack.enter_context(self.draft.loop(name.id, start, stop, kind))
                 else:
                     start, stop = (cast(one, index) if dtype_of(one).is_integer else one for one in (start, stop))
-                    count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
+                    count = ceil_div(stop - start if step > 0 else start - stop, abs(int(step)))
                     self.names[name.id] = simplify(start + stack.enter_context(self.draft.loop(name.id, 0, count, kind)) * step)
         with stack:
             yield
@@ -266,7 +276,9 @@ class Reader:
             case Form("len"), [Buffer(shape=[first, *_])]:
                 return first
             case Form(name), _ if name in REDUCTIONS:
-                raise ProgramError(f"tir.{name} takes a generator, as in tir.{name}(A[k] for k in range(K)); for two values, see tir.maximum")
+                raise ProgramError(
+                    f"tir.{name} takes a generator, as in tir.{name}(A[k] for k in range(K)); for two values, see tir.maximum"
+                )
         raise ProgramError("this call is not part of the language")
 
     def _inline(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -289,7 +301,9 @@ class Reader:
 def _compare(operator: ast.cmpop, left: Any, right: Any) -> Expr:
     if all(isinstance(side, Value | int) for side in (left, right)) and type(operator) in BINARY:
         return op(BINARY[type(operator)], left, right)
-    if isinstance(operator, ast.Eq | ast.Is | ast.NotEq | ast.IsNot) and not any(isinstance(side, Buffer) for side in (left, right)):
+    if isinstance(operator, ast.Eq | ast.Is | ast.NotEq | ast.IsNot) and not any(
+        isinstance(side, Buffer) for side in (left, right)
+    ):
         if any(isinstance(side, str | DType | None) for side in (left, right)):  # a setting of a family of programs
             return as_expr((left == right) == isinstance(operator, ast.Eq | ast.Is))
     raise ProgramError("only numbers can be compared, with < <= > >= == !=")

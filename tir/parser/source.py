@@ -66,16 +66,21 @@ def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef
         lines, _ = inspect.findsource(function)
         tree = ast.parse("".join(lines))
     except (OSError, SyntaxError):
-        raise ProgramError(f"Python has kept no source for {function.__name__}; define it in a file or a notebook, or use tir.parse") from None
+        raise ProgramError(
+            f"Python has kept no source for {function.__name__}; define it in a file or a notebook, or use tir.parse"
+        ) from None
     spans = {((row, column), (last, end)) for row, last, column, end in code.co_positions() if column or end}
 
     def is_it(node: ast.AST) -> bool:
         if isinstance(node, ast.FunctionDef):
-            return node.name == code.co_name and min(one.lineno for one in (node, *node.decorator_list)) == code.co_firstlineno
+            return (
+                node.name == code.co_name
+                and min([node.lineno, *(one.lineno for one in node.decorator_list)]) == code.co_firstlineno
+            )
         if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
             return False
         first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        return all(first <= start and stop <= last for start, stop in spans)  # type: ignore[operator]
+        return all(first <= start and stop <= last for start, stop in spans)
 
     found = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda) and is_it(node)]
     if not found:
@@ -85,7 +90,7 @@ def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef
 
 def surroundings(function: Callable[..., Any]) -> dict[str, Any]:
     """The values of the names that a function can see."""
-    seen = {**function.__builtins__, **function.__globals__}  # type: ignore[attr-defined]
+    seen = {**function.__builtins__, **function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             seen[name] = cell.cell_contents

@@ -26,7 +26,9 @@ class Widened(Exception):
     """A name turned out to be assigned again from a loop or an `if`, or with a wider type: parsing starts over."""
 
 
-def read_function(source: Source, node: ast.FunctionDef, outside: Mapping[str, Any], annotations: Mapping[str, Any] | None) -> Program:
+def read_function(
+    source: Source, node: ast.FunctionDef, outside: Mapping[str, Any], annotations: Mapping[str, Any] | None
+) -> Program:
     """`annotations` are those that Python has evaluated, or None for text, where a free name in a type is a size."""
     mutable: dict[ast.AST, DType] = {}
     while True:
@@ -101,7 +103,9 @@ class Statements:
                     inner.body(body)
             case ast.If(test, then, otherwise):
                 self._branch(test, then, otherwise)
-            case ast.With([ast.withitem(ast.Call(_, [name, *no_axes], axes) as call, None)], body) if reader.callee(call) == Form("block"):
+            case ast.With([ast.withitem(ast.Call(_, [name, *no_axes], axes) as call, None)], body) if reader.callee(call) == Form(
+                "block"
+            ):
                 if axes or no_axes:
                     self._bound_block(reader.value(name), axes, body)
                 else:
@@ -110,14 +114,18 @@ class Statements:
                 self.draft.assume(reader.expr(test))
             case ast.Expr(ast.Call(_, [name], [ast.keyword("ahead", ahead)]) as call) if reader.callee(call) == Form("prefetch"):
                 self._prefetch(reader.value(name), reader.expr(ahead))
-            case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], []) as call) if reader.callee(call) == Form("alloc") and len(scope) < 2:
+            case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], []) as call) if (
+                reader.callee(call) == Form("alloc") and len(scope) < 2
+            ):
                 reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope))
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
                 found = [reader.expr(value) for value in values]  # all are read before any is written
                 found = [self.draft.let("value", one) if touched(one) else one for one in found]
                 for target, one in zip(targets, found, strict=True):
                     self._assign(target, one)
-            case ast.Assign([ast.Tuple(targets)], value) if isinstance(shape := reader.value(value), tuple) and len(shape) == len(targets):
+            case ast.Assign([ast.Tuple(targets)], value) if isinstance(shape := reader.value(value), tuple) and len(shape) == len(
+                targets
+            ):
                 for target, one in zip(targets, shape, strict=True):
                     self._assign(target, as_expr(one))
             case ast.Assign([ast.Subscript() as target], value) if reduction := reader.reduction(value):
@@ -147,7 +155,9 @@ class Statements:
         names, name = self.reader.names, target.id
         old = names.get(name, self.other_arm.get(name))
         if isinstance(old, Buffer) or (name in names and name not in names.maps[0] and not isinstance(old, Variable)):
-            raise ProgramError(f"{name} cannot be assigned to here" + (f"; write {name}[...] = ..." if isinstance(old, Buffer) else ""))
+            raise ProgramError(
+                f"{name} cannot be assigned to here" + (f"; write {name}[...] = ..." if isinstance(old, Buffer) else "")
+            )
         if isinstance(old, Variable) and (old.is_mutable or name not in names.maps[0]):
             dtype = promote(dtype_of(old.value), dtype_of(value))
             if not old.is_mutable or dtype is not dtype_of(old.value):
@@ -186,7 +196,9 @@ class Statements:
 
     def _unravel(self, target: ast.expr, call: ast.Call, body: list[ast.stmt]) -> None:
         match self.reader.values(call.args), getattr(target, "elts", [target]):
-            case [[*pieces], [*extents]], targets if pieces and all(isinstance(one, Var) for one in pieces) and len(extents) == len(targets) > 0:
+            case [[*pieces], [*extents]], targets if (
+                pieces and all(isinstance(one, Var) for one in pieces) and len(extents) == len(targets) > 0
+            ):
                 if all(isinstance(one, ast.Name) for one in targets) and all(dtype_of(as_expr(one)) is index for one in extents):
                     inner, own = self.scope(), tuple(self.draft.var(one.id) for one in targets)
                     inner.reader.names.update({one.id: Var(var) for one, var in zip(targets, own, strict=True)})
@@ -201,15 +213,28 @@ class Statements:
         names = [axis.name for axis in axes]
         if not all(dtype_of(axis.value) is index and is_affine(axis.value) for axis in axes) or not self.draft.add_axes(names):
             raise ProgramError("a block's axes need names of their own, and affine values")
-        visible = {key: one for key, one in self.reader.names.items() if isinstance(one, Buffer) or not variables(getattr(one, "value", one))}
-        inner = replace(self, reader=replace(self.reader, draft=self.draft.trial(), names=ChainMap({**visible, **{one: Var(one) for one in names}})))
+        visible = {
+            key: one
+            for key, one in self.reader.names.items()
+            if isinstance(one, Buffer) or not variables(getattr(one, "value", one))
+        }
+        inner = replace(
+            self,
+            reader=replace(
+                self.reader, draft=self.draft.trial(), names=ChainMap({**visible, **{one: Var(one) for one in names}})
+            ),
+        )
         reader, when = inner.reader, []
         if len(body) == 1 and isinstance(body[0], ast.If) and not body[0].orelse:
             when, body = [condition(reader.expr(body[0].test))], body[0].body
         reducer, over = None, []
         match body:
             case [ast.Assign([target], ast.Call(_, [term], [ast.keyword("over", reduced)]) as call)]:
-                reducer, value, over = getattr(reader.callee(call), "name", None), reader.expr(term), reader.values(getattr(reduced, "elts", [reduced]))
+                reducer, value, over = (
+                    getattr(reader.callee(call), "name", None),
+                    reader.expr(term),
+                    reader.values(getattr(reduced, "elts", [reduced])),
+                )
                 if reducer not in REDUCERS or not over or not all(isinstance(one, Var) for one in over):
                     raise ProgramError("this is written: C[i] = tir.sum(term, over=k)")
             case [ast.Assign([target], right)]:
@@ -219,7 +244,11 @@ class Statements:
             case _:
                 raise ProgramError("a block with axes of its own holds one assignment")
         element = inner._element(target)
-        if reader.draft.body or (reducer and (element.dtype.is_half or (reducer in ("any", "all") and element.dtype.kind != "b"))):
+        if reader.draft.body or (
+            reducer and (element.dtype.is_half or (reducer in ("any", "all") and element.dtype.kind != "b"))
+        ):
             raise ProgramError("a block with axes of its own cannot hold a reduction that needs a temporary")
         reduced_axes, where = tuple(one.name for one in over), tuple(self.draft.guards)
-        self.draft.body.append(Block(self.draft.block_name(name, element), axes, element, value, reducer, reduced_axes, where, tuple(when)))
+        self.draft.body.append(
+            Block(self.draft.block_name(name, element), axes, element, value, reducer, reduced_axes, where, tuple(when))
+        )

@@ -1,0 +1,120 @@
+"""Where each read gets its value: from the last plain write of its element, and from all the updates since."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tir.analysis.facts import context
+from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
+from tir.analysis.sites import Access, Model, Site, box, conflicts, element_vars, runs_before, sites
+from tir.expr import Expr, Var
+from tir.stmt import Program
+
+# The caller counts as two statements with an instance per element: one writes it first, one reads it last.
+ENTRY, EXIT = "(entry)", "(exit)"
+Found = tuple[str, str, Relation]  # a reader, a writer, and the pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """`pairs` maps executions of `reader` to the executions of `writer` whose values they see. None is the caller."""
+
+    buffer: str
+    reader: Site | None
+    writer: Site | None
+    pairs: Relation
+
+
+def flows(program: Program, buffer: str) -> list[Flow]:
+    users = {site.name: site for site in sites(program) if buffer in site.model.shapes}
+    placed = tuple(
+        (site.model, position)
+        for site, position in zip(users.values(), _ranks([s.position for s in users.values()]), strict=True)
+    )
+    found = _flows(buffer, program.buffers[buffer].shape, context(program), not program.is_temporary(buffer), placed)
+    return [Flow(buffer, users.get(reader), users.get(writer), pairs) for reader, writer, pairs in found]
+
+
+def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Positions among these statements alone, so that the cache outlives changes to others."""
+    return [
+        tuple(len({other[at] for other in positions if other[:at] == one[:at] and other[at] < one[at]}) for at in range(len(one)))
+        for one in positions
+    ]
+
+
+@functools.lru_cache(maxsize=512)
+def _flows(
+    buffer: str,
+    shape: tuple[Expr, ...],
+    known: tuple[Expr, ...],
+    is_argument: bool,
+    users: tuple[tuple[Model, tuple[int, ...]], ...],
+) -> list[Found]:
+    names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
+    whole = relation(all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names)
+    uses = [
+        (site, access) for model, position in users for site in [Site(model, (), position)] for access in site.accesses(buffer)
+    ]
+    found = _written_once(uses, whole, is_argument)
+    joined: dict[tuple[str, str], Relation] = {}
+    for reader, writer, pairs in _any_writes(uses, whole, is_argument) if found is None else found:
+        if not pairs.is_empty():
+            joined[reader, writer] = joined[reader, writer].union(pairs) if (reader, writer) in joined else pairs
+    return [(*key, joined[key].coalesce()) for key in sorted(joined)]
+
+
+def _written_once(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool) -> list[Found] | None:
+    """The usual case, ten times faster: an element gets one plain write at most, then its updates, then its reads."""
+    writes, updates, reads = ([use for use in uses if use[1].kind == kind] for kind in ("write", "update", "read"))
+    if len(writes) > 1 or len({site.model.block.reducer for site, _ in updates}) > 1:
+        return None
+    if any(not access.exact or not access.elements.is_injective() for _, access in writes):
+        return None
+    found: list[Found] = []
+    for writer, write in (*writes, *updates):
+        for reader, read in reads + updates * (write.kind == "write"):
+            if not (pairs := conflicts(read, write)).is_subset(runs_before(writer, reader).reverse()):
+                return None
+            found += [(reader.name, writer.name, pairs)] * (read.kind == "read")
+        found += [(EXIT, writer.name, whole.apply_range(write.elements.reverse()))] * is_argument
+    for name, elements in [(site.name, access.elements) for site, access in reads] + [(EXIT, whole)] * is_argument:
+        found.append((name, ENTRY, elements.subtract_range(writes[0][1].elements.range()) if writes else elements))
+    return found
+
+
+def _any_writes(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool) -> list[Found]:
+    reads, writes, updates = [whole.set_tuple_name(IN, EXIT)] * is_argument, [whole.set_tuple_name(IN, ENTRY)], []
+    one_reducer = len({site.model.block.reducer for site, access in uses if access.kind == "update"}) <= 1
+    for site, access in uses:
+        elements = access.elements.set_tuple_name(IN, site.name)
+        if access.kind == "update" and one_reducer:
+            updates.append(elements)
+        else:  # a write that may not happen is a read of the old value and a write of that or of the new one
+            reads += [elements] if access.kind != "write" or not access.exact else []
+            writes += [elements] if access.kind != "read" else []
+    length = 2 * max((len(site.position) for site, _ in uses), default=1)
+    times = [_time(ENTRY, whole.dim(IN), [-1], length), _time(EXIT, whole.dim(IN), [len(uses) + 2**30], length)]
+    for site in dict.fromkeys(site for site, _ in uses):
+        steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")][:-1]
+        times.append(_time(site.name, len(site.model.vars), steps, length))
+    info = isl.UnionAccessInfo.from_sink(_union(reads)).set_must_source(_union(writes)).set_may_source(_union(updates))
+    found: list[Relation] = []
+    info.set_schedule_map(_union(times)).compute_flow().get_may_dependence().foreach_map(found.append)
+    return [(one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found]
+
+
+def _time(name: str, rank: int, steps: Sequence[object], length: int) -> Relation:
+    own, padded = ", ".join(f"x{at}" for at in range(rank)), ", ".join(map(str, (*steps, *[0] * length)[:length]))
+    return isl.Map(f"{{ [{own}] -> [{padded}] }}").set_tuple_name(IN, name)
+
+
+def _union(parts: Iterable[Relation]) -> Any:
+    return functools.reduce(lambda union, part: union.union(isl.UnionMap.from_map(part)), parts, isl.UnionMap("{}"))
+
+
+def _bare(pairs: Relation) -> Relation:
+    return pairs.reset_tuple_id(IN).reset_tuple_id(OUT)
