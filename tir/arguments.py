@@ -14,7 +14,7 @@ import numpy as np
 from tir.analysis.dataflow import needs_initial_value
 from tir.analysis.facts import context
 from tir.arith import linear, simplify
-from tir.dtypes import BY_NUMPY, bf16
+from tir.dtypes import bf16, from_numpy
 from tir.errors import CallError, unknown
 from tir.expr import Expr, Scalar, Size, const, number, to_numpy
 from tir.layout import stored_shape
@@ -82,7 +82,7 @@ class Signature:
         array, is_writable = _view(param.name, arg)
         if array.dtype.newbyteorder("=") != param.dtype.dtype:
             raise CallError(
-                f"argument {param.name} has dtype {BY_NUMPY.get(array.dtype, array.dtype)}, but the program takes {param.dtype}"
+                f"argument {param.name} has dtype {from_numpy(array.dtype) or array.dtype}, but the program takes {param.dtype}"
             )
         if array.ndim != len(shape := self.shapes[param.name]):
             raise CallError(
@@ -189,7 +189,7 @@ def _view(name: str, arg: Any) -> tuple[Array, bool]:
             if str(arg.dtype) == "torch.bfloat16":  # NumPy's DLPack has no bf16, so the bits travel as integers
                 return np.from_dlpack(arg.view(sys.modules["torch"].int16)).view(bf16.dtype), not is_lazy
             return np.from_dlpack(arg), not is_lazy
-        array = np.asarray(arg) if library == "jax" and arg.dtype == bf16.dtype else np.from_dlpack(arg)
+        array = np.asarray(arg) if library == "jax" and arg.dtype.name == bf16.numpy_name else np.from_dlpack(arg)
     except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise CallError(f"argument {name} is not an array in this machine's main memory: {error}") from None
     return array, library != "jax" and array.flags.writeable
@@ -202,7 +202,9 @@ def _wrapper(arg: Any) -> Callable[[Array], Any] | None:
     if library == "jax":
         return module.device_put  # type: ignore[no-any-return]
     return lambda array: (
-        module.from_numpy(array.view(np.int16)).view(module.bfloat16) if array.dtype == bf16.dtype else module.from_numpy(array)
+        module.from_numpy(array.view(np.int16)).view(module.bfloat16)
+        if from_numpy(array.dtype) is bf16
+        else module.from_numpy(array)
     )
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from tir.errors import ProgramError
@@ -21,13 +21,15 @@ class DType:
     """An element type. `f32[M, N]` is the type of a buffer, and `f32(x)` a cast."""
 
     name: str
-    dtype: np.dtype[Any]  # under this name, NumPy accepts a DType wherever it takes a dtype
+    numpy_name: str
+    bytes: int
     kind: str  # "b", "i", "u" or "f", as in NumPy
     weak: bool = False  # a Python number: it takes the type of what it meets
 
     @property
-    def bytes(self) -> int:
-        return self.dtype.itemsize
+    def dtype(self) -> np.dtype[Any]:
+        """Under this name, NumPy accepts a DType wherever it takes a dtype."""
+        return _numpy_type(self.numpy_name)
 
     @property
     def is_float(self) -> bool:
@@ -44,7 +46,7 @@ class DType:
     @property
     def strong(self) -> DType:
         """The type that stores a value of this one."""
-        return BY_NUMPY[self.dtype]
+        return _BY_NUMPY_NAME[self.numpy_name]
 
     @property
     def limits(self) -> tuple[Any, Any]:
@@ -87,20 +89,33 @@ class BufferType:
         return replace(self, layout=trace_layout(index_map, self, pad_value))
 
 
-f16, f32, f64 = (DType(f"f{bits}", np.dtype(f"float{bits}"), "f") for bits in (16, 32, 64))
-bf16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "f")
-i8, i16, i32, i64 = (DType(f"i{bits}", np.dtype(f"int{bits}"), "i") for bits in (8, 16, 32, 64))
-u8, u16, u32, u64 = (DType(f"u{bits}", np.dtype(f"uint{bits}"), "u") for bits in (8, 16, 32, 64))
-boolean = DType("boolean", np.dtype(bool), "b")
+f16, f32, f64 = (DType(f"f{bits}", f"float{bits}", bits // 8, "f") for bits in (16, 32, 64))
+bf16 = DType("bf16", "bfloat16", 2, "f")
+i8, i16, i32, i64 = (DType(f"i{bits}", f"int{bits}", bits // 8, "i") for bits in (8, 16, 32, 64))
+u8, u16, u32, u64 = (DType(f"u{bits}", f"uint{bits}", bits // 8, "u") for bits in (8, 16, 32, 64))
+boolean = DType("boolean", "bool", 1, "b")
 
 # The weak types are spelled as Python spells them.
-index = DType("int", i64.dtype, "i", weak=True)
-real = DType("float", f64.dtype, "f", weak=True)
-truth = DType("bool", boolean.dtype, "b", weak=True)
+index = DType("int", "int64", 8, "i", weak=True)
+real = DType("float", "float64", 8, "f", weak=True)
+truth = DType("bool", "bool", 1, "b", weak=True)
 
 STRONG = (f16, bf16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64, boolean)
-BY_NUMPY = {dtype.dtype: dtype for dtype in STRONG}
+_BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in STRONG}
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+@functools.cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # it can take a second to import
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    return _BY_NUMPY_NAME.get(dtype.name)
 
 
 def _named(name: str) -> DType:
@@ -120,4 +135,4 @@ def promote(a: DType, b: DType) -> DType:
         other = b if a is bf16 else a
         common = promote(f16, other)
         return f32 if other is f16 else bf16 if common is f16 else common
-    return BY_NUMPY[np.promote_types(a.dtype, b.dtype)]
+    return _BY_NUMPY_NAME[np.promote_types(a.dtype, b.dtype).name]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tir import operators
-from tir.dtypes import BY_NUMPY, DType, boolean, index, promote, real, truth
+from tir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
 from tir.errors import ProgramError
 
 
@@ -163,8 +163,8 @@ def as_expr(value: object) -> Expr:
         return int(value)
     if isinstance(value, float):
         return const(value, real)
-    if isinstance(value, np.generic) and value.dtype in BY_NUMPY:
-        return const(value, BY_NUMPY[value.dtype])
+    if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
+        return const(value, dtype)
     raise ProgramError(f"expected a number or an expression, not {value!r}")
 
 

@@ -47,12 +47,16 @@ class Kernel:
 
     def __init__(self, program: Program) -> None:
         self.program, self._signature = program, Signature(program)
-        self.source = emit(lower(program, host().vector_bytes), self._signature.sizes)
-        self._path = compile_library(self.source)
+        self.source, self._path = self._compiled()
         self._library = _load(self._path, ctypes.CDLL)
         self._library.tir_scratch_bytes.restype = ctypes.c_double
         self._plans: dict[bytes, bytes | tuple[Any, ...]] = {}
         self._call = _caller().tir_bind((self._plans, np.ndarray))
+
+    def _compiled(self) -> tuple[str, Path]:
+        """The source, and a library that exports what `emit` describes."""
+        source = emit(lower(self.program, host().vector_bytes), self._signature.sizes)
+        return source, compile_library(source)
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         found = UNUSUAL if sizes else self._call(*args)

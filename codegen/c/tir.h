@@ -1,27 +1,12 @@
 /* Support for generated kernels, in GNU C. It includes nothing, so it builds fast and takes no names from users. */
 #pragma once
 
-typedef __INT8_TYPE__ i8;
-typedef __INT16_TYPE__ i16;
-typedef __INT32_TYPE__ i32;
-typedef __INT64_TYPE__ i64;
-typedef __UINT8_TYPE__ u8;
-typedef __UINT16_TYPE__ u16;
-typedef __UINT32_TYPE__ u32;
-typedef __UINT64_TYPE__ u64;
-typedef float f32;
-typedef double f64;
-typedef u8 boolean;
-typedef u16 f16, bf16; /* their bits; arithmetic is in f32, rounded after each step */
-
 #define TIR_INLINE static inline __attribute__((always_inline, unused))
 #define TIR_PRAGMA(text) _Pragma(#text)
 #define TIR_UNROLL TIR_PRAGMA(GCC unroll 64)
+#define TIR_MATH(name) __builtin_##name
 
-/* Indices */
-
-TIR_INLINE i64 tir_min(i64 a, i64 b) { return a < b ? a : b; }
-TIR_INLINE i64 tir_max(i64 a, i64 b) { return a > b ? a : b; }
+#include "scalars.h"
 
 TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
   if (__builtin_expect(index >= 0 && index < extent, 1)) return 1;
@@ -32,52 +17,6 @@ TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
 
 /* Sizes of scratch memory are doubles, which cannot overflow. Each temporary starts at a cache line. */
 TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes + 63) & ~63) : bytes; }
-
-/* Integers, as in NumPy: division rounds down and gives 0 for a zero divisor; a shift may pass the width. */
-
-TIR_INLINE i64 i64_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? (i64)-(u64)a : a / b - (a % b != 0 && (a ^ b) < 0); }
-TIR_INLINE i64 i64_mod(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0); }
-TIR_INLINE u64 u64_div(u64 a, u64 b) { return b ? a / b : 0; }
-TIR_INLINE u64 u64_mod(u64 a, u64 b) { return b ? a % b : 0; }
-TIR_INLINE u64 u64_left(u64 a, u64 by) { return by < 64 ? a << by : 0; }
-TIR_INLINE u64 u64_right(u64 a, u64 by) { return by < 64 ? a >> by : 0; }
-TIR_INLINE i64 i64_left(i64 a, i64 by) { return (i64)u64_left(a, by); }
-TIR_INLINE i64 i64_right(i64 a, i64 by) { return a >> ((u64)by < 64 ? by : 63); }
-TIR_INLINE i64 i64_abs(i64 a) { return a < 0 ? (i64)-(u64)a : a; }
-TIR_INLINE u64 u64_maximum(u64 a, u64 b) { return a > b ? a : b; }
-TIR_INLINE u64 u64_minimum(u64 a, u64 b) { return a < b ? a : b; }
-
-TIR_INLINE u64 u64_pow(u64 base, u64 exponent) {
-  u64 result = 1;
-  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
-  return result;
-}
-TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base == 1 || base == -1 ? (i64)u64_pow(base, exponent) : 0; }
-
-/* Floats. NaN goes through maximum and minimum. One that no integer holds converts to the least integer. */
-
-#define TIR_FLOAT(T, f)                                                                         \
-  TIR_INLINE T T##_maximum(T a, T b) { return a != a || a > b ? a : b; }                        \
-  TIR_INLINE T T##_minimum(T a, T b) { return a != a || a < b ? a : b; }                        \
-  TIR_INLINE T T##_square(T a) { return a * a; }                                                \
-  TIR_INLINE T T##_rsqrt(T a) { return 1 / __builtin_sqrt##f(a); }                              \
-  TIR_INLINE T T##_mod(T a, T b) {                                                              \
-    T rest = __builtin_fmod##f(a, b);                                                           \
-    return rest == 0 ? __builtin_copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;   \
-  }                                                                                             \
-  TIR_INLINE T T##_div(T a, T b) {                                                              \
-    if (b == 0) return a / b;                                                                   \
-    T rest = __builtin_fmod##f(a, b), quotient = (a - rest) / b;                                \
-    quotient -= rest != 0 && (rest < 0) != (b < 0);                                             \
-    T whole = __builtin_floor##f(quotient);                                                     \
-    return quotient == 0 ? __builtin_copysign##f(0, a / b) : whole + (quotient - whole > 0.5f); \
-  }
-TIR_FLOAT(f32, f)
-TIR_FLOAT(f64, )
-
-TIR_INLINE i32 i32_from_float(f64 a) { return a >= -0x1p31 && a < 0x1p31 ? (i32)a : -__INT32_MAX__ - 1; }
-TIR_INLINE i64 i64_from_float(f64 a) { return a >= -0x1p63 && a < 0x1p63 ? (i64)a : -__INT64_MAX__ - 1; }
-TIR_INLINE u64 u64_from_float(f64 a) { return a >= 0x1p63 && a < 0x1p64 ? (u64)a : (u64)i64_from_float(a); }
 
 /* Vectors. V is N lanes of T; M is N lanes of the signed integer I of the same width, each 0 or -1. */
 

@@ -66,10 +66,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TIR_CACHE_DIR") or platformdirs.user_cache_dir("tir-scheduler")).expanduser().absolute()
 
 
+@functools.cache
+def _headers() -> list[bytes]:
+    return [path.read_bytes() for path in sorted(HERE.parent.glob("*/*.*h"))]
+
+
 def compile_cached(source: str, *flags: str) -> Path:
     """The file that the compiler makes of a source. It appears whole or not at all, however many processes build it."""
     found, folder = compiler(), cache_folder()
-    key = repr((source, (HERE / "tir.h").read_text(encoding="utf-8"), FLAGS, flags, found))
+    key = repr((source, _headers(), FLAGS, flags, found))
     path = folder / hashlib.sha256(key.encode()).hexdigest()[:40]
     try:
         if not path.exists():

@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tir.arguments import Array, evaluate
-from tir.dtypes import BY_NUMPY, DType
+from tir.dtypes import DType, bf16, f16, f32, f64, from_numpy
 from tir.expr import Load, Op
 from tir.stmt import Block, For, Program
 from tir.tree import bound_by, find, paths, variables
@@ -17,7 +16,7 @@ ULPS = 8  # for one result that is no long sum: two implementations of exp may e
 
 
 def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.dtype).eps)
+    return 2.0 ** -{f16: 10, bf16: 7, f32: 23, f64: 52}[dtype.strong]
 
 
 def tolerance(program: Program, sizes: Mapping[str, int]) -> float:
@@ -43,15 +42,15 @@ def tolerance(program: Program, sizes: Mapping[str, int]) -> float:
     return error
 
 
-def _is_float(array: Array) -> bool:
-    return BY_NUMPY[array.dtype].is_float
+def holds_floats(array: Array) -> bool:
+    return from_numpy(array.dtype) in (f16, bf16, f32, f64)
 
 
 def wrong_elements(got: Array, want: Array, relative: float, slack: Any = 0.0) -> Array:
     """Floats may be off by `relative` times their own size and the array's typical one, plus `slack`. inf and NaN must match."""
-    if not _is_float(got):
+    if not holds_floats(got):
         return np.asarray((got != want) & (np.abs(got.astype(float) - want.astype(float)) >= slack))
-    tiny = float(ml_dtypes.finfo(got.dtype).smallest_subnormal if got.dtype.itemsize == 2 else ml_dtypes.finfo(got.dtype).tiny)
+    tiny = 2.0 ** {"float16": -24, "float64": -1022}.get(got.dtype.name, -126)  # f32 and f64 results may be flushed to 0
     mine, theirs = got.astype(float), want.astype(float)
     sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
     allowed = relative * (np.abs(theirs) + 2 * (np.median(sizes) if sizes.size else 0)) + tiny + slack
@@ -61,6 +60,6 @@ def wrong_elements(got: Array, want: Array, relative: float, slack: Any = 0.0) -
 
 def jittered(array: Array, relative: float, rng: np.random.Generator) -> Array:
     """Floats moved by about as much as rounding moves the values computed from them."""
-    if not _is_float(array):
+    if not holds_floats(array):
         return array
     return np.asarray(array.astype(float) * (1 + relative * rng.uniform(-1, 1, array.shape))).astype(array.dtype)

@@ -13,9 +13,9 @@ import numpy as np
 from tir.arguments import Array, Signature, evaluate
 from tir.codegen.build import build
 from tir.codegen.c.sandbox import run_guarded
-from tir.codegen.harness.compare import jittered, tolerance, wrong_elements
+from tir.codegen.harness.compare import holds_floats, jittered, tolerance, wrong_elements
 from tir.codegen.harness.sizes import hurtful_sizes
-from tir.dtypes import BY_NUMPY, DType
+from tir.dtypes import DType
 from tir.errors import CallError, ValidationError, unknown
 from tir.expr import Scalar
 from tir.interpreter import Interpreter, placement
@@ -197,7 +197,7 @@ def _arguments(signature: Signature, sizes: Mapping[str, int], given: Mapping[st
 
 def _with_specials(args: Arrays, kept: set[str], rng: np.random.Generator) -> list[Arrays]:
     """Runs with a few infs, and a few NaNs: few, or all results would be NaN. The corners are where padding meets data."""
-    floats = [name for name, array in args.items() if name not in kept and array.size > 1 and BY_NUMPY[array.dtype].is_float]
+    floats = [name for name, array in args.items() if name not in kept and array.size > 1 and holds_floats(array)]
     runs = []
     for values in ((np.inf, -np.inf), (-np.inf, np.nan)) if floats else ():
         runs.append(changed := {name: array.copy() for name, array in args.items()})

@@ -160,6 +160,7 @@ def _packed(job: _Job) -> list[LoopHandle]:
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
     down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
     kc = even_part(depth, l1 * 3 // 64 // job.itemsize)
+    kc += 4 * (kc < depth and kc * job.itemsize % 256 == 0)  # packed rows this far apart would contend for the same cache sets
     nc = even_part(columns, l2 * 3 // 8 // (kc * job.itemsize), width, across)
     mc = even_part(rows, MOST_ROWS * down, height * down)
 

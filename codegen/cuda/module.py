@@ -1,0 +1,16 @@
+"""What the CUDA emitter hands to the card's runtime and to the emulator."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Module:
+    """`device` is CUDA C++ that includes tir.cuh. `host` is C that includes host.h and exports what a C kernel does.
+
+    The host code never reads or writes through the pointers that it is given, scratch memory included.
+    """
+
+    device: str
+    host: str
+    kernels: tuple[str, ...]  # in the order of their numbers in `tir_launch`
+    architecture: str  # "sm_80" or "sm_90a"
