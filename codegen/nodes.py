@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tir.analysis.facts import Facts
-from tir.arith import simplify
-from tir.expr import FALSE, Expr, Load, all_of, conjuncts, is_const, negate, number
+from tir.arith import interval, is_affine, simplify
+from tir.expr import FALSE, Expr, Load, Node, Var, all_of, conjuncts, is_const, negate, number, op
 from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import find, rebuild
+from tir.tree import find, global_names, rebuild
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,38 @@ class Store(Stmt):
     value: Expr
     reducer: str | None = None
     guards: tuple[Expr, ...] = ()
+    same_along: tuple[str, ...] = ()  # the thread loops around it whose iterations all store the same
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Store):
+    """A tensorized nest. The indices of the target and of the sources use the variables of `tile` as well."""
+
+    intrinsic: str = ""
+    roles: tuple[str, ...] = ()  # the intrinsic's names for the target and the sources
+    sources: tuple[Load, ...] = ()
+    tile: tuple[tuple[str, int], ...] = ()  # each variable, and its extent
+    limits: tuple[Expr, ...] = ()  # the shape outside which a zero-filled source reads as 0
+    ring: str = ""  # of a TMA load
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap(Node):
+    """What TMA knows of a buffer."""
+
+    buffer: Buffer
+    extents: tuple[Expr, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Raw(Stmt):
+    """Code as text. A load among its parts stands for its address."""
+
+    parts: tuple[str | Expr | TensorMap, ...]
+    writes: tuple[str, ...] = ()
+    support: str = ""  # for the top of the file
+    swizzles: bool = False  # whether an address is where a swizzle puts the element, as is not what instructions want
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +69,7 @@ class If(Stmt):
 
 @dataclass(frozen=True, slots=True)
 class Let(Stmt):
-    """Names an index that is not affine, so that the passes can treat it as one more variable."""
+    """Names an index. If that is not affine, the passes treat it as one more variable."""
 
     var: str
     value: Expr
@@ -68,6 +100,11 @@ def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body
             body, otherwise = each(body, facts.given([test])), each(otherwise, facts.given([negate(test)]))
             return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
         case For() | Let() | Alloc():
+            if isinstance(stmt, Let) and is_affine(stmt.value):
+                facts = Facts(
+                    facts.given([op("==", Var(stmt.var), stmt.value)]).formula,
+                    {**facts.ranges, stmt.var: interval(stmt.value, facts.ranges)},
+                )
             body = each(stmt.body, facts.inside(stmt) if isinstance(stmt, For) else facts)
             return (replace(stmt, body=body),) if body else ()
     return (stmt,)
@@ -80,6 +117,14 @@ def transform(program: Program, visit: Callable[[Stmt, Facts], Stmt | Body]) -> 
 
 def bound_inside(root: object) -> set[str]:
     return {loop.var for loop in find(root, For)} | {let.var for let in find(root, Let)}
+
+
+def lowered_names(program: Program) -> set[str]:
+    return global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+
+
+def stored_to(root: object) -> set[str]:
+    return {store.target.buffer for store in find(root, Store)} | {name for raw in find(root, Raw) for name in raw.writes}
 
 
 def settle(stmt: Stmt, facts: Facts) -> Body:

@@ -15,6 +15,7 @@ from tir import printer
 from tir.analysis.dataflow import feeds
 from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
+from tir.intrinsic import Intrinsic
 from tir.layout import stored_shape, trace_layout
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import caches, execution, inline, loops, padding, placement, reductions, storage
@@ -108,6 +109,9 @@ class Schedule:
     parallel = primitive(execution.parallel)
     vectorize = primitive(execution.vectorize)
     unroll = primitive(execution.unroll)
+    bind = primitive(execution.bind)
+    pipeline = primitive(execution.pipeline)
+    tensorize = primitive(execution.tensorize)
     prefetch = primitive(execution.prefetch)
     cache_read = primitive(caches.cache_read)
     cache_write = primitive(caches.cache_write)
@@ -118,6 +122,8 @@ class Schedule:
     decompose_reduction = primitive(reductions.decompose_reduction)
     rfactor = primitive(reductions.rfactor)
     transform_layout = primitive(storage.transform_layout)
+    storage_align = primitive(storage.storage_align)
+    swizzle = primitive(storage.swizzle)
     set_scope = primitive(storage.set_scope)
     pad_einsum = primitive(padding.pad_einsum)
 
@@ -208,7 +214,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return (
-        value.name if isinstance(value, BlockHandle) else tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+        value.name
+        if isinstance(value, BlockHandle | Intrinsic)
+        else tuple(map(_plain, value))
+        if isinstance(value, list | tuple)
+        else value
     )
 
 

@@ -4,6 +4,7 @@ from tir.builder import Builder
 from tir.dtypes import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from tir.errors import BuildError, CallError, Error, ProgramError, ScheduleError, ValidationError
 from tir.interpreter import interpret
+from tir.intrinsic import define_intrinsic
 from tir.language import WORDS as _WORDS
 from tir.language import sizes
 from tir.parser import parse, program
@@ -14,9 +15,8 @@ alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "
 sum, prod, max, min, any, all, argmax, argmin = (_WORDS[name] for name in "sum prod max min any all argmax argmin".split())
 maximum, minimum, floor, ceil, round = (_WORDS[name] for name in "maximum minimum floor ceil round".split())
 exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (_WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split())
-parallel, vectorized, unrolled, unravel, prefetch = (
-    _WORDS[name] for name in "parallel vectorized unrolled unravel prefetch".split()
-)
+parallel, vectorized, unrolled, unravel = (_WORDS[name] for name in "parallel vectorized unrolled unravel".split())
+prefetch, bind, pipeline, tensorize = (_WORDS[name] for name in "prefetch bind pipeline tensorize".split())
 
 # The words are left out: `from tir import *` must not hide Python's own sum, max and round.
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "ValidationError",
     "bf16",
     "boolean",
+    "define_intrinsic",
     "f16",
     "f32",
     "f64",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from tir.dtypes import index
 from tir.expr import FALSE, TRUE, Const, Expr, Load, Op, Size, Var, dtype_of, memoized, op
 from tir.operators import COMPARISONS, LOGIC
+from tir.stmt import For, Unravel
 from tir.tree import find, rebuild, variables
 
 T = TypeVar("T")
@@ -253,6 +254,20 @@ def extreme(expr: Expr, var: str, start: Expr, stop: Expr, greatest: bool) -> Ex
             return None
         total = total + parts[0] * factor
     return simplify(total)
+
+
+def hull(bound: Expr, loops: Sequence[For | Unravel], greatest: bool) -> Expr | None:
+    """A bound on an index over all iterations of these loops."""
+    found: Expr | None = bound
+    for loop in reversed(loops):
+        ranges = (
+            [(loop.var, loop.start, loop.stop)]
+            if isinstance(loop, For)
+            else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
+        )
+        for var, start, stop in ranges:
+            found = None if found is None else extreme(found, var, start, stop, greatest)
+    return found
 
 
 def is_invariant(expr: Expr) -> bool:

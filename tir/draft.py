@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from tir.analysis.dataflow import is_private
 from tir.analysis.promises import verify
@@ -70,11 +71,11 @@ class Draft:
         self._params.append(param)
         return param
 
-    def alloc(self, name: str, of: BufferType, scope: str = "global") -> Buffer:
+    def alloc(self, name: str, of: BufferType, scope: str = "global", **storage: Any) -> Buffer:
         """Adds a temporary."""
         if not isinstance(of, BufferType) or scope not in SCOPES:
             raise ProgramError(f"a temporary needs a type such as f32[M, N], and a scope among {', '.join(SCOPES)}")
-        buffer = replace(self._buffer(fresh(identifier(name), self._globals | self._vars), of), scope=scope)
+        buffer = replace(self._buffer(fresh(identifier(name), self._globals | self._vars), of), scope=scope, **storage)
         self._globals.add(buffer.name)
         self._temporaries.append(buffer)
         self._confined += [(buffer.name, loop) for loop in self.loops[-1:]]

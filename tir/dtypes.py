@@ -111,7 +111,8 @@ def _numpy_type(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # it can take a second to import
 
-    return np.dtype(ml_dtypes.bfloat16)
+    found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return found
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:

@@ -34,9 +34,10 @@ class Form:
 
 REDUCTIONS = (*REDUCERS, "argmax", "argmin")
 LOOPS = ("parallel", "vectorized", "unrolled")
+ANNOTATIONS = ("prefetch", "bind", "pipeline", "tensorize")  # statements that speak of the loop they stand in
 WORDS: dict[str, Any] = {
     **{name: Function(name) for name in (*MATH, *ROUNDING, "maximum", "minimum")},
-    **{name: Form(name) for name in (*REDUCTIONS, *LOOPS, "grid", "unravel", "alloc", "block", "prefetch")},
+    **{name: Form(name) for name in (*REDUCTIONS, *LOOPS, "grid", "unravel", "alloc", "block", *ANNOTATIONS)},
     "inf": float("inf"),
 }
 

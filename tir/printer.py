@@ -116,7 +116,7 @@ class _Printer:
         return [f"{lines[0]}  # <--", *lines[1:]] if id(stmt) in self.marked else lines
 
     def is_plain(self, loop: Stmt) -> bool:
-        return isinstance(loop, For) and loop.kind == "serial" and not loop.prefetches and id(loop) not in self.marked
+        return isinstance(loop, For) and loop.kind == "serial" and not _annotations(loop) and id(loop) not in self.marked
 
     def chain(self, loop: For) -> list[For]:
         """The plain loops that stand directly in one another, from this one on."""
@@ -152,8 +152,8 @@ class _Printer:
             grid.append(one)
         own = tuple(one.var for one in grid) if len(grid) > 1 else (loop.var,)
         over = f"tir.grid({_indices(one.stop for one in grid)})" if len(grid) > 1 else _range(loop)
-        prefetches = [f"tir.prefetch({buffer}, ahead={ahead})" for buffer, ahead in loop.prefetches]
-        return [f"for {', '.join(own)} in {over}:", *_indented(prefetches + self.body((grid or [loop])[-1].body, (*names, *own)))]
+        body = self.body((grid or [loop])[-1].body, (*names, *own))
+        return [f"for {', '.join(own)} in {over}:", *_indented(_annotations(loop) + body)]
 
     def block(self, block: Block, names: tuple[str, ...], reduction: list[For]) -> list[str]:
         is_named = block.name != fresh(block.target.buffer, self.blocks)
@@ -186,9 +186,15 @@ class _Printer:
         return _under(block.where, [f"{opening}, {axes}):", *_indented(_under(block.when, [line]))])
 
 
+def _annotations(loop: For) -> list[str]:
+    lines = [f'tir.bind("{loop.kind}")'] * bool(loop.axis) + [f"tir.pipeline(stages={loop.stages})"] * (loop.stages > 1)
+    lines += [f"tir.prefetch({buffer}, ahead={ahead})" for buffer, ahead in loop.prefetches]
+    return lines + [f'tir.tensorize("{loop.intrinsic}")'] * bool(loop.intrinsic)
+
+
 def _range(loop: For) -> str:
     bounds = _indices([loop.stop] if loop.start == 0 else [loop.start, loop.stop])
-    return f"range({bounds})" if loop.kind == "serial" else f"tir.{loop.kind}({bounds})"
+    return f"range({bounds})" if loop.kind == "serial" or loop.axis else f"tir.{loop.kind}({bounds})"
 
 
 def statement(stmt: Stmt) -> str:
@@ -200,7 +206,8 @@ def program(of: Program, marked: Collection[Stmt] = ()) -> str:
     lines = [f"assert {test}" for test in of.assumptions]
     for buffer in of.temporaries:
         scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
-        lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope})")
+        storage = "".join(f", {key}={value}" for key, value in (("align", buffer.align), ("swizzle", buffer.swizzle)) if value)
+        lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope}{storage})")
     lines += _Printer(marked).body(of.body, ())
     signature = ", ".join(f"{param.name}: {_type(param)}" for param in of.params)
     return "\n".join([f"def {of.name}({signature}):", *_indented(lines or ["pass"])])

@@ -6,14 +6,19 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from tir.dtypes import DType, index, promote
 from tir.errors import ProgramError
 from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, remembered_hash
 from tir.operators import REDUCERS
 
-LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled"]
+LoopKind: TypeAlias = str  # "serial", "parallel", "vectorized", "unrolled", or the axis that the loop is bound to
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+THREAD_GROUPS = {"warp": 32, "warpgroup": 128}  # runs of this many threads along threadIdx.x
+BOUND = (*BLOCK_AXES, *THREAD_AXES, *THREAD_GROUPS)
+MOST_STAGES = 64
 SCOPES = ("global", "local", "shared")
 
 new_id = itertools.count().__next__
@@ -41,6 +46,8 @@ class For(Stmt):
     body: Body
     kind: LoopKind = "serial"
     prefetches: tuple[tuple[str, int], ...] = ()  # a buffer, and how many iterations ahead
+    stages: int = 1  # of its pipeline
+    intrinsic: str | None = None  # that stands for its whole nest
     id: int = field(default_factory=new_id, compare=False)  # what a handle holds; unique in a program
 
     @property
@@ -48,6 +55,11 @@ class For(Stmt):
         from tir.arith import simplify
 
         return simplify(self.stop - self.start)
+
+    @property
+    def axis(self) -> str | None:
+        """The hardware axis that the loop runs along."""
+        return THREAD_AXES[0] if self.kind in THREAD_GROUPS else self.kind if self.kind in BOUND else None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -135,6 +147,8 @@ class Buffer(Node):
     shape: tuple[Expr, ...]
     scope: str = "global"
     layout: IndexMap | None = None
+    align: tuple[tuple[int, int, int], ...] = ()  # an axis of the storage, and a factor and an offset for its stride
+    swizzle: int = 0  # in shared memory, the bytes within which 16-byte chunks change places from one 128 bytes to the next
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
         given = tuple(map(as_expr, indices if isinstance(indices, tuple) else (indices,)))

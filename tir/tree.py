@@ -159,7 +159,10 @@ def nest(loops: Path | list[For], body: Body) -> Body:
 def copies(loops: Path) -> Path:
     """Loops like these, which no handle refers to."""
     return tuple(
-        replace(loop, id=new_id(), prefetches=()) if isinstance(loop, For) else replace(loop, id=new_id()) for loop in loops
+        replace(loop, id=new_id(), prefetches=(), stages=1, intrinsic=None)
+        if isinstance(loop, For)
+        else replace(loop, id=new_id())
+        for loop in loops
     )
 
 

@@ -98,6 +98,8 @@ class Names:
 class Scalars:
     """Writes expressions for one place in the code."""
 
+    math = "__builtin_"  # before the name of a function of math.h
+
     def __init__(self, names: Names, ranges: Ranges, variables: Collection[str]) -> None:
         """`variables` are the buffers that are plain C variables."""
         self.names, self.ranges, self.variables = names, ranges, variables
@@ -115,6 +117,11 @@ class Scalars:
         """A value as the bits that a buffer of this type holds."""
         if not dtype.is_half:
             return self.converted(value, dtype)
+        match value:
+            case Load() if value.dtype is dtype:
+                return Code(self.element(value), dtype)
+            case Op("select", (test, Load() as load, fill)) if load.dtype is dtype and fill == const(0, dtype):
+                return Code(f"{self.code(test).within(1)} ? {self.element(load)} : 0", dtype, 0)
         return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, dtype if is_const(value) else f32))
 
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
@@ -206,7 +213,7 @@ class Scalars:
         if name in ("//", "%", "maximum", "minimum", "rsqrt"):
             return call(f"{dtype}_{HELPERS.get(name, name)}", dtype, *args)
         function = {"**": "pow", "abs": "fabs", "round": "nearbyint"}.get(name, name)
-        return call(f"__builtin_{function}{'f' * (dtype is f32)}", dtype, *args)
+        return call(f"{self.math}{function}{'f' * (dtype is f32)}", dtype, *args)
 
     def _integer(self, expr: Op, args: list[Code], dtype: DType) -> Code:
         name, wide = expr.name, u64 if dtype.kind == "u" else i64

@@ -6,23 +6,26 @@ from typing import Any, TypeVar
 
 from tir.analysis.bounds import unproved_accesses
 from tir.analysis.facts import Facts, context
+from tir.analysis.matching import Match
+from tir.analysis.promises import is_same_throughout
 from tir.analysis.regions import image
 from tir.analysis.sites import element_vars, sites
 from tir.arith import is_affine, product, row_major, simplify
-from tir.codegen.nodes import Alloc, Let, Prefetch, Store, under
+from tir.codegen.nodes import Alloc, Call, Let, Prefetch, Store, under
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.dtypes import index, truth
+from tir.errors import BuildError
 from tir.expr import Expr, Load, Op, Var, all_of, conjuncts, const, dtype_of, negate, op, select
-from tir.stmt import Block, Body, Buffer, For, Program, Stmt, Unravel
-from tir.tree import all_names, claim, entry_guards, find, nest, rebuild, rewrite, substitute, written
+from tir.stmt import Block, Body, Buffer, For, Program, Stmt, Unravel, new_id
+from tir.tree import all_names, block_named, claim, entry_guards, find, nest, paths, rebuild, rewrite, substitute, swap, written
 
 T = TypeVar("T")
 Scope = Mapping[str, Storage]
 
 
-def open_blocks(program: Program) -> Program:
+def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
     """A failed check reports the position of its buffer in `program.buffers`, counted from 1."""
-    opener = _Opener(program)
+    opener = _Opener(program, matches)
     params = {param.name: whole(param) for param in program.params if isinstance(param, Buffer)}
     holes = tuple(
         stmt for name in params if name in written(program.body) for stmt in _fill_holes(program, params[name], opener.taken)
@@ -33,7 +36,15 @@ def open_blocks(program: Program) -> Program:
 
 
 class _Opener:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, matches: Mapping[int, Match]) -> None:
+        self.matches = matches
+        self.same_along = {
+            block.name: tuple(
+                loop.var for loop in path if isinstance(loop, For) and loop.axis and is_same_throughout(loop, block, path)
+            )
+            for block, path in paths(program.body)
+            if isinstance(block, Block)
+        }
         self.program, self.plan, self.unproved = program, plan_storage(program), unproved_accesses(program)
         self.taken = all_names(program) | {storage.stored.name for group in self.plan.values() for storage in group}
         self.extents: dict[str, Expr] = {}  # of the enclosing loops
@@ -58,7 +69,28 @@ class _Opener:
                     result, rest = (Let(name, rest if name == names[0] else rest % extent, result),), rest // extent
                 return under([op("<", position, product(extents))], result)
         assert isinstance(stmt, For)
+        if match := self.matches.get(stmt.id):
+            init = swap((replace(stmt, id=new_id()),), block_named(stmt, match.block.name), ())
+            return *rebuild(init, lambda one: self.statement(one, scope, named)), self.call(match, scope)
         return self.loop(stmt, scope, named)
+
+    def call(self, match: Match, scope: Scope) -> Call:
+        name, ranges = match.intrinsic.name, {var: (0, extent - 1) for var, extent in match.tile.items()}
+        if self.unproved[match.block.name]:
+            raise BuildError(f"{name} cannot check indices, and those of block {match.block.name} are not proved in bounds")
+        limits: tuple[Expr, ...] = ()
+        for role, load in match.operands.items():
+            if match.intrinsic.operand(role).zero_filled:
+                storage, limits = scope[load.buffer], self.program.buffers[load.buffer].shape
+                if (
+                    storage.buffer.layout
+                    or any(start != 0 for start in storage.origin)
+                    or len(storage.stored.shape) != len(limits)
+                ):
+                    raise BuildError(f"{name} needs {load.buffer} stored whole and row by row, to know where it ends")
+        target, *sources = (simplify(scope[load.buffer].element(load.indices), ranges) for load in match.operands.values())
+        along, roles, tile = self.same_along[match.block.name], tuple(match.operands), tuple(match.tile.items())
+        return Call(target, 0, match.block.reducer, match.guards, along, name, roles, tuple(sources), tile, limits)
 
     def loop(self, loop: For, scope: Scope, outer: Mapping[Expr, Expr]) -> Body:
         parts = dict.fromkeys(part for bound in (loop.start, loop.stop) for part in _not_affine(_renamed(bound, outer)))
@@ -66,7 +98,7 @@ class _Opener:
         named = {**outer, **own}
         self.extents[loop.var] = loop.stop
         body = (*self.prefetches(loop, scope), *self.body(loop.body, loop.id, scope, named))
-        result: Body = (For(loop.var, _renamed(loop.start, named), _renamed(loop.stop, named), body, loop.kind),)
+        result: Body = (replace(loop, start=_renamed(loop.start, named), stop=_renamed(loop.stop, named), body=body),)
         for part, var in own.items():
             result = (Let(var.name, self.lowered(part, {}, scope, list(find(part, Load))), result),)
         tests = _renamed(entry_guards(loop), outer) if own else ()
@@ -78,7 +110,7 @@ class _Opener:
         value = self.lowered(block.value, block.bindings, scope, unproved)
         checks = self.checks(block.target.buffer, indices) if block.target in unproved else []
         guards = conjuncts(*self.lowered(where, {}, scope, list(find(where, Load))), *when, *checks)
-        return Store(scope[block.target.buffer].element(indices), value, block.reducer, guards)
+        return Store(scope[block.target.buffer].element(indices), value, block.reducer, guards, self.same_along[block.name])
 
     def lowered(self, root: T, bindings: Mapping[str, Expr], scope: Scope, unproved: Collection[Load]) -> T:
         def visit(node: Any) -> Any:

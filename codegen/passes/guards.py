@@ -1,7 +1,7 @@
 """Turns the guards that all stores in a loop obey into the loop's bounds, or into one test before it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
@@ -12,15 +12,19 @@ from tir.stmt import Body, For, Program, Stmt
 from tir.tree import variables
 
 
-def hoist_guards(program: Program) -> Program:
-    return transform(program, _visit)
+def hoist_guards(program: Program, avoid: Set[str] = frozenset()) -> Program:
+    """Guards on the variables in `avoid` stay where they are."""
+    return transform(program, functools.partial(_visit, avoid=avoid))
 
 
-def _stores(body: Body, loops: tuple[For, ...] = ()) -> Iterator[tuple[Store, tuple[For, ...]]]:
+def _stores(body: Body, loops: tuple[For, ...] = ()) -> Iterator[tuple[tuple[Expr, ...], tuple[For, ...]]]:
+    """The guards of each statement that does something, and its loops."""
     for stmt in body:
-        if isinstance(stmt, Store):
-            yield stmt, loops
-        yield from _stores(getattr(stmt, "body", ()), (*loops, stmt) if isinstance(stmt, For) else loops)
+        if not hasattr(stmt, "body"):  # a barrier, for one, obeys no guard
+            yield getattr(stmt, "guards", ()), loops
+        yield from _stores(
+            getattr(stmt, "body", ()) + getattr(stmt, "otherwise", ()), (*loops, stmt) if isinstance(stmt, For) else loops
+        )
 
 
 def _relaxed(test: Expr, loops: tuple[For, ...]) -> Expr | None:
@@ -31,15 +35,16 @@ def _relaxed(test: Expr, loops: tuple[For, ...]) -> Expr | None:
     return None if room is None else op(">=", room, 0)
 
 
-def _visit(stmt: Stmt, facts: Facts) -> Body:
+def _visit(stmt: Stmt, facts: Facts, avoid: Set[str]) -> Body:
+    visit = functools.partial(_visit, avoid=avoid)
     if isinstance(stmt, Store):
         return settle(stmt, facts)
-    if not isinstance(stmt, For):
-        return descend(stmt, facts, _visit)
+    if not isinstance(stmt, For) or stmt.axis:
+        return descend(stmt, facts, visit)
     stores, inner = list(_stores(stmt.body)), bound_inside(stmt.body)
     candidates: dict[Expr, None] = {}
-    for store, loops in stores:
-        for test in filter(is_affine, store.guards):
+    for guards, loops in stores:
+        for test in filter(is_affine, guards):
             if not variables(test) & inner:
                 candidates[test] = None
             elif (
@@ -52,12 +57,11 @@ def _visit(stmt: Stmt, facts: Facts) -> Body:
     def is_obeyed(test: Expr) -> bool:
         inside = facts.inside(loop)
         return all(
-            test in store.guards or functools.reduce(Facts.inside, loops, inside).given(store.guards).proves(test)
-            for store, loops in stores
+            test in guards or functools.reduce(Facts.inside, loops, inside).given(guards).proves(test) for guards, loops in stores
         )
 
     loop, before = stmt, []
-    for test in candidates:
+    for test in (test for test in candidates if not variables(test) & avoid):
         bound = solve(test, loop.var) if loop.kind in ("serial", "parallel") else None
         if (bound is None and loop.var in variables(test)) or facts.inside(loop).proves(test) or not is_obeyed(test):
             continue
@@ -68,4 +72,4 @@ def _visit(stmt: Stmt, facts: Facts) -> Body:
             loop = replace(loop, stop=facts.decide(op("minimum", loop.stop, bound[1])))
         else:
             loop = replace(loop, start=facts.decide(op("maximum", loop.start, bound[1])))
-    return under(before, descend(loop, facts, _visit))
+    return under(before, descend(loop, facts, visit))

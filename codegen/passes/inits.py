@@ -25,7 +25,12 @@ def _folded(program: Program, block: Block, path: Path) -> Program | None:
     assert block.reducer is not None
     names, (shared, own, init) = reduction_vars(block, path), init_of(block, path)
     reducing = [loop for loop in path if isinstance(loop, For) and loop.var in names]
-    if block.when or len(reducing) != len(names) or not site_of(program, block.name).model.exact:
+    if (
+        any(getattr(loop, "intrinsic", None) for loop in path)
+        or block.when
+        or len(reducing) != len(names)
+        or not site_of(program, block.name).model.exact
+    ):
         return None
     if repeating := [loop for loop in reducing if loop.extent != 1]:
         # With nothing but a tile inside the reduction, a test for the first update would sit in the hottest loop.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tir.analysis.facts import Facts
 from tir.arith import simplify, stride
-from tir.codegen.nodes import Alloc, Prefetch, Store, bound_inside, descend, transform, under
+from tir.codegen.nodes import Alloc, Call, Prefetch, Store, bound_inside, descend, transform, under
 from tir.expr import Load, Var, const, op
 from tir.operators import identity
 from tir.stmt import Body, Buffer, For, Program, Stmt
@@ -43,6 +43,8 @@ def promote_to_registers(program: Program) -> Program:
     registers = {
         alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape
     }
+
+    registers |= touched(list(find(program.body, Call)))  # an intrinsic takes addresses
 
     def hold(slots: list[Slot]) -> dict[Slot, Buffer]:
         held = {slot: slot.buffer(claim(slot.element.buffer, taken)) for slot in slots}

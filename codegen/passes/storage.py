@@ -1,29 +1,45 @@
 """Decides where each temporary lives, and shrinks it to the region in use there."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tir.analysis.dataflow import is_private
 from tir.analysis.regions import footprint
 from tir.analysis.sites import Access, element_vars, sites
-from tir.arith import simplify
+from tir.arith import ceil_div, product, row_major, simplify
 from tir.draft import of_sizes
 from tir.expr import Expr, Load, Var
 from tir.layout import stored_shape
-from tir.stmt import Buffer, Program
-from tir.tree import all_names, claim, substitute
+from tir.stmt import Buffer, For, Program
+from tir.tree import all_names, claim, find, substitute
 
 
 @dataclass(frozen=True)
 class Storage:
-    """`stored` holds the box of `buffer`'s storage that starts at `origin`."""
+    """A box of a buffer's storage, under a name of its own."""
 
     buffer: Buffer
-    stored: Buffer
+    name: str
     origin: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+
+    @functools.cached_property
+    def stored(self) -> Buffer:
+        shape = self._aligned(self.extents, self.extents)[1]
+        return Buffer(self.name, self.buffer.dtype, shape, self.buffer.scope, swizzle=self.buffer.swizzle)
+
+    def _aligned(self, indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+        """The dimensions inside an aligned axis become one, with a gap at its end."""
+        for axis, factor, offset in sorted(self.buffer.align, reverse=True):
+            length = simplify(ceil_div(product(shape[axis + 1 :]) - offset, factor) * factor + offset)
+            indices = (*indices[: axis + 1], row_major(indices[axis + 1 :], shape[axis + 1 :]))
+            shape = (*shape[: axis + 1], length)
+        return indices, shape
 
     def at(self, place: Sequence[Expr]) -> Load:
-        return self.stored[tuple(simplify(index - start) for index, start in zip(place, self.origin, strict=True))]
+        indices = tuple(simplify(index - start) for index, start in zip(place, self.origin, strict=True))
+        return self.stored[self._aligned(indices, self.extents)[0]]
 
     def element(self, indices: Sequence[Expr]) -> Load:
         return self.at(laid_out(self.buffer, indices))
@@ -44,7 +60,7 @@ def stored_windows(buffer: Buffer, accesses: Sequence[Access], outer: Sequence[s
 
 def whole(buffer: Buffer) -> Storage:
     shape = stored_shape(buffer)
-    return Storage(buffer, Buffer(buffer.name, buffer.dtype, shape), (0,) * len(shape))
+    return Storage(buffer, buffer.name, (0,) * len(shape), shape)
 
 
 def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
@@ -54,10 +70,13 @@ def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
     """
     plan: dict[int | None, list[Storage]] = {}
     taken = all_names(program)
+    tensorized = {inner.id for loop in find(program.body, For) if loop.intrinsic for inner in find(loop, For)}
     for buffer in program.temporaries:
         users = [site for site in sites(program) if site.accesses(buffer.name)]
         private = {
-            loop_id for loop_id in {loop.id for site in users for loop in site.loops} if is_private(program, buffer.name, loop_id)
+            loop_id
+            for loop_id in {loop.id for site in users for loop in site.loops} - tensorized
+            if is_private(program, buffer.name, loop_id)
         }
         groups: dict[int | None, tuple[list[str], list[Access]]] = {}
         for site in users:
@@ -71,8 +90,8 @@ def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
                 window if of_sizes(window[1]) else (0, extent)
                 for window, extent in zip(windows, stored_shape(buffer), strict=True)
             ]
-            stored = Buffer(
-                claim(buffer.name, taken) if number else buffer.name, buffer.dtype, tuple(extent for _, extent in windows)
+            name = claim(buffer.name, taken) if number else buffer.name
+            plan.setdefault(loop_id, []).append(
+                Storage(buffer, name, *(tuple(window[at] for window in windows) for at in (0, 1)))
             )
-            plan.setdefault(loop_id, []).append(Storage(buffer, stored, tuple(start for start, _ in windows)))
     return plan

@@ -1,5 +1,8 @@
 """Writes out unrolled loops, and loops that run just once."""
 
+import functools
+import math
+
 from tir.analysis.facts import Facts
 from tir.arith import simplify
 from tir.codegen.nodes import descend, settle, transform
@@ -7,15 +10,16 @@ from tir.stmt import Body, For, Program, Stmt
 from tir.tree import rebuild, substitute
 
 
-def unroll_loops(program: Program) -> Program:
-    return transform(transform(program, _visit), settle)
+def unroll_loops(program: Program, most: float = math.inf) -> Program:
+    """A loop of more than `most` iterations stays."""
+    return transform(transform(program, functools.partial(_visit, most=most)), settle)
 
 
-def _visit(stmt: Stmt, facts: Facts) -> Body:
-    if isinstance(stmt, For) and stmt.kind != "vectorized":
-        if isinstance(extent := facts.decide(stmt.extent), int) and (extent <= 1 or stmt.kind == "unrolled"):
+def _visit(stmt: Stmt, facts: Facts, most: float) -> Body:
+    if isinstance(stmt, For) and stmt.kind != "vectorized" and not stmt.axis:
+        if isinstance(extent := facts.decide(stmt.extent), int) and (extent <= 1 or (stmt.kind == "unrolled" and extent <= most)):
             copies = tuple(
                 one for step in range(extent) for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
             )
-            return rebuild(copies, lambda one: _visit(one, facts))
-    return descend(stmt, facts, _visit)
+            return rebuild(copies, lambda one: _visit(one, facts, most))
+    return descend(stmt, facts, functools.partial(_visit, most=most))

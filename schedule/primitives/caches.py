@@ -1,22 +1,10 @@
 """Primitives that put a copy between a block and a buffer."""
 
 from tir.analysis.regions import accesses_of, footprint
-from tir.errors import ScheduleError
 from tir.schedule.primitives.stages import Staging, redirected, starts_fresh
-from tir.schedule.primitives.storage import checked_scope
-from tir.stmt import Block, Buffer, Program
+from tir.schedule.primitives.storage import checked_scope, picked_buffer
+from tir.stmt import Block, Program
 from tir.tree import block_named, claim, reads
-
-
-def _pick(program: Program, block: Block, buffer: str | int, names: list[str], verb: str) -> Buffer:
-    names = list(dict.fromkeys(names))
-    if buffer in names:
-        return program.buffers[str(buffer)]
-    if isinstance(buffer, int) and 0 <= buffer < len(names):
-        return program.buffers[names[buffer]]
-    raise ScheduleError(
-        f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them, by name or by position"
-    )
 
 
 def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "global") -> tuple[Program, Block]:
@@ -24,7 +12,7 @@ def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "
 
     The copy holds just the elements read, and runs outside as many of the block's loops as do not write them first.
     """
-    source = _pick(program, block, buffer, [load.buffer for load in reads(block)], "reads")
+    source = picked_buffer(program, block, buffer, [load.buffer for load in reads(block)], "reads")
     staging = Staging(program, block, [source.name], stores=False, own=True)
     cache = staging.buffer(f"{source.name}_{checked_scope(scope)}", source, scope)
     region = footprint(accesses_of(program, block.name, source.name, ["read"]), staging.outer)
@@ -39,7 +27,7 @@ def cache_write(program: Program, block: Block, buffer: str | int, scope: str = 
     A `+=` accumulates from zero, and is added on afterwards. Any other block that needs the old values gets them
     from a second copy, `<buffer>_<scope>_in`.
     """
-    target = _pick(program, block, buffer, [block.target.buffer], "writes")
+    target = picked_buffer(program, block, buffer, [block.target.buffer], "writes")
     staging = Staging(program, block, [target.name], stores=True, own=False)
     cache = staging.buffer(f"{target.name}_{checked_scope(scope)}", target, scope)
     writes = accesses_of(program, block.name, target.name, ["write", "update"])

@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 
+from tir.analysis.dataflow import is_private
 from tir.analysis.unravel import is_piece
-from tir.errors import ScheduleError
+from tir.errors import ScheduleError, unknown
+from tir.intrinsic import intrinsic_named
 from tir.schedule.primitives.proofs import whole_number
-from tir.stmt import Buffer, For, LoopKind, Program
-from tir.tree import swap, touched
+from tir.stmt import BOUND, MOST_STAGES, Buffer, For, LoopKind, Program
+from tir.tree import swap, touched, written
 
 
 def _marked(program: Program, loop: For, kind: LoopKind) -> Program:
     if loop.kind not in ("serial", kind):
-        raise ScheduleError(f"loop {loop.var} is already {loop.kind}; split it, and mark each part")
+        raise ScheduleError(
+            f"loop {loop.var} is already {'bound to ' * bool(loop.axis)}{loop.kind}; split it, and mark each part"
+        )
     return swap(program, loop, replace(loop, kind=kind))
 
 
@@ -34,6 +38,42 @@ def vectorize(program: Program, loop: For) -> Program:
 def unroll(program: Program, loop: For) -> Program:
     """Repeats a loop's body in the generated code. The extent must be a constant."""
     return _marked(program, loop, "unrolled")
+
+
+def bind(program: Program, loop: For, thread_axis: str) -> Program:
+    """Runs a loop's iterations on a GPU's blocks or threads: "blockIdx.x" to "threadIdx.z", "warp" or "warpgroup".
+
+    The conditions are those of `parallel`, but a reduction's loop may go to a threadIdx: its threads combine as a tree.
+    """
+    if thread_axis not in BOUND:
+        raise ScheduleError(unknown("axis", thread_axis, BOUND))
+    return _marked(program, loop, thread_axis)
+
+
+def pipeline(program: Program, loop: For, stages: int) -> Program:
+    """Runs the copies to shared memory that a loop starts with `stages - 1` iterations ahead, into a ring of that many slots.
+
+    The copies must fill temporaries that are private to an iteration, from buffers that the loop does not write.
+    """
+    if whole_number(stages, "stages") > MOST_STAGES or loop.kind != "serial" or is_piece(loop):
+        raise ScheduleError(f"a pipeline has {MOST_STAGES} stages at most, in a serial loop that is no part of a symbolic fusion")
+    first, rest = loop.body[0], loop.body[1:]
+    filled = sorted(written(first) & touched(rest))
+    if not filled or any(program.buffers[name].scope != "shared" for name in filled):
+        raise ScheduleError(f"loop {loop.var} does not start with a copy to shared memory that the rest of it reads")
+    if changed := touched(first) & written(rest):
+        raise ScheduleError(f"the copy cannot run ahead: it uses {min(changed)}, which the rest of loop {loop.var} writes")
+    if carried := [name for name in sorted(written(first)) if not is_private(program, name, loop.id)]:
+        raise ScheduleError(f"{carried[0]} carries values into, out of or between the iterations of loop {loop.var}")
+    return swap(program, loop, replace(loop, stages=stages))
+
+
+def tensorize(program: Program, loop: For, intrinsic: str) -> Program:
+    """Replaces a loop's nest by an instruction. The nest must compute what the intrinsic's description does, in any order.
+
+    The loops stay in the program, and later steps must keep the match. `build` checks the operands' scopes and layouts.
+    """
+    return swap(program, loop, replace(loop, intrinsic=intrinsic_named(intrinsic).name))
 
 
 def prefetch(program: Program, loop: For, buffer: Buffer, ahead: int = 1) -> Program:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.analysis.unravel import is_piece
-from tir.arith import ceil_div, is_affine, is_invariant, product, row_major, simplify
+from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, op
 from tir.inits import reduction_vars
-from tir.schedule.primitives.nests import guarded, hull, loop_with_id, names_around
+from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import decompose_reduction
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel
@@ -28,6 +28,7 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
                                               B[io * 4 + ii] = A[io * 4 + ii]
     """
     given = factor_list(factors, inferred=True)
+    require_reshapable(loop)
     if not given:
         raise ScheduleError("there are no factors; give some, as in [None, 8]")
     known, facts = math.prod(one for one in given if one is not None), Facts.of(program, path_to(program, loop))
@@ -47,7 +48,7 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
     new = [For(name, 0, extent, ()) for name, extent in zip(names, extents, strict=True)]
     for at in {"parallel": [0], "vectorized": [-1], "unrolled": range(len(new)), "serial": []}[loop.kind]:
         new[at] = replace(new[at], kind=loop.kind)
-    new[-1] = replace(new[-1], prefetches=loop.prefetches)
+    new[-1] = replace(new[-1], prefetches=loop.prefetches, stages=loop.stages)
 
     if is_piece(loop):  # the position runs through the pieces in order however they are cut, and is checked where it is used
         body = rewrite(loop.body, lambda one: replace(one, pieces=_spliced(one.pieces, loop.var, names)), Unravel)
@@ -106,6 +107,7 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
             raise ScheduleError(f"loop {inner.var} must be a loop of its own, and all that loop {outer.var} holds{advice}")
     own = {loop.var for loop in loops}
     for loop in loops:
+        require_reshapable(loop)
         if variables((loop.start, loop.stop)) & own or not is_affine(loop.start):
             raise ScheduleError(f"the bounds of loop {loop.var} depend on data or on a loop that it is to be fused with")
     if len(kinds := {loop.kind for loop in loops} - {"serial"}) > 1:

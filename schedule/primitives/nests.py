@@ -7,7 +7,7 @@ from typing import TypeVar
 from tir.analysis.facts import Facts
 from tir.analysis.regions import Region
 from tir.analysis.unravel import is_piece
-from tir.arith import extreme, is_affine, simplify
+from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var
 from tir.schedule.primitives.proofs import prove_order
@@ -24,6 +24,13 @@ def loop_with_id(program: Program, wanted: For) -> For:
 def names_around(program: Program, stmt: Stmt) -> set[str]:
     """What a new loop in the place of a statement may not be called."""
     return global_names(program) | set(bound_by(path_to(program, stmt))) | inner_names(stmt)
+
+
+def require_reshapable(loop: For) -> None:
+    if loop.axis or loop.intrinsic:
+        raise ScheduleError(
+            f"loop {loop.var} is {'bound to' if loop.axis else 'tensorized as'} {loop.axis or loop.intrinsic}; reshape it first"
+        )
 
 
 def guarded(root: T, *tests: Expr) -> T:
@@ -53,20 +60,6 @@ def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], k
 
 def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
     return next(find(piece, Unravel)).pieces
-
-
-def hull(bound: Expr, loops: Sequence[For | Unravel], greatest: bool) -> Expr | None:
-    """A bound on an index over all iterations of these loops."""
-    found: Expr | None = bound
-    for loop in reversed(loops):
-        ranges = (
-            [(loop.var, loop.start, loop.stop)]
-            if isinstance(loop, For)
-            else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
-        )
-        for var, start, stop in ranges:
-            found = None if found is None else extreme(found, var, start, stop, greatest)
-    return found
 
 
 def facts_at(program: Program, path: Path) -> Facts:

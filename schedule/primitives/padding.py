@@ -9,12 +9,12 @@ from tir.analysis.bounds import unproved_accesses
 from tir.analysis.facts import Facts
 from tir.analysis.padding import Growth, choose_fills
 from tir.analysis.sites import element_vars, site_of
-from tir.arith import ceil_div, is_affine, simplify
+from tir.arith import ceil_div, hull, is_affine, simplify
 from tir.draft import of_sizes
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Var, all_of, cast, const, negate, op, select
 from tir.operators import identity
-from tir.schedule.primitives.nests import distribute, hull
+from tir.schedule.primitives.nests import distribute
 from tir.schedule.primitives.proofs import factor_list
 from tir.schedule.primitives.stages import Indices, Staging, redirected, starts_fresh
 from tir.stmt import Block, Buffer, For, Program

@@ -9,7 +9,7 @@ from tir.errors import ScheduleError
 from tir.inits import init_name
 from tir.schedule.primitives.nests import Cover
 from tir.schedule.primitives.proofs import prove_dataflow
-from tir.stmt import Axis, Block, For, Program, Stmt, Unravel
+from tir.stmt import THREAD_AXES, Axis, Block, For, Program, Stmt, Unravel
 from tir.tree import Path, find, nest, path_to, paths, reads, swap, touched, variables
 
 
@@ -17,7 +17,8 @@ def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: b
     """Moves a producer into a loop of its consumers. Each iteration computes just the elements that it reads.
 
     The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
-    computed again in each. Refused if any read, or the caller, would get another value.
+    computed again in each. A "shared" buffer covers what all threads of a block read.
+    Refused if any read, or the caller, would get another value.
 
         for i in range(8):                  for io in range(2):
             T[i] = A[i] * 2                     for i in range(4):
@@ -26,6 +27,9 @@ def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: b
     """
     path = _inside(program, block, loop)
     regions = instances_needed(program, block, path)
+    if program.buffers[block.target.buffer].scope == "shared":
+        threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]
+        regions = {name: region.over_all(threads) for name, region in regions.items()}
     users = [site.name for site in sites(program) if site.depth_of(path[-1].id) is not None and _reads(site, block)]
     if not users:
         raise ScheduleError(

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from tir.analysis.unravel import is_piece, visible_vars
-from tir.arith import simplify
+from tir.arith import hull, simplify
 from tir.draft import of_sizes
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, all_of, cast, const, select
 from tir.inits import expand, init_of, reduction_vars
 from tir.operators import identity
-from tir.schedule.primitives.nests import distribute, hull, loop_with_id
+from tir.schedule.primitives.nests import distribute, loop_with_id
 from tir.schedule.primitives.proofs import whole_number
 from tir.schedule.primitives.stages import Staging, as_whole_reduction
 from tir.stmt import Axis, Block, For, Program

@@ -6,7 +6,9 @@ from tir.analysis.promises import layout_fault
 from tir.arith import simplify
 from tir.errors import ScheduleError, unknown
 from tir.layout import index_map as make_index_map
-from tir.stmt import SCOPES, Buffer, IndexMap, Program
+from tir.layout import stored_shape
+from tir.schedule.primitives.proofs import whole_number
+from tir.stmt import SCOPES, Block, Buffer, IndexMap, Program
 from tir.tree import size_names, substitute
 
 
@@ -16,7 +18,28 @@ def checked_scope(scope: str) -> str:
     return scope
 
 
+def picked_buffer(program: Program, block: Block, buffer: str | int, names: list[str], verb: str) -> Buffer:
+    names = list(dict.fromkeys(names))
+    if buffer in names:
+        return program.buffers[str(buffer)]
+    if isinstance(buffer, int) and 0 <= buffer < len(names):
+        return program.buffers[names[buffer]]
+    raise ScheduleError(
+        f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them, by name or by position"
+    )
+
+
+def _temporary(program: Program, buffer: Buffer) -> Buffer:
+    if not program.is_temporary(buffer.name):
+        raise ScheduleError(
+            f"{buffer.name} is an argument, so the caller decides where it is; make a copy with cache_read or cache_write"
+        )
+    return buffer
+
+
 def _with_buffer(program: Program, new: Buffer) -> Program:
+    if fault := layout_fault(program, new):
+        raise ScheduleError(fault)
     params, temporaries = (
         tuple(new if one.name == new.name else one for one in group) for group in (program.params, program.temporaries)
     )
@@ -38,15 +61,26 @@ def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_
         raise ScheduleError(f"the layout uses {min(stray)}, which is not a size of this program")
     fill = old.pad_value if old and pad_value is None else pad_value
     new = replace(buffer, layout=make_index_map(list(names), indices, buffer, fill))
-    if fault := layout_fault(program, new):
-        raise ScheduleError(fault)
     return _with_buffer(program, new)
 
 
 def set_scope(program: Program, buffer: Buffer, scope: str) -> Program:
     """Sets a temporary's scope: "global", "local" or "shared". In C, its size and its use decide where it goes."""
-    if not program.is_temporary(buffer.name):
-        raise ScheduleError(
-            f"{buffer.name} is an argument, so the caller decides where it is; make a copy with cache_read or cache_write"
-        )
-    return _with_buffer(program, replace(buffer, scope=checked_scope(scope)))
+    return _with_buffer(program, replace(_temporary(program, buffer), scope=checked_scope(scope)))
+
+
+def storage_align(program: Program, block: Block, buffer: str | int, axis: int, factor: int, offset: int = 0) -> Program:
+    """Leaves gaps in the temporary that a block writes, so that the stride of `axis`, modulo `factor`, is `offset`."""
+    old = _temporary(program, picked_buffer(program, block, buffer, [block.target.buffer], "writes"))
+    rank = len(stored_shape(old))
+    axis = whole_number(axis, "the axis", -rank) + rank * (axis < 0)
+    wanted = (axis, whole_number(factor, "the factor"), whole_number(offset, "the offset", 0))
+    return _with_buffer(program, replace(old, align=tuple(sorted([wanted, *(one for one in old.align if one[0] != axis)]))))
+
+
+def swizzle(program: Program, buffer: Buffer, span: int = 128) -> Program:
+    """Spreads the rows of a temporary in shared memory over all banks, as TMA and wgmma do, after any layout.
+
+    Within each `span` bytes (32, 64 or 128), the number of a 16-byte chunk is XORed with that of its 128-byte row.
+    """
+    return _with_buffer(program, replace(_temporary(program, buffer), swizzle=whole_number(span, "the span", 0)))

@@ -53,6 +53,10 @@ class Facts:
         test = simplify(test, self.ranges)
         return (is_const(test) and bool(number(test))) or bool(self.formula.intersect(holds(test, False)).is_empty())
 
+    def allow(self, tests: Iterable[Expr]) -> bool:
+        """Whether the tests may all hold at once."""
+        return not all_hold(tests, self.formula).is_empty()
+
     def counterexample(self, test: Expr) -> dict[Expr, int] | None:
         return sample(self.formula.intersect(holds(test, False)))
 

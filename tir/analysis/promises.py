@@ -3,16 +3,17 @@
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import changed_dataflow, unwritten_read
 from tir.analysis.facts import Facts
+from tir.analysis.matching import matches
 from tir.analysis.order import race
 from tir.analysis.regions import collision
 from tir.analysis.sites import sites
-from tir.analysis.unravel import unravel_fault
+from tir.analysis.unravel import is_piece, unravel_fault
 from tir.arith import is_affine
 from tir.errors import ProgramError
 from tir.expr import Var, op
 from tir.layout import stored_shape
-from tir.stmt import Buffer, For, Program
-from tir.tree import paths, touched, variables, written
+from tir.stmt import BLOCK_AXES, THREAD_AXES, Block, Buffer, For, Program
+from tir.tree import Path, paths, touched, variables, written
 
 MAX_UNROLLED = 4096
 
@@ -21,9 +22,16 @@ def broken_promise(program: Program) -> str | None:
     """An annotation on a loop that does not hold, in words."""
     if fault := malformation(program):
         return fault
-    annotated = {loop.id: loop for site in sites(program) for loop in site.loops if loop.kind in ("parallel", "vectorized")}
+    try:
+        matches(program)
+    except ProgramError as error:
+        return str(error)
+    annotated = {loop.id: loop for site in sites(program) for loop in site.loops if loop.kind not in ("serial", "unrolled")}
     return next(
-        filter(None, (race(program, loop, updates_commute=loop.kind == "vectorized") for loop in annotated.values())), None
+        filter(
+            None, (race(program, loop, updates_commute=loop.kind in ("vectorized", *THREAD_AXES)) for loop in annotated.values())
+        ),
+        None,
     )
 
 
@@ -47,6 +55,15 @@ def _misplaced_loop(program: Program) -> str | None:
             return f"the bounds of loop {loop.var} would read {min(changing)}, which its body writes."
         if loop.kind in ("parallel", "vectorized") and (vector := next((one for one in outer if one.kind == "vectorized"), None)):
             return f"loop {loop.var} cannot be {loop.kind} inside loop {vector.var}, which is vectorized; fuse or reorder them."
+        if (loop.axis or loop.intrinsic) and any(one.kind == "vectorized" for one in outer):
+            return f"loop {loop.var} cannot be bound or tensorized inside a vectorized loop."
+        for one in (one for one in outer if loop.axis and one.axis == loop.axis):
+            inside = [(block, (*path, *own)) for block, own in paths((loop,)) if isinstance(block, Block)]
+            if one.axis in BLOCK_AXES or not all(is_same_throughout(one, *pair) for pair in inside):
+                return (
+                    f"loop {loop.var} is inside loop {one.var}, which runs along {one.axis} too. That is only for a copy to "
+                    "shared memory that is the same for all threads: set the scope before compute_at."
+                )
         if loop.kind == "unrolled":
             count = 1
             for one in (*outer, loop):
@@ -59,10 +76,33 @@ def _misplaced_loop(program: Program) -> str | None:
     return None
 
 
+def is_same_throughout(loop: For, block: Block, path: Path) -> bool:
+    """Whether each iteration of a loop, of which there are surely some, runs just the same instances of a block."""
+    inner = path[[one.id for one in path].index(loop.id) + 1 :]
+    used = variables((block.axes, block.where, [(one.start, one.stop) for one in inner if isinstance(one, For)]))
+    return isinstance(loop.extent, int) and loop.extent > 0 and loop.var not in used and not is_piece(loop)
+
+
+def storage_fault(buffer: Buffer) -> str | None:
+    """What is wrong with a buffer's alignments or its swizzle."""
+    if buffer.swizzle not in (0, 32, 64, 128):
+        return f"a swizzle spans 32, 64 or 128 bytes, not {buffer.swizzle!r}."
+    for one in buffer.align if isinstance(buffer.align, tuple) else [buffer.align]:
+        match one:
+            case (int(axis), int(factor), int(offset)) if (
+                0 <= axis < len(stored_shape(buffer)) - 1 and 0 <= offset < factor < 2**31
+            ):
+                continue
+        return (
+            f"an alignment of {buffer.name} takes an axis other than its last, a factor, and an offset under that, not {one!r}."
+        )
+    return None
+
+
 def layout_fault(program: Program, buffer: Buffer) -> str | None:
     """Why a buffer's layout does not give each element a place of its own, if it does not."""
     if (layout := buffer.layout) is None:
-        return None
+        return storage_fault(buffer)
     if len(layout.vars) != len(buffer.shape):
         return f"{buffer.name} has {len(buffer.shape)} dimensions, but its layout takes {len(layout.vars)} indices."
     facts = Facts.of(program)
@@ -79,7 +119,7 @@ def layout_fault(program: Program, buffer: Buffer) -> str | None:
         stored_shape(buffer)
     except ProgramError as error:
         return str(error)
-    return None
+    return storage_fault(buffer)
 
 
 def verify(program: Program) -> Program:

@@ -55,6 +55,11 @@ class Region:
         last = next((last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest)
         return piecewise(starts[0]), simplify(piecewise(last) - piecewise(starts[0]) + 1)
 
+    def over_all(self, loops: Collection[str]) -> Region:
+        """The union over the iterations of some of the outer loops."""
+        outer = [name for name in self.outer if name not in loops]
+        return Region(only(self.formula, [*outer, *self.names]).coalesce(), self.names, outer)
+
     def is_empty(self) -> bool:
         return bool(self.formula.is_empty())
 

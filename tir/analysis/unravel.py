@@ -5,7 +5,7 @@ from dataclasses import replace
 from tir.analysis.facts import Facts
 from tir.arith import is_invariant, product
 from tir.expr import all_of, op
-from tir.stmt import Body, For, LoopKind, Program, Stmt, Unravel
+from tir.stmt import BOUND, Body, For, LoopKind, Program, Stmt, Unravel
 from tir.tree import Path, bound_by, find, paths, rebuild, variables
 
 
@@ -36,7 +36,7 @@ def original_loops(body: Body) -> Body:
         assert isinstance(last, Unravel)
         # Pieces out of order, like pieces on threads, are right only if no iteration depends on another.
         kinds: set[LoopKind] = {loop.kind for loop in chain}
-        unordered = "parallel" in kinds or tuple(loop.var for loop in chain) != last.pieces
+        unordered = bool(kinds & {"parallel", *BOUND}) or tuple(loop.var for loop in chain) != last.pieces
         kind: LoopKind = "parallel" if unordered else "vectorized" if "vectorized" in kinds else "serial"
         result = rebuild(last.body, visit)
         for depth, (var, extent) in enumerate(zip(last.vars[::-1], last.extents[::-1], strict=True)):

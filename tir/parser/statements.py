@@ -14,11 +14,12 @@ from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, promote
 from tir.errors import ProgramError
 from tir.expr import Expr, Load, Var, all_of, as_expr, condition, conjuncts, dtype_of, is_const, negate, number, op
-from tir.language import Form
+from tir.intrinsic import intrinsic_named
+from tir.language import ANNOTATIONS, Form
 from tir.operators import REDUCERS
 from tir.parser.expressions import BINARY, Reader, Variable, mentions
 from tir.parser.source import Source
-from tir.stmt import Axis, Block, Buffer, For, Program, Unravel
+from tir.stmt import BOUND, MOST_STAGES, Axis, Block, Buffer, For, Program, Unravel
 from tir.tree import touched, variables
 
 
@@ -112,12 +113,15 @@ class Statements:
                     replace(self, block_name=reader.value(name)).body(body)
             case ast.Assert(test):
                 self.draft.assume(reader.expr(test))
-            case ast.Expr(ast.Call(_, [name], [ast.keyword("ahead", ahead)]) as call) if reader.callee(call) == Form("prefetch"):
-                self._prefetch(reader.value(name), reader.expr(ahead))
-            case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], []) as call) if (
-                reader.callee(call) == Form("alloc") and len(scope) < 2
+            case ast.Expr(ast.Call(_, args, keywords) as call) if (form := reader.callee(call)) in map(Form, ANNOTATIONS):
+                self._annotate(form.name, reader.values([*args, *(one.value for one in keywords)]))
+            case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], keywords) as call) if reader.callee(call) == Form(
+                "alloc"
             ):
-                reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope))
+                options = {one.arg or "": reader.value(one.value) for one in keywords}
+                if len(scope) > 1 or options.keys() - ({"align", "swizzle"} if scope else {"align", "swizzle", "scope"}):
+                    raise ProgramError("tir.alloc takes a type and a scope, and the keywords align and swizzle")
+                reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope), **options)
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
                 found = [reader.expr(value) for value in values]  # all are read before any is written
                 found = [self.draft.let("value", one) if touched(one) else one for one in found]
@@ -188,11 +192,22 @@ class Statements:
         both = {name: one for name, one in second.reader.names.maps[0].items() if bound.get(name) is one}
         self.reader.names.update(both)
 
-    def _prefetch(self, buffer: Any, ahead: Expr) -> None:
-        loop = self.draft.loops[-1] if self.draft.loops else None
-        if not isinstance(loop, For) or not isinstance(buffer, Buffer) or not isinstance(ahead, int) or ahead < 0:
-            raise ProgramError("tir.prefetch(buffer, ahead=1) stands in a loop, and takes a buffer and a number of iterations")
-        self.draft.loops[-1] = replace(loop, prefetches=(*loop.prefetches, (buffer.name, ahead)))
+    def _annotate(self, word: str, args: list[Any]) -> None:
+        if not self.draft.loops or not isinstance(loop := self.draft.loops[-1], For):
+            raise ProgramError(f"tir.{word} stands in the loop that it speaks of")
+        match word, args:
+            case "prefetch", [Buffer(name), int() as ahead] if 0 <= ahead < 2**31:
+                loop = replace(loop, prefetches=(*loop.prefetches, (name, ahead)))
+            case "bind", [str() as axis] if axis in BOUND and loop.kind == "serial":
+                loop = replace(loop, kind=axis)
+            case "pipeline", [int() as stages] if 0 < stages <= MOST_STAGES:
+                loop = replace(loop, stages=stages)
+            case "tensorize", [str() as name]:
+                loop = replace(loop, intrinsic=intrinsic_named(name).name)
+            case _:
+                example = {"prefetch": "A, ahead=1", "bind": '"threadIdx.x"', "pipeline": "stages=2", "tensorize": '"mma_f16_nn"'}
+                raise ProgramError(f"this is written: tir.{word}({example[word]})")
+        self.draft.loops[-1] = loop
 
     def _unravel(self, target: ast.expr, call: ast.Call, body: list[ast.stmt]) -> None:
         match self.reader.values(call.args), getattr(target, "elts", [target]):

@@ -1,0 +1,82 @@
+"""A lowered program as its kernels and the host code that launches them."""
+
+from collections.abc import Collection
+
+from tir.arith import Ranges, product, simplify
+from tir.codegen.c.entry import Entry
+from tir.codegen.c.statements import braced
+from tir.codegen.cuda.device import MOST_BLOCKS, SHARED_ALIGNMENT, Device, first_block
+from tir.codegen.cuda.module import Module, most_shared_bytes
+from tir.codegen.cuda.scalars import CudaNames
+from tir.codegen.nodes import TensorMap
+from tir.errors import BuildError
+from tir.expr import Expr, op
+from tir.stmt import BLOCK_AXES, THREAD_AXES, For, Program, Stmt
+
+
+def emit(program: Program, sizes: Collection[str], architecture: str) -> Module:
+    host = _Host(program, sizes, architecture)
+    text = host.file()
+    sections = [['#include "tir.cuh"', *host.support], *(device.lines for device in host.kernels.values())]
+    return Module("\n\n".join("\n".join(section) for section in sections) + "\n", text, tuple(host.kernels), architecture)
+
+
+class _Host(Entry):
+    header, export = "host.h", "TIR_EXPORT "
+
+    def __init__(self, program: Program, sizes: Collection[str], architecture: str) -> None:
+        super().__init__(program, sizes, CudaNames())
+        self.architecture = architecture
+        self.kernels: dict[str, Device] = {}
+        self.support: dict[str, None] = {}
+        self.scratch[False] |= {"faults": "tir_lines(4)"} if self.has_checks else {}
+
+    def checked(self, body: list[str]) -> list[str]:
+        if not self.has_checks:
+            return [*body, "return 0;"]
+        start = ["int* tir_faults = (int*)(tir_scratch + (i64)tir_faults_at);", "tir_clear_fault(tir_faults);"]
+        return [*start, *body, "return tir_read_fault(tir_faults);"]
+
+    def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
+        return self.launch(stmt, ranges) if isinstance(stmt, For) and stmt.axis else super().statement(stmt, ranges)
+
+    def launch(self, kernel: For, ranges: Ranges) -> list[str]:
+        number, scalars = len(self.kernels), self.scalars(ranges)
+        name = self.names[f"{self.program.name}_kernel{number}"]
+        device = self.kernels[name] = Device(self.program, self.names, name, kernel, ranges)
+        self.support, self.names.support = self.support | self.names.support, {}
+        if device.shared_bytes > (most := most_shared_bytes(self.architecture)):
+            parts = ", ".join(f"{part} {size}" for part, size in device.shared.items())
+            raise BuildError(
+                f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and {SHARED_ALIGNMENT} to align them); "
+                f"the limit on {self.architecture} is {most}"
+            )
+        lines = [line for one, variable in device.maps.items() for line in self.tensor_map(one, variable, ranges)]
+        counts = {axis: scalars.code(device.extents[axis]).text for axis in BLOCK_AXES}
+        grid = [
+            f"tir_min(({counts[axis]}) - {first_block(axis)}, {MOST_BLOCKS[axis]})" if axis in device.chunked else counts[axis]
+            for axis in BLOCK_AXES
+        ]
+        block = ", ".join(str(device.extents[axis]) for axis in THREAD_AXES)
+        launch = [
+            f"const i64 tir_grid[] = {{{', '.join(grid)}}}, tir_block[] = {{{block}}};",
+            f"void* tir_args[] = {{{', '.join(f'(void*)&{one}' for one in device.arguments) or 0}}};",
+            f"tir_launch({number}, tir_grid, tir_block, {device.shared_bytes}, tir_args);",
+        ]
+        for axis in device.chunked:
+            first = first_block(axis)
+            launch = braced(f"for (i64 {first} = 0; {first} < ({counts[axis]}); {first} += {MOST_BLOCKS[axis]})", launch)
+        tests = [simplify(op(">", device.extents[axis], 0), ranges) for axis in BLOCK_AXES if axis not in device.chunked]
+        return self.guarded([test for test in tests if str(test) != "True"], braced("", lines + launch), ranges)
+
+    def tensor_map(self, of: TensorMap, variable: str, ranges: Ranges) -> list[str]:
+        buffer, scalars = of.buffer, self.scalars(ranges)
+        strides = [product([buffer.dtype.bytes, *buffer.shape[axis + 1 :]]) for axis in range(len(buffer.shape))]
+
+        def array(name: str, values: Collection[Expr]) -> str:
+            return f"{variable}_{name}[] = {{{', '.join(scalars.code(one).text for one in reversed(list(values)))}}}"
+
+        arrays = {"extents": of.extents, "strides": strides, "box": of.box}
+        passed = f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)}, {', '.join(f'{variable}_{one}' for one in arrays)}"
+        declared = ", ".join(array(name, values) for name, values in arrays.items())
+        return [f"TensorMap {variable};", f"const i64 {declared};", f"tir_tensor_map(&{variable}, {passed}, 128);"]

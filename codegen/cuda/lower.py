@@ -1,0 +1,39 @@
+"""From a scheduled program to the host's loops around kernels."""
+
+from dataclasses import replace
+
+from tir.analysis.matching import matches
+from tir.analysis.order import race
+from tir.analysis.unravel import pieces
+from tir.codegen.cuda.nodes import derived_from, runs_on_threads
+from tir.codegen.cuda.passes.fragments import spread_fragments
+from tir.codegen.cuda.passes.kernels import split_kernels
+from tir.codegen.cuda.passes.pipelines import place_pipelines
+from tir.codegen.cuda.passes.vectors import vectorize_accesses
+from tir.codegen.passes.blocks import open_blocks
+from tir.codegen.passes.flatten import flatten_indices
+from tir.codegen.passes.guards import hoist_guards
+from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
+from tir.codegen.passes.unroll import unroll_loops
+from tir.inits import expand
+from tir.stmt import For, Program
+from tir.tree import find, rewrite
+
+
+def lower(program: Program, architecture: str) -> Program:
+    check_intrinsics(program, f"cuda:{architecture}")
+    program = rewrite(program, lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")), For)
+    blocks = replace(program, body=expand(program.body))
+    program = open_blocks(blocks, matches(program))
+    program = spread_fragments(
+        program, lambda loop: not race(blocks, loop, updates_commute=True)
+    )  # before guards change its loops
+    varying = derived_from(program.body, {loop.var for loop in find(program.body, For) if runs_on_threads(loop)})
+    program = hoist_guards(program, avoid=varying)  # only the guards that may come to stand around a barrier
+    program = place_pipelines(program)
+    program = split_kernels(program, pieces(blocks.body))
+    program = hoist_guards(program)  # the rest, as far as the barriers let them
+    program = vectorize_accesses(program)
+    program = unroll_loops(program, most=1)  # NVRTC unrolls the others, and faster
+    program = spell_calls(program)
+    return flatten_indices(program)

@@ -1,0 +1,114 @@
+"""Runs copies ahead into rings of slots, and waits for asynchronous instructions."""
+
+import itertools
+from dataclasses import replace
+
+from tir.arith import simplify
+from tir.codegen.cuda.nodes import Barrier, Producer
+from tir.codegen.nodes import Alloc, Call, Raw, Store, stored_to, under
+from tir.errors import BuildError
+from tir.expr import Expr, Load, Var, op
+from tir.intrinsic import intrinsic_named
+from tir.stmt import Body, Buffer, For, Program, Stmt
+from tir.tree import find, rebuild, rewrite, substitute, touched
+
+COMMIT = Raw(("tir_cp_commit();",))
+
+
+def place_pipelines(program: Program) -> Program:
+    rings = (f"tir_ring{number}" for number in itertools.count())
+
+    def visit(stmt: Stmt) -> Stmt | Body:
+        match _completions(stmt):
+            case ["copy"]:
+                return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
+            case ["wgmma"]:
+                return *_issued((stmt,)), *_awaited((stmt,))
+            case ["tma"]:
+                raise BuildError(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
+        if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
+            allocs, copies, rest = parts
+            filled = stored_to(copies)
+            if _completions(copies) == ["tma"]:
+                consumer = rest if _completions(rest) == ["wgmma"] else rebuild(rest, visit)
+                body = _with_tma(stmt, next(rings), copies, consumer, filled, overlaps=consumer is rest)
+            else:
+                body = _with_threads(stmt, copies, rebuild(rest, visit), filled)
+            for buffer in reversed([buffer for buffer in allocs if buffer.name in filled]):
+                body = (Alloc(replace(buffer, shape=(stmt.stages, *buffer.shape)), body),)
+            return body
+        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+
+    return replace(program, body=rebuild(program.body, visit))
+
+
+def _completions(root: object) -> list[str | None]:
+    """The ways in which the stores in a statement are waited for."""
+    return list({intrinsic_named(store.intrinsic).completion if isinstance(store, Call) else None for store in find(root, Store)})
+
+
+def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
+    """The temporaries of an iteration, the statements at its start that can run ahead, and the rest."""
+    allocs: list[Buffer] = []
+    body = loop.body
+    while len(body) == 1 and isinstance(body[0], Alloc):
+        allocs, body = [*allocs, body[0].buffer], body[0].body
+    shared = {buffer.name for buffer in allocs if buffer.scope == "shared"}
+
+    def runs_ahead(at: int) -> bool:
+        own = {alloc.buffer.name for alloc in find(body[at], Alloc)}
+        is_alike = all(("tma" in _completions(one)) == (_completions(body[0]) == ["tma"]) for one in body[: at + 1])
+        waits = "wgmma" in _completions(body[at]) or (len(_completions(body[at])) > 1 and any(_completions(body[at])))
+        is_free = not touched(body[at]) & stored_to((body[:at], body[at + 1 :]))
+        return stored_to(body[at]) - own <= shared and is_free and is_alike and not waits
+
+    count = next(at for at in range(len(body)) if at == len(body) - 1 or not runs_ahead(at))
+    rest = body[count:]
+    for buffer in reversed([buffer for buffer in allocs if buffer.name not in stored_to(body[:count])]):
+        rest = (Alloc(buffer, rest),)
+    return (allocs, body[:count], rest) if count else None
+
+
+def _in_slot(body: Body, filled: set[str], slot: Expr) -> Body:
+    return rewrite(body, lambda load: replace(load, indices=(slot, *load.indices)) if load.buffer in filled else None, Load)
+
+
+def _with_threads(loop: For, copies: Body, rest: Body, filled: set[str]) -> Body:
+    """The threads that compute also copy. The barrier says both that one slot is full and that the one before is free."""
+    step, ahead, is_async = Var(loop.var), loop.stages - 1, "copy" in _completions(copies)
+    copies, rest = (_in_slot(part, filled, simplify((step - loop.start) % loop.stages)) for part in (copies, rest))
+
+    def issued(at: Expr) -> Body:
+        return *under([op("<", at, loop.stop)], simplify(substitute(copies, {loop.var: at}))), *[COMMIT] * is_async
+
+    wait = [Raw((f"tir_cp_wait<{ahead - 1}>();",))] * is_async
+    first = For(loop.var, 0, ahead, issued(simplify(loop.start + step)), "unrolled")
+    return first, replace(loop, body=(*wait, Barrier(), *issued(step + ahead), *rest), stages=1)
+
+
+def _with_tma(loop: For, ring: str, copies: Body, rest: Body, filled: set[str], overlaps: bool) -> Body:
+    """If `overlaps`, the rest is all wgmma, which runs on while the next slot's is issued."""
+    copies, rest = (_in_slot(part, filled, Var(f"{ring}.slot")) for part in (copies, rest))
+    copies = rewrite(copies, lambda call: replace(call, ring=ring), Call)
+    producer = Producer(ring, loop.stages, (Raw((f"{ring}.acquire();",)), *copies, Raw((f"{ring}.publish();",))))
+    release, after = Raw((f"{ring}.release();",)), ()  # type: tuple[Raw, Body]
+    if overlaps:
+        after = *_awaited(rest), release
+        rest = *_issued(rest), Raw(("tir_wgmma_wait<1>();",)), release, Raw((f"{ring}.advance();",))
+    else:
+        rest = *rest, Raw((f"{ring}.advance();",)), release
+    return replace(loop, body=(producer, Raw((f"{ring}.wait();",)), *rest), stages=1), *after
+
+
+def _pinned(body: Body) -> Body:
+    return tuple(
+        Raw(("tir_pin(", Var(name), ");")) for name in sorted(stored_to(body) - {one.buffer.name for one in find(body, Alloc)})
+    )
+
+
+def _issued(body: Body) -> Body:
+    return *_pinned(body), Raw(("tir_wgmma_fence();",)), *body, Raw(("tir_wgmma_commit();",))
+
+
+def _awaited(body: Body) -> Body:
+    return Raw(("tir_wgmma_wait<0>();",)), *_pinned(body)
