@@ -1,4 +1,4 @@
-"""Finds the C compiler, asks it about the CPU, and keeps what it builds on disk."""
+"""Finds the C and C++ compilers, asks about the CPU, and keeps what is built on disk."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,11 @@ from tir.errors import BuildError
 HERE = Path(__file__).parent
 # Integers wrap and multiply-adds may fuse; nothing else of IEEE arithmetic is given up.
 FLAGS = ("-std=gnu11", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
-INSTALL = "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang."
+CXX_FLAGS = ("-std=c++17", "-fno-math-errno", "-Wno-psabi")
+INSTALL = {
+    "C": "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang.",
+    "C++": "Install one (apt install g++, dnf install gcc-c++ or brew install gcc), or set $CXX to GCC or Clang.",
+}
 
 
 @dataclass(frozen=True)
@@ -35,30 +39,42 @@ def compiler() -> Compiler:
     return _probe(os.environ.get("CC", "").strip() or "cc")
 
 
+def _split(variable: str, setting: str) -> list[str]:
+    try:
+        return shlex.split(setting)
+    except ValueError as error:
+        raise BuildError(f"${variable} is not a command ({error}): {setting}") from None
+
+
+@functools.cache
+def _probe_cxx(setting: str) -> Compiler:
+    command = _split("CXX", setting)
+    return Compiler(tuple(command), "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull], "C++").splitlines())))
+
+
 @functools.cache
 def _probe(setting: str) -> Compiler:
-    try:
-        command = shlex.split(setting)
-    except ValueError as error:
-        raise BuildError(f"$CC is not a command ({error}): {setting}") from None
+    command = _split("CC", setting)
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
         command.append("-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native")
     found = Compiler(tuple(command), "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())))
     if not found.defines("__GNUC__"):
-        raise BuildError(f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use. {INSTALL}")
+        raise BuildError(f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use. {INSTALL['C']}")
     return Compiler((*command, *["-mprefer-vector-width=512"] * found.defines("__AVX512F__")), found.macros)
 
 
-def _run(command: Sequence[str]) -> str:
+def _run(command: Sequence[str], language: str = "C") -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
     except OSError as error:
-        raise BuildError(f"there is no C compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL}") from None
+        raise BuildError(
+            f"there is no {language} compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL[language]}"
+        ) from None
     if done.returncode:
         hint = "\n`parallel` needs OpenMP: use GCC, or install Clang's libomp." * (
             "-fopenmp" in command and "omp" in done.stderr.replace("ompil", "")
         )
-        raise BuildError(f"the C compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}{hint}")
+        raise BuildError(f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}{hint}")
     return done.stdout
 
 
@@ -71,18 +87,15 @@ def _headers() -> list[bytes]:
     return [path.read_bytes() for path in sorted(HERE.parent.glob("*/*.*h"))]
 
 
-def compile_cached(source: str, *flags: str) -> Path:
-    """The file that the compiler makes of a source. It appears whole or not at all, however many processes build it."""
-    found, folder = compiler(), cache_folder()
-    key = repr((source, _headers(), FLAGS, flags, found))
-    path = folder / hashlib.sha256(key.encode()).hexdigest()[:40]
+def cached(key: object, make: Callable[[Path], None]) -> Path:
+    """The file that `make` writes, in a folder of its own. It appears whole or not at all, however many processes build it."""
+    folder = cache_folder()
+    path = folder / hashlib.sha256(repr((key, _headers())).encode()).hexdigest()[:40]
     try:
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
-                text, made = Path(work, "kernel.c"), Path(work, "made")
-                text.write_text(source, encoding="utf-8")
-                _run([*found.command, *FLAGS, f"-I{HERE}", str(text), "-o", str(made), *flags])
+                make(made := Path(work, "made"))
                 with made.open("rb") as file:
                     os.fsync(file.fileno())
                 made.replace(path)
@@ -91,6 +104,25 @@ def compile_cached(source: str, *flags: str) -> Path:
             f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can"
         ) from None
     return path
+
+
+def _compile(language: str, found: Compiler, source: str, before: Sequence[str], after: Sequence[str]) -> Path:
+    def make(made: Path) -> None:
+        text = made.with_name("kernel.c" if language == "C" else "kernel.cpp")
+        text.write_text(source, encoding="utf-8")
+        _run([*found.command, *before, f"-I{HERE}", str(text), "-o", str(made), *after], language)
+
+    return cached((source, before, after, found), make)
+
+
+def compile_cached(source: str, *flags: str) -> Path:
+    """The file that the C compiler makes of a source."""
+    return _compile("C", compiler(), source, FLAGS, flags)
+
+
+def compile_cxx(source: str, *flags: str) -> Path:
+    """The file that `$CXX`, else `c++`, makes of a source."""
+    return _compile("C++", _probe_cxx(os.environ.get("CXX", "").strip() or "c++"), source, CXX_FLAGS, flags)
 
 
 def compile_library(source: str, *flags: str) -> Path:

@@ -1,0 +1,112 @@
+// CUDA's keywords and built-in functions, and all of ptx.cuh, for the host's C++ compiler. It comes before a module's text.
+// It includes no system header, so it builds fast and takes no names from users.
+#pragma once
+
+#include "emulator_calls.h"
+#undef TIR_INLINE
+#undef TIR_MATH
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __restrict__  // other fibers write through the same pointer while this one waits at a barrier
+
+#define threadIdx (tir_place()->thread)
+#define blockIdx (tir_place()->block)
+#define blockDim (tir_place()->threads)
+#define gridDim (tir_place()->blocks)
+
+#define TIR_UNARY(name) extern "C" f64 name(f64) noexcept; extern "C" f32 name##f(f32) noexcept;
+#define TIR_BINARY(name) extern "C" f64 name(f64, f64) noexcept; extern "C" f32 name##f(f32, f32) noexcept;
+TIR_UNARY(exp) TIR_UNARY(exp2) TIR_UNARY(expm1) TIR_UNARY(log) TIR_UNARY(log2) TIR_UNARY(log1p) TIR_UNARY(sqrt) TIR_UNARY(erf)
+TIR_UNARY(sin) TIR_UNARY(cos) TIR_UNARY(tan) TIR_UNARY(tanh) TIR_UNARY(fabs)
+TIR_UNARY(floor) TIR_UNARY(ceil) TIR_UNARY(trunc) TIR_UNARY(rint) TIR_UNARY(nearbyint)
+TIR_BINARY(pow) TIR_BINARY(fmod) TIR_BINARY(copysign) TIR_BINARY(fmax) TIR_BINARY(fmin)
+extern "C" f64 fma(f64, f64, f64) noexcept;
+extern "C" f32 fmaf(f32, f32, f32) noexcept;
+static inline f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }
+
+template <class To, class From>
+To tir_bits(From from) {
+  To to = {};
+  __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+static inline u32 __float_as_uint(f32 x) { return tir_bits<u32>(x); }
+static inline f32 __uint_as_float(u32 x) { return tir_bits<f32>(x); }
+static inline i32 __float_as_int(f32 x) { return tir_bits<i32>(x); }
+static inline f32 __int_as_float(i32 x) { return tir_bits<f32>(x); }
+static inline i64 __double_as_longlong(f64 x) { return tir_bits<i64>(x); }
+static inline f64 __longlong_as_double(i64 x) { return tir_bits<f64>(x); }
+
+// These are the overloads that CUDA has. Fibers take turns only where they wait, so plain accesses are atomic.
+#define TIR_SHUFFLE(T)                                                                \
+  static inline T __shfl_xor_sync(u32 mask, T value, int distance, int width = 32) {  \
+    return tir_bits<T>(tir_shuffle_xor(mask, tir_bits<u64>(value), distance, width)); \
+  }
+#define TIR_ATOMIC(T, name, result, ...)          \
+  static inline T name(T* address, __VA_ARGS__) { \
+    tir_check_access(address, sizeof(T));         \
+    const T old = *address;                       \
+    *address = result;                            \
+    return old;                                   \
+  }
+#define TIR_ADD(T, Wrapping) TIR_ATOMIC(T, atomicAdd, (T)((Wrapping)old + value), T value)
+#define TIR_SWAP(T) TIR_ATOMIC(T, atomicCAS, old == expected ? value : old, T expected, T value)
+TIR_SHUFFLE(i32) TIR_SHUFFLE(u32) TIR_SHUFFLE(i64) TIR_SHUFFLE(u64) TIR_SHUFFLE(f32) TIR_SHUFFLE(f64)
+TIR_ADD(i32, u32) TIR_ADD(u32, u32) TIR_ADD(u64, u64) TIR_ADD(f32, f32) TIR_ADD(f64, f64)
+TIR_SWAP(i32) TIR_SWAP(u32) TIR_SWAP(u64)
+
+template <class T, int N>
+void tir_load(T (&to)[N], const T* from) {
+  static_assert(sizeof to == 4 || sizeof to == 8 || sizeof to == 16, "a vector has 4, 8 or 16 bytes");
+  tir_check_access(from, sizeof to);
+  __builtin_memcpy(to, from, sizeof to);
+}
+template <class T, int N>
+void tir_store(T* to, const T (&from)[N]) {
+  static_assert(sizeof from == 4 || sizeof from == 8 || sizeof from == 16, "a vector has 4, 8 or 16 bytes");
+  tir_check_access(to, sizeof from);
+  __builtin_memcpy(to, from, sizeof from);
+}
+
+template <int PENDING>
+void tir_cp_wait() { tir_cp_wait_for(PENDING); }
+template <bool TRANSPOSED>
+void tir_ldmatrix(u32 (&r)[4], u32 address) { tir_load_matrices(TRANSPOSED, r, address); }
+template <bool IS_BF16>
+void tir_mma(f32* d, const u32* a, u32 b0, u32 b1) { tir_multiply(IS_BF16, d, a, b0, b1); }
+
+template <class... Rest>
+void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Rest... rest) {
+  const int corner[] = {c0, c1, (int)rest...};
+  tir_tma_load_at(to, map, barrier, 2 + sizeof...(Rest), corner);
+}
+
+template <int N, bool IS_BF16, bool A_MN_MAJOR, bool B_MN_MAJOR>
+void tir_wgmma(f32* d, u64 a, u64 b) {
+  static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  tir_wgmma_issue(N, IS_BF16, A_MN_MAJOR, B_MN_MAJOR, d, a, b);
+}
+template <int PENDING>
+void tir_wgmma_wait() { tir_wgmma_wait_for(PENDING); }
+template <int N>
+void tir_pin(f32 (&)[N]) {}
+template <int N>
+void tir_release_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0, "setmaxnreg takes 24, 32, ... 256"); }
+template <int N>
+void tir_claim_registers() { tir_release_registers<N>(); }
+
+// Calls a kernel with arguments given as for cuLaunchKernel. Braces evaluate from left to right.
+template <class... Parameters>
+void tir_apply(void (*kernel)(Parameters...), void** args) {
+  struct Call {
+    Call(void (*kernel)(Parameters...), Parameters&... values) { kernel(values...); }
+  };
+  Call{kernel, *(Parameters*)*args++...};
+}
+template <auto KERNEL>
+void tir_run(void** args) { tir_apply(KERNEL, args); }

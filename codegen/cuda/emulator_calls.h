@@ -1,0 +1,57 @@
+// What a kernel calls in the emulator's core, which is compiled once. ptx.cuh says what the device functions mean.
+#pragma once
+
+#define TIR_EMULATED
+#include "host.h"
+
+struct tir_Triple { u32 x, y, z; };
+struct tir_Place { tir_Triple thread, block, threads, blocks; };
+struct tir_Kernel {
+  const char* name;
+  void (*run)(void** args);
+  int most_threads;
+};
+struct tir_Module {
+  int (*entry)(void* const* arguments, const i64* sizes, char* scratch);
+  int argument_count;
+  const tir_Kernel* kernels;
+  const char* architecture;
+  i64 most_shared_bytes;
+};
+
+int tir_emulate(const tir_Module& module, void* const* arguments, const i64* sizes, char* scratch);
+
+// A fiber never sees these two change.
+__attribute__((const)) const tir_Place* tir_place();
+__attribute__((const)) unsigned char* tir_shared_memory();
+u32 tir_shared_address(const void* pointer);
+void tir_check_access(const void* pointer, int bytes);
+
+void __syncthreads();
+void __syncwarp(u32 mask = ~0u);
+void tir_sync(int id, int threads);
+u64 tir_shuffle_xor(u32 mask, u64 bits, int distance, int width);
+
+f32 f16_widen(f16 half);
+f16 f16_narrow(f32 value);
+f32 bf16_widen(bf16 half);
+bf16 bf16_narrow(f32 value);
+
+void tir_cp_async(u32 to, const void* from, int bytes);
+void tir_cp_commit();
+void tir_cp_wait_for(int pending);
+
+void tir_mbarrier_init(u32 barrier, int arrivals);
+void tir_mbarrier_wait(u32 barrier, u32 parity);
+void tir_mbarrier_arrive(u32 barrier);
+void tir_mbarrier_expect(u32 barrier, int bytes);
+void tir_fence_async();
+void tir_tma_load_at(u32 to, const TensorMap* map, u32 barrier, int rank, const int* corner);
+
+void tir_load_matrices(bool transposed, u32* registers, u32 address);
+void tir_multiply(bool is_bf16, f32* d, const u32* a, u32 b0, u32 b1);
+
+void tir_wgmma_fence();
+void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b);
+void tir_wgmma_commit();
+void tir_wgmma_wait_for(int pending);
