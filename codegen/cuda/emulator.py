@@ -12,12 +12,12 @@ import numpy as np
 from tir.arguments import Array
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.c.toolchain import compile_cxx
+from tir.codegen.cuda.arrays import ALIGNMENT
 from tir.codegen.cuda.module import Module
 from tir.errors import CallError
 from tir.stmt import Program
 
 FAILED = -3  # as in emulator_core.h
-ALIGNMENT = 16  # of every buffer, as kernels assume
 SHARED_KIB = {"sm_80": 163, "sm_87": 163, "sm_90a": 227, "sm_100": 227, "sm_103": 227}  # for one block; the others have 99
 # Signed overflow stays undefined, as it is on the card. Shared memory is reused at different types.
 FLAGS = (f"-I{Path(__file__).parent}", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
@@ -78,7 +78,7 @@ def _library(module: Module, argument_count: int) -> str:
         "#undef tir_entry",
         f"static const tir_Kernel tir_kernels[] = {{{table}{{}}}};",
         "TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {",
-        f'  const tir_Module module = {{tir_host_entry, {argument_count}, tir_kernels, "{module.architecture}", {shared_bytes}}};',
+        f'  tir_Module module = {{tir_host_entry, {argument_count}, tir_kernels, "{module.architecture}", {shared_bytes}}};',
         "  return tir_emulate(module, arguments, sizes, scratch);",
         "}",
     ]

@@ -1,0 +1,147 @@
+"""Arrays on the card: reading them through DLPack, and the libraries that own them."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tir.arguments import Array
+from tir.dtypes import bf16
+from tir.errors import CallError
+
+ALIGNMENT = 16  # of every buffer, as kernels assume
+ON_CARD = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
+LEGACY_STREAM, NO_WAIT = 1, -1  # as DLPack numbers streams; the driver agrees on the first
+KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+
+class Library:
+    """Any producer of DLPack. Nothing is known of its streams or its allocator, so a call waits for its kernels."""
+
+    has_streams, is_mutable = False, True
+
+    def stream(self, device: int) -> int:
+        return LEGACY_STREAM
+
+    def plain(self, array: Any) -> Any:
+        """The same memory, in a form that can be exported."""
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
+        """A new array on the card, or None if the library cannot make one."""
+        return None
+
+
+class Torch(Library):
+    has_streams = True
+
+    def stream(self, device: int) -> int:
+        return sys.modules["torch"].cuda.current_stream(device).cuda_stream or LEGACY_STREAM
+
+    def plain(self, array: Any) -> Any:
+        return array.detach().resolve_neg()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+
+
+class CuPy(Library):
+    has_streams = True
+
+    def stream(self, device: int) -> int:
+        return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
+        return sys.modules["cupy"].empty(shape, dtype)
+
+
+class Jax(Library):
+    is_mutable = False
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
+        jax = sys.modules["jax"]
+        is_narrowed = jax.dtypes.canonicalize_dtype(dtype) != dtype
+        return None if is_narrowed else jax.numpy.zeros(shape, dtype, device=like.device)
+
+
+OTHER = Library()
+LIBRARIES = {("torch", "Tensor"): Torch(), ("cupy", "ndarray"): CuPy(), ("jax", "Array"): Jax()}
+
+
+def library_of(array: Any) -> Library:
+    for (module, kind), library in LIBRARIES.items():
+        if module in sys.modules and isinstance(array, getattr(sys.modules[module], kind)):
+            return library
+    return OTHER
+
+
+def device_of(name: str, arg: Any) -> int | None:
+    """The number of the card that holds an argument, if one does."""
+    try:
+        kind, number = arg.__dlpack_device__() if hasattr(arg, "__dlpack_device__") else (None, 0)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise CallError(f"argument {name} is not an array on one device: {error}") from None
+    return int(number) if kind in ON_CARD else None
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_opened = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    array: Any
+    capsule: object  # keeps the memory
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes
+    dtype: np.dtype[Any]
+    is_writable: bool
+
+    def stand_in(self) -> Array:
+        """A NumPy array at the same addresses, for checks of shape and overlap. Reading it would crash."""
+        interface = {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}"}
+        interface["data"] = self.address or ALIGNMENT, not self.is_writable
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype)
+
+    def fits_kernels(self) -> bool:
+        return 0 in self.shape or (self.address % ALIGNMENT == 0 and self.stand_in().flags.c_contiguous)
+
+
+def exported(name: str, arg: Any, stream: int) -> DeviceArray:
+    """The argument's library makes `stream` wait until the array is ready."""
+    library = library_of(arg)
+    try:
+        capsule = (array := library.plain(arg)).__dlpack__(stream=stream)
+        tensor = _opened(capsule, b"dltensor").contents
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise CallError(f"argument {name} cannot be read through DLPack: {error}") from None
+    if tensor.kind not in KINDS or tensor.lanes != 1 or tensor.bits < 8:
+        raise CallError(f"argument {name} has dtype {getattr(arg, 'dtype', '?')}, which no program takes")
+    kind = KINDS[tensor.kind]
+    dtype = bf16.dtype if kind == "bfloat" else np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.rank]) if tensor.strides else None
+    is_writable = library.is_mutable and not (isinstance(library, Torch) and arg.is_neg())
+    return DeviceArray(
+        array, capsule, tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, is_writable
+    )
