@@ -1,22 +1,44 @@
 """From a program to a kernel."""
 
+import re
+
 from tir.codegen.c.kernel import Kernel
+from tir.codegen.cuda.driver import card
+from tir.codegen.cuda.emit import emit
+from tir.codegen.cuda.emulator import EmulatedKernel
+from tir.codegen.cuda.kernel import CudaKernel
+from tir.codegen.cuda.lower import lower
 from tir.errors import BuildError
-from tir.stmt import Program
+from tir.intrinsic import intrinsic_named
+from tir.stmt import For, Program
+from tir.tree import find, size_names
 
-TARGETS = ("c",)
+TARGETS = ("c", "cuda", "cuda:sm_80", "cuda:sm_90a")
 
 
-def check_target(target: str) -> None:
-    if target not in TARGETS:
+def architecture_of(target: str, program: Program) -> str | None:
+    """None for C. Plain "cuda" is the card's, or with no card, the oldest that has the program's intrinsics."""
+    if not isinstance(target, str) or not re.fullmatch(r"c|cuda(:sm_(8[0679]|90a|1\d\d))?", target):
         raise BuildError(f"there is no target {target!r}; the targets are {', '.join(map(repr, TARGETS))}")
+    if target != "cuda":
+        return target.partition(":")[2] or None
+    needed = [intrinsic_named(loop.intrinsic).target.partition(":")[2] for loop in find(program.body, For) if loop.intrinsic]
+    return found.architecture if (found := card()) else max(["sm_80", *needed])
+
+
+def can_run(architecture: str) -> bool:
+    """Whether there is a card for kernels of this architecture."""
+    return (found := card()) is not None and (found.architecture == architecture or not architecture.endswith("a"))
 
 
 def build(program: Program, target: str = "c", emulate: bool = False) -> Kernel:
-    """Compiles a program. `emulate` has no effect on a target that this machine runs itself."""
+    """Compiles a program. With `emulate`, CUDA runs on the CPU; it has no effect on C."""
     if not isinstance(program, Program):
-        raise BuildError(
-            f"build takes a program, not a {type(program).__name__}" + "; pass its .program" * hasattr(program, "program")
-        )
-    check_target(target)
-    return Kernel(program)
+        advice = "; pass its .program" * hasattr(program, "program")
+        raise BuildError(f"build takes a program, not a {type(program).__name__}{advice}")
+    if (architecture := architecture_of(target, program)) is None:
+        return Kernel(program)
+    if target == "cuda" and not emulate and not card():
+        raise BuildError('there is no GPU; run on the CPU with `emulate=True`, or compile for one by name, as in "cuda:sm_80"')
+    module = emit(lower(program, architecture), size_names(program.params), architecture)
+    return (EmulatedKernel if emulate else CudaKernel)(program, module)

@@ -18,9 +18,21 @@ from tir.errors import ProgramError, ScheduleError, unknown
 from tir.intrinsic import Intrinsic
 from tir.layout import stored_shape, trace_layout
 from tir.schedule.handles import BlockHandle, LoopHandle
-from tir.schedule.primitives import caches, execution, inline, loops, padding, placement, reductions, storage
+from tir.schedule.primitives import (
+    caches,
+    execution,
+    inline,
+    loops,
+    padding,
+    placement,
+    ranges,
+    reductions,
+    reindex,
+    rolling,
+    storage,
+)
 from tir.schedule.primitives.proofs import Counterexample, well_formed
-from tir.schedule.trace import Step, Trace
+from tir.schedule.trace import STEP_NAMES, Step, Trace
 from tir.stmt import Block, Buffer, For, IndexMap, Program, Stmt
 from tir.tree import find, path_to, touched
 
@@ -32,6 +44,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     program, or that and the loops or blocks that it made, which the caller gets as handles.
     """
     signature = inspect.signature(function)
+    STEP_NAMES.add(function.__name__)
 
     @functools.wraps(function)
     def method(self: Schedule, /, *args: Any, **keywords: Any) -> Any:
@@ -105,6 +118,11 @@ class Schedule:
     split = primitive(loops.split)
     fuse = primitive(loops.fuse)
     reorder = primitive(loops.reorder)
+    loop_partition = primitive(ranges.loop_partition)
+    merge = primitive(ranges.merge)
+    fission = primitive(ranges.fission)
+    skew = primitive(ranges.skew)
+    reverse = primitive(ranges.reverse)
     add_unit_loop = primitive(loops.add_unit_loop)
     parallel = primitive(execution.parallel)
     vectorize = primitive(execution.vectorize)
@@ -115,6 +133,7 @@ class Schedule:
     prefetch = primitive(execution.prefetch)
     cache_read = primitive(caches.cache_read)
     cache_write = primitive(caches.cache_write)
+    reindex = primitive(reindex.reindex)
     compute_at = primitive(placement.compute_at)
     reverse_compute_at = primitive(placement.reverse_compute_at)
     compute_inline = primitive(inline.compute_inline)
@@ -124,8 +143,10 @@ class Schedule:
     transform_layout = primitive(storage.transform_layout)
     storage_align = primitive(storage.storage_align)
     swizzle = primitive(storage.swizzle)
+    rolling_buffer = primitive(rolling.rolling_buffer)
     set_scope = primitive(storage.set_scope)
     pad_einsum = primitive(padding.pad_einsum)
+    decompose_padding = primitive(padding.decompose_padding)
 
     def _loop(self, handle: Any) -> For:
         if not isinstance(handle, LoopHandle):
@@ -147,6 +168,9 @@ class Schedule:
             )
         return blocks[name]
 
+    def _statement(self, handle: LoopHandle | BlockHandle | str) -> For | Block:
+        return self.get(handle)
+
     def _buffer(self, handle: Any) -> Buffer:
         name = self._block(handle).target.buffer if isinstance(handle, BlockHandle) else handle
         if not isinstance(name, str) or name not in self._program.buffers:
@@ -158,7 +182,7 @@ class Schedule:
             return (
                 value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
             )
-        finder = {For: self._loop, Block: self._block, Buffer: self._buffer}.get(kind)
+        finder = {For: self._loop, Block | For: self._statement, Block: self._block, Buffer: self._buffer}.get(kind)
         return finder(value) if finder else _plain(value)
 
     def _step(self, function: Callable[..., Any], given: list[tuple[str, Any, Any]], named: set[str]) -> Any:

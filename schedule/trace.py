@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from tir.errors import ScheduleError
 from tir.printer import layout_text
+from tir.schedule import trace_json
 from tir.schedule.handles import LoopHandle
 from tir.stmt import IndexMap
 from tir.tree import claim, size_names
 
 if TYPE_CHECKING:
     from tir.schedule.schedule import Schedule
+
+STEP_NAMES = {"get_loops"}  # and those of the primitives, which add themselves
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,9 @@ class Step:
                 return names.get(value, value.name)
             if isinstance(value, float) and not math.isfinite(value):
                 return f'float("{value}")'
-            return layout_text(value) if isinstance(value, IndexMap) else repr(list(value) if isinstance(value, tuple) else value)
+            if isinstance(value, tuple):
+                return f"[{', '.join(map(spelled, value))}]"
+            return layout_text(value) if isinstance(value, IndexMap) else repr(value)
 
         return (
             f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
@@ -72,18 +77,36 @@ class Trace:
             )
         return "\n".join(lines)
 
+    def to_json(self) -> str:
+        return trace_json.encode([(step.name, step.args, step.keywords, step.result) for step in self.steps])
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Trace:
+        """Reads what `to_json` wrote. Nothing is executed, and nothing is proved until `apply`."""
+        return Trace(tuple(Step(*fields) for fields in trace_json.decode(text, frozenset(STEP_NAMES))))
+
     def apply(self, sch: Schedule) -> None:
         """Repeats the steps, proving each again. If one is refused, the schedule stays as it was."""
         trial = sch.copy()
         loops: dict[LoopHandle, LoopHandle] = {}
+
+        def resolved(value: Any) -> Any:
+            return (
+                loops[value]
+                if isinstance(value, LoopHandle)
+                else tuple(map(resolved, value))
+                if isinstance(value, tuple)
+                else value
+            )
+
         for number, step in enumerate(self.steps, 1):
             try:
-                args = [loops[one] if isinstance(one, LoopHandle) else one for one in step.args]
-                result = getattr(trial, step.name)(*args, **dict(step.keywords))
+                keywords = {key: resolved(one) for key, one in step.keywords}
+                result = getattr(trial, step.name)(*map(resolved, step.args), **keywords)
                 made = [result] if isinstance(result, LoopHandle) else result if isinstance(result, list) else []
                 if len(made) != len(step.loops_made):
                     raise ScheduleError(f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here")
-            except ScheduleError as error:
+            except (ScheduleError, TypeError) as error:
                 raise ScheduleError(f"step {number} of the trace, {step.call()}, does not fit this program: {error}") from None
             loops.update(zip(step.loops_made, made, strict=True))
         vars(sch).update(vars(trial))

@@ -6,14 +6,14 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from tir.arith import Ranges, interval, is_affine, product, simplify, within
-from tir.codegen.c.scalars import LEVEL, UNARY, Names, Scalars
+from tir.arith import Ranges, interval, is_affine, product, within
 from tir.codegen.c.entry import Entry
+from tir.codegen.c.scalars import Names
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors, held_as
-from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, bound_inside, stored_to
-from tir.expr import Expr, Load, Op, Scalar, all_of, op
-from tir.stmt import Body, Buffer, For, Program, Stmt
+from tir.codegen.nodes import Alloc, Prefetch, Store, bound_inside, stored_to
+from tir.expr import Load, Scalar
+from tir.stmt import Buffer, For, Program, Stmt
 from tir.tree import find, size_names, touched, variables
 
 MOST_ON_STACK, STACK_BUDGET = 4096, 65536  # bytes: one temporary's, and all temporaries'

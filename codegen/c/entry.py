@@ -4,7 +4,6 @@ It exports `int tir_entry(void* const* arguments, const i64* sizes, char* scratc
 check, and `f64 tir_scratch_bytes(const i64* sizes)`.
 """
 
-
 from collections.abc import Collection
 
 from tir.arith import simplify

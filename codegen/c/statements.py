@@ -54,7 +54,10 @@ class Statements:
                 line = f"const {self.index_type(value, ranges=ranges)} {self.names[var]} = {scalars.code(value).text};"
                 return [line, *self.body(body, {**ranges, var: interval(value, ranges)})]
             case Let(_, value, body):  # reading it may still fail a check
-                return [*[f"(void)({scalars.code(value).text});"] * any(True for _ in find(value, Load)), *self.body(body, ranges)]
+                return [
+                    *[f"(void)({scalars.code(value).text});"] * any(True for _ in find(value, Load)),
+                    *self.body(body, ranges),
+                ]
             case Alloc(buffer, body):
                 return [self.declaration(buffer), *self.body(body, ranges)]
             case Raw(parts, _, support):
@@ -90,4 +93,3 @@ class Statements:
         ) & self.unbounded
         sound = " && tir_is_sound(&tir_fault)" if can_break and self.has_checks and on_data else ""
         return before, f"for ({kind} {var} = {scalars.code(loop.start).text}; {var} < {stop}{sound}; ++{var})"
-

@@ -48,7 +48,7 @@ class _Host(Entry):
         if device.shared_bytes > (most := most_shared_bytes(self.architecture)):
             parts = ", ".join(f"{part} {size}" for part, size in device.shared.items())
             raise BuildError(
-                f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and {SHARED_ALIGNMENT} to align them); "
+                f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and {SHARED_ALIGNMENT} to align); "
                 f"the limit on {self.architecture} is {most}"
             )
         lines = [line for one, variable in device.maps.items() for line in self.tensor_map(one, variable, ranges)]
@@ -77,6 +77,8 @@ class _Host(Entry):
             return f"{variable}_{name}[] = {{{', '.join(scalars.code(one).text for one in reversed(list(values)))}}}"
 
         arrays = {"extents": of.extents, "strides": strides, "box": of.box}
-        passed = f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)}, {', '.join(f'{variable}_{one}' for one in arrays)}"
+        passed = (
+            f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)}, {', '.join(f'{variable}_{one}' for one in arrays)}"
+        )
         declared = ", ".join(array(name, values) for name, values in arrays.items())
         return [f"TensorMap {variable};", f"const i64 {declared};", f"tir_tensor_map(&{variable}, {passed}, 128);"]

@@ -14,3 +14,8 @@ class Module:
     host: str
     kernels: tuple[str, ...]  # in the order of their numbers in `tir_launch`
     architecture: str  # "sm_80" or "sm_90a"
+
+
+def most_shared_bytes(architecture: str) -> int:
+    """For one block."""
+    return 1024 * {"sm_80": 163, "sm_87": 163, "sm_90a": 227, "sm_100": 227, "sm_103": 227}.get(architecture, 99)

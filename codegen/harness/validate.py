@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tir.arguments import Array, Signature, evaluate
-from tir.codegen.build import build
+from tir.codegen.build import architecture_of, build, can_run
+from tir.codegen.c.kernel import Kernel
 from tir.codegen.c.sandbox import run_guarded
 from tir.codegen.harness.compare import holds_floats, jittered, tolerance, wrong_elements
 from tir.codegen.harness.sizes import hurtful_sizes
@@ -53,7 +54,10 @@ def validate(
     and writes to them. `sizes` lists the sizes to try; by default they are 0, 1 and each factor in the schedule, less and
     plus one. `inputs` replaces random data, by name, with an array, a number, or a function `(rng, shape, sizes)`.
     """
-    kernel, given = build(program, target), dict(inputs or {})
+    architecture = architecture_of(target, program) if isinstance(program, Program) else None
+    on_card = architecture is not None and can_run(architecture)
+    kernel, given = build(program, target, emulate=not on_card), dict(inputs or {})
+    run = _run_on_card if on_card else run_guarded
     signature = Signature(program)
     for name in given.keys() - {param.name for param in program.params}:
         raise ValidationError(unknown("argument", name, (param.name for param in program.params)))
@@ -84,12 +88,23 @@ def validate(
             try:
                 expected = oracle.run(args, own)
                 for at_end in placements:
-                    got = _unpacked(program, run_guarded(kernel, _packed(program, args, own), own, at_end), own)
+                    got = _unpacked(program, run(kernel, _packed(program, args, own), own, at_end), own)
                     _compare({**args, **got}, expected, args, oracle, own, rng)
                     runs += 1
             except ValidationError as error:
                 raise ValidationError(f"{program.name} {place}: {error}") from None
-    return Report(target, [dict(one) for one in chosen], runs)
+    where = target if architecture is None else f"cuda:{architecture} ({'the card' if on_card else 'emulated'})"
+    return Report(where, [dict(one) for one in chosen], runs)
+
+
+def _run_on_card(kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], at_end: bool) -> Arrays:
+    """A card has no guard pages."""
+    arrays = {name: array.copy() for name, array in args.items()}
+    try:
+        kernel(*arrays.values(), **sizes)
+    except CallError as error:
+        raise ValidationError(str(error)) from None
+    return arrays
 
 
 class _Reference:

@@ -10,12 +10,11 @@ from tir.analysis.unravel import is_piece
 from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, op
-from tir.inits import reduction_vars
-from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, require_reshapable
+from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, rebound, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
-from tir.schedule.primitives.reductions import decompose_reduction
-from tir.stmt import Block, Body, For, Program, Stmt, Unravel
-from tir.tree import Path, block_named, bound_by, claim, copies, nest, path_to, paths, rewrite, substitute, swap, variables
+from tir.schedule.primitives.reductions import with_explicit_inits
+from tir.stmt import Block, Body, For, Program, Unravel
+from tir.tree import Path, bound_by, claim, copies, nest, path_to, paths, rewrite, swap, variables
 
 
 def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[Program, list[For]]:
@@ -55,7 +54,7 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
     elif not all(isinstance(extent, int) for extent in extents[1:]):
         if not is_invariant(loop.extent) or not is_affine(start):
             raise ScheduleError(f"the extent of loop {loop.var} varies, so only its first factor can be None")
-        body = (Unravel(tuple(names), (loop.var,), (loop.extent,), _rebound(loop.body, {loop.var: start + Var(loop.var)})),)
+        body = (Unravel(tuple(names), (loop.var,), (loop.extent,), rebound(loop.body, {loop.var: start + Var(loop.var)})),)
     else:
         if not is_affine(start):  # a block's axes must stay affine, so the tiles are those of a loop from 0
             if given[0] is not None:
@@ -65,28 +64,12 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
         for one in new:
             facts = facts.inside(one)
         tests = [test for test in (op(">=", value, loop.start), op("<", value, stop)) if not facts.proves(test)]
-        body = guarded(_rebound(loop.body, {loop.var: value}), *tests)
+        body = guarded(rebound(loop.body, {loop.var: value}), *tests)
     return swap(program, loop, nest(new, body)), new
 
 
 def _spliced(names: tuple[str, ...], old: str, new: list[str]) -> tuple[str, ...]:
     return tuple(part for name in names for part in (new if name == old else [name]))
-
-
-def _rebound(body: Body, values: dict[str, Expr]) -> Body:
-    """Substitutes for loop variables. No range is used to simplify: a reduction loop must not vanish from the axes it feeds."""
-
-    def tidy(stmt: Stmt) -> Stmt | None:
-        if isinstance(stmt, Block):
-            return replace(stmt, axes=simplify(stmt.axes), where=tuple(_tidy_test(test) for test in stmt.where))
-        return replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop)) if isinstance(stmt, For) else None
-
-    return rewrite(substitute(body, values), tidy, Stmt)
-
-
-def _tidy_test(test: Expr) -> Expr:
-    """Which variables a guard mentions decides whether it holds back an init, so tidying may not drop any."""
-    return tidy if variables(tidy := simplify(test)) == variables(test) else test
 
 
 def fuse(program: Program, *loops: For) -> tuple[Program, For]:
@@ -112,15 +95,7 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
             raise ScheduleError(f"the bounds of loop {loop.var} depend on data or on a loop that it is to be fused with")
     if len(kinds := {loop.kind for loop in loops} - {"serial"}) > 1:
         raise ScheduleError(f"one loop cannot be both {' and '.join(sorted(kinds))}")
-    for block, path in list(paths(program.body)):
-        if (
-            isinstance(block, Block)
-            and loops[0].id in [one.id for one in path]
-            and own > own & reduction_vars(block, path) != set()
-        ):
-            outermost = next(one for one in path if one.id == loops[0].id or set(bound_by((one,))) & reduction_vars(block, path))
-            assert isinstance(outermost, For)
-            program, _ = decompose_reduction(program, block_named(program, block.name), loop_with_id(program, outermost))
+    program = with_explicit_inits(program, loops[0], lambda reducing: own > own & reducing != set())
     loops = tuple(loop_with_id(program, loop) for loop in loops)
 
     facts, name = Facts.of(program), claim("_".join(loop.var for loop in loops), names_around(program, loops[0]))
@@ -130,9 +105,9 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
         for loop, extent in reversed(list(zip(loops, extents, strict=True))):
             divisor = 1 if loop is loops[0] else max(int(extent), 1)
             values[loop.var], rest = loop.start + (rest if loop is loops[0] else rest % divisor), rest // divisor
-        body = _rebound(loops[-1].body, values)
+        body = rebound(loops[-1].body, values)
     elif all(map(is_invariant, extents)):
-        shifted = _rebound(loops[-1].body, {loop.var: loop.start + Var(loop.var) for loop in loops})
+        shifted = rebound(loops[-1].body, {loop.var: loop.start + Var(loop.var) for loop in loops})
         body = (Unravel((name,), tuple(loop.var for loop in loops), tuple(extents), shifted),)
     else:
         raise ScheduleError("the product of these extents is not affine, and varies with outer loops or with data")
@@ -209,7 +184,7 @@ def _permuted(band: Path, ids: list[int]) -> Body:
     return body
 
 
-def add_unit_loop(program: Program, block: Block) -> tuple[Program, For]:
-    """Puts a loop of one iteration directly around a block."""
-    loop = For(claim("u", names_around(program, block)), 0, 1, (block,))
-    return swap(program, block, loop), loop
+def add_unit_loop(program: Program, block_or_loop: Block | For) -> tuple[Program, For]:
+    """Puts a loop of one iteration directly around a block or a loop."""
+    loop = For(claim("u", names_around(program, block_or_loop)), 0, 1, (block_or_loop,))
+    return swap(program, block_or_loop, loop), loop

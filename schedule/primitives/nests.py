@@ -12,7 +12,7 @@ from tir.errors import ScheduleError
 from tir.expr import Expr, Var
 from tir.schedule.primitives.proofs import prove_order
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
-from tir.tree import Path, bound_by, claim, find, global_names, inner_names, path_to, rewrite, substitute, swap
+from tir.tree import Path, bound_by, claim, find, global_names, inner_names, path_to, rewrite, substitute, swap, variables
 
 T = TypeVar("T")
 
@@ -36,6 +36,22 @@ def require_reshapable(loop: For) -> None:
 def guarded(root: T, *tests: Expr) -> T:
     """Puts conditions on the loops' variables on every block."""
     return rewrite(root, lambda block: replace(block, where=(*block.where, *tests)), Block)
+
+
+def rebound(body: Body, values: dict[str, Expr]) -> Body:
+    """Substitutes for loop variables. No range is used to simplify: a reduction loop must not vanish from the axes it feeds."""
+
+    def tidy(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Block):
+            return replace(stmt, axes=simplify(stmt.axes), where=tuple(_tidy_test(test) for test in stmt.where))
+        return replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop)) if isinstance(stmt, For) else None
+
+    return rewrite(substitute(body, values), tidy, Stmt)
+
+
+def _tidy_test(test: Expr) -> Expr:
+    """Which variables a guard mentions decides whether it holds back an init, so tidying may not drop any."""
+    return tidy if variables(tidy := simplify(test)) == variables(test) else test
 
 
 def only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:

@@ -12,19 +12,19 @@ from tir.analysis.sites import element_vars, site_of
 from tir.arith import ceil_div, hull, is_affine, simplify
 from tir.draft import of_sizes
 from tir.errors import ScheduleError
-from tir.expr import Expr, Load, Var, all_of, cast, const, negate, op, select
+from tir.expr import Expr, Load, Op, Var, all_of, cast, const, is_const, negate, op, select
 from tir.operators import identity
-from tir.schedule.primitives.nests import distribute
+from tir.schedule.primitives.nests import distribute, loop_with_id
 from tir.schedule.primitives.proofs import factor_list
 from tir.schedule.primitives.stages import Indices, Staging, redirected, starts_fresh
 from tir.stmt import Block, Buffer, For, Program
-from tir.tree import Path, block_named, claim, find, path_to, reads, rewrite, substitute, variables
+from tir.tree import Path, all_names, block_named, claim, find, fresh, path_to, reads, rewrite, substitute, swap, variables
 
 T = TypeVar("T")
 
 
 class PadStages(NamedTuple, Generic[T]):
-    """The blocks that `pad_einsum` made: the copies in, and the crop, or None if the output did not grow."""
+    """The blocks that `pad_einsum` or `reindex` made: the copies in, and the copy out, or None if the output needs none."""
 
     reads: list[T]
     write: T | None
@@ -109,6 +109,28 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
     return program, PadStages(
         [block_named(program, name) for name in made], block_named(program, copies[result][0].name) if result in copies else None
     )
+
+
+def decompose_padding(program: Program, block: Block, loop: For) -> tuple[Program, Block]:
+    """Takes the constant out of `B[i] = x if <indices in range> else constant`, so that the block has no selection left.
+
+    A new block, `<block>_pad_const`, stores the constant on the border alone, in its own loops just before `loop`.
+    """
+    if not any(one is loop for one in path_to(program, block)):
+        raise ScheduleError(f"loop {loop.var} is not around block {block.name}")
+    match block.value:
+        case Op("select", (test, inside, fill), dtype) if (
+            is_affine(test) and not block.reducer and (is_const(fill) or is_const(inside))
+        ):
+            test, inside, fill = (test, inside, fill) if is_const(fill) else (negate(test), fill, inside)
+        case _:
+            raise ScheduleError(f"block {block.name} does not store a value or a constant according to its indices")
+    name, test = fresh(f"{block.name}_pad_const", all_names(program)), simplify(substitute(test, block.bindings))
+    border = replace(block, name=name, value=cast(fill, dtype), where=(*block.where, negate(test)))
+    program = swap(program, block, (border, replace(block, value=cast(inside, dtype), where=(*block.where, test))))
+    loop = loop_with_id(program, loop)
+    program = distribute(program, loop, [[name], [one.name for one in find(loop, Block) if one.name != name]], keeper=1)
+    return program, block_named(program, name)
 
 
 def _reducing(block: Block) -> set[str]:

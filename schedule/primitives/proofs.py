@@ -9,7 +9,7 @@ from tir.analysis.order import changed_order
 from tir.analysis.promises import malformation
 from tir.errors import ScheduleError
 from tir.expr import Expr
-from tir.stmt import Block, Program, Stmt
+from tir.stmt import Block, Body, Program, Stmt
 from tir.tree import find
 
 
@@ -23,7 +23,7 @@ def well_formed(program: Program) -> Program:
     return program
 
 
-def prove_order(before: Program, after: Program, within: Stmt, moved: Mapping[str, Expr] = {}) -> Program:
+def prove_order(before: Program, after: Program, within: Stmt | Body, moved: Mapping[str, Expr] = {}) -> Program:
     """`after`, if it only runs the executions of the blocks `within` in another order that gives the same result."""
     if fault := changed_order(before, well_formed(after), [block.name for block in find(within, Block)], moved):
         raise Counterexample(fault)

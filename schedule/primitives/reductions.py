@@ -1,5 +1,6 @@
 """Primitives that take a reduction apart."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tir.analysis.unravel import is_piece, visible_vars
@@ -37,6 +38,16 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Prog
         loop = loop_with_id(program, loop)
         program = distribute(program, loop, [[name], [one.name for one in find(loop, Block) if one.name != name]], keeper=1)
     return program, block_named(program, name)
+
+
+def with_explicit_inits(program: Program, loop: For, is_affected: Callable[[set[str]], bool]) -> Program:
+    """Decomposes the reductions in a loop whose reduction loops, given by their variables, a step is about to blur."""
+    for block, path in list(paths((loop,), path_to(program, loop))):
+        if isinstance(block, Block) and block.over and is_affected(reduction_vars(block, path)):
+            outermost = next(one for at, one in enumerate(path) if one is loop or at == init_of(block, path)[0])
+            assert isinstance(outermost, For)
+            program, _ = decompose_reduction(program, block_named(program, block.name), loop_with_id(program, outermost))
+    return program
 
 
 def rfactor(program: Program, loop: For, factor_axis: int = 0) -> tuple[Program, Block]:

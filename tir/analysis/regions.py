@@ -15,6 +15,7 @@ from tir.analysis.formula import (
     all_hold,
     conditions,
     equal,
+    holds,
     isl,
     named,
     only,
@@ -25,7 +26,7 @@ from tir.analysis.formula import (
 from tir.analysis.sites import Access, Model, Site, conflicts, element_vars, runs_before, same_iteration, site_of, sites
 from tir.analysis.unravel import visible_vars
 from tir.arith import is_affine, simplify
-from tir.expr import Expr, Var
+from tir.expr import Expr, Var, op
 from tir.inits import init_name
 from tir.stmt import Block, Program
 from tir.tree import Path, substitute, touched
@@ -187,6 +188,16 @@ def writes_once(program: Program, block: str, depth: int = 0) -> bool:
     site = site_of(program, block)
     write = site.model.accesses[-1]
     return write.exact and bool(same_iteration(conflicts(write, write), depth).intersect(runs_before(site, site)).is_empty())
+
+
+def first_runs(program: Program, block: str, depth: int) -> tuple[Expr, ...]:
+    """Guards that leave out the instances of a block that the iteration before, of its loop at `depth`, has run."""
+    model = site_of(program, block).model
+    twins = same_iteration(model.instances.apply_range(model.instances.reverse()), depth)
+    primed = [f"{var}'" for var in model.vars]
+    follows = holds(op("==", Var(primed[depth]), Var(model.vars[depth]) - 1))
+    repeats = only(named(twins, model.vars, primed).intersect(follows), model.vars)
+    return conditions(model.domain.subtract(repeats), model.domain)
 
 
 def collision(facts: Facts, names: Sequence[str], indices: Sequence[Expr]) -> tuple[list[int], list[int]] | None:

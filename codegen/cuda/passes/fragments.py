@@ -110,9 +110,7 @@ def spread_fragments(program: Program, is_independent: Callable[[For], bool]) ->
             or touched((getattr(stmt, "test", ()), stmt.value if isinstance(stmt, Let) else ())) & spreads.keys()
         ):
             name = min(touched(stmt) & spreads.keys())
-            raise BuildError(
-                f"{name} is held in fragments, so a block that uses it needs loops of its own over whole fragments"
-            )
+            raise BuildError(f"{name} is held in fragments, so a block that uses it needs loops of its own over whole fragments")
         new = rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
         if isinstance(new, Alloc) and (mine := spreads.get(new.buffer.name)):
             return replace(new, buffer=replace(new.buffer, shape=_shape(new, mine), scope="fragment"))
@@ -154,9 +152,7 @@ def _spreads(program: Program) -> dict[str, _Spread]:
                 axis for index in own.indices for axis, mine in enumerate(load.indices) if stride(mine, f"{index} (tile)") == 1
             )
             if load.buffer in program.buffers or len(axes) != 2:
-                raise BuildError(
-                    f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no layout; see cache_read"
-                )
+                raise BuildError(f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no layout; see cache_read")
             spreads.setdefault(load.buffer, _Spread(fragment, axes))
             if spreads[load.buffer] != _Spread(fragment, axes):
                 raise BuildError(f"two intrinsics want {load.buffer} spread over their threads in different ways")
