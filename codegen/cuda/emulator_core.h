@@ -23,7 +23,8 @@ static void check_launch(const i64* grid, const i64* block, i64 shared_bytes) {
   if (!is_within(grid, 0x7fffffff, 65535, 65535))
     fail("a grid of %lld x %lld x %lld blocks is past CUDA's limit of 2147483647 x 65535 x 65535", grid[0], grid[1], grid[2]);
   else if (!is_within(block, 1024, 1024, 64) || block[0] * block[1] * block[2] > most_threads)
-    fail("a block of %lld x %lld x %lld threads is past the limit of %d in all and 64 along z", block[0], block[1], block[2], most_threads);
+    fail("a block of %lld x %lld x %lld threads is past the limit of %d in all and 64 along z", block[0], block[1], block[2],
+         most_threads);
   else if (shared_bytes < 0 || shared_bytes > call->module.most_shared_bytes)
     fail("%lld bytes of shared memory are past the limit of %lld on %s", shared_bytes, call->module.most_shared_bytes,
          call->module.architecture);
@@ -75,7 +76,8 @@ void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int ran
   Tensor tensor = {(const u8*)data, {}, {}, {}, u8(rank), u8(element_bytes), u8(swizzle_bytes)};
   i64 box_bytes = element_bytes;
   for (int axis = 0; axis < rank; ++axis) {
-    if (extents[axis] < 0 || extents[axis] > 1ll << 32) return fail("a tensor map's extents are at most 2^32, not %lld", extents[axis]);
+    if (extents[axis] < 0 || extents[axis] > 1ll << 32)
+      return fail("a tensor map's extents are at most 2^32, not %lld", extents[axis]);
     if (box[axis] < 1 || box[axis] > 256) return fail("a tensor map's box has sides of 1 to 256, not %lld", box[axis]);
     if (axis && !is_empty && (stride_bytes[axis] % 16 || (u64)stride_bytes[axis] >= 1ull << 40))
       return fail("a tensor map's strides are multiples of 16 bytes below 2^40, not %lld", stride_bytes[axis]);
@@ -87,7 +89,8 @@ void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int ran
   // The card also takes shorter rows, whose layout is not emulated.
   if (swizzle_bytes && row_bytes != swizzle_bytes)
     fail("the rows of a tensor map's box must have the %d bytes of its swizzle, not %lld", swizzle_bytes, row_bytes);
-  if (box_bytes > call->module.most_shared_bytes) fail("a tensor map's box of %lld bytes does not fit in shared memory", box_bytes);
+  if (box_bytes > call->module.most_shared_bytes)
+    fail("a tensor map's box of %lld bytes does not fit in shared memory", box_bytes);
   std::memcpy(map, &tensor, sizeof tensor);
 }
 

@@ -80,7 +80,9 @@ struct Fiber {
   }
 
 #ifdef __SANITIZE_ADDRESS__
-  static void land(Fiber& from, void* frames = nullptr) { __sanitizer_finish_switch_fiber(frames, &from.stack, &from.stack_bytes); }
+  static void land(Fiber& from, void* frames = nullptr) {
+    __sanitizer_finish_switch_fiber(frames, &from.stack, &from.stack_bytes);
+  }
   void switch_to(Fiber& other, bool is_final = false) {
     void* frames = nullptr;
     if (is_final) __asan_handle_no_return();

@@ -20,7 +20,8 @@ static int column_of(int thread, int e) { return e / 4 * 8 + thread % 4 * 2 + e 
 // Appends the `rows` x 16 matrix that a wgmma descriptor gives, with the rows innermost.
 static void read_operand(std::vector<u16>& values, u64 descriptor, bool is_mn_major, int rows) {
   if (descriptor >> 46 != 1 << 16)
-    fail("the wgmma descriptor %#llx is not one with a 128-byte swizzle and no base offset, which is all that is emulated", descriptor);
+    fail("the wgmma descriptor %#llx is not one with a 128-byte swizzle and no base offset, which is all that is emulated",
+         descriptor);
   const auto field = [&](int at) { return u32(descriptor >> at & 0x3fff) << 4; };
   const u32 start = field(0), leading = field(16), stride = field(32), first = values.size();
   values.resize(first + rows * 16);
@@ -32,7 +33,8 @@ static void read_operand(std::vector<u16>& values, u64 descriptor, bool is_mn_ma
       if (std::memcmp(chunk, async_view_of(chunk), 16))
         fail("wgmma reads byte %td of shared memory, which a store or cp.async wrote with no tir_fence_async after it",
              chunk - call->shared());
-      for (int at = 0; at < 8; ++at) std::memcpy(&values[first + k * rows + row + at * (is_mn_major ? 1 : rows)], chunk + 2 * at, 2);
+      for (int at = 0; at < 8; ++at)
+        std::memcpy(&values[first + k * rows + row + at * (is_mn_major ? 1 : rows)], chunk + 2 * at, 2);
     }
 }
 
@@ -56,7 +58,8 @@ static void finish_product(Warpgroup& group, Thread* threads, size_t number) {
   read_operands(halves, product);
   f32 operands[(64 + 256) * 16], sums[64][256];
   const std::vector<u16>& at_issue = group.operands.front();
-  for (size_t at = 0; at < halves.size(); ++at) operands[at] = widen(product.is_bf16, halves[at] == at_issue[at] ? halves[at] : 0xffff);
+  for (size_t at = 0; at < halves.size(); ++at)
+    operands[at] = widen(product.is_bf16, halves[at] == at_issue[at] ? halves[at] : 0xffff);
   group.operands.pop_front();
   const f32 *a = operands, *b = operands + 64 * 16;
   for (int row = 0; row < 64; ++row)
@@ -114,7 +117,9 @@ void tir_load_matrices(bool transposed, u32* registers, u32 address) {
       const Load& load = warp.operands<Load>(lane);
       const int row = lane / 4, column = lane % 4 * 2;
       for (int matrix = 0; matrix < 4; ++matrix) {
-        const auto element = [&](int at) -> u32 { return load.transposed ? rows[8 * matrix + at][row] : rows[8 * matrix + row][at]; };
+        const auto element = [&](int at) -> u32 {
+          return load.transposed ? rows[8 * matrix + at][row] : rows[8 * matrix + row][at];
+        };
         load.registers[matrix] = element(column) | element(column + 1) << 16;
       }
     }

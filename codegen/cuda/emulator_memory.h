@@ -23,7 +23,8 @@ static void check_global(const char* access, const void* pointer, u32 alignment)
 static u8* shared_at(const char* access, u32 address, u32 bytes, u32 alignment) {
   const i64 offset = (i64)(i32)address - SHARED_START;
   if (offset < 0 || offset + bytes > call->shared_bytes)
-    fail("%s is out of bounds: it has %u bytes at byte %lld of shared memory, which has %u", access, bytes, offset, call->shared_bytes);
+    fail("%s is out of bounds: it has %u bytes at byte %lld of shared memory, which has %u", access, bytes, offset,
+         call->shared_bytes);
   if (offset % alignment)
     fail("misaligned %s: it is at byte %lld of shared memory, and needs a multiple of %u", access, offset, alignment);
   return call->shared() + offset;
@@ -39,7 +40,9 @@ static void poison(u8* pointer, u32 bytes) {
 }
 
 // The number of an address's 128-byte line is XORed into the number of its 16-byte chunk.
-static u32 swizzled(u32 address, u32 swizzle_bytes) { return swizzle_bytes ? address ^ (address >> 3 & (swizzle_bytes - 16)) : address; }
+static u32 swizzled(u32 address, u32 swizzle_bytes) {
+  return swizzle_bytes ? address ^ (address >> 3 & (swizzle_bytes - 16)) : address;
+}
 
 static void land(const BoxCopy& copy) {
   const Tensor& tensor = copy.tensor;
@@ -124,10 +127,12 @@ void tir_mbarrier_init(u32 address, int arrivals) {
 
 void tir_mbarrier_expect(u32 address, int bytes) {
   MBarrier& barrier = mbarrier_at(address);
-  if (bytes < 0 || barrier.bytes + bytes >= 1 << 20) fail("an mbarrier expects 0 to 2^20 - 1 bytes, not %lld", barrier.bytes + bytes);
+  if (bytes < 0 || barrier.bytes + bytes >= 1 << 20)
+    fail("an mbarrier expects 0 to 2^20 - 1 bytes, not %lld", barrier.bytes + bytes);
   if (!barrier.missing)
-    fail("one arrival too many at the mbarrier at byte %u of shared memory: no thread has waited for the copies of its last phase",
-         address - SHARED_START);
+    fail(
+        "an arrival too many at the mbarrier at byte %u of shared memory: no thread has waited for its last copies",
+        address - SHARED_START);
   barrier.bytes += bytes, --barrier.missing;
   notify(barrier);
 }
@@ -155,7 +160,8 @@ void tir_tma_load_at(u32 to, const TensorMap* map, u32 address, int rank, const 
   const Tensor& tensor = copy.tensor;
   if (rank != tensor.rank) fail("a TMA load has %d coordinates, but its tensor map has rank %d", rank, tensor.rank);
   if ((i64)corner[0] * tensor.element_bytes % 16)
-    fail("misaligned TMA load: its box starts at byte %lld of a row, and needs a multiple of 16", (i64)corner[0] * tensor.element_bytes);
+    fail("misaligned TMA load: its box starts at byte %lld of a row, and needs a multiple of 16",
+         (i64)corner[0] * tensor.element_bytes);
   copy.bytes = tensor.element_bytes;
   for (int axis = 0; axis < rank; ++axis) copy.corner[axis] = corner[axis], copy.bytes *= tensor.box[axis];
   poison(shared_at("TMA load", to, copy.bytes, 128), copy.bytes);

@@ -161,7 +161,8 @@ __attribute__((format(printf, 1, 2), cold)) static void fail(const char* format,
     const auto [t, b, threads, blocks] = thread->place;
     std::snprintf(where, sizeof where, ", thread (%u, %u, %u) of block (%u, %u, %u)", t.x, t.y, t.z, b.x, b.y, b.z);
   }
-  if (call->failure.empty()) call->failure = (call->kernel ? "kernel " + (call->kernel->name + std::string(where)) + ": " : "") + cause;
+  if (call->failure.empty())
+    call->failure = (call->kernel ? "kernel " + (call->kernel->name + std::string(where)) + ": " : "") + cause;
   if (call->thread) call->thread->fiber.switch_to(call->scheduler, true);
 }
 

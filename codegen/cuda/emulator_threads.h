@@ -30,7 +30,8 @@ static void act_if_gathered(Warp& warp, const Thread& first) {
   const u32 lanes = first.mask & warp.alive;
   bool is_complete = !(lanes & ~warp.gathered);
   if (!is_complete) return;
-  each_bit(lanes, [&](int lane) { is_complete &= warp.threads[lane].action == first.action && warp.threads[lane].mask == first.mask; });
+  each_bit(lanes,
+           [&](int lane) { is_complete &= warp.threads[lane].action == first.action && warp.threads[lane].mask == first.mask; });
   if (!is_complete) return;
   warp.gathered &= ~lanes;
   first.action(warp, lanes);
@@ -55,7 +56,8 @@ static void settle_fence() {
 
 // The card counts warps: one arrives, as 32 threads, when all its lanes that have not exited are there.
 static void release_if_full(Barrier& barrier) {
-  if (barrier.threads ? 32 * __builtin_popcount(barrier.warps) < barrier.threads : barrier.warps != call->block.warps_alive) return;
+  if (barrier.threads ? 32 * __builtin_popcount(barrier.warps) < barrier.threads : barrier.warps != call->block.warps_alive)
+    return;
   settle_fence();
   wake_warps(barrier.warps);
   barrier = {};

@@ -126,12 +126,15 @@ TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, 
 }
 
 // The accumulator's registers: their numbers in the text, and their operands.
-#define TIR_TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
+#define TIR_TEN(tens) \
+  "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
 #define TIR_THIRTY(a, b, c) TIR_TEN(a) TIR_TEN(b) TIR_TEN(c)
 #define TIR_TEXT_32 TIR_THIRTY(, 1, 2) "%30,%31"
 #define TIR_TEXT_64 TIR_THIRTY(, 1, 2) TIR_THIRTY(3, 4, 5) "%60,%61,%62,%63"
-#define TIR_TEXT_128 TIR_THIRTY(, 1, 2) TIR_THIRTY(3, 4, 5) TIR_THIRTY(6, 7, 8) TIR_THIRTY(9, 10, 11) "%120,%121,%122,%123,%124,%125,%126,%127"
-#define TIR_HELD_8(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
+#define TIR_TEXT_128 \
+  TIR_THIRTY(, 1, 2) TIR_THIRTY(3, 4, 5) TIR_THIRTY(6, 7, 8) TIR_THIRTY(9, 10, 11) "%120,%121,%122,%123,%124,%125,%126,%127"
+#define TIR_HELD_8(d) \
+  "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
 #define TIR_HELD_32(d) TIR_HELD_8(d), TIR_HELD_8(d + 8), TIR_HELD_8(d + 16), TIR_HELD_8(d + 24)
 #define TIR_HELD_64(d) TIR_HELD_32(d), TIR_HELD_32(d + 32)
 #define TIR_HELD_128(d) TIR_HELD_64(d), TIR_HELD_64(d + 64)
