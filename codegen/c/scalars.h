@@ -49,14 +49,14 @@ TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base ==
   TIR_INLINE T T##_rsqrt(T a) { return 1 / TIR_MATH(sqrt##f)(a); }                              \
   TIR_INLINE T T##_mod(T a, T b) {                                                              \
     T rest = TIR_MATH(fmod##f)(a, b);                                                           \
-    return rest == 0 ? TIR_MATH(copysign##f)(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;   \
+    return rest == 0 ? TIR_MATH(copysign##f)((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;   \
   }                                                                                             \
   TIR_INLINE T T##_div(T a, T b) {                                                              \
     if (b == 0) return a / b;                                                                   \
     T rest = TIR_MATH(fmod##f)(a, b), quotient = (a - rest) / b;                                \
     quotient -= rest != 0 && (rest < 0) != (b < 0);                                             \
     T whole = TIR_MATH(floor##f)(quotient);                                                     \
-    return quotient == 0 ? TIR_MATH(copysign##f)(0, a / b) : whole + (quotient - whole > 0.5f); \
+    return quotient == 0 ? TIR_MATH(copysign##f)((T)0, a / b) : whole + (quotient - whole > 0.5f); \
   }
 TIR_FLOAT(f32, f)
 TIR_FLOAT(f64, )

@@ -10,7 +10,7 @@ from tir.expr import Expr, Load, Op
 KEYWORDS = """and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
 co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq operator or or_eq
 private protected public reinterpret_cast requires static_cast template this throw try typeid typename using virtual wchar_t xor
-xor_eq threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL""".split()
+xor_eq threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL CUDART_VERSION""".split()
 
 
 class CudaNames(Names):

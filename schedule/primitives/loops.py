@@ -9,7 +9,7 @@ from tir.analysis.facts import Facts
 from tir.analysis.unravel import is_piece
 from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify
 from tir.errors import ScheduleError
-from tir.expr import Expr, Var, op
+from tir.expr import Var, op
 from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, rebound, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import with_explicit_inits

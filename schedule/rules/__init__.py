@@ -1,18 +1,28 @@
 """Automatic schedules, written with the public primitives alone."""
 
 from tir.codegen.build import architecture_of
-from tir.schedule.rules.contraction import schedule_contraction
+from tir.schedule.rules import cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
+from tir.schedule.rules.fusion import inline_elementwise, join_nests
+from tir.schedule.rules.matmul import as_matmul
+from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
 from tir.schedule.schedule import Schedule
-from tir.stmt import Block, Program
-from tir.tree import find
+from tir.stmt import Program
 
 __all__ = ["auto_schedule"]
 
 
 def auto_schedule(program: Program, target: str = "c") -> Schedule:
-    """A schedule for this machine, by rules alone. Loops that no rule fits are left as they are."""
-    sch = Schedule(program)
-    architecture_of(target, program)
-    for name in [block.name for block in find(program.body, Block)]:
-        schedule_contraction(sch, name)
+    """A schedule by rules alone, for this machine's CPU or for a GPU.
+
+    Loops that no rule fits are left as they are, and so are nests that have been scheduled before.
+    """
+    sch, architecture = Schedule(program), architecture_of(target, program)
+    inline_elementwise(sch, recompute=architecture is not None)
+    for name in blocks_in(untouched_nests(sch)):
+        with attempt(sch):
+            if name in blocks_in(untouched_nests(sch)) and (job := as_matmul(sch, name)):
+                gpu_matmul.schedule(job, architecture) if architecture else cpu_matmul.schedule(job)
+    join_nests(sch, windows=architecture is None)
+    for nest in untouched_nests(sch):
+        (gpu_loops if architecture else cpu_loops).schedule(sch, nest)
     return sch

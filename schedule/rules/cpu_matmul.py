@@ -4,30 +4,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tir.analysis.contraction import Contraction, contraction_of
 from tir.codegen.c.host import Host, host
 from tir.expr import Expr, Load, Var
 from tir.schedule.handles import BlockHandle, LoopHandle
-from tir.schedule.rules.steps import attempt, even_part, likely_extent, loops_by_axis, rounded_up
-from tir.schedule.schedule import Schedule
+from tir.schedule.rules.matmul import FEW_ROWS, Matmul
+from tir.schedule.rules.steps import attempt, even_part, likely_extent, rounded_up, runs_along
 from tir.tree import variables
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
-FEW_ROWS, FEW_COLUMNS = 16, 256  # up to here, packing the other operand costs more than it saves
+FEW_COLUMNS = 256  # up to here, packing the left operand costs more than it saves
 MOST_ROWS = 1024  # that a thread packs at once
 
 
 @dataclass(frozen=True)
 class _Job:
-    """A block seen as a batch of matmuls, `result[i, j] = reduce(left[i, k], right[k, j])`."""
-
-    sch: Schedule
-    block: str
-    roles: Contraction
-    outer: list[LoopHandle]
-    loops: tuple[LoopHandle, LoopHandle, LoopHandle]
+    matmul: Matmul
     extents: tuple[int, int, int]
-    axes: tuple[str | None, str, str]
     itemsize: int
     cpu: Host
     threads: int  # for one matmul of the batch
@@ -37,55 +29,18 @@ class _Job:
         return self.cpu.vector_bytes // self.itemsize
 
 
-def schedule_contraction(sch: Schedule, name: str) -> None:
-    """Tiles a block for the registers, the caches and the threads, if it is a contraction in loops of its own."""
-    block, loops = sch.get(name), loops_by_axis(sch, name)
-    if (roles := contraction_of(block)) is None or len(loops) != len(block.axes):
-        return
-
-    def longest(axes: tuple[str, ...]) -> str | None:
-        return max(reversed(axes), key=lambda axis: likely_extent(sch, loops[axis]), default=None)
-
-    m, n, k = longest(roles.left), longest(roles.right[-1:]), longest(roles.contracting)
-    if (
-        m
-        and n
-        and likely_extent(sch, loops[n])
-        <= (FEW_ROWS if _runs_along(roles.left_operands[0], m) else 3)
-        < likely_extent(sch, loops[m])
-    ):
-        m, n, roles = n, m, roles.mirrored()  # too few columns to fill a vector: they are the few rows of the transpose
-    with attempt(sch):
-        assert n is not None and k is not None
-        outer = [loop for axis, loop in loops.items() if axis not in (m, n, k) and axis in variables(block.target)]
-        own = (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k])
-        rows, columns, depth = (likely_extent(sch, loop) for loop in own)
-        cpu, batch = host(), math.prod(likely_extent(sch, loop) for loop in outer)
-        threads = max(min(cpu.threads, batch * max(rows, 4) * columns * depth // WORK_PER_THREAD), 1)
-        by_batch = batch % threads == 0 or batch >= 4 * threads
-        job = _Job(
-            sch,
-            name,
-            roles,
-            outer,
-            own,
-            (rows, columns, depth),
-            (m, n, k),
-            max(block.target.dtype.bytes, 4),
-            cpu,
-            1 if by_batch else threads,
-        )
-        if m is None or rows <= FEW_ROWS:
-            tasks = (_dot_products if _runs_along(roles.right_operands[0], k) else _streamed)(job)
-        else:
-            tasks = _packed(job)
-        for loop in (outer if by_batch else tasks) if threads > 1 else ():
-            with attempt(sch):
-                sch.parallel(loop)
-
-
-def _runs_along(load: Load, axis: str | None) -> bool:
-    return axis in variables(load.indices[-1:])
+def schedule(matmul: Matmul) -> None:
+    """Tiles a contraction for the registers, the caches and the threads."""
+    sch, (rows, columns, depth), (_, n, k) = matmul.sch, matmul.extents, matmul.axes
+    cpu, batch, right = host(), likely_extent(sch, *matmul.outer), matmul.roles.right_operands[0]
+    threads = max(min(cpu.threads, batch * max(rows, 4) * columns * depth // WORK_PER_THREAD), 1)
+    by_batch = batch % threads == 0 or batch >= 4 * threads
+    job = _Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads)
+    rule = _packed if rows > FEW_ROWS else _dot_products if runs_along(right, k) and not runs_along(right, n) else _streamed
+    tasks = rule(job)
+    for loop in (matmul.outer if by_batch else tasks) if threads > 1 else ():
+        with attempt(sch):
+            sch.parallel(loop)
 
 
 def _register_tile(job: _Job) -> tuple[int, int]:
@@ -106,15 +61,15 @@ def _accumulate_in_registers(
     job: _Job, ko: LoopHandle, tile: LoopHandle, ii: LoopHandle, ji: LoopHandle, crop: str | None
 ) -> BlockHandle:
     """Each iteration of `tile` sums its part of k in registers, and adds that to the result in place."""
-    sch = job.sch
+    sch = job.matmul.sch
     partial: BlockHandle = sch.rfactor(ko, 0)
     if crop:
         sch.reverse_compute_inline(crop)
-    sch.reverse_compute_at(job.block, tile, preserve_unit_loops=True)
-    loops = sch.get_loops(job.block)
+    sch.reverse_compute_at(job.matmul.block, tile, preserve_unit_loops=True)
+    loops = sch.get_loops(job.matmul.block)
     own = loops[loops.index(tile) + 1 :]
-    by_axis = dict(zip(sch.get(job.block).bindings, own, strict=False))
-    rows, columns = by_axis.get(job.axes[0] or ""), by_axis[job.axes[1]]
+    by_axis = dict(zip(sch.get(job.matmul.block).bindings, own, strict=False))
+    rows, columns = by_axis.get(job.matmul.axes[0] or ""), by_axis[job.matmul.axes[1]]
     inner = [loop for loop in (rows, columns) if loop]
     sch.reorder(*(loop for loop in own if loop not in inner), *inner)
     for row, column in ((ii, ji), (rows, columns)):
@@ -126,26 +81,26 @@ def _accumulate_in_registers(
 
 def _streamed(job: _Job) -> list[LoopHandle]:
     """Few rows: the large operand is read once and in place, a few of its rows side by side."""
-    sch, (i, j, k), (rows, columns, _) = job.sch, job.loops, job.extents
+    sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
     height = even_part(rows, job.cpu.vector_registers // 2)
     width = job.lanes * max(min(8 // height, 4, columns // job.lanes), 1)
     span = even_part(columns, job.cpu.cache_bytes[1] // 4 // (rows * job.itemsize), width, job.threads)
     io, ii = sch.split(i, [None, height])
     no, jo, ji = sch.split(j, [None, span // width, width])
     ko, ki = sch.split(k, [None, 8])
-    sch.reorder(*job.outer, no, ko, jo, io, ki, ii, ji)
-    _accumulate_in_registers(job, ko, io if job.axes[0] else jo, ii, ji, None)
+    sch.reorder(*job.matmul.outer, no, ko, jo, io, ki, ii, ji)
+    _accumulate_in_registers(job, ko, io if job.matmul.axes[0] else jo, ii, ji, None)
     sch.unroll(ki)
     return [no]
 
 
 def _dot_products(job: _Job) -> list[LoopHandle]:
     """Few rows, and the large operand runs along k: so do the vectors."""
-    sch, (i, j, k), rows = job.sch, job.loops, job.extents[0]
+    sch, (i, j, k), rows = job.matmul.sch, job.matmul.loops, job.extents[0]
     height = even_part(rows, 4)
     io, ii = sch.split(i, [None, height])
     jo, ji = sch.split(j, [None, min((job.cpu.vector_registers - 1 - height) // height, 8)])
-    sch.reorder(*job.outer, jo, io, k, ji, ii)
+    sch.reorder(*job.matmul.outer, jo, io, k, ji, ii)
     sch.vectorize(k)
     sch.unroll(ji)
     sch.unroll(ii)
@@ -154,7 +109,7 @@ def _dot_products(job: _Job) -> list[LoopHandle]:
 
 def _packed(job: _Job) -> list[LoopHandle]:
     """The pad copies are the packing: the right operand as panels in the level-2 cache, the left as rows that stay in level 1."""
-    sch, (i, j, k), (rows, columns, depth), (m, n, _) = job.sch, job.loops, job.extents, job.axes
+    sch, (i, j, k), (rows, columns, depth), (m, n, _) = job.matmul.sch, job.matmul.loops, job.extents, job.matmul.axes
     (l1, l2, _), (height, width) = job.cpu.cache_bytes, _register_tile(job)
     # Threads take turns at the tiles' rows and at the panels, which is even for any size. Each packs what it uses.
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
@@ -164,23 +119,22 @@ def _packed(job: _Job) -> list[LoopHandle]:
     nc = even_part(columns, l2 * 3 // 8 // (kc * job.itemsize), width, across)
     mc = even_part(rows, MOST_ROWS * down, height * down)
 
-    stages = sch.pad_einsum(job.block, [{m: height, n: width}.get(axis, 1) for axis in sch.get(job.block).bindings])
-    padded, roles = {stage.name for stage in stages.reads}, contraction_of(sch.get(job.block))
-    assert roles is not None
+    padded, crop = job.matmul.pad(height, width, 1)
+    roles = job.matmul.current_roles()
     mo, io, *it, ii = sch.split(i, [None, mc // (height * down), *[down] * (down > 1), height])
     no, *jt, jo, ji = sch.split(j, [None, *[across] * (across > 1), nc // width, width])
     ko, ki = sch.split(k, [None, kc])
-    sch.reorder(*job.outer, *it, *jt, mo, ko, no, io, jo, ki, ii, ji)
-    partial = _accumulate_in_registers(job, ko, jo, ii, ji, stages.write and stages.write.name)
+    sch.reorder(*job.matmul.outer, *it, *jt, mo, ko, no, io, jo, ki, ii, ji)
+    partial = _accumulate_in_registers(job, ko, jo, ii, ji, crop)
     if rows * columns * job.itemsize > l2 // 2:
-        sch.prefetch(jo, sch.get(job.block).target.buffer, 0)
+        sch.prefetch(jo, sch.get(job.matmul.block).target.buffer, 0)
 
     def packed_at(load: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
         copy = load.buffer if load.buffer in padded else sch.cache_read(partial, load.buffer, "local").name
         sch.compute_at(copy, loop, preserve_unit_loops=True)
         return copy, sch.get_loops(copy)[-len(load.indices) :]
 
-    for load, original in zip(roles.right_operands, job.roles.right_operands, strict=True):
+    for load, original in zip(roles.right_operands, job.matmul.roles.right_operands, strict=False):
         with attempt(sch):
             copy, own = packed_at(load, no)
             at = next(at for at, index in enumerate(load.indices) if n in variables(index))
@@ -193,7 +147,7 @@ def _packed(job: _Job) -> list[LoopHandle]:
                 sch.prefetch(*((own[-2], original.buffer, 8) if at == len(own) - 1 else (panel, original.buffer, 1)))
     for load in roles.left_operands:
         with attempt(sch):
-            if columns // across <= FEW_COLUMNS and _runs_along(load, job.axes[2]):
+            if columns // across <= FEW_COLUMNS and runs_along(load, job.matmul.axes[2]):
                 if load.buffer in padded:
                     sch.compute_inline(load.buffer)
                 continue

@@ -1,0 +1,233 @@
+"""The rules for contractions on a GPU: wgmma, mma.sync, or tiles in each thread's registers. docs/cuda.md describes them."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from tir.analysis.facts import Facts
+from tir.codegen.cuda.driver import card
+from tir.codegen.cuda.module import most_shared_bytes
+from tir.dtypes import f32
+from tir.errors import ScheduleError
+from tir.expr import Load, Op, Var, op
+from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.matmul import Matmul
+from tir.schedule.rules.steps import attempt, inner_loops, isolate, likely_extent, runs_along, succeeds
+from tir.schedule.schedule import Schedule
+from tir.tree import reads
+
+MULTIPROCESSORS = 132  # an H100's, if there is no card to ask
+PANEL = 64  # 16-bit elements in a swizzled row
+SMALL = 2**28  # multiply-adds; under this, another launch costs more than asynchronous loads save
+FEW_ROWS = 4  # up to here, it is bound by memory, and is scheduled as any reduction
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The loops of a matmul that is cut into one tile for each block."""
+
+    io: LoopHandle
+    jo: LoopHandle
+    ko: LoopHandle
+    i: LoopHandle
+    j: LoopHandle
+    k: LoopHandle
+    copies: list[str]  # of the operands, for shared memory
+    epilogue: str  # the block that reads the accumulators
+
+
+def schedule(matmul: Matmul, architecture: str) -> None:
+    sch, (rows, columns, depth), block = matmul.sch, matmul.extents, matmul.sch.get(matmul.block)
+    operands = (*matmul.roles.left_operands, *matmul.roles.right_operands)
+    if matmul.axes[0] is None or rows <= FEW_ROWS or len({load.buffer for load in operands}) != len(operands):
+        raise ScheduleError("no tile shares enough")
+    is_product = block.value in (Op("*", tuple(map(f32, pair)), f32) for pair in (operands, operands[::-1]))
+    if is_product and block.reducer == "sum" and len({load.dtype for load in operands}) == 1 and operands[0].dtype.is_half:
+        is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in (*matmul.outer, *matmul.loops))
+        is_small = is_fixed and likely_extent(sch, *matmul.outer) * rows * columns * depth < SMALL
+        is_hopper = architecture == "sm_90a" and (not is_small or all(_is_aligned(sch, load) for load in operands))
+        if succeeds(sch, lambda: _with_wgmma(matmul) if is_hopper else _with_mma(matmul, architecture, repitches=not is_small)):
+            return
+    _with_registers(matmul)
+
+
+def _is_aligned(sch: Schedule, load: Load) -> bool:
+    """Whether each row of an operand surely starts at a multiple of 16 bytes."""
+    buffer = sch.program.buffers[load.buffer]
+    is_whole = (
+        not sch.program.is_temporary(load.buffer) and not buffer.layout and all(isinstance(one, Var) for one in load.indices)
+    )
+    return is_whole and Facts.of(sch.program).proves(op("==", buffer.shape[-1] * load.dtype.bytes % 16, 0))
+
+
+def _best_tile(matmul: Matmul, tiles: list[tuple[int, int]]) -> tuple[int, int]:
+    """The one that needs the least time over whole waves of blocks; its loads grow with its edges."""
+    scale = 1 if all(isinstance(matmul.sch.get(loop).extent, int) for loop in matmul.loops[:2]) else 4
+    rows, columns, _ = (extent * scale for extent in matmul.extents)
+
+    def time(tile: tuple[int, int]) -> float:
+        blocks = likely_extent(matmul.sch, *matmul.outer) * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
+        return math.ceil(blocks / _multiprocessors()) * (math.prod(tile) + 40 * sum(tile))
+
+    return min(tiles, key=time)
+
+
+def _multiprocessors() -> int:
+    return found.multiprocessors if (found := card()) else MULTIPROCESSORS
+
+
+def _order(matmul: Matmul) -> str:
+    """As in the intrinsics' names."""
+    (m, n, k), left, right = matmul.axes, matmul.roles.left_operands[0], matmul.roles.right_operands[0]
+    pairs = [
+        {load.indices[-2:] == (Var(a or ""), Var(b or "")): "n", load.indices[-2:] == (Var(b or ""), Var(a or "")): "t"}
+        for load, a, b in ((left, m, k), (right, k, n))
+    ]
+    if not all(True in pair for pair in pairs):
+        raise ScheduleError("the last two indices of an operand are not those of the product")
+    return "".join(pair[True] for pair in pairs)
+
+
+def _repitch(matmul: Matmul) -> None:
+    """Operands whose rows may be misaligned get a copy whose rows are not; it is scheduled later, as any copy."""
+    for load in (*matmul.roles.left_operands, *matmul.roles.right_operands):
+        if not _is_aligned(matmul.sch, load):
+            matmul.sch.storage_align(matmul.sch.cache_read(matmul.block, load.buffer, "global"), 0, -2, PANEL, 0)
+
+
+def _tiled(matmul: Matmul, *tile: int) -> _Grid:
+    sch, name = matmul.sch, matmul.block
+    padded, crop = matmul.pad(*tile)
+    roles, result = matmul.current_roles(), sch.get(name).target.buffer
+    copies = [
+        load.buffer if load.buffer in padded else sch.cache_read(name, load.buffer, "shared").name
+        for load in (*roles.left_operands, *roles.right_operands)
+    ]
+    epilogue = crop or sch.cache_write(name, result, "local").name
+    for buffer, scope in (*((copy, "shared") for copy in copies), (sch.get(name).target.buffer, "local")):
+        sch.set_scope(buffer, scope)
+    while len(consumers := sch.get_consumers(epilogue)) == 1 and _is_elementwise(sch, consumers[0].name, epilogue):
+        if not succeeds(sch, lambda: (isolate(sch, consumers[0].name), sch.reverse_compute_inline(consumers[0]))):
+            break
+    (io, i), (jo, j), (ko, k) = (sch.split(loop, [None, size]) for loop, size in zip(matmul.loops, tile, strict=True))
+    sch.reorder(*matmul.outer, io, jo, i, j, ko, k)
+    return _Grid(io, jo, ko, i, j, k, copies, epilogue)
+
+
+def _is_elementwise(sch: Schedule, consumer: str, producer: str) -> bool:
+    block, made = sch.get(consumer), sch.get(producer).target
+    uses = {load.indices for load in reads(block) if load.buffer == made.buffer}
+    return not block.reducer and uses == {block.target.indices} and set(block.target.indices) == set(map(Var, block.bindings))
+
+
+def _swizzled(sch: Schedule, copy: str, ko: LoopHandle) -> tuple[LoopHandle, LoopHandle]:
+    """Puts an operand's tile into shared memory in panels of 128-byte rows. Gives the loops over its rows and its columns."""
+    sch.compute_at(copy, ko)
+    sch.transform_layout(copy, lambda *i: (*i[:-2], i[-1] // PANEL, i[-2], i[-1] % PANEL))
+    sch.swizzle(copy, 128)
+    rows, columns = inner_loops(sch, copy, 2)
+    return rows, columns
+
+
+def _copy_together(sch: Schedule, copy: str, loops: list[LoopHandle], threads: int, is_async: bool) -> None:
+    dtype, run = sch.get(copy).target.dtype, None
+    if is_async:
+        loops[-1], run = sch.split(loops[-1], [None, 16 // dtype.bytes])
+    turns, own = sch.split(sch.fuse(*loops), [None, threads])
+    sch.bind(own, "threadIdx.x")
+    sch.unroll(turns)
+    if run:
+        sch.tensorize(run, f"cp_async_{dtype}")
+
+
+def _grouped(matmul: Matmul, grid: _Grid, most: int) -> list[LoopHandle]:
+    """Blocks that run at the same time cover a few rows of tiles, and so share operands in the L2 cache."""
+    count = matmul.sch.get(grid.io).extent
+    size = max(one for one in range(1, most + 1) if not isinstance(count, int) or count % one == 0 or one == most < count // 4)
+    group, row = matmul.sch.split(grid.io, [None, size])
+    matmul.sch.reorder(group, grid.jo, row)
+    return [*matmul.outer, group, grid.jo, row]
+
+
+def _bind_tiles(matmul: Matmul, grid: _Grid) -> None:
+    *outer, column, row = _grouped(matmul, grid, 8)
+    for loop, axis in ((row, "x"), (column, "y"), (matmul.sch.fuse(*outer), "z")):
+        matmul.sch.bind(loop, f"blockIdx.{axis}")
+
+
+def _with_wgmma(matmul: Matmul) -> None:
+    """Each warpgroup has 64 rows of the tile. The blocks are persistent, so that one tile's loads overlap another's stores."""
+    sch, order, dtype = matmul.sch, _order(matmul), matmul.roles.left_operands[0].dtype
+    height, width = _best_tile(matmul, [(128, 256), (128, 128), (64, 128), (64, 64)])
+    _repitch(matmul)
+    grid = _tiled(matmul, height, width, PANEL)
+    (group, rows), (steps, depth) = sch.split(grid.i, [None, 64]), sch.split(grid.k, [None, 16])
+    sch.reorder(group, grid.ko, steps, rows, grid.j, depth)
+    sch.bind(group, "warpgroup")
+    sch.reverse_compute_at(grid.epilogue, group)
+    for copy in grid.copies:
+        down, across = _swizzled(sch, copy, grid.ko)
+        panel, _ = sch.split(across, [None, PANEL])
+        sch.reorder(panel, down)
+        sch.unroll(panel)
+        sch.tensorize(down, f"tma_{dtype}_{sch.get(down).extent}")
+    sch.unroll(steps)
+    sch.tensorize(rows, f"wgmma_{dtype}_{width}_{order}")
+    sch.pipeline(grid.ko, min((most_shared_bytes("sm_90a") - 2048) // ((height + width) * PANEL * 2), 6))
+    tiles = sch.fuse(*_grouped(matmul, grid, 8 * width // height))
+    if not isinstance(count := sch.get(tiles).extent, int) or count > _multiprocessors():
+        turn, tiles = sch.split(tiles, [None, _multiprocessors()])
+        sch.reorder(tiles, turn)
+    sch.bind(tiles, "blockIdx.x")
+
+
+def _with_mma(matmul: Matmul, architecture: str, repitches: bool) -> None:
+    """Four warps, each with a quarter of the tile."""
+    sch, order, dtype = matmul.sch, _order(matmul), matmul.roles.left_operands[0].dtype
+    height, width = _best_tile(matmul, [(128, 128), (64, 128), (64, 64)])
+    is_async = [repitches or _is_aligned(sch, load) for load in (*matmul.roles.left_operands, *matmul.roles.right_operands)]
+    if repitches:
+        _repitch(matmul)
+    grid = _tiled(matmul, height, width, PANEL)
+    (iw, io, ii), (jw, jo, ji) = (sch.split(loop, [2, size // 32, 16]) for loop, size in ((grid.i, height), (grid.j, width)))
+    steps, depth = sch.split(grid.k, [None, 16])
+    sch.reorder(iw, jw, grid.ko, steps, io, jo, ii, ji, depth)
+    sch.bind(warp := sch.fuse(iw, jw), "warp")
+    sch.reverse_compute_at(grid.epilogue, warp)
+    for copy, is_transposed, asynchronous in zip(grid.copies, (order[0] == "t", order[1] == "n"), is_async, strict=True):
+        fragments = sch.cache_read(matmul.block, copy, "local").name
+        sch.compute_at(fragments, steps)
+        _copy_together(sch, copy, list(_swizzled(sch, copy, grid.ko)), 128, asynchronous)
+        (down, rows), (across, _) = (sch.split(loop, [None, 16]) for loop in inner_loops(sch, fragments, 2))
+        sch.reorder(down, across, rows)
+        sch.tensorize(rows, f"ldmatrix_{dtype}{'_trans' * is_transposed}")
+    sch.unroll(steps)
+    sch.tensorize(ii, f"mma_{dtype}_{order}")
+    sch.pipeline(grid.ko, min((most_shared_bytes(architecture) - 1024) // ((height + width) * PANEL * 2), 3))
+    _bind_tiles(matmul, grid)
+
+
+def _with_registers(matmul: Matmul) -> None:
+    """256 threads, each with a tile of the result in its registers."""
+    sch, size = matmul.sch, matmul.sch.get(matmul.block).target.dtype.bytes
+    operands = (*matmul.roles.left_operands, *matmul.roles.right_operands)
+    height, width = _best_tile(matmul, [(128, 128), (64, 64), (32, 32), (16, 16)][size > 4 :])
+    aligned = [_is_aligned(sch, load) and any(runs_along(load, axis) for axis in matmul.axes) for load in operands]
+    grid = _tiled(matmul, height, width, 16)
+    (ty, rows), (tx, columns) = (sch.split(loop, [16, extent // 16]) for loop, extent in ((grid.i, height), (grid.j, width)))
+    sch.reorder(ty, tx, grid.ko, grid.k, rows, columns)
+    sch.bind(thread := sch.fuse(ty, tx), "threadIdx.x")
+    sch.reverse_compute_at(grid.epilogue, thread, preserve_unit_loops=True)
+    down, across = inner_loops(sch, grid.epilogue, 2)
+    for loop in (grid.k, rows, columns, down):
+        sch.unroll(loop)
+    with attempt(sch):
+        sch.vectorize(across)
+    for copy, is_aligned in zip(grid.copies, aligned, strict=False):
+        sch.compute_at(copy, grid.ko)
+        loops = sch.get_loops(copy)
+        own = loops[loops.index(grid.ko) + 1 :]
+        if not (is_aligned and succeeds(sch, partial(_copy_together, sch, copy, list(own), 256, True))):
+            _copy_together(sch, copy, own, 256, False)
+    sch.pipeline(grid.ko, 2)
+    _bind_tiles(matmul, grid)
