@@ -80,7 +80,7 @@ class Signature:
 
     def _array(self, param: Buffer, arg: Any) -> Array:
         array, is_writable = _view(param.name, arg)
-        if array.dtype.newbyteorder("=") != param.dtype.dtype:
+        if (array.dtype if array.dtype.isnative else array.dtype.newbyteorder()) != param.dtype.dtype:
             raise CallError(
                 f"argument {param.name} has dtype {from_numpy(array.dtype) or array.dtype}, but the program takes {param.dtype}"
             )
@@ -200,12 +200,18 @@ def _wrapper(arg: Any) -> Callable[[Array], Any] | None:
         return None
     module = sys.modules[library]
     if library == "jax":
-        return module.device_put  # type: ignore[no-any-return]
+        return functools.partial(_to_jax, module)
     return lambda array: (
         module.from_numpy(array.view(np.int16)).view(module.bfloat16)
         if from_numpy(array.dtype) is bf16
         else module.from_numpy(array)
     )
+
+
+def _to_jax(jax: Any, array: Array) -> Any:
+    """By default, JAX would cut 64-bit elements down to 32 without a word."""
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
+        return jax.device_put(array)
 
 
 def _overlap(first: Array, second: Array) -> bool:

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import overload
 
 from tir import reductions
-from tir.arith import row_major
+from tir.arith import is_affine, row_major
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Operand, Scalar, Var, as_expr, condition, op
+from tir.expr import Expr, Load, Operand, Scalar, Var, all_of, as_expr, condition, conjuncts, op
 from tir.language import REDUCTIONS
 from tir.stmt import Buffer, Program
 from tir.tree import touched
@@ -42,7 +42,7 @@ class Builder:
 
     def assume(self, test: Operand) -> None:
         """Adds an `assert` on the sizes."""
-        self._draft.assume(test)
+        self._draft.assume(_test(test))
 
     def loop(self, name: str, start: Operand, stop: Operand) -> AbstractContextManager[Var]:
         """Opens a loop."""
@@ -54,8 +54,9 @@ class Builder:
 
     def when(self, test: Operand) -> AbstractContextManager[None]:
         """Opens an `if`."""
-        test = condition(as_expr(test))
-        return self._draft.guarded(self.let("test", test) if touched(test) else test)
+        if touched(test := _test(test)):  # it is made once, but what is affine stays in sight of the proofs
+            test = all_of([*filter(is_affine, conjuncts(test)), self.let("test", test)])
+        return self._draft.guarded(test)
 
     def let(self, name: str, value: Operand) -> Load:
         """Evaluates an expression here, into a temporary of rank 0."""
@@ -82,11 +83,20 @@ class Builder:
         """What Python's operators cannot build: "==", "!=", "and", "or", "not", and "select" (test, then, else)."""
         if len(args) != {"==": 2, "!=": 2, "and": 2, "or": 2, "not": 1, "select": 3}.get(name):
             raise ProgramError(f"there is no operator {name!r} of {len(args)} operands")
-        return op(name, *map(as_expr, args))
+        tests = {"select": 1, "==": 0, "!=": 0}.get(name, len(args))
+        return op(name, *map(_test, args[:tests]), *map(as_expr, args[tests:]))
 
     def finish(self) -> Program:
         """Checks the program and returns it."""
         return self._draft.finish()
+
+
+def _test(test: Operand) -> Expr:
+    if isinstance(test, bool):
+        raise ProgramError(
+            f'this condition is Python\'s {test}, as == and != compare the expressions themselves; write op("==", a, b)'
+        )
+    return condition(as_expr(test))
 
 
 @contextmanager

@@ -81,18 +81,15 @@ class Interpreter:
         if not (state := outer.given(self.guards(loop))):
             return
         start, stop = state.value(loop.start), state.value(loop.stop)
-        first, last = int(state.active(start).min()), int(state.active(stop).max())
-        private = self.independence(loop, state) if last - first > 1 else None
+        # Each iteration around it counts from its own start, since starts from data may lie any distance apart.
+        extent = np.maximum(start, stop).astype(np.uint64) - start.astype(np.uint64)
+        longest = int(state.active(extent).max())
+        private = self.independence(loop, state) if longest > 1 else None
         step = 1 if private is None else max(LANES // (state.count * max([1, *(state.size(name) for name in private)])), 1)
-        for at in range(first, last, step):
-            if step == 1:
-                inner = replace(state, vars={**state.vars, loop.var: np.int64(at)})
-            else:
-                inner = state.widened(loop.var, np.arange(at, min(at + step, last)), private or [])
-            if start.ndim or stop.ndim:
-                inner = inner.masked((inner.vars[loop.var] >= start) & (inner.vars[loop.var] < stop))
-            if inner:
-                self.body(loop.body, inner)
+        for at in range(0, longest, step):
+            inner, offset = (state, np.int64(0)) if step == 1 else state.widened(min(step, longest - at), private or [])
+            inner = replace(inner, vars={**inner.vars, loop.var: start + at + offset})
+            self.body(loop.body, inner.masked(at + offset < extent) if extent.ndim else inner)
 
     def guards(self, loop: For) -> tuple[Expr, ...]:
         if loop.id not in self.entries:
@@ -144,14 +141,12 @@ class _State:
             state = state and state.masked(state.value(test))
         return state
 
-    def widened(self, var: str, values: Array, private: list[str]) -> _State:
-        values = values.reshape(-1, *[1] * len(self.shape))
-        arrays = {name: np.zeros((len(values), *self.arrays[name].shape), self.arrays[name].dtype) for name in private}
-        copies = {name: (values - values.flat[0], *self.copies.get(name, ())) for name in private}
-        shape = (len(values), *self.shape)
-        return replace(
-            self, arrays={**self.arrays, **arrays}, vars={**self.vars, var: values}, shape=shape, copies={**self.copies, **copies}
-        )
+    def widened(self, count: int, private: list[str]) -> tuple[_State, Array]:
+        """The state with one more leading axis, and the positions along it."""
+        offset, shape = np.arange(count).reshape(-1, *[1] * len(self.shape)), (count, *self.shape)
+        arrays = {name: np.zeros((count, *self.arrays[name].shape), self.arrays[name].dtype) for name in private}
+        copies = {name: (offset, *self.copies.get(name, ())) for name in private}
+        return replace(self, arrays={**self.arrays, **arrays}, shape=shape, copies={**self.copies, **copies}), offset
 
     def value(self, expr: Expr) -> Array:
         match expr:

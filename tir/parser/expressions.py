@@ -39,7 +39,7 @@ from tir.expr import (
 )
 from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function
 from tir.layout import index_map
-from tir.parser.source import Source, from_function, surroundings
+from tir.parser.source import Source, from_function, surroundings, unquoted
 from tir.stmt import Buffer
 from tir.tree import touched
 
@@ -106,6 +106,15 @@ class Reader:
                 raise ProgramError("only a tuple can be unpacked")
         return found
 
+    def _keywords(self, nodes: list[ast.keyword]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for node in nodes:
+            value = self.value(node.value)
+            if not isinstance(items := {node.arg: value} if node.arg else value, Mapping) or found.keys() & items.keys():
+                raise ProgramError("only a dict can be unpacked with **, and it may not repeat a keyword")
+            found |= items
+        return found
+
     def _value(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
@@ -155,6 +164,8 @@ class Reader:
     def type(self, node: ast.expr) -> Any:
         with self.source.at(node):
             match node:
+                case ast.Constant(str()):
+                    return self.type(unquoted(node))
                 case ast.Subscript(base, inside) if isinstance(dtype := self.static(base), DType):
                     return self._subscript(dtype, inside)
                 case ast.Call(ast.Attribute(base, "with_layout"), [ast.Lambda(arguments, body)], keywords):
@@ -263,7 +274,7 @@ class Reader:
             return reductions.evaluate(self.draft, self.stem, *found)
         function = self.callee(node)
         if inspect.isfunction(function):
-            return self._inline(function, self.values(node.args), {one.arg or "": self.value(one.value) for one in node.keywords})
+            return self._inline(function, self.values(node.args), self._keywords(node.keywords))
         match function, [] if node.keywords else self.values(node.args):
             case DType(is_float=True), [str() as text] if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
                 return const(float(text), function)

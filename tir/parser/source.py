@@ -60,6 +60,17 @@ def from_text(text: str) -> tuple[Source, ast.FunctionDef]:
     return source, body[0]
 
 
+def unquoted(string: ast.Constant) -> ast.expr:
+    """The type that an annotation in quotes spells. Errors in it point at the whole string."""
+    try:
+        inside = ast.parse(str(string.value).strip(), mode="eval").body
+    except (SyntaxError, ValueError):
+        raise ProgramError("this is not a type, such as f32[M, N]") from None
+    for node in ast.walk(inside):
+        ast.copy_location(node, string)
+    return inside
+
+
 def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef | ast.Lambda]:
     code = function.__code__
     try:
