@@ -10,7 +10,7 @@ from tir.arguments import Array, evaluate
 from tir.dtypes import DType, bf16, f16, f32, f64, from_numpy
 from tir.expr import Load, Op
 from tir.stmt import Block, For, Program
-from tir.tree import bound_by, find, paths, variables
+from tir.tree import bound_by, find, paths, touched, variables
 
 ULPS = 8  # for one result that is no long sum: two implementations of exp may each be 4 off
 
@@ -19,13 +19,25 @@ def epsilon(dtype: DType) -> float:
     return 2.0 ** -{f16: 10, bf16: 7, f32: 23, f64: 52}[dtype.strong]
 
 
-def tolerance(program: Program, sizes: Mapping[str, int]) -> float:
-    """The relative error of rounding: a few ulps of the coarsest type, and a random walk over the terms of each reduction."""
-    floats = {node.dtype for kind in (Load, Op) for node in find(program.body, kind) if node.dtype.is_float}  # type: ignore[attr-defined]
+def _feeding(program: Program, output: str | None) -> list[Block]:
+    """The blocks whose results can reach an output."""
+    blocks, reached = list(find(program.body, Block)), {output}
+    for _ in blocks:
+        reached |= touched([block for block in blocks if block.target.buffer in reached])
+    return [block for block in blocks if output is None or block.target.buffer in reached]
+
+
+def tolerance(program: Program, sizes: Mapping[str, int], output: str | None = None) -> float:
+    """The relative error of rounding in one output, or in any.
+
+    It is a few ulps of the coarsest type, and a random walk over the terms of each reduction.
+    """
+    blocks = _feeding(program, output)
+    floats = {node.dtype for kind in (Load, Op) for node in find(blocks, kind) if node.dtype.is_float}  # type: ignore[attr-defined]
     # A 16-bit float is computed exactly as the reference does it, from an f32 that may fall on either side of a tie.
     error = max((epsilon(dtype) * (2 if dtype.is_half else ULPS) for dtype in floats), default=0)
     for block, path in paths(program.body):
-        if isinstance(block, Block) and block.reducer in ("sum", "prod") and block.target.dtype.is_float:
+        if isinstance(block, Block) and block in blocks and block.reducer in ("sum", "prod") and block.target.dtype.is_float:
             over = set(block.over) or set(block.bindings) - variables(block.target)
             loops = [loop for loop in path if set(bound_by((loop,))) & variables([block.bindings[name] for name in over])]
             extents = [

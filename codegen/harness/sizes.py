@@ -6,8 +6,8 @@ import math
 from tir.analysis.facts import Facts
 from tir.arguments import Signature
 from tir.expr import Op
-from tir.stmt import Block, For, Program
-from tir.tree import find, paths, size_names, variables
+from tir.stmt import Block, For, Program, Unravel
+from tir.tree import find, paths, size_names, substitute, variables
 
 MODEST = (5, 3, 7, 2)  # unlike each other, so that no two axes can be mistaken for one another
 MOST_ELEMENTS = 2**22
@@ -17,19 +17,25 @@ MOST_WORK = 2**25  # iterations of the reference
 def factors(program: Program) -> dict[str, list[int]]:
     """For each size, the constants that the schedule cuts it by."""
     found: dict[str, set[int]] = {name: set() for name in size_names(program.params)}
-    for block, path in paths(program.body):
-        if isinstance(block, Block):
-            loops = {loop.var: loop for loop in path if isinstance(loop, For)}
-            for part in (*block.bindings.values(), *block.where):
-                own = [loops[name] for name in variables(part) & set(loops)]
-                roots = (part, [(loop.start, loop.stop) for loop in own])
-                numbers = {
-                    arg for node in find(roots, Op) if node.name in ("*", "//", "%") for arg in node.args if isinstance(arg, int)
-                }
-                numbers |= {loop.stop for loop in own if isinstance(loop.stop, int)}
-                numbers |= {lanes for loop in own if loop.kind == "vectorized" for lanes in (4, 8, 16)}
-                for name in size_names(roots):
-                    found[name] |= {number for number in numbers if number > 1}
+
+    def note(part: object, loops: list[For]) -> None:
+        roots = (part, [(loop.start, loop.stop) for loop in loops])
+        numbers = {arg for node in find(roots, Op) if node.name in ("*", "//", "%") for arg in node.args if isinstance(arg, int)}
+        numbers |= {loop.stop for loop in loops if isinstance(loop.stop, int)}
+        numbers |= {lanes for loop in loops if loop.kind == "vectorized" for lanes in (4, 8, 16)}
+        for name in size_names(roots):
+            found[name] |= {number for number in numbers if number > 1}
+
+    for stmt, path in paths(program.body):
+        loops = {loop.var: loop for loop in path if isinstance(loop, For)}
+        if isinstance(stmt, Unravel):
+            note(stmt.extents, [loops[name] for name in stmt.pieces])
+        for part in (*stmt.bindings.values(), *stmt.where) if isinstance(stmt, Block) else ():
+            note(part, [loops[name] for name in variables(part) & set(loops)])
+    for buffer in program.buffers.values():
+        if layout := buffer.layout:
+            for place in layout.indices:
+                note(substitute(place, dict(zip(layout.vars, buffer.shape, strict=True))), [])
     return {name: sorted(numbers) for name, numbers in found.items()}
 
 

@@ -1,0 +1,50 @@
+#include "tir.h"
+TIR_TYPE(i32, 8)
+TIR_TYPE(f32, 8)
+TIR_VECTOR(f32, i32, 8)
+TIR_VECTOR(i32, i32, 8)
+TIR_EXP_f32(8)
+
+static int exp_sums_kernel(const f32* restrict A, f32* restrict S, i64 M, i64 N, char* tir_scratch) {
+  #pragma omp parallel for schedule(dynamic, tir_chunk(M)) if (M > 1)
+  for (i64 i = 0; i < M; ++i) {
+    S[i] = 0.0f;
+    if (0 < N / 8) {
+      f32x8 S_1 = {0};
+      S_1 = f32x8_splat(0.0f);
+      {
+        const i64 tir_k_stop = N / 8;
+        for (i64 k = 0; k < tir_k_stop; ++k) {
+          S_1 = S_1 + f32x8_exp(f32x8_load(&A[i * N + k * 8]));
+        }
+      }
+      {
+        const f32x8 tir_0 = S_1 + f32x8_swap(S_1, 4);
+        const f32x8 tir_1 = tir_0 + f32x8_swap(tir_0, 2);
+        const f32x8 tir_2 = tir_1 + f32x8_swap(tir_1, 1);
+        S[i] += tir_2[0];
+      }
+    }
+    {
+      const i64 tir_k_stop = (N + 7) / 8;
+      for (i64 k = N / 8; k < tir_k_stop; ++k) {
+        {
+          const f32x8 tir_0 = f32x8_select(i32x8_below(N - k * 8), f32x8_exp(f32x8_load_if(&A[i * N + k * 8], i32x8_below(N - k * 8))), f32x8_splat(0.0f));
+          const f32x8 tir_1 = tir_0 + f32x8_swap(tir_0, 4);
+          const f32x8 tir_2 = tir_1 + f32x8_swap(tir_1, 2);
+          const f32x8 tir_3 = tir_2 + f32x8_swap(tir_2, 1);
+          if (N - k * 8 > 0) S[i] += tir_3[0];
+        }
+      }
+    }
+  }
+  return 0;
+}
+
+int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {
+  return exp_sums_kernel((const f32*)arguments[0], (f32*)arguments[1], sizes[0], sizes[1], scratch);
+}
+
+f64 tir_scratch_bytes(const i64* tir_sizes) {
+  return 0;
+}

@@ -1,0 +1,17 @@
+#include "tir.h"
+
+static int gather_kernel(const f32* restrict Table, const i32* restrict At, f32 scale, f32* restrict Out, i64 M, i64 N, char* tir_scratch) {
+  int tir_fault = 0;
+  for (i64 i = 0; i < N; ++i) {
+    Out[i] = (tir_check((i64)At[i], M, 1, &tir_fault) ? Table[(i64)At[i]] : 0.0f) * scale;
+  }
+  return tir_fault;
+}
+
+int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {
+  return gather_kernel((const f32*)arguments[0], (const i32*)arguments[1], *(f32*)arguments[2], (f32*)arguments[3], sizes[0], sizes[1], scratch);
+}
+
+f64 tir_scratch_bytes(const i64* tir_sizes) {
+  return 0;
+}

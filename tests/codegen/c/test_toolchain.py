@@ -1,0 +1,85 @@
+import platform
+import shutil
+
+import numpy as np
+import pytest
+from plain_python import MATMUL, assert_runs_as, schedule, start_python
+
+import tir
+from tir.codegen import build
+from tir.schedule import auto_schedule
+
+VECTORS = """
+def f(A: f32[N], H: f16[N], I: i8[N], B: f32[N], G: bf16[N], S: f64[()]):
+    for i in range(N):
+        B[i] = tir.exp(A[i]) + H[i] if I[i] > 0 else I[i] // 3
+        G[i] = A[i]
+        S[()] += A[i]
+"""
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+
+
+def vectorized():
+    sch = schedule(VECTORS)
+    sch.vectorize(sch.get_loops("B")[0])
+    return sch.program
+
+
+@pytest.mark.parametrize("command", ["clang", pytest.param("cc -march=x86-64", marks=on_x86)])
+def test_another_compiler_or_cpu(monkeypatch, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"there is no {command}")
+    monkeypatch.setenv("CC", command)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert_runs_as(build(vectorized()), VECTORS, [{"N": 37}])
+    sizes = {"M": 19, "N": 21, "K": 5}
+    assert_runs_as(build(auto_schedule(tir.parse(MATMUL).specialize(**sizes)).program), MATMUL, [sizes])
+
+
+@on_x86
+def test_avx512_compiles(monkeypatch):
+    build(vectorized())  # the library that calls kernels is built once, and must be for this machine
+    monkeypatch.setenv("CC", "cc -march=skylake-avx512")
+    assert "f64x8" in build(vectorized()).source
+    assert "f32x16" in build(auto_schedule(tir.parse(MATMUL).specialize(M=50, N=70, K=40)).program).source
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("no-such-compiler", "there is no C compiler.*apt install gcc"),
+        ("true", "is not GCC or Clang"),
+        ("cc --no-such-flag", "the C compiler failed"),
+        ("cc '", "is not a command"),
+    ],
+)
+def test_no_compiler(monkeypatch, command, message):
+    monkeypatch.setenv("CC", command)
+    with pytest.raises(tir.BuildError, match=message):
+        build(tir.parse(MATMUL))
+
+
+def test_misuse():
+    with pytest.raises(tir.BuildError, match="pass its .program"):
+        build(schedule(MATMUL))
+    with pytest.raises(tir.BuildError, match="no target 'fortran'"):
+        build(tir.parse(MATMUL), "fortran")
+
+
+def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.raises(tir.BuildError, match=r"set \$TIR_CACHE_DIR"):
+        build(tir.parse(MATMUL))
+
+
+def test_processes_share_a_cache(monkeypatch, tmp_path):
+    code = """
+    import numpy as np, tir, tir.codegen, plain_python
+    print(tir.codegen.build(tir.parse(plain_python.MATMUL))(*np.ones((2, 3, 3), np.float32)).sum())
+    """
+    monkeypatch.setenv("TIR_CACHE_DIR", str(cache := tmp_path / "a cache"))
+    assert [process.communicate()[0] for process in [start_python(code), start_python(code)]] == ["27.0\n"] * 2
+    files = {path: path.stat().st_ino for path in cache.iterdir()}
+    assert build(tir.parse(MATMUL))(*np.ones((2, 3, 3), np.float32)).sum() == 27
+    assert {path: path.stat().st_ino for path in cache.iterdir()} == files and all(path.is_file() for path in files)

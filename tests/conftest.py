@@ -1,0 +1,13 @@
+import pytest
+
+pytest.register_assert_rewrite("plain_python")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Keeps the user's cache out of it. The workers of `pytest -n` share one folder, as the cache allows."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if base.name.startswith("popen-gw") else base) / "kernels"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIR_CACHE_DIR", str(folder))
+        yield folder

@@ -1,0 +1,26 @@
+"""The Python blocks of each page run, from top to bottom."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def code_of(page):
+    """The page with all but its Python blocks blanked, so that a traceback's line numbers are the page's."""
+    parts = re.split(r"(?ms)^```python$(.*?)^```$", page.read_text(encoding="utf-8"))
+    return "".join(part if at % 2 else "\n" * part.count("\n") for at, part in enumerate(parts))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if code_of(page).strip()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    script = tmp_path / f"{page.stem}.py"  # @tir.program reads its function's source from a file
+    script.write_text(code_of(page), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    assert runpy.run_path(str(script), run_name="__main__")["__file__"] == str(script)
