@@ -36,7 +36,9 @@ static size_t whole_pages(size_t bytes) { return (bytes + getpagesize() - 1) / g
 
 static char* guarded(size_t bytes, int at_end) {
   char* start = mmap(NULL, whole_pages(bytes) + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require(start != MAP_FAILED && !mprotect(start += GUARD, whole_pages(bytes), PROT_READ | PROT_WRITE), "out of memory");
+  require(start != MAP_FAILED, "out of memory");
+  start += GUARD;
+  if (bytes) require(!mprotect(start, whole_pages(bytes), PROT_READ | PROT_WRITE), "out of memory"); /* QEMU refuses 0 bytes */
   memset(start, POISON, whole_pages(bytes));
   return at_end ? start + whole_pages(bytes) - bytes : start;
 }

@@ -24,7 +24,7 @@ def f(A: f32[N, N], B: f32[N, N]):
         ("compute_inline", chain("T[i, j] = A[i, j] / 3", "B[i, j] = T[i, j]", "f16")),
         (
             "compute_inline",
-            chain("T[i, j] = i32(i) * 60", "B[i, j] = tir.sum(f32(T[k, j]) for k in range(N) if T[i, k] > 0)", "i8"),
+            chain("T[i, j] = i8(i * 60)", "B[i, j] = tir.sum(f32(T[k, j]) for k in range(N) if T[i, k] > 0)", "i8"),
         ),
         ("reverse_compute_inline", chain("T[i, j] = A[i, j] * 3", "B[j, i] += T[N - 1 - i, j] + A[j, i]", "i32")),
         ("reverse_compute_inline", chain("T[i, j] = A[i, j] * 3", "if j < i: B[i, j] = T[i, j]")),
