@@ -20,7 +20,11 @@ from tir.schedule import Schedule
 
 TYPES = {
     **{f"{kind[0]}{bits}": getattr(np, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64, "boolean": np.bool_,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "boolean": np.bool_,
 }
 MARGIN = 64  # elements of poison on each side of an argument
 

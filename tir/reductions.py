@@ -84,6 +84,9 @@ def _position(draft: Draft, stem: str, reducer: str, terms: Terms, name: str | N
     def stored(inner: Draft) -> Opened:
         """Evaluated twice, a term might round in two ways."""
         with terms(inner) as (term, position):
+            own = [loop for loop in inner.loops[len(outer) :] if isinstance(loop, For)]
+            if any(variables(loop.extent) & {one.var for one in own} for loop in own):
+                raise ProgramError(f"arg{reducer} numbers its terms row by row, so its rows must be of one length; use an `if`")
             if dtype.is_float and not isinstance(term, Load):
                 kept[:] = [_per_iteration(inner, f"{stem}_terms", dtype)]
                 if not variables(kept[0]) >= set(bound_by(tuple(inner.loops[len(outer) :]))):

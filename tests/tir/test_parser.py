@@ -77,6 +77,7 @@ def test_an_error_shows_its_line_and_a_caret(statement, marked, message):
         ("def f(A: f32[N]):\0", "null"),
         (PLAIN.replace("A[i]", "A[i + 1]"), r"A\[\d+\]"),
         (PLAIN.replace("A[i]", "A[-1]"), r"A\[-1\]"),
+        (PLAIN.replace("1", "tir.argmax(A[k] for r in range(N) for k in range(r))"), "rows must be of one length"),
         ("def f(A: f32[2]):\n T = tir.alloc(f32[2])\n T[0] = 1\n A[0] = T[1]", r"T\[1\]"),
         (PLAIN.replace("range", "tir.parallel").replace("A[i]", "A[0]"), r"A\[0\]"),
         (PLAIN.replace("1", "+".join("i" * 5000)), "too deeply"),
