@@ -61,6 +61,13 @@ TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base ==
 TIR_FLOAT(f32, f)
 TIR_FLOAT(f64, )
 
+/* Rounds to the odd neighbour, so that a second rounding, to f16, gives what a single one would. */
+TIR_INLINE f32 f32_odd(f64 a) {
+  union { f32 value; u32 bits; } near = {(f32)a};
+  if (near.value < a || near.value > a) near.bits = (near.bits - (a < 0 ? near.value < a : near.value > a)) | 1;
+  return near.value;
+}
+
 TIR_INLINE i32 i32_from_float(f64 a) { return a >= -0x1p31 && a < 0x1p31 ? (i32)a : -0x7fffffff - 1; }
 TIR_INLINE i64 i64_from_float(f64 a) { return a >= -0x1p63 && a < 0x1p63 ? (i64)a : -0x7fffffffffffffffll - 1; }
 TIR_INLINE u64 u64_from_float(f64 a) { return a >= 0x1p63 && a < 0x1p64 ? (u64)a : (u64)i64_from_float(a); }

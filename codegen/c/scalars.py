@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tir.arith import Ranges, interval
-from tir.dtypes import DType, boolean, f32, i32, i64, index, u16, u64
+from tir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
 from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number
 from tir.operators import COMPARISONS, REDUCERS, working_type
 from tir.tree import claim
@@ -122,7 +122,8 @@ class Scalars:
                 return Code(self.element(value), dtype)
             case Op("select", (test, Load() as load, fill)) if load.dtype is dtype and fill == const(0, dtype):
                 return Code(f"{self.code(test).within(1)} ? {self.element(load)} : 0", dtype, 0)
-        return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, dtype if is_const(value) else f32))
+        via = dtype if is_const(value) or dtype_of(value).strong is f64 else f32
+        return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, via))
 
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
         if reducer in ("sum", "prod") and target.dtype.bytes >= 4:
@@ -171,6 +172,8 @@ class Scalars:
             return code
         if dtype.kind == "b":
             return binary(code, "!=", Code("0", index), boolean)
+        if dtype is f16 and source.strong is f64:
+            return self._rounded(call("f32_odd", f32, code), dtype)
         if dtype.is_half:
             return self._rounded(code if source.is_half or source is f32 else _cast(code, f32, f32), dtype)
         if source.is_float and dtype.is_integer:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tir.arith import is_affine, simplify, solve, stride
 from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, UNARY, Code, Scalars, binary, call, computed_as
 from tir.codegen.nodes import Store
-from tir.dtypes import DType, boolean, f32, i8, i16, i32, i64, index, u8, u16, u64
+from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
 from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, is_const, negate, number, op
 from tir.operators import COMPARISONS, REDUCERS, identity, working_type
 from tir.tree import find, substitute, touched, variables
@@ -131,7 +131,7 @@ class Vectors:
 
     def _stored(self, value: Expr, dtype: DType, mask: Mask | None) -> Code:
         if dtype.is_half:
-            return self._half("narrow", dtype, self.converted(value, f32, mask))
+            return self._half("narrow", dtype, self.converted(value, dtype if dtype_of(value).strong is f64 else f32, mask))
         code = self.converted(value, dtype, mask)
         return binary(self._as(code, u8), "&", Code("1", u8), u8) if dtype is boolean else code
 
@@ -185,7 +185,7 @@ class Vectors:
         source = dtype_of(expr)
         if self.lane not in variables(expr):
             return self.value(cast(expr, dtype), mask)
-        if source.is_float and dtype.is_integer and dtype.limits[1] >= 2**31:
+        if (source.is_float and dtype.is_integer and dtype.limits[1] >= 2**31) or (source.strong is f64 and dtype is f16):
             return self._generic(Op("cast", (expr,), dtype), mask)
         code = self.value(expr, mask)
         if dtype.kind == "b":

@@ -8,7 +8,7 @@ import numpy as np
 
 from tir.arguments import Array, evaluate
 from tir.dtypes import DType, bf16, f16, f32, f64, from_numpy
-from tir.expr import Load, Op
+from tir.expr import Load, Op, dtype_of
 from tir.stmt import Block, For, Program
 from tir.tree import bound_by, find, paths, touched, variables
 
@@ -33,7 +33,13 @@ def tolerance(program: Program, sizes: Mapping[str, int], output: str | None = N
     It is a few ulps of the coarsest type, and a random walk over the terms of each reduction.
     """
     blocks = _feeding(program, output)
-    floats = {node.dtype for kind in (Load, Op) for node in find(blocks, kind) if node.dtype.is_float}  # type: ignore[attr-defined]
+    # Reading a 16-bit float rounds nothing.
+    rounded = [
+        *find(blocks, Op),
+        *(block.target for block in blocks),
+        *(load for load in find(blocks, Load) if not load.dtype.is_half),
+    ]
+    floats = {dtype for dtype in map(dtype_of, rounded) if dtype.is_float}
     # A 16-bit float is computed exactly as the reference does it, from an f32 that may fall on either side of a tie.
     error = max((epsilon(dtype) * (2 if dtype.is_half else ULPS) for dtype in floats), default=0)
     for block, path in paths(program.body):

@@ -243,15 +243,14 @@ def _unpacked(program: Program, results: Arrays, sizes: Mapping[str, int]) -> Ar
 def _compare(
     got: Arrays, expected: Arrays, args: Arrays, oracle: _Reference, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> None:
-    relative = tolerance(oracle.signature.program, sizes)
-    others: list[Arrays] = []
     with np.errstate(all="ignore"):
         for name, want in expected.items():
             if got[name] is args[name] and want.tobytes() == args[name].tobytes():
                 continue
+            relative = tolerance(oracle.signature.program, sizes, name)
             if (wrong := wrong_elements(got[name], want, relative)).any() and relative:
                 # Where terms cancel, rounding is large beside the result. The reference shows how large, on nudged inputs.
-                others = others or [
+                others = [
                     oracle.run({key: jittered(one, relative, rng) for key, one in args.items()}, sizes)
                     for _ in range(SECOND_OPINIONS)
                 ]

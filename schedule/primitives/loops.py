@@ -56,9 +56,10 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
             raise ScheduleError(f"the extent of loop {loop.var} varies, so only its first factor can be None")
         body = (Unravel(tuple(names), (loop.var,), (loop.extent,), rebound(loop.body, {loop.var: start + Var(loop.var)})),)
     else:
-        if not is_affine(start):  # a block's axes must stay affine, so the tiles are those of a loop from 0
+        # A block's axes must stay affine, and those it reduces over free of other loops: the tiles are those of a loop from 0.
+        if not is_affine(start) or (variables(start) and _is_reduced_over(program, loop)):
             if given[0] is not None:
-                raise ScheduleError(f"the start of loop {loop.var} depends on data, so its first factor must be None")
+                raise ScheduleError(f"the start of loop {loop.var} varies, so its first factor must be None")
             new[0], start = replace(new[0], start=simplify(start // known), stop=ceil_div(stop, known)), 0
         value = simplify(start + row_major(map(Var, names), [1, *extents[1:]]))
         for one in new:
@@ -66,6 +67,11 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
         tests = [test for test in (op(">=", value, loop.start), op("<", value, stop)) if not facts.proves(test)]
         body = guarded(rebound(loop.body, {loop.var: value}), *tests)
     return swap(program, loop, nest(new, body)), new
+
+
+def _is_reduced_over(program: Program, loop: For) -> bool:
+    inside = paths((loop,), path_to(program, loop))
+    return any(isinstance(block, Block) and loop.var in reduction_vars(block, path) for block, path in inside)
 
 
 def _spliced(names: tuple[str, ...], old: str, new: list[str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import unwritten_read
 from tir.analysis.order import staging_depth
 from tir.analysis.promises import malformation
@@ -28,7 +29,7 @@ def as_whole_reduction(program: Program, block: Block, depth: int) -> Block | No
     if not block.reducer or not whole.over or any(load.buffer == block.target.buffer for load in reads(block)):
         return None
     trial, path = swap(program, block, whole), path_to(program, block)
-    fits = not malformation(trial) and init_of(whole, path)[0] >= depth
+    fits = not malformation(trial) and init_of(whole, path)[0] >= depth and not out_of_bounds(trial)
     return whole if fits and writes_once(trial, init_name(block.name), len(visible_vars(path[:depth]))) else None
 
 

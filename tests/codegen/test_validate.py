@@ -119,7 +119,6 @@ def test_one_missing_term_is_no_rounding(name, wrong, depth):
         validate(tir.parse(edited(text, "range(K)", wrong)), tir.parse(text), sizes=[{"M": 4, "N": 4, "K": depth}])
 
 
-@pytest.mark.xfail(strict=True, reason="validate uses one tolerance for all outputs")
 def test_a_half_output_does_not_loosen_the_others():
     text = "def f(A: f32[N], B: f32[N], H: bf16[N]):\n for i in range(N):\n  B[i] = A[i]\n  H[i] = A[i]"
     with pytest.raises(tir.ValidationError, match=r"B\[\d+\] is"):

@@ -47,7 +47,6 @@ def test_cache_write_of_an_update_joins_the_old_value(statement):
     check_schedule(sch, text, [{"M": 3, "N": 4}, {"M": 3, "N": 0}])
 
 
-@pytest.mark.xfail(strict=True, reason="the init that the update gains is out of bounds when no update runs")
 def test_cache_write_of_an_update_that_never_runs():
     sch = schedule(text := HEAD + "B[i, 0] += A[i, j]")
     sch.cache_write("B", "B", "local")

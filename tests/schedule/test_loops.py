@@ -28,7 +28,6 @@ def test_split_a_loop_whose_bounds_vary():
     check_schedule(sch, TRIANGLE, SIZES)
 
 
-@pytest.mark.xfail(strict=True, reason="the loop in the start is taken for a reduction loop, and the split is refused")
 def test_split_a_reduction_over_a_sliding_window():
     text = "def f(A: f32[M + 6], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[k] for k in range(i, i + 7))"
     sch = schedule(text)

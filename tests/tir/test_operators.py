@@ -120,7 +120,6 @@ def test_every_half_widens_and_every_tie_narrows(name):
         check(["a", f"{name}(b)"], np.tile(halves, 3), near)
 
 
-@pytest.mark.xfail(strict=True, reason="the generated C rounds to f32 first")
 def test_f64_narrows_to_f16_in_one_rounding():
     a = np.array([1 + 2.0**-11 + 2.0**-40, 1 + 3 * 2.0**-11 - 2.0**-40, 65519.999999, 2.0**-25 + 2.0**-70])
     check(["f16(a)"], a, a)
