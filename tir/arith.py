@@ -144,7 +144,7 @@ def simplify_op(node: Op, ranges: Ranges) -> Expr | None:
             outcomes = {bool(COMPARISONS[name](sign, 0)) for sign in range(min(max(low, -1), 1), max(min(high, 1), -1) + 1)}
             return (TRUE if outcomes.pop() else FALSE) if len(outcomes) == 1 else None
         case Op("+" | "-" | "*" | "neg"):
-            return _rejoin(linear(node)).expr()
+            return _shortest(_rejoin(linear(node))).expr()
     return None
 
 
@@ -163,6 +163,8 @@ def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Expr, Expr]:
             return whole.plus(linear(quotient)).expr(), linear(remainder * common + lower).expr()
     remainder = Linear(rest.terms, rest.constant % divisor).expr() % divisor
     match list(rest.terms.items()):
+        case [(Op("%", (inner, int() as first)), 1)] if first > 0 and first % divisor == 0:
+            remainder = linear(inner + rest.constant % divisor).expr() % divisor
         case [(Op("//", (inner, int() as first)), 1)] if first > 0:
             return whole.plus(linear(linear(inner + rest.constant * first).expr() // (first * divisor))).expr(), remainder
     return whole.plus(linear(rest.expr() // divisor)).expr(), remainder
@@ -176,6 +178,26 @@ def _rejoin(value: Linear) -> Linear:
                 parts = Linear({atom: 1, whole // divisor: divisor})
                 return _rejoin(value.plus(parts, -factor).plus(linear(whole), factor))
     return value
+
+
+def _shortest(value: Linear) -> Linear:
+    """isl spells `x % 2` as `x - x // 2 * 2` or as `(x + 1) // 2 * 2 - x`. Such terms must cancel, as they index registers."""
+    opened = value
+    for atom, factor in value.terms.items():
+        match atom:
+            case Op("%", (whole, int() as divisor)) if divisor > 0:
+                opened = opened.plus(Linear({atom: 1, whole // divisor: divisor}).plus(linear(whole), -1), -factor)
+            case Op("//", (whole, 2)) if linear(whole).constant == 1:
+                less = Linear(linear(whole).terms)
+                opened = opened.plus(Linear({atom: 1, less.expr() // 2: 1}).plus(less, -1), -factor)
+    for atom in list(opened.terms):
+        match atom:
+            case Op("//", (whole, int() as divisor)) if divisor > 0 and linear(whole).terms:
+                first, scale = next(iter(linear(whole).terms.items()))
+                if (count := opened.terms.get(first, 0)) % scale == 0 and count:
+                    closed = opened.plus(Linear({whole % divisor: 1, atom: divisor}).plus(linear(whole), -1), count // scale)
+                    opened = closed if len(closed.terms) < len(opened.terms) else opened
+    return opened if len(opened.terms) < len(value.terms) else value
 
 
 def ceil_div(value: Expr, divisor: int) -> Expr:

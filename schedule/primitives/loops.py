@@ -9,7 +9,8 @@ from tir.analysis.facts import Facts
 from tir.analysis.unravel import is_piece
 from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify
 from tir.errors import ScheduleError
-from tir.expr import Var, op
+from tir.expr import Expr, Var, op
+from tir.inits import reduction_vars
 from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, rebound, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import with_explicit_inits
@@ -107,7 +108,8 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
     facts, name = Facts.of(program), claim("_".join(loop.var for loop in loops), names_around(program, loops[0]))
     extents = [loop.extent if facts.proves(op(">=", loop.extent, 0)) else op("maximum", loop.extent, 0) for loop in loops]
     if all(isinstance(extent, int) for extent in extents[1:]):
-        values, rest = {}, Var(name)  # type: tuple[dict[str, Expr], Expr]
+        values: dict[str, Expr] = {}
+        rest: Expr = Var(name)
         for loop, extent in reversed(list(zip(loops, extents, strict=True))):
             divisor = 1 if loop is loops[0] else max(int(extent), 1)
             values[loop.var], rest = loop.start + (rest if loop is loops[0] else rest % divisor), rest // divisor

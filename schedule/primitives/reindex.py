@@ -47,7 +47,8 @@ def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> 
     if needs_old or not (reducer or writes_once(program, init_name(block.name) if block.over else block.name)):
         raise ScheduleError(f"block {block.name} reads its own results, or does not write each element just once")
 
-    taken, axes = global_names(program), {}  # type: tuple[set[str], dict[str, Expr]]
+    taken = global_names(program)
+    axes: dict[str, Expr] = {}
     extents: dict[str, Expr] = {}
     over = []
     for group in _checked(groups, block):

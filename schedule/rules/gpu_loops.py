@@ -16,7 +16,7 @@ from tir.schedule.rules.steps import (
     succeeds,
 )
 from tir.schedule.schedule import Schedule
-from tir.stmt import Block, For
+from tir.stmt import Block, Body, For
 from tir.tree import find, reads, variables
 
 THREADS, WARP, VECTOR_BYTES = 256, 32, 16
@@ -24,7 +24,8 @@ LONG_REDUCTION = 2**14  # terms for one block, when there are too few results to
 
 
 def schedule(sch: Schedule, nest: For) -> None:
-    spine, inside = [], (nest,)  # type: tuple[list[LoopHandle], tuple[object, ...]]
+    spine: list[LoopHandle] = []
+    inside: Body = (nest,)
     while len(inside) == 1 and isinstance(loop := inside[0], For) and _is_fixed(loop) and is_parallel(sch, handle(loop)):
         spine, inside = [*spine, handle(loop)], loop.body
     if not spine and not succeeds(sch, lambda: _whole_reduction(sch, nest)):
@@ -78,7 +79,8 @@ def _spread(sch: Schedule, loop: LoopHandle, threads: int) -> LoopHandle:
     """Gives a loop to the threads, 16 bytes each if its rows may be aligned, and returns the loop that is left around them."""
     lanes, extent = _lanes(sch.get(loop)), sch.get(loop).extent
     is_vector = not any(find(sch.get(loop).body, For)) and Facts.of(sch.program).allow([op("==", extent % lanes, 0)])
-    outer, first, second = sch.split(loop, [None, threads, lanes] if is_vector else [None, 4, threads])
+    parts: list[LoopHandle] = sch.split(loop, [None, threads, lanes] if is_vector else [None, 4, threads])
+    outer, first, second = parts
     sch.bind(first if is_vector else second, "threadIdx.x")
     sch.vectorize(second) if is_vector else sch.unroll(first)
     return outer

@@ -41,7 +41,7 @@ def schedule(matmul: Matmul, architecture: str) -> None:
     operands = (*matmul.roles.left_operands, *matmul.roles.right_operands)
     if matmul.axes[0] is None or rows <= FEW_ROWS or len({load.buffer for load in operands}) != len(operands):
         raise ScheduleError("no tile shares enough")
-    is_product = block.value in (Op("*", tuple(map(f32, pair)), f32) for pair in (operands, operands[::-1]))
+    is_product = block.value in [Op("*", tuple(map(f32, pair)), f32) for pair in (operands, operands[::-1])]
     if is_product and block.reducer == "sum" and len({load.dtype for load in operands}) == 1 and operands[0].dtype.is_half:
         is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in (*matmul.outer, *matmul.loops))
         is_small = is_fixed and likely_extent(sch, *matmul.outer) * rows * columns * depth < SMALL
@@ -107,11 +107,16 @@ def _tiled(matmul: Matmul, *tile: int) -> _Grid:
     for buffer, scope in (*((copy, "shared") for copy in copies), (sch.get(name).target.buffer, "local")):
         sch.set_scope(buffer, scope)
     while len(consumers := sch.get_consumers(epilogue)) == 1 and _is_elementwise(sch, consumers[0].name, epilogue):
-        if not succeeds(sch, lambda: (isolate(sch, consumers[0].name), sch.reverse_compute_inline(consumers[0]))):
+        if not succeeds(sch, partial(_fold, sch, consumers[0].name)):
             break
     (io, i), (jo, j), (ko, k) = (sch.split(loop, [None, size]) for loop, size in zip(matmul.loops, tile, strict=True))
     sch.reorder(*matmul.outer, io, jo, i, j, ko, k)
     return _Grid(io, jo, ko, i, j, k, copies, epilogue)
+
+
+def _fold(sch: Schedule, consumer: str) -> None:
+    isolate(sch, consumer)
+    sch.reverse_compute_inline(consumer)
 
 
 def _is_elementwise(sch: Schedule, consumer: str, producer: str) -> bool:

@@ -101,7 +101,7 @@ def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef
 
 def surroundings(function: Callable[..., Any]) -> dict[str, Any]:
     """The values of the names that a function can see."""
-    seen = {**function.__builtins__, **function.__globals__}
+    seen = {**getattr(function, "__builtins__", {}), **function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             seen[name] = cell.cell_contents

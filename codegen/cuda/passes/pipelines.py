@@ -91,7 +91,8 @@ def _with_tma(loop: For, ring: str, copies: Body, rest: Body, filled: set[str], 
     copies, rest = (_in_slot(part, filled, Var(f"{ring}.slot")) for part in (copies, rest))
     copies = rewrite(copies, lambda call: replace(call, ring=ring), Call)
     producer = Producer(ring, loop.stages, (Raw((f"{ring}.acquire();",)), *copies, Raw((f"{ring}.publish();",))))
-    release, after = Raw((f"{ring}.release();",)), ()  # type: tuple[Raw, Body]
+    release = Raw((f"{ring}.release();",))
+    after: Body = ()
     if overlaps:
         after = *_awaited(rest), release
         rest = *_issued(rest), Raw(("tir_wgmma_wait<1>();",)), release, Raw((f"{ring}.advance();",))
