@@ -13,6 +13,7 @@ import numpy as np
 
 from tir import printer
 from tir.analysis.dataflow import feeds
+from tir.analysis.limits import proof_budget
 from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
 from tir.intrinsic import Intrinsic
@@ -33,8 +34,8 @@ from tir.schedule.primitives import (
 )
 from tir.schedule.primitives.proofs import Counterexample, well_formed
 from tir.schedule.trace import STEP_NAMES, Step, Trace
-from tir.stmt import Block, Buffer, For, IndexMap, Program, Stmt
-from tir.tree import find, path_to, touched
+from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt
+from tir.tree import changed_nests, find, holding, path_to, touched
 
 
 def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,6 +45,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     program, or that and the loops or blocks that it made, which the caller gets as handles.
     """
     signature = inspect.signature(function)
+    kinds = typing.get_type_hints(function)
     STEP_NAMES.add(function.__name__)
 
     @functools.wraps(function)
@@ -52,7 +54,6 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
             bound = signature.bind(self, *args, **keywords)
         except TypeError as error:
             raise ScheduleError(f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}") from None
-        kinds = typing.get_type_hints(function)
         given = [
             (name, kinds[name], one)
             for name, value in list(bound.arguments.items())[1:]
@@ -151,7 +152,7 @@ class Schedule:
     def _loop(self, handle: Any) -> For:
         if not isinstance(handle, LoopHandle):
             raise ScheduleError(f"expected a loop, from get_loops or from an earlier step, not {handle!r}")
-        for loop in find(self._program.body, For):
+        for loop in find(holding(self._program, handle.id), For):
             if loop.id == handle.id:
                 return loop
         if handle.id in self._gone:
@@ -161,8 +162,9 @@ class Schedule:
     def _block(self, handle: Any) -> Block:
         if not isinstance(name := handle.name if isinstance(handle, BlockHandle) else handle, str):
             raise ScheduleError(f"expected a block or its name, not {'loop ' * isinstance(handle, LoopHandle)}{handle!r}")
-        blocks = {block.name: block for block in find(self._program.body, Block)}
+        blocks = {block.name: block for block in find(holding(self._program, name), Block)}
         if name not in blocks:
+            blocks = {block.name: block for block in find(self._program.body, Block)}
             raise ScheduleError(
                 f"block {name} is gone: {self._gone[name]} consumed it" if name in self._gone else unknown("block", name, blocks)
             )
@@ -192,11 +194,8 @@ class Schedule:
             for at, (_, kind, value) in enumerate(given):
                 values.append(self._resolve(kind, value, values))
                 shown[at] = values[-1] if kind is IndexMap else values[-1].name if kind is Buffer else shown[at]
-            positional, keywords = _sorted(given, values, named)
-            outcome = function(self._program, *positional, **dict(keywords))
-            program, made = outcome if isinstance(outcome, tuple) else (outcome, None)
-            if fault := broken_promise(well_formed(program)):
-                raise Counterexample(fault)
+            with proof_budget(ScheduleError):
+                program, made = self._proved(function, given, values, named)
         except (ScheduleError, ProgramError) as error:
             verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
             listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
@@ -207,9 +206,32 @@ class Schedule:
         result = _handles(made)
         new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
         step = Step(function.__name__, *_sorted(given, shown, named), new_loops)
-        self._gone = {**self._gone, **dict.fromkeys(_identities(self._program) - _identities(program), step.call())}
+        gone = _identities(changed_nests(program, self._program)) - _identities(changed_nests(self._program, program))
+        self._gone = {**self._gone, **dict.fromkeys(gone, step.call())}
         self._program, self._trace = program, Trace((*self._traced(value for value in values if isinstance(value, For)), step))
         return result
+
+    def _proved(
+        self, function: Callable[..., Any], given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]
+    ) -> tuple[Program, Any]:
+        positional, keywords = _sorted(given, values, named)
+        try:
+            outcome = function(self._program, *positional, **dict(keywords))
+            program, made = outcome if isinstance(outcome, tuple) else (outcome, None)
+            if fault := broken_promise(well_formed(program), self._program):
+                raise Counterexample(fault)
+        except (ScheduleError, ProgramError):
+            # A fusion may have kept its original loops only because that is cheaper, and the step may need the exact indices.
+            exact = self.copy()
+            exact._program = loops.with_remainders(self._program)
+            if not changed_nests(self._program, exact._program):
+                raise
+            again = [
+                exact._resolve(kind, value, []) if isinstance(old, Stmt) else old
+                for (_, kind, value), old in zip(given, values, strict=True)
+            ]
+            return exact._proved(function, given, again, named)
+        return program, made
 
     def _traced(self, used: Iterable[For]) -> tuple[Step, ...]:
         """The steps so far, and a `get_loops` for each loop that none of them gave."""
@@ -221,8 +243,8 @@ class Schedule:
         return steps
 
 
-def _identities(program: Program) -> set[int | str]:
-    return {loop.id for loop in find(program.body, For)} | {block.name for block in find(program.body, Block)}
+def _identities(body: Body) -> set[int | str]:
+    return {loop.id for loop in find(body, For)} | {block.name for block in find(body, Block)}
 
 
 def _sorted(

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from tir import operators
 from tir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
 from tir.errors import ProgramError
 
+N = TypeVar("N")
+T = TypeVar("T")
+
 
 class Node:
     """The base of every IR node: a frozen dataclass that `tir.tree` can take apart."""
 
-    __slots__ = ("_hash",)
+    __slots__ = ("_hash", "_memo")
 
 
 def remembered_hash(node: Any) -> int:
@@ -28,6 +31,20 @@ def remembered_hash(node: Any) -> int:
     except AttributeError:
         object.__setattr__(node, "_hash", found := hash(tuple([getattr(node, name) for name in node.__match_args__])))
         return found
+
+
+def per_node(function: Callable[[N], T]) -> Callable[[N], T]:
+    """Keeps a function's result in the node, so that it lasts through the steps that leave that node alone."""
+
+    @functools.wraps(function)
+    def remembering(node: Any) -> T:
+        if not hasattr(node, "_memo"):
+            object.__setattr__(node, "_memo", {})
+        if function not in node._memo:
+            node._memo[function] = function(node)
+        return node._memo[function]  # type: ignore[no-any-return]
+
+    return remembering
 
 
 # For pure functions of expressions, which steps and passes ask the same of again and again.

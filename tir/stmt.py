@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from tir.dtypes import DType, index, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, remembered_hash
+from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, per_node, remembered_hash
 from tir.operators import REDUCERS
 
 LoopKind: TypeAlias = str  # "serial", "parallel", "vectorized", "unrolled", or the axis that the loop is bound to
@@ -171,12 +171,13 @@ class Program(Node):
     body: Body
 
     @property
+    @per_node
     def buffers(self) -> Mapping[str, Buffer]:
         """The arguments, then the temporaries, by name."""
         return MappingProxyType({one.name: one for one in (*self.params, *self.temporaries) if isinstance(one, Buffer)})
 
     def is_temporary(self, name: str) -> bool:
-        return any(buffer.name == name for buffer in self.temporaries)
+        return name in self.buffers and all(param.name != name for param in self.params)
 
     def specialize(self, /, **sizes: int) -> Program:
         """The program with these sizes fixed; the others stay symbolic."""

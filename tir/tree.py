@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, memoized, op
+from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, memoized, op, per_node
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
 
 T = TypeVar("T")
@@ -118,7 +118,53 @@ def swap(root: T, old: Stmt, new: Stmt | Body) -> T:
             return replace(node, body=body) if body else ()
         return node
 
-    return rebuild(root, visit)
+    if not isinstance(root, Program):
+        return rebuild(root, visit)
+    at = places(root, Identity(id(old)))[0]
+    return replace(root, body=(*root.body[:at], *rebuild(root.body[at : at + 1], visit), *root.body[at + 1 :]))
+
+
+class Identity(NamedTuple):
+    """Stands for one statement among those that equal it."""
+
+    address: int
+
+
+@per_node
+def contents(stmt: Stmt) -> frozenset[object]:
+    """The identities of the statements in one, the ids of its loops, and the names of its blocks and of their buffers."""
+    inside = list(find(stmt, Stmt))
+    own = (one.name if isinstance(one, Block) else getattr(one, "id", None) for one in inside)
+    prefetched = (name for one in inside for name, _ in getattr(one, "prefetches", ()))
+    return frozenset((*(Identity(id(one)) for one in inside), *own, *touched(stmt), *prefetched))
+
+
+@per_node
+def _all_contents(program: Program) -> list[frozenset[object]]:
+    return list(map(contents, program.body))
+
+
+def places(program: Program, *keys: object) -> list[int]:
+    """Where the outermost statements are whose `contents` have any of these. A step looks no further than it must."""
+    return [at for at, found in enumerate(_all_contents(program)) if not found.isdisjoint(keys)]
+
+
+def changed_nests(before: Program, after: Program) -> Body:
+    """The outermost statements of `after` that are not `before`'s own."""
+    old = set(map(id, before.body))
+    return tuple(stmt for stmt in after.body if id(stmt) not in old)
+
+
+def holding(program: Program, *keys: object) -> Body:
+    return tuple(program.body[at] for at in places(program, *keys))
+
+
+def rewrite_holding(program: Program, key: object, rule: Callable[[Any], Any], kind: type[Node]) -> Program:
+    """`rewrite`, in just the outermost statements that hold a loop, block or buffer."""
+    body = list(program.body)
+    for at in reversed(places(program, key)):
+        body[at : at + 1] = rewrite((body[at],), rule, kind)
+    return replace(program, body=tuple(body))
 
 
 def variables(root: object) -> set[str]:
@@ -138,11 +184,11 @@ def paths(body: Body, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
 
 
 def path_to(program: Program, wanted: Stmt) -> Path:
-    return next(path for stmt, path in paths(program.body) if stmt is wanted)
+    return next(path for stmt, path in paths(holding(program, Identity(id(wanted)))) if stmt is wanted)
 
 
 def block_named(root: object, name: str) -> Block:
-    return next(block for block in find(root, Block) if block.name == name)
+    return next(block for block in find(holding(root, name) if isinstance(root, Program) else root, Block) if block.name == name)
 
 
 def bound_by(loops: Path) -> list[str]:
@@ -192,15 +238,17 @@ def inner_names(root: object) -> set[str]:
 
 
 def global_names(program: Program) -> set[str]:
-    return {*program.buffers, *(param.name for param in program.params), *size_names(program)}
+    return {*program.buffers, *(param.name for param in program.params), *size_names((program.params, program.assumptions))}
 
 
 def all_names(program: Program) -> set[str]:
     """What a new buffer may not be called, nor its block."""
-    blocks = list(find(program.body, Block))
-    return (
-        global_names(program) | inner_names(program.body) | {name for block in blocks for name in (block.name, *block.bindings)}
-    )
+    return global_names(program).union(*map(_own_names, program.body))
+
+
+@per_node
+def _own_names(stmt: Stmt) -> set[str]:
+    return inner_names(stmt) | {name for block in find(stmt, Block) for name in (block.name, *block.bindings)}
 
 
 def fresh(name: str, taken: Collection[str]) -> str:

@@ -136,7 +136,7 @@ class _Opener:
 
     def prefetches(self, loop: For, scope: Scope) -> Iterator[Prefetch]:
         inside = (
-            [(site, depth) for site in sites(self.program) if (depth := site.depth_of(loop.id)) is not None]
+            [(site, depth) for site in sites(self.program, loop.id) if (depth := site.depth_of(loop.id)) is not None]
             if loop.prefetches
             else []
         )

@@ -72,7 +72,7 @@ def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
     taken = all_names(program)
     tensorized = {inner.id for loop in find(program.body, For) if loop.intrinsic for inner in find(loop, For)}
     for buffer in program.temporaries:
-        users = [site for site in sites(program) if site.accesses(buffer.name)]
+        users = [site for site in sites(program, buffer.name) if site.accesses(buffer.name)]
         private = {
             loop_id
             for loop_id in {loop.id for site in users for loop in site.loops} - tensorized

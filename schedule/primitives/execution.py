@@ -6,8 +6,10 @@ from tir.analysis.dataflow import is_private
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError, unknown
 from tir.intrinsic import intrinsic_named
+from tir.schedule.primitives.loops import with_remainders
+from tir.schedule.primitives.nests import loop_with_id
 from tir.schedule.primitives.proofs import whole_number
-from tir.stmt import BOUND, MOST_STAGES, Buffer, For, LoopKind, Program
+from tir.stmt import BLOCK_AXES, BOUND, MOST_STAGES, Buffer, For, LoopKind, Program
 from tir.tree import swap, touched, written
 
 
@@ -16,6 +18,9 @@ def _marked(program: Program, loop: For, kind: LoopKind) -> Program:
         raise ScheduleError(
             f"loop {loop.var} is already {'bound to ' * bool(loop.axis)}{loop.kind}; split it, and mark each part"
         )
+    if is_piece(loop) and kind not in ("parallel", *BLOCK_AXES):  # neighbouring lanes and threads should have plain indices
+        program = with_remainders(program)
+        loop = loop_with_id(program, loop)
     return swap(program, loop, replace(loop, kind=kind))
 
 

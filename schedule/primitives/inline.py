@@ -13,7 +13,7 @@ from tir.inits import init_name
 from tir.schedule.primitives.proofs import Counterexample, prove_dataflow, well_formed
 from tir.schedule.primitives.stages import redirected
 from tir.stmt import Axis, Block, For, Program
-from tir.tree import block_named, find, reads, rewrite, substitute, swap, touched
+from tir.tree import block_named, find, holding, reads, rewrite_holding, substitute, swap, touched
 
 
 def compute_inline(program: Program, block: Block) -> Program:
@@ -27,10 +27,10 @@ def compute_inline(program: Program, block: Block) -> Program:
     if block.reducer or name in touched(reads(block)):
         raise ScheduleError(f"block {block.name} builds on earlier values of {name}, so no one expression gives an element")
     if not site_of(program, block.name).model.accesses[-1].exact or any(
-        load.buffer == name for loads in unproved_accesses(program).values() for load in loads
+        load.buffer == name for loads in unproved_accesses(program, name).values() for load in loads
     ):
         raise ScheduleError(f"which elements of {name} are used depends on data, so this assumes the worst")
-    if name in touched([(loop.start, loop.stop) for loop in find(program.body, For)]):
+    if name in touched([(loop.start, loop.stop) for loop in find(holding(program, name), For)]):
         raise ScheduleError(f"the bounds of a loop read {name}")
     if fault := stale_input(program, block.name):
         raise Counterexample(fault)
@@ -47,8 +47,8 @@ def compute_inline(program: Program, block: Block) -> Program:
         value = cast(substitute(block.value, axes), block.target.dtype)
         return redirected(reader, lambda load: simplify(substitute(value, _at(load))) if load.buffer == name else None)
 
-    inlined = well_formed(_without(rewrite(swap(program, block, ()), rule, Block), name))
-    if fault := out_of_bounds(inlined):
+    inlined = well_formed(_without(rewrite_holding(swap(program, block, ()), name, rule, Block), name))
+    if fault := out_of_bounds(inlined, *touched(block)):
         raise Counterexample(fault)
     return inlined
 
@@ -58,7 +58,7 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
 
     The block must be the only reader of that temporary, at one index. Into a reduction, only a plain copy can be folded.
     """
-    blocks = list(find(program.body, Block))
+    blocks = list(find(holding(program, *touched(block)), Block))
     inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
     earlier = [other for other in blocks[: blocks.index(block)] if other.target.buffer in inputs]
     if not earlier or block.over:
@@ -109,7 +109,9 @@ def _sole_result(program: Program, block: Block) -> str:
     name = block.target.buffer
     if not program.is_temporary(name):
         raise ScheduleError(f"{name} is an argument, so it must still be written")
-    if other := next((one for one in find(program.body, Block) if one is not block and one.target.buffer == name), None):
+    if other := next(
+        (one for one in find(holding(program, name), Block) if one is not block and one.target.buffer == name), None
+    ):
         raise ScheduleError(f"block {other.name} writes {name} too")
     return name
 
@@ -119,7 +121,9 @@ def _at(load: Load) -> dict[str, Expr]:
 
 
 def _without(program: Program, name: str) -> Program:
-    program = rewrite(
-        program, lambda loop: replace(loop, prefetches=tuple(one for one in loop.prefetches if one[0] != name)), For
-    )
+    def rule(loop: For) -> For | None:
+        kept = tuple(one for one in loop.prefetches if one[0] != name)
+        return replace(loop, prefetches=kept) if kept != loop.prefetches else None
+
+    program = rewrite_holding(program, name, rule, For)
     return replace(program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name))

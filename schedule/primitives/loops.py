@@ -15,7 +15,7 @@ from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, r
 from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import with_explicit_inits
 from tir.stmt import Block, Body, For, Program, Unravel
-from tir.tree import Path, bound_by, claim, copies, nest, path_to, paths, rewrite, swap, variables
+from tir.tree import Path, bound_by, claim, copies, find, nest, path_to, paths, rewrite, swap, variables
 
 
 def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[Program, list[For]]:
@@ -107,13 +107,11 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
 
     facts, name = Facts.of(program), claim("_".join(loop.var for loop in loops), names_around(program, loops[0]))
     extents = [loop.extent if facts.proves(op(">=", loop.extent, 0)) else op("maximum", loop.extent, 0) for loop in loops]
-    if all(isinstance(extent, int) for extent in extents[1:]):
-        values: dict[str, Expr] = {}
-        rest: Expr = Var(name)
-        for loop, extent in reversed(list(zip(loops, extents, strict=True))):
-            divisor = 1 if loop is loops[0] else max(int(extent), 1)
-            values[loop.var], rest = loop.start + (rest if loop is loops[0] else rest % divisor), rest // divisor
-        body = rebound(loops[-1].body, values)
+    # Proofs about a deep nest under several remainders can take minutes, and under its original loops, milliseconds.
+    is_heavy = len(loops) > 2 and len(list(find(loops[-1].body, For))) > 2 and kinds <= {"parallel"} and is_invariant(extents[0])
+    if all(isinstance(extent, int) for extent in extents[1:]) and not is_heavy:
+        parts = _unravelled(Var(name), extents)
+        body = rebound(loops[-1].body, {loop.var: loop.start + part for loop, part in zip(loops, parts, strict=True)})
     elif all(map(is_invariant, extents)):
         shifted = rebound(loops[-1].body, {loop.var: loop.start + Var(loop.var) for loop in loops})
         body = (Unravel((name,), tuple(loop.var for loop in loops), tuple(extents), shifted),)
@@ -123,6 +121,30 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
         raise ScheduleError(f"the fused loop would have {total} iterations, and the limit is 2**62")
     fused = For(name, 0, total, body, kinds.pop() if kinds else "serial", loops[-1].prefetches)
     return swap(program, loops[0], fused), fused
+
+
+def _unravelled(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    parts = []
+    for extent in reversed(extents[1:]):
+        parts.append(position % max(int(extent), 1))
+        position = position // max(int(extent), 1)
+    return [position, *reversed(parts)]
+
+
+def with_remainders(program: Program) -> Program:
+    """Writes out the indices of each fusion that is kept as its original loops although they are affine."""
+    for unravel, path in paths(program.body):
+        if isinstance(unravel, Unravel):
+            stops = {loop.var: loop.stop for loop in path if isinstance(loop, For)}
+            extents = [stops[piece] for piece in unravel.pieces]
+            if all(isinstance(extent, int) for extent in (*extents[1:], *unravel.extents[1:])):
+                position = row_major(map(Var, unravel.pieces), extents)
+                body = rebound(unravel.body, dict(zip(unravel.vars, _unravelled(position, unravel.extents), strict=True)))
+                inside = op("<", position, product(unravel.extents))
+                return with_remainders(
+                    swap(program, unravel, body if Facts.of(program, path).proves(inside) else guarded(body, inside))
+                )
+    return program
 
 
 def reorder(program: Program, *loops: For) -> Program:

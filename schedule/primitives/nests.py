@@ -12,13 +12,26 @@ from tir.errors import ScheduleError
 from tir.expr import Expr, Var
 from tir.schedule.primitives.proofs import prove_order
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
-from tir.tree import Path, bound_by, claim, find, global_names, inner_names, path_to, rewrite, substitute, swap, variables
+from tir.tree import (
+    Path,
+    bound_by,
+    claim,
+    find,
+    global_names,
+    holding,
+    inner_names,
+    path_to,
+    rewrite,
+    substitute,
+    swap,
+    variables,
+)
 
 T = TypeVar("T")
 
 
 def loop_with_id(program: Program, wanted: For) -> For:
-    return next(loop for loop in find(program.body, For) if loop.id == wanted.id)
+    return next(loop for loop in find(holding(program, wanted.id), For) if loop.id == wanted.id)
 
 
 def names_around(program: Program, stmt: Stmt) -> set[str]:

@@ -17,7 +17,7 @@ from tir.operators import identity
 from tir.schedule.primitives.nests import distribute, loop_with_id
 from tir.schedule.primitives.proofs import factor_list
 from tir.schedule.primitives.stages import Indices, Staging, redirected, starts_fresh
-from tir.stmt import Block, Buffer, For, Program
+from tir.stmt import Block, Body, Buffer, For, Program
 from tir.tree import Path, all_names, block_named, claim, find, fresh, path_to, reads, rewrite, substitute, swap, variables
 
 T = TypeVar("T")
@@ -47,13 +47,13 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
     path = path_to(program, block)
     grown = [loop for loop in path if isinstance(loop, For) and loop.id in stops]
 
-    def grow(root: T) -> T:
-        return rewrite(root, lambda loop: replace(loop, stop=stops[loop.id]) if loop.id in stops else None, For)
+    def grow(body: Body) -> Body:
+        return rewrite(body, lambda loop: replace(loop, stop=stops[loop.id]) if loop.id in stops else None, For)
 
-    padded = grow(program)
+    padded = swap(program, path[0], grow(path[:1]))
     padded_path = path_to(padded, block)
     spans = {load: span for load in (*reads(block), block.target) if (span := _span(load, block, padded_path))}
-    tracked = spans.keys() - unproved_accesses(program)[block.name]
+    tracked = spans.keys() - unproved_accesses(program, block.name)[block.name]
     # A buffer is copied for all its accesses or for none, lest a store and a load of one element go to different buffers.
     loose = {load.buffer for load in (*reads(block), block.target) if load not in tracked}
     tracked = {load for load in tracked if load.buffer not in loose}

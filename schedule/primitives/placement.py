@@ -10,7 +10,7 @@ from tir.inits import init_name
 from tir.schedule.primitives.nests import Cover
 from tir.schedule.primitives.proofs import prove_dataflow
 from tir.stmt import THREAD_AXES, Axis, Block, For, Program, Stmt, Unravel
-from tir.tree import Path, find, nest, path_to, paths, reads, swap, touched, variables
+from tir.tree import Path, find, holding, nest, path_to, paths, reads, swap, touched, variables
 
 
 def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Program:
@@ -30,7 +30,11 @@ def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: b
     if program.buffers[block.target.buffer].scope == "shared":
         threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]
         regions = {name: region.over_all(threads) for name, region in regions.items()}
-    users = [site.name for site in sites(program) if site.depth_of(path[-1].id) is not None and _reads(site, block)]
+    users = [
+        site.name
+        for site in sites(program, block.name, loop.id)
+        if site.depth_of(path[-1].id) is not None and _reads(site, block)
+    ]
     if not users:
         raise ScheduleError(
             f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at"
@@ -102,7 +106,9 @@ def _covering(
 def _moved(program: Program, block: Block, moved: Stmt, path: Path, neighbours: list[str], after: bool) -> Program:
     """Puts `moved` in the innermost of `path`, just before the first of `neighbours` or just after the last."""
     without = swap(program, block, ())
-    host = next(stmt for stmt, _ in paths(without.body) if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id)
+    host = next(
+        stmt for stmt, _ in paths(holding(without, path[-1].id)) if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id
+    )
     holders = [at for at, stmt in enumerate(host.body) if any(one.name in neighbours for one in find(stmt, Block))]
     at = holders[-1] + 1 if after else holders[0]
     return prove_dataflow(

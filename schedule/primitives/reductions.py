@@ -14,7 +14,21 @@ from tir.schedule.primitives.nests import distribute, loop_with_id
 from tir.schedule.primitives.proofs import whole_number
 from tir.schedule.primitives.stages import Staging, as_whole_reduction
 from tir.stmt import Axis, Block, For, Program
-from tir.tree import all_names, block_named, bound_by, claim, copies, find, fresh, nest, path_to, paths, substitute, variables
+from tir.tree import (
+    all_names,
+    block_named,
+    bound_by,
+    claim,
+    copies,
+    find,
+    fresh,
+    nest,
+    path_to,
+    paths,
+    substitute,
+    swap,
+    variables,
+)
 
 
 def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Program, Block]:
@@ -33,7 +47,7 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Prog
             f"the init must run before reduction loop {bound_by(path[shared:])[0]}, and loop {loop.var} is inside that"
         )
     name = fresh(f"{block.name}_init", all_names(program))
-    program = replace(program, body=expand(program.body, {block.name: name}))
+    program = swap(program, path[0], expand(path[:1], {block.name: name}))
     if depth < shared:
         loop = loop_with_id(program, loop)
         program = distribute(program, loop, [[name], [one.name for one in find(loop, Block) if one.name != name]], keeper=1)

@@ -22,7 +22,7 @@ def rolling_buffer(program: Program, buffer: Buffer) -> Program:
     name = buffer.name
     if not program.is_temporary(name) or buffer.layout:
         raise ScheduleError(f"{name} must be a temporary with no layout")
-    users = [site for site in sites(program) if site.accesses(name)]
+    users = [site for site in sites(program, name) if site.accesses(name)]
     writers = [block for block in find(program.body, Block) if block.target.buffer == name]
     accesses = [access for site in users for access in site.accesses(name)]
     if (

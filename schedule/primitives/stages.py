@@ -29,7 +29,7 @@ def as_whole_reduction(program: Program, block: Block, depth: int) -> Block | No
     if not block.reducer or not whole.over or any(load.buffer == block.target.buffer for load in reads(block)):
         return None
     trial, path = swap(program, block, whole), path_to(program, block)
-    fits = not malformation(trial) and init_of(whole, path)[0] >= depth and not out_of_bounds(trial)
+    fits = not malformation(trial) and init_of(whole, path)[0] >= depth and not out_of_bounds(trial, block.name)
     return whole if fits and writes_once(trial, init_name(block.name), len(visible_vars(path[:depth]))) else None
 
 

@@ -1,5 +1,7 @@
 """Whether accesses stay inside their buffers."""
 
+import functools
+
 from tir.analysis.formula import Formula, holds, in_range, is_opaque
 from tir.analysis.sites import Access, sites
 from tir.analysis.witness import VERBS, Witness, element
@@ -9,6 +11,7 @@ from tir.stmt import Program
 from tir.tree import find
 
 
+@functools.lru_cache(maxsize=4096)
 def _outside(access: Access) -> Formula:
     shape = access.model.shapes[access.buffer]
     tests = [test for one, extent in zip(access.indices, shape, strict=True) for test in in_range(one, 0, extent)]
@@ -30,9 +33,9 @@ def _bare_index(expr: Expr) -> bool:
     return any(map(_bare_index, expr.args)) if isinstance(expr, Op) else isinstance(expr, Var | Size)
 
 
-def out_of_bounds(program: Program) -> str | None:
-    """An access that falls outside its buffer whatever the data, in words."""
-    for site in sites(program):
+def out_of_bounds(program: Program, *keys: str) -> str | None:
+    """An access that falls outside its buffer whatever the data, in words. `keys` are as for `sites`."""
+    for site in sites(program, *keys):
         for access in site.model.accesses:
             if not (outside := _outside(access)).is_empty() and _is_static(access, outside):
                 witness = Witness(outside)
@@ -44,8 +47,9 @@ def out_of_bounds(program: Program) -> str | None:
     return None
 
 
-def unproved_accesses(program: Program) -> dict[str, set[Load]]:
+def unproved_accesses(program: Program, *keys: str) -> dict[str, set[Load]]:
     """By block, the accesses that only a check at run time can keep in bounds."""
     return {
-        site.name: {access.load for access in site.model.accesses if not _outside(access).is_empty()} for site in sites(program)
+        site.name: {access.load for access in site.model.accesses if not _outside(access).is_empty()}
+        for site in sites(program, *keys)
     }

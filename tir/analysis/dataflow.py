@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
-from tir.analysis.sites import Site, conflicts, element_vars, runs_before, same_iteration, sites
+from tir.analysis.sites import Site, conflicts, element_vars, runs_before, site_of, sites
 from tir.analysis.witness import VERBS, WORST, Witness, caveat, element, instance
 from tir.stmt import Program
 from tir.tree import substitute
@@ -21,14 +21,14 @@ def is_private(program: Program, buffer: str, loop_id: int) -> bool:
             depth = flow.reader.depth_of(loop_id)
             if depth != flow.writer.depth_of(loop_id):
                 return False
-            if depth is not None and not flow.pairs.is_subset(same_iteration(flow.pairs, depth + 1)):
+            if depth is not None and not flow.stays_within(depth + 1):
                 return False
     return True
 
 
 def feeds(program: Program, buffers: Collection[str]) -> list[tuple[str, str]]:
     """The writer and the reader of each flow of values through these buffers, in the order written."""
-    order = {site.name: at for at, site in enumerate(sites(program))}
+    order = {site.name: at for at, site in enumerate(sites(program, *buffers))}
     pairs = {(flow.writer, flow.reader) for buffer in buffers for flow in flows(program, buffer)}
     names = {(writer.block_name, reader.block_name) for writer, reader in pairs if writer and reader}
     return sorted((pair for pair in names if pair[0] != pair[1]), key=lambda pair: (order[pair[0]], order[pair[1]]))
@@ -58,7 +58,7 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str], 
 
     A `dissolved` block only passed values on and is gone: its readers should now see its sources.
     """
-    old, new = ({site.name: site for site in sites(program)} for program in (before, after))
+    old, new = ({site.name: site for site in sites(program, *buffers)} for program in (before, after))
     changing = sorted({site.model.block.target.buffer for site in old.values()} & set(buffers))
     expected = _sources([flow for buffer in changing for flow in flows(before, buffer)], by_instance=True)
     for gone in dissolved:
@@ -118,11 +118,11 @@ def _describe(wrong: Relation, reader: Site | None, writer: Site | None, names: 
 
 def stale_input(program: Program, producer: str) -> str | None:
     """A write to an input of `producer` that falls between one of its executions and a read of that result."""
-    source = next(site for site in sites(program) if site.name == producer)
+    source = site_of(program, producer)
     for flow in flows(program, source.model.block.target.buffer):
         if flow.writer is not source or flow.reader is None:
             continue
-        for other in sites(program):
+        for other in sites(program, *source.model.shapes):
             write = other.model.accesses[-1]
             for read in source.accesses(write.buffer):
                 later = conflicts(read, write).intersect(runs_before(source, other))
@@ -135,10 +135,11 @@ def stale_input(program: Program, producer: str) -> str | None:
 
 def unwritten_read(program: Program, buffer: str) -> str | None:
     """A read of an element of a temporary that nothing can have written, in words."""
-    users = [site for site in sites(program) if buffer in site.model.shapes]
+    is_read_early = any(flow.writer is None for flow in flows(program, buffer))
+    users = [site for site in sites(program, buffer) if buffer in site.model.shapes]
     for site in users:
         for access in site.accesses(buffer):
-            if access.kind == "write":
+            if access.kind == "write" or (access.kind == "read" and not is_read_early):
                 continue
             unwritten, some = access.elements, False
             for other in users:

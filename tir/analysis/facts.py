@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, in_range, relation, sample
 from tir.arith import Ranges, is_affine, simplify, simplify_op, within
-from tir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op
+from tir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op, per_node
 from tir.operators import COMPARISONS
 from tir.stmt import Buffer, For, Program, Unravel
 from tir.tree import Path, rewrite, size_names
@@ -17,6 +17,7 @@ from tir.tree import Path, rewrite, size_names
 T = TypeVar("T")
 
 
+@per_node
 def context(program: Program) -> tuple[Expr, ...]:
     """What every call guarantees of the sizes."""
     shapes = [extent for param in program.params if isinstance(param, Buffer) for extent in param.shape]

@@ -9,7 +9,7 @@ from typing import Any
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
-from tir.analysis.sites import Access, Model, Site, box, conflicts, element_vars, runs_before, sites
+from tir.analysis.sites import Access, Model, Site, box, conflicts, element_vars, runs_before, same_iteration, sites
 from tir.expr import Expr, Var
 from tir.stmt import Program
 
@@ -26,16 +26,23 @@ class Flow:
     reader: Site | None
     writer: Site | None
     pairs: Relation
+    spans: dict[int, bool]  # what `stays_within` has found, for as long as the pairs are cached
+
+    def stays_within(self, depth: int) -> bool:
+        """Whether each value is read in the iteration of the outermost `depth` loops that wrote it."""
+        if depth not in self.spans:
+            self.spans[depth] = bool(self.pairs.is_subset(same_iteration(isl.Map.universe(self.pairs.get_space()), depth)))
+        return self.spans[depth]
 
 
 def flows(program: Program, buffer: str) -> list[Flow]:
-    users = {site.name: site for site in sites(program) if buffer in site.model.shapes}
+    users = {site.name: site for site in sites(program, buffer) if buffer in site.model.shapes}
     placed = tuple(
         (site.model, position)
         for site, position in zip(users.values(), _ranks([s.position for s in users.values()]), strict=True)
     )
     found = _flows(buffer, program.buffers[buffer].shape, context(program), not program.is_temporary(buffer), placed)
-    return [Flow(buffer, users.get(reader), users.get(writer), pairs) for reader, writer, pairs in found]
+    return [Flow(buffer, users.get(reader), users.get(writer), pairs, spans) for reader, writer, pairs, spans in found]
 
 
 def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
@@ -53,7 +60,7 @@ def _flows(
     known: tuple[Expr, ...],
     is_argument: bool,
     users: tuple[tuple[Model, tuple[int, ...]], ...],
-) -> list[Found]:
+) -> list[tuple[str, str, Relation, dict[int, bool]]]:
     names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
     whole = relation(all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names)
     uses = [
@@ -64,7 +71,7 @@ def _flows(
     for reader, writer, pairs in _any_writes(uses, whole, is_argument) if found is None else found:
         if not pairs.is_empty():
             joined[reader, writer] = joined[reader, writer].union(pairs) if (reader, writer) in joined else pairs
-    return [(*key, joined[key].coalesce()) for key in sorted(joined)]
+    return [(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
 
 
 def _written_once(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool) -> list[Found] | None:

@@ -12,7 +12,7 @@ from tir.errors import ProgramError
 from tir.expr import Expr, Load, Op, Var, all_of, const, negate, op
 from tir.inits import init_of
 from tir.intrinsic import Intrinsic, intrinsic_named
-from tir.stmt import Block, For, Program
+from tir.stmt import Block, Body, For, Program
 from tir.tree import Path, bound_by, find, paths, substitute, touched, variables
 
 COMMUTATIVE = ("+", "*", "&", "|", "^", "==", "!=")
@@ -34,10 +34,12 @@ def tile_var(name: str) -> str:
     return f"{name} (tile)"
 
 
-def matches(program: Program) -> dict[int, Match]:
+def matches(program: Program, among: Body | None = None) -> dict[int, Match]:
     """By the ids of the tensorized loops."""
     return {
-        loop.id: _match(program, loop, path) for loop, path in paths(program.body) if isinstance(loop, For) and loop.intrinsic
+        loop.id: _match(program, loop, path)
+        for loop, path in paths(program.body if among is None else among)
+        if isinstance(loop, For) and loop.intrinsic
     }
 
 

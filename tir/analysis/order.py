@@ -1,5 +1,6 @@
 """The order proof: no two executions that touch one element, one of them writing, change order or race."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -32,8 +33,8 @@ def changed_order(before: Program, after: Program, blocks: Collection[str], move
 
     An execution keeps the values of its loops' variables, but for those whose new values `moved` gives.
     """
-    old = [site for site in sites(before) if any(map(site.belongs_to, blocks))]
-    new = {site.name: site for site in sites(after)}
+    old = [site for site in sites(before, *blocks) if any(map(site.belongs_to, blocks))]
+    new = {site.name: site for site in sites(after, *blocks)}
     becomes: dict[str, Relation] = {}
     for site in old:
         model, other = site.model, new[site.name].model
@@ -60,17 +61,24 @@ def changed_order(before: Program, after: Program, blocks: Collection[str], move
     return None
 
 
+@functools.lru_cache(maxsize=4096)
+def _carried(first: Access, second: Access, depth: int) -> Relation | None:
+    """The pairs of executions that touch one element in an earlier and a later iteration of the loop at `depth`."""
+    pairs = same_iteration(conflicts(first, second), depth).order_lt(IN, depth, OUT, depth)
+    return None if pairs.is_empty() else pairs
+
+
 def race(program: Program, loop: For, updates_commute: bool, private: set[str] | None = None) -> str | None:
     """Two iterations of a loop that may not run at the same time, in words, or None.
 
     `private` collects the temporaries that are no race only because each iteration can have its own.
     """
-    inside = [site for site in sites(program) if site.depth_of(loop.id) is not None]
+    inside = [site for site in sites(program, loop.id) if site.depth_of(loop.id) is not None]
     private = set() if private is None else private
     for first, a, second, b in _access_pairs(inside, updates_commute):
         depth = first.depth_of(loop.id)
         assert depth is not None
-        if a.buffer in private or (racing := same_iteration(conflicts(a, b), depth).order_lt(IN, depth, OUT, depth)).is_empty():
+        if a.buffer in private or (racing := _carried(a, b, depth)) is None:
             continue
         if is_private(program, a.buffer, loop.id):
             private.add(a.buffer)
@@ -86,9 +94,9 @@ def staging_depth(program: Program, block: Block, path: Path, loads: Collection[
 
     With `own`, the block's dependences on itself count too. The text gives the dependence that forbids one loop fewer.
     """
-    mine = [site for site in sites(program) if site.belongs_to(block.name)]
+    mine = [site for site in sites(program, block.name) if site.belongs_to(block.name)]
     found: list[tuple[Site, Access, Site, Access]] = []
-    for site, other in itertools.product(mine, sites(program)):
+    for site, other in itertools.product(mine, sites(program, block.name)):
         if (own or other not in mine) and site.shared_loops(other):
             write, theirs = site.model.accesses[-1], other.model.accesses[-1]
             itself = other in mine

@@ -2,52 +2,66 @@
 
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import changed_dataflow, unwritten_read
-from tir.analysis.facts import Facts
+from tir.analysis.facts import Facts, context
 from tir.analysis.matching import matches
 from tir.analysis.order import race
 from tir.analysis.regions import collision
-from tir.analysis.sites import sites
+from tir.analysis.sites import nest_sites, sites
 from tir.analysis.unravel import is_piece, unravel_fault
 from tir.arith import is_affine
 from tir.errors import ProgramError
-from tir.expr import Var, op
+from tir.expr import Expr, Var, op, per_node
 from tir.layout import stored_shape
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Block, Buffer, For, Program
-from tir.tree import Path, paths, touched, variables, written
+from tir.stmt import BLOCK_AXES, THREAD_AXES, Block, Buffer, For, Program, Stmt
+from tir.tree import Identity, Path, changed_nests, holding, paths, touched, variables, written
 
-MAX_UNROLLED = 4096
+MAX_UNROLLED, MOST_LOOPS = 4096, 48
 
 
-def broken_promise(program: Program) -> str | None:
-    """An annotation on a loop that does not hold, in words."""
+def broken_promise(program: Program, before: Program | None = None) -> str | None:
+    """An annotation on a loop that does not hold, in words. Those of the program `before` a step are known to."""
     if fault := malformation(program):
         return fault
+    nests = program.body
+    if before is not None:
+        # Whether a temporary is private to a loop depends on all its uses.
+        changed = changed_nests(before, program) + changed_nests(program, before)
+        nests = holding(program, *filter(program.is_temporary, touched(changed)), *(Identity(id(nest)) for nest in changed))
     try:
-        matches(program)
+        matches(program, nests)
     except ProgramError as error:
         return str(error)
-    annotated = {loop.id: loop for site in sites(program) for loop in site.loops if loop.kind not in ("serial", "unrolled")}
-    return next(
-        filter(
-            None, (race(program, loop, updates_commute=loop.kind in ("vectorized", *THREAD_AXES)) for loop in annotated.values())
-        ),
-        None,
-    )
+    around = (loop for site in sites(program, (), *(Identity(id(nest)) for nest in nests)) for loop in site.loops)
+    annotated = {loop.id: loop for loop in around if loop.kind not in ("serial", "unrolled")}
+    races = (race(program, loop, updates_commute=loop.kind in ("vectorized", *THREAD_AXES)) for loop in annotated.values())
+    return next(filter(None, races), None)
 
 
+@per_node
 def malformation(program: Program) -> str | None:
     """What keeps the proofs from reading a program at all."""
-    if fault := unravel_fault(program) or _misplaced_loop(program):
-        return fault
-    try:
-        sites(program)
-    except ProgramError as error:
-        return str(error)
+    known = context(program)
+    for at, nest in enumerate(program.body):
+        if known not in (checked := _checked_given(nest)):
+            if fault := unravel_fault(program, nest) or _misplaced_loop(nest):
+                return fault
+            try:
+                nest_sites(program, at)
+            except ProgramError as error:
+                return str(error)
+            checked.append(known)
     return None
 
 
-def _misplaced_loop(program: Program) -> str | None:
-    for loop, path in paths(program.body):
+@per_node
+def _checked_given(nest: Stmt) -> list[tuple[Expr, ...]]:
+    return []
+
+
+def _misplaced_loop(nest: Stmt) -> str | None:
+    for loop, path in paths((nest,)):
+        if len(path) > MOST_LOOPS:
+            return f"loops are nested more than {MOST_LOOPS} deep, which is the limit."
         if not isinstance(loop, For):
             continue
         outer = [one for one in path if isinstance(one, For)]

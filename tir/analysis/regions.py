@@ -91,7 +91,11 @@ def footprint(accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence
 def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
     """The accesses of a block and of its init."""
     return [
-        access for site in sites(program) if site.belongs_to(block) for access in site.accesses(buffer) if access.kind in kinds
+        access
+        for site in sites(program, block)
+        if site.belongs_to(block)
+        for access in site.accesses(buffer)
+        if access.kind in kinds
     ]
 
 

@@ -11,10 +11,10 @@ from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Formula, Relation, all_hold, equal, in_range, is_opaque, isl, relation
 from tir.analysis.unravel import original_loops
 from tir.arith import is_affine
-from tir.expr import Expr, Load, Op, Var, negate
+from tir.expr import Expr, Load, Op, Var, negate, per_node
 from tir.inits import expand, init_name
-from tir.stmt import Block, Body, For, Program
-from tir.tree import substitute, touched
+from tir.stmt import Block, Body, For, Program, Stmt
+from tir.tree import contents, places, substitute, touched
 
 
 def element_vars(rank: int) -> list[str]:
@@ -165,42 +165,50 @@ class Site:
         return depth
 
 
-def sites(program: Program) -> tuple[Site, ...]:
-    """Every block, inits too, in the order written."""
-    return _sites(_ByIdentity(program))
+def sites(program: Program, *keys: object) -> list[Site]:
+    """The blocks, inits too, in the order written: all, or those of the nests that hold these loops, blocks or buffers."""
+    # An outer loop of an Unravel has an id that `original_loops` made from the Unravel's.
+    keys += tuple(-key // 64 for key in keys if isinstance(key, int) and key < 0)
+    chosen = places(program, *keys) if keys else range(len(program.body))
+    return [site for at in chosen for site in nest_sites(program, at)]
 
 
-@dataclass(frozen=True, eq=False)
-class _ByIdentity:
-    """Equal programs may differ in their loops' ids."""
+def nest_sites(program: Program, at: int) -> list[Site]:
+    """Those of one outermost statement."""
+    stmt, known, buffers = program.body[at], context(program), program.buffers
 
-    program: Program
-
-    def __hash__(self) -> int:
-        return id(self.program)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.program is self.program
-
-
-@functools.lru_cache(maxsize=16)
-def _sites(key: _ByIdentity) -> tuple[Site, ...]:
-    known, buffers = context(key.program), key.program.buffers
-
-    def visit(body: Body, loops: tuple[For, ...], position: tuple[int, ...]) -> Iterator[Site]:
-        for at, stmt in enumerate(body):
-            if isinstance(stmt, For):
-                yield from visit(stmt.body, (*loops, stmt), (*position, at))
-            elif isinstance(stmt, Block):
+    def visit(
+        body: Body, loops: tuple[For, ...], position: tuple[int, ...]
+    ) -> Iterator[tuple[Model, tuple[For, ...], tuple[int, ...]]]:
+        for place, one in enumerate(body):
+            if isinstance(one, For):
+                yield from visit(one.body, (*loops, one), (*position, place))
+            elif isinstance(one, Block):
                 ranges = tuple(Range(loop.var, loop.start, loop.stop) for loop in loops)
-                shapes = tuple((name, buffers[name].shape) for name in sorted(touched((stmt, ranges))))
-                yield Site(_model(stmt, ranges, known, shapes), loops, (*position, at))
+                shapes = tuple((name, buffers[name].shape) for name in sorted(touched((one, ranges))))
+                yield _model(one, ranges, known, shapes), loops, (*position, place)
 
-    return tuple(visit(original_loops(expand(key.program.body)), (), ()))
+    if at not in (placed := _placed(program)):
+        key = known, tuple(buffers[name].shape for name in contents(stmt) if isinstance(name, str) and name in buffers)
+        if key not in (found := _unplaced(stmt)):
+            found[key] = list(visit(original_loops(expand((stmt,))), (), ()))
+        # An init may stand before its nest, so each nest gets a range of positions.
+        placed[at] = [Site(model, loops, (at * 2**20 + first, *rest)) for model, loops, (first, *rest) in found[key]]
+    return placed[at]
+
+
+@per_node
+def _placed(program: Program) -> dict[int, list[Site]]:
+    return {}
+
+
+@per_node
+def _unplaced(stmt: Stmt) -> dict[object, list[tuple[Model, tuple[For, ...], tuple[int, ...]]]]:
+    return {}
 
 
 def site_of(program: Program, block: str) -> Site:
-    return next(site for site in sites(program) if site.name == block)
+    return next(site for site in sites(program, block.removesuffix(init_name(""))) if site.name == block)
 
 
 def runs_before(first: Site, second: Site) -> Relation:
@@ -214,11 +222,18 @@ def runs_before(first: Site, second: Site) -> Relation:
 
 def same_iteration(pairs: Relation, depth: int) -> Relation:
     """The pairs of executions that agree on the outermost `depth` loops."""
+    return pairs.intersect(_agreeing(pairs.dim(IN), pairs.dim(OUT), depth)) if depth else pairs
+
+
+@functools.cache
+def _agreeing(first: int, second: int, depth: int) -> Relation:
+    pairs = isl.Map.universe(isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, first, second))
     for at in range(depth):
         pairs = pairs.equate(IN, at, OUT, at)
     return pairs
 
 
+@functools.lru_cache(maxsize=1024)
 def conflicts(first: Access, second: Access) -> Relation:
     """The pairs of executions in which two accesses touch one element."""
     return first.elements.apply_range(second.elements.reverse())

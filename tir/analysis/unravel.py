@@ -46,9 +46,9 @@ def original_loops(body: Body) -> Body:
     return rebuild(body, visit) if pieces(body) else body
 
 
-def unravel_fault(program: Program) -> str | None:
+def unravel_fault(program: Program, nest: Stmt) -> str | None:
     """Why the pieces of some fused loop do not stand for its original loops, if they do not."""
-    for unravel, path in paths(program.body):
+    for unravel, path in paths((nest,)):
         if not isinstance(unravel, Unravel):
             continue
         chain = [loop for loop in path[-len(unravel.pieces) :] if isinstance(loop, For) and len(loop.body) == 1]
