@@ -20,8 +20,9 @@ def flatten_indices(program: Program) -> Program:
             extents[-2:], shape[-2:] = [simplify(extents[-2] * extents[-1])], [simplify(shape[-2] * shape[-1])]
         *rows, run = extents or [1]
         step, names = LINE // corner.dtype.bytes, set(taken)
-        # A run may start anywhere in a line and so reach into one more; a temporary's runs are taken to start at a line.
-        count = ceil_div(run if corner.buffer in temporaries else run + step - 1, step)
+        # A run may start anywhere in a line and so reach into one more; a temporary's start at one,
+        # and a lone run's last line is the next iteration's first.
+        count = ceil_div(run if corner.buffer in temporaries or not rows else run + step - 1, step)
         loops = [For(claim("row", names), 0, extent, ()) for extent in rows] + [For(claim("line", names), 0, count, ())]
         along: Expr = op("minimum", Var(loops[-1].var) * step, run - 1)
         offset = row_major([*(Var(loop.var) for loop in loops[:-1]), along], shape or [1])

@@ -1,6 +1,7 @@
 """Threads and vectors for the nests on a CPU that are no contraction."""
 
 from tir.codegen.c.host import host
+from tir.expr import Load
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.steps import accesses, attempt, blocks_in, handle, likely_extent, likely_work, runs_along, succeeds
 from tir.schedule.schedule import Schedule
@@ -10,6 +11,7 @@ from tir.tree import find, variables
 WORK_FOR_THREADS = 2**16  # executions; fewer do not repay waking a thread
 CHUNK, TILE = 2**13, 32  # of a long loop for one thread, and of a transpose
 FEW_TERMS = 32  # up to here, a reduction is written out
+JAMMED, LINE = 6, 32  # rows of a stencil that share their loads, and elements between two prefetches
 ACCUMULATORS = 4  # vectors, so that each addition need not wait for the one before
 
 
@@ -38,30 +40,75 @@ def _vectorize(sch: Schedule, name: str) -> None:
     block, loops = sch.get(name), sch.get_loops(name)
     if any(sch.get(loop).kind == "vectorized" for loop in loops):
         return
-    own = [loop for loop in loops if blocks_in(sch.get(loop)) == blocks_in(sch.get(loops[-1]))]
-    own = [loop for at, loop in enumerate(own) if all(len(sch.get(one).body) == 1 for one in own[at:-1])]
+    own = [loop for at, loop in enumerate(loops) if all(len(sch.get(one).body) == 1 for one in loops[at:-1])]
     target, *sources = accesses(block)
     reducing = [loop for loop in own if block.reducer and loop.name not in variables(target)]
-    along = next((loop for loop in reversed(own) if runs_along(target, loop.name)), None)
+    is_short = all(isinstance(sch.get(loop).extent, int) for loop in reducing) and likely_extent(sch, *reducing) <= FEW_TERMS
+    along = next((loop for loop in reversed(loops if is_short and reducing else own) if runs_along(target, loop.name)), None)
     terms = next((loop for loop in reversed(reducing) if any(runs_along(load, loop.name) for load in sources)), None)
-    few = all(isinstance(sch.get(loop).extent, int) for loop in reducing) and likely_extent(sch, *reducing) <= FEW_TERMS
-    if terms and not (few and along and likely_extent(sch, terms) < 16):
-        _reduce(sch, block, own, terms)
-    elif along and reducing and few:
+    if terms and not (is_short and along and likely_extent(sch, terms) < 16):
+        return _reduce(sch, block, own, terms)
+    if along is None:
+        return None
+    inside = reducing if is_short else []
+    crossing = [
+        loop
+        for loop in own
+        if loop not in (along, *reducing)
+        and any(runs_along(load, loop.name) and along.name in variables(load) for load in sources)
+    ]
+    if crossing and along in own and succeeds(sch, lambda: _transpose(sch, own, crossing[-1], along)):
+        return None
+    if along in own and own[own.index(along) + 1 :] != inside:
+        succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop not in (along, *inside)), along, *inside))
+    for loop in inside:
+        sch.unroll(loop)
+    sch.vectorize(along)
+    loops = sch.get_loops(name)
+    if (at := loops.index(along)) and len(sch.get(loops[at - 1]).body) == 1 and _is_stencil(sources, loops[at - 1], inside):
+        succeeds(sch, lambda: _jam(sch, name, loops[at - 1], along, inside))
+    elif at and len(sch.get(loops[at - 1]).body) > 1:
+        succeeds(sch, lambda: _fetch_next_row(sch, along))
+    return None
+
+
+def _is_stencil(sources: list[Load], rows: LoopHandle, inside: list[LoopHandle]) -> bool:
+    """Whether neighbouring rows of the result read some of the same rows."""
+    found = {(load.buffer, index) for load in sources for index in load.indices[:-1] if rows.name in variables(index)}
+    return len(found) > len(dict(found)) or any(loop.name in variables(index) for _, index in found for loop in inside)
+
+
+def _jam(sch: Schedule, name: str, rows: LoopHandle, along: LoopHandle, inside: list[LoopHandle]) -> None:
+    """A few rows at once, and a partial result for each row read, so that the compiler finds what they have in common."""
+    if len(inside) > 1:
         with attempt(sch):
-            sch.reorder(*(loop for loop in own if loop not in (*reducing, along)), along, *reducing)
-        for loop in reducing:
-            sch.unroll(loop)
-        sch.vectorize(along)
-    elif along:
-        crossing = [
-            loop
-            for loop in own
-            if loop != along and any(runs_along(load, loop.name) and along.name in variables(load) for load in sources)
-        ]
-        if not (crossing and succeeds(sch, lambda: _transpose(sch, own, crossing[-1], along))):
-            succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop != along), along))
-            sch.vectorize(along)
+            sch.rfactor(inside[0])
+            sch.reverse_compute_at(name, along)
+            sch.unroll(sch.get_loops(name)[-1])
+    _, few = sch.split(rows, [None, JAMMED])
+    sch.reorder(along, few)
+    sch.unroll(few)
+
+
+def _fetch_next_row(sch: Schedule, along: LoopHandle) -> None:
+    """Memory would sit idle through all but one of the passes over a row."""
+    loop, program = sch.get(along), sch.program
+    rows = {
+        load.buffer
+        for block in find(loop, Block)
+        for load in accesses(block)
+        if runs_along(load, along.name) and len(load.indices) > 1
+    }
+    names = sorted(name for name in rows if not program.is_temporary(name))
+    if (
+        names
+        and likely_work(sch.get(sch.get_loops(blocks_in(loop)[0])[0])) >= WORK_FOR_THREADS
+        and likely_extent(sch, along) >= 4 * LINE
+    ):
+        ahead = min(-(-likely_extent(sch, along) // LINE), 256)
+        lines, _ = sch.split(along, [None, LINE])
+        for name in names:
+            sch.prefetch(lines, name, ahead)
 
 
 def _transpose(sch: Schedule, own: list[LoopHandle], rows: LoopHandle, columns: LoopHandle) -> None:
@@ -72,7 +119,8 @@ def _transpose(sch: Schedule, own: list[LoopHandle], rows: LoopHandle, columns: 
 
 
 def _reduce(sch: Schedule, block: Block, own: list[LoopHandle], terms: LoopHandle) -> None:
-    succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop != terms), terms))
+    if terms != own[-1]:
+        succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop != terms), terms))
     width = ACCUMULATORS * host().vector_bytes // max(block.target.dtype.bytes, 4)
 
     def with_partials() -> None:
