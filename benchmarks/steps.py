@@ -55,9 +55,8 @@ def main() -> None:
             start = time.perf_counter()
             build(sch.program)
             figures.append((statistics.median(seconds), statistics.mean(seconds), time.perf_counter() - start))
-        print(
-            f"{blocks} blocks: a step {1e3 * figures[-1][0]:.1f} ms (median), {1e3 * figures[-1][1]:.1f} ms (mean); build {figures[-1][2]:.1f} s"
-        )
+        median, mean, built = figures[-1]
+        print(f"{blocks} blocks: a step {1e3 * median:.1f} ms (median), {1e3 * mean:.1f} ms (mean); build {built:.1f} s")
     print(
         "200 over 20: median step {:.2f}, mean step {:.2f}, build {:.1f}".format(*(b / a for a, b in zip(*figures, strict=True)))
     )

@@ -54,9 +54,13 @@ class Kernel:
         self._call = _caller().tir_bind((self._plans, np.ndarray))
 
     def _compiled(self) -> tuple[str, Path]:
-        """The source, and a library that exports what `emit` describes."""
+        """The source, and a library that exports what `Entry` describes."""
         source = emit(lower(self.program, host().vector_bytes), self._signature.sizes)
         return source, compile_library(source)
+
+    def _sanitized(self, *flags: str) -> Path:
+        """Another build of the library, which only a process built with the same flags can load."""
+        return compile_library(self.source, *flags)
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         found = UNUSUAL if sizes else self._call(*args)

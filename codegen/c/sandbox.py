@@ -1,5 +1,6 @@
 """Runs a kernel where it cannot hurt the caller. sandbox.c gives the protocol."""
 
+import os
 import signal
 import struct
 import subprocess
@@ -13,16 +14,26 @@ from tir.codegen.c.toolchain import HERE, compile_cached
 from tir.errors import ValidationError
 
 STRAYED = 3
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
-def run_guarded(kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], at_end: bool) -> dict[str, Array]:
+def run_guarded(
+    kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], at_end: bool, sanitize: bool = False
+) -> dict[str, Array]:
     """What the kernel leaves in the arguments that it writes. Each buffer ends at a guard page, or starts at one."""
     written, numbers = kernel._signature.written, kernel._size_list(sizes)
     message = [words([at_end, len(numbers), *numbers, len(args)])]
     for name, array in args.items():
         message += [words([array.nbytes, name in written]), array.tobytes()]
-    sandbox = compile_cached((HERE / "sandbox.c").read_text(encoding="utf-8"), "-ldl")
-    done = subprocess.run([sandbox, kernel._path], input=b"".join(message), capture_output=True, check=False)
+    flags = SANITIZERS if sanitize else ()
+    sandbox = compile_cached((HERE / "sandbox.c").read_text(encoding="utf-8"), "-ldl", *flags)
+    done = subprocess.run(
+        [sandbox, kernel._sanitized(*flags) if sanitize else kernel._path],
+        input=b"".join(message),
+        env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
+        capture_output=True,
+        check=False,
+    )
     if done.returncode == STRAYED:
         raise ValidationError(_stray(args, *struct.unpack_from("2q", done.stdout)))
     if done.returncode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -47,17 +48,19 @@ def validate(
     *,
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
+    sanitize: bool = False,
 ) -> Report:
     """Raises ValidationError unless the program's kernel gives what the reference gives.
 
     `reference` is a program, or a NumPy function that takes the inputs and returns the outputs, or takes all arguments
     and writes to them. `sizes` lists the sizes to try; by default they are 0, 1 and each factor in the schedule, less and
     plus one. `inputs` replaces random data, by name, with an array, a number, or a function `(rng, shape, sizes)`.
+    `sanitize` runs the kernel under AddressSanitizer and UBSan, unless it runs on a card.
     """
     architecture = architecture_of(target, program) if isinstance(program, Program) else None
     on_card = architecture is not None and can_run(architecture)
     kernel, given = build(program, target, emulate=not on_card), dict(inputs or {})
-    run = _run_on_card if on_card else run_guarded
+    run = _run_on_card if on_card else functools.partial(run_guarded, sanitize=sanitize)
     signature = Signature(program)
     for name in given.keys() - {param.name for param in program.params}:
         raise ValidationError(unknown("argument", name, (param.name for param in program.params)))

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tir.analysis.dataflow import changed_dataflow
+from tir.analysis.dataflow import changed_dataflow, unwritten_read
 from tir.analysis.order import changed_order
 from tir.analysis.promises import malformation
 from tir.errors import ScheduleError
 from tir.expr import Expr
 from tir.stmt import Block, Body, Program, Stmt
-from tir.tree import find
+from tir.tree import find, holding
 
 
 class Counterexample(ScheduleError):
@@ -34,6 +34,11 @@ def prove_dataflow(before: Program, after: Program, buffers: Collection[str], di
     """`after`, if every read of these buffers gets the same value in it."""
     if fault := changed_dataflow(before, well_formed(after), buffers, dissolved):
         raise Counterexample(fault)
+    # An update whose result nothing reads is in no flow, but it must still have something to update.
+    updated = {block.target.buffer for block in find(holding(after, *buffers), Block) if block.reducer}
+    for name in sorted(filter(after.is_temporary, updated & set(buffers))):
+        if fault := unwritten_read(after, name):
+            raise ScheduleError(fault)
     return after
 
 

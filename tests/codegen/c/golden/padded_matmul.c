@@ -3,7 +3,7 @@ TIR_TYPE(i32, 8)
 TIR_TYPE(f32, 8)
 TIR_VECTOR(f32, i32, 8)
 
-static int matmul_kernel(const f32* restrict A, const f32* restrict B, f32* restrict C, char* tir_scratch) {
+static int matmul_kernel(const f32* __restrict A, const f32* __restrict B, f32* __restrict C, char* tir_scratch) {
   for (i64 jo = 0; jo < 2; ++jo) {
     f32 B_pad[320] __attribute__((aligned(64)));
     for (i64 k = 0; k < 20; ++k) {

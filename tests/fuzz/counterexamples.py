@@ -1,0 +1,135 @@
+"""Replays the counterexample in a refusal, by running through a program's executions one by one."""
+
+import functools
+import itertools
+import re
+from collections import defaultdict, namedtuple
+from types import SimpleNamespace
+
+from tir.analysis.sites import guarded_loads
+from tir.analysis.unravel import original_loops
+from tir.arith import is_affine
+from tir.inits import expand
+from tir.stmt import For
+from tir.tree import size_names
+
+Execution = namedtuple("Execution", "who loops touches")
+WHO = r"block (.+?)(?: at \(([^()]*)\))?"
+ELEMENT = r"(\w+)\[([^\]]*)\]"
+DEPENDENCE = re.compile(rf"{WHO} (\w+)s {ELEMENT}, which (?:{WHO}|\(([^()]*)\)|) ?(\w+)s[;.,]")
+SOURCE = re.compile(
+    rf"(?:{WHO}|the caller) reads {ELEMENT}(?: at the end)?, and would (no longer|now) get the value (?:from {WHO}|that it.*?)\.$"
+)
+TWICE = re.compile(rf"{WHO} would update {ELEMENT} twice")
+EXTRA = re.compile(rf"{WHO} would (run, which it did not|no longer run)")
+MOST_EXECUTIONS = 5000
+WORDS = {"tir": SimpleNamespace(minimum=min, maximum=max)}
+
+
+def _numbers(text):
+    return tuple(map(int, re.findall(r"(?:^|[= ])(-?\d+)", text or "")))
+
+
+def executions(program, sizes):
+    """In order. A guard on data is taken to hold, and an index from data is None."""
+    compiled = {}
+
+    def value(expr, names):
+        if expr not in compiled:
+            compiled[expr] = is_affine(expr) and compile(str(expr), "<index>", "eval")
+        return eval(compiled[expr], {**WORDS, **sizes}, names) if compiled[expr] else None
+
+    def hold(tests, names):
+        return all(value(test, names) in (True, None) for test in tests)
+
+    @functools.cache
+    def uses(block):
+        parts = enumerate((*block.when, block.value, *block.target.indices))
+        found = [("read", load, tests) for at, part in parts for load, tests in guarded_loads(part, block.when[:at])]
+        return [*found, ("update" if block.reducer else "write", block.target, block.when)]
+
+    def run(body, names):
+        for stmt in body:
+            if isinstance(stmt, For):
+                start, stop = value(stmt.start, names), value(stmt.stop, names)
+                for at in range(0 if start is None else start, 3 if stop is None else stop):
+                    yield from run(stmt.body, {**names, stmt.var: at})
+            elif hold(stmt.where, names):
+                own = {axis.name: value(axis.value, names) for axis in stmt.axes}
+                touches = [
+                    (kind, (load.buffer, tuple(value(one, own) for one in load.indices)))
+                    for kind, load, tests in uses(stmt)
+                    if hold(tests, own)
+                ]
+                yield Execution((stmt.name, tuple(own.values())), names, touches)
+
+    return list(itertools.islice(run(original_loops(expand(program.body)), {}), MOST_EXECUTIONS))
+
+
+def sources(found, who, element, dissolved=()):
+    """For each time that an instance, or at None the caller, reads an element: the instances whose values it gets."""
+    current, seen, passed = defaultdict(lambda: [None]), [], {}
+    for one in found:
+        for kind, place in one.touches:
+            if kind == "read":
+                seen += [list(current[place])] * (one.who == who and element in (place, None))
+                passed[one.who] = current[place]
+            else:
+                new = (
+                    passed[one.who]
+                    if one.who[0] in dissolved and one.who in passed
+                    else [one.who] * (one.who[0] not in dissolved)
+                )
+                current[place] = (current[place] if kind == "update" else []) + new
+    return seen if who else [current[element]]
+
+
+def replay(fault, before, after=None, loop=None, dissolved=()):
+    """Asserts that what a refusal says is so. It gives False if that assumes the worst, or is too large to replay."""
+    if "assumes the worst" in fault:
+        return False
+    given = dict(re.findall(r"(\w+)=(\d+), ", found[0])) if (found := re.search(r"with (\w+=\d+, )+", fault)) else {}
+    sizes = {name: int(given.get(name, 1)) for name in size_names(before.params)}
+    old, new = executions(before, sizes), after and executions(after, sizes)
+    if MOST_EXECUTIONS in (len(old), len(new or ())):
+        return False
+    if found := DEPENDENCE.search(fault):
+        name, axes, verb, buffer, indices, other, other_axes, own_axes, other_verb = found.groups()
+        element = buffer, _numbers(indices)
+
+        def places(among, who, kind):
+            return [(at, one.loops) for at, one in enumerate(among) if one.who == who and (kind, element) in one.touches]
+
+        later, earlier = ((name, _numbers(axes)), verb), ((other or name, _numbers(other_axes or own_axes)), other_verb)
+        pairs = [(a, b) for at, a in places(old, *earlier) for then, b in places(old, *later) if at < then]
+        assert pairs, "there is no such dependence"
+        if loop:
+            outer = list(pairs[0][0])[: list(pairs[0][0]).index(loop.var)]
+            assert any(a[loop.var] != b[loop.var] and all(a[var] == b[var] for var in outer) for a, b in pairs), (
+                "they do not race"
+            )
+        elif new:
+            assert any(then < at for at, _ in places(new, *earlier) for then, _ in places(new, *later)), "their order stays"
+    elif found := SOURCE.search(fault):
+        name, axes, buffer, indices, change, writer, writer_axes = found.groups()
+        who, source = (name, _numbers(axes)) if name else None, (writer, _numbers(writer_axes)) if writer else None
+        element = None if who else (buffer, _numbers(indices))
+        was, now = sources(old, who, element, dissolved), sources(new, who, element)
+        if who:  # an instance reads several elements, and may run several times
+            had, has = (any(source in one for one in each) for each in (was, now))
+            is_lost = had and sum(source in one for one in now) / max(len(now), 1) < sum(source in one for one in was) / len(was)
+            is_gained = has and (
+                not had or sum(source in one for one in now) / len(now) > sum(source in one for one in was) / len(was)
+            )
+            assert source is None or (is_lost if change == "no longer" else is_gained), "the source stays"
+            assert sorted(map(str, was)) != sorted(map(str, now)), "all sources stay"
+        else:
+            assert (source in was[0], source in now[0]) == (change == "no longer", change == "now"), "the last write stays"
+    elif found := TWICE.search(fault):
+        assert [one.who for one in new].count((found[1], _numbers(found[2]))) > 1, "it runs once"
+    elif found := EXTRA.search(fault):
+        runs = [any(one.who == (found[1], _numbers(found[2])) for one in each) for each in (old, new)]
+        assert runs == [found[3] == "no longer run", found[3] != "no longer run"], "it runs as before"
+    else:
+        raise AssertionError("the refusal gives no counterexample")
+    return True

@@ -1,0 +1,176 @@
+"""Draws the text of a program. Every buffer is 2 longer than its extent, so that shifted indices stay in bounds."""
+
+from dataclasses import dataclass
+
+FLOATS, INTEGERS = ["f32", "f32", "f64", "f16", "bf16"], ["i32", "i32", "i64", "i8", "i16", "u8", "u16", "u32", "u64"]
+REDUCERS = ["sum", "sum", "sum", "max", "min", "prod", "any", "all", "argmax", "argmin"]
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: str
+    extent: str
+    is_whole: bool = False  # it runs through the 2 extra elements as well
+
+    @property
+    def stop(self):
+        return f"{self.extent} + 2" if self.is_whole else self.extent
+
+
+class Writer:
+    def __init__(self, rng):
+        self.rng = rng
+        self.extents = [rng.choice([name, name, str(rng.randint(1, 9)), str(rng.choice([2, 4, 6, 8, 14]))]) for name in "MN"]
+        self.extents.append(str(rng.randint(1, 6)))
+        self.main_type = rng.choice(["f32", "f32", "i32", "i32", rng.choice(FLOATS), rng.choice(INTEGERS)])
+        self.buffers, self.params, self.allocs, self.lines, self.values = {}, {}, [], [], []
+
+    def chance(self, odds):
+        return self.rng.random() < odds
+
+    def new_buffer(self, stem, extents, dtype=None):
+        name = f"{stem}{len(self.buffers)}"
+        dtype = dtype or (self.main_type if self.chance(0.85) else self.rng.choice([*FLOATS, *INTEGERS, "boolean"]))
+        declared = f"{dtype}[{', '.join(f'{extent} + 2' for extent in extents) or '()'}]"
+        if stem == "T":
+            self.allocs.append(f"{name} = tir.alloc({declared})")
+        else:
+            self.params[name] = declared
+        self.buffers[name] = extents
+        return name
+
+    def data_index(self, loops):
+        """0 or 1."""
+        self.params["Index"] = "i32[3]"
+        return f"Index[{self.rng.choice(loops).var} % 3]"
+
+    def index(self, extent, loops, used):
+        rng, fitting = self.rng, [loop for loop in loops if loop.extent == extent]
+        if not fitting or self.chance(0.04):
+            if not loops or self.chance(0.3):
+                return str(rng.randrange(2))
+            a, b = rng.choice(loops).var, rng.choice(loops).var
+            return rng.choice([f"{a} % 2", f"({a} + {b}) % 2", f"{a} // 3 % 2", self.data_index(loops)])
+        loop = rng.choice([loop for loop in fitting if loop not in used] or fitting)
+        used.append(loop)
+        if self.chance(0.6):
+            return loop.var
+        shifted = [] if loop.is_whole else [f"{loop.var} + 1", f"{loop.var} + 2"] * 3
+        windows = [f"{loop.var} + {one.var}" for one in loops if one.extent in "123" and not (one.is_whole or loop.is_whole)] * 4
+        return rng.choice([*shifted, *windows, f"{loop.var} // 2", f"{loop.stop} - 1 - {loop.var}", f"{loop.var} // 2 * 2"])
+
+    def element(self, name, loops):
+        used = []
+        return f"{name}[{', '.join(self.index(extent, loops, used) for extent in self.buffers[name]) or '()'}]"
+
+    def load(self, loops, readable):
+        temporaries = [name for name in readable if name[0] == "T"]
+        if loops and self.chance(0.06):  # a stencil
+            name = self.rng.choice(temporaries or [self.new_buffer("A", [loop.extent for loop in loops[:2]])])
+            return f"({' + '.join(self.element(name, loops) for _ in range(3))})"
+        if self.values and self.chance(0.4):
+            return self.rng.choice(self.values)
+        if temporaries and self.chance(0.55):
+            return self.element(temporaries[-1] if self.chance(0.7) else self.rng.choice(temporaries), loops)
+        if readable and self.chance(0.35):
+            return self.element(self.rng.choice(readable), loops)
+        own = self.rng.sample(loops, self.rng.randint(min(len(loops), 1), min(len(loops), 3)))
+        return self.element(self.new_buffer("A", [loop.extent for loop in own]), loops)
+
+    def condition(self, loops, readable):
+        if not loops or self.chance(0.25):
+            return f"{self.load(loops, readable)} > 0"
+        a, b = self.rng.choice(loops), self.rng.choice(loops)
+        options = [
+            "{a} <= {b}",
+            "{a} % 2 == 0",
+            "{a} >= 1",
+            "{a} + {b} < 5",
+            "{a} != {b} + 1",
+            "{a} < {stop} - 1",
+            "{a} * {b} < 6",
+        ]
+        return self.rng.choice(options).format(a=a.var, b=b.var, stop=a.stop)
+
+    def expression(self, loops, readable, depth=2):
+        if depth == 0 or self.chance(0.3):
+            return self.load(loops, readable)
+        a, b = (self.expression(loops, readable, self.rng.randrange(depth)) for _ in "ab")
+        options = ["({a} + {b})", "({a} * {b})", "({a} * {b})", "({a} - {b})", "tir.maximum({a}, {b})", "({a} + 1)", "abs({a})"]
+        options += [
+            "({a} if {test} else {b})",
+            "({a} if {test} else 0)",
+            "({a} + {var})",
+            "({a} // 2)",
+            "{cast}({a})",
+            "({a} * s)",
+        ]
+        chosen = self.rng.choice(options)
+        self.params |= {"s": self.main_type} if "* s" in chosen else {}
+        test = self.condition(loops, readable) if "{test}" in chosen else ""
+        return chosen.format(a=a, b=b, test=test, var=self.rng.choice(loops).var if loops else 2, cast=self.main_type)
+
+    def header(self, loop, outer):
+        """The range is inside the loop's extent."""
+        if loop.is_whole or self.chance(0.8):
+            return f"for {loop.var} in range({loop.stop})"
+        same = [one.var for one in outer if one.extent == loop.extent and not one.is_whole]
+        options = [f"1, {loop.stop}", *(f"{var} + 1" for var in same), *(f"{var}, {loop.stop}" for var in same)] * 2
+        if outer and self.chance(0.3):
+            options = [f"{self.data_index(outer)}, {loop.stop}", f"tir.minimum({self.data_index(outer)} * 3, {loop.stop})"]
+        return f"for {loop.var} in range({self.rng.choice(options)})"
+
+    def value(self, loops, readable):
+        if self.chance(0.55):
+            return self.expression(loops, readable)
+        inner, clauses = list(loops), ""
+        for var in "kr"[: 1 + self.chance(0.25)]:
+            clauses += f" {self.header(loop := Loop(var, self.rng.choice(self.extents)), inner)}"
+            inner.append(loop)
+        clauses += f" if {self.condition(inner, readable)}" if self.chance(0.15) else ""
+        reducer = self.rng.choice(REDUCERS[: 5 if self.chance(0.6) else None])
+        term = self.load(inner, readable) if reducer == "prod" else self.expression(inner, readable)
+        return f"tir.{reducer}({term}{clauses})" + " + 1" * self.chance(0.1)
+
+    def nest(self, is_last):
+        rng, defines = self.rng, not is_last and self.chance(0.7)
+        loops = [Loop(var, rng.choice(self.extents), defines) for var in "ijl"[: rng.choice([1, 2, 2, 2, 3])]]
+        ready, self.values = list(self.buffers), []
+        for depth, loop in enumerate(loops):
+            self.lines.append(f"{' ' * depth}{self.header(loop, loops[:depth])}:")
+            for _ in range(1 + self.chance(0.25) if loop is loops[-1] else self.chance(0.12)):
+                self.statement(loops[: depth + 1], ready, defines, " " * (depth + 1))
+
+    def statement(self, loops, readable, defines, indent):
+        rng = self.rng
+        if self.chance(0.1):
+            self.lines.append(f"{indent}x{len(self.lines)} = {self.value(loops, readable)}")
+            self.values.append(f"x{len(self.lines) - 1}")
+        value, written = self.value(loops, readable), [name for name in readable if name[0] in "BT"]
+        if defines:
+            own = rng.sample(loops, len(loops)) if self.chance(0.2) else loops
+            name = self.new_buffer("T", [loop.extent for loop in own])
+            self.lines.append(f"{indent}{name}[{', '.join(loop.var for loop in own)}] = {value}")
+            readable += [name] * self.chance(0.3)
+            return
+        own = loops if self.chance(0.7) else rng.sample(loops, rng.randint(0, len(loops)))
+        name = rng.choice(written) if written and self.chance(0.3) else self.new_buffer("B", [loop.extent for loop in own])
+        target = self.element(name, loops)
+        forms = ["{0} = {1}"] * 5 + ["{0} += {1}"] * 3 + ["{0} = tir.maximum({0}, {1})", "{0} = {2} + {1}", "{0} = {2} - {1}"]
+        line = rng.choice(forms).format(target, value, self.element(name, loops))
+        self.lines.append(f"{indent}if {self.condition(loops, readable)}: {line}" if self.chance(0.15) else indent + line)
+        readable += [name] * (name not in readable)
+
+    def text(self):
+        count = self.rng.choice([1, 1, 2, 2, 2, 3])
+        for at in range(count):
+            self.nest(is_last=at == count - 1)
+        for size in sorted({"M", "N"} & set(self.extents)):
+            if not any(size in declared for declared in self.params.values()):
+                self.new_buffer("A", [size])
+        signature = ", ".join(f"{name}: {declared}" for name, declared in self.params.items())
+        return "\n ".join([f"def f({signature}):", *self.allocs, *self.lines])
+
+
+def random_program(rng):
+    return Writer(rng).text()

@@ -1,0 +1,167 @@
+"""Fuzzes schedules. `python tests/fuzz/schedule_fuzzer.py 20000` runs that many, and prints what was accepted and found."""
+
+import argparse
+import collections
+import contextlib
+import multiprocessing
+import os
+import random
+import tempfile
+import traceback
+from unittest import mock
+
+import numpy as np
+from counterexamples import DEPENDENCE, replay
+from random_programs import random_program
+from random_steps import Steps, step_names
+
+import tir
+from tir.analysis import promises
+from tir.codegen import validate
+from tir.schedule import Schedule, Trace, auto_schedule
+from tir.schedule.primitives import proofs
+from tir.tree import size_names
+
+CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE = 0.06, 0.06, 0.08
+
+
+@contextlib.contextmanager
+def replaying_refusals(counts):
+    """Each counterexample that one of the proofs gives is checked against the programs that it was given."""
+
+    def checked(function, arguments):
+        def wrapper(*args, **keywords):
+            if fault := function(*args, **keywords):
+                try:
+                    counts["counterexamples replayed"] += replay(fault, **arguments(*args, **keywords))
+                except AssertionError as error:
+                    raise AssertionError(f"{error}: {fault}") from None
+            return fault
+
+        return wrapper
+
+    order = checked(proofs.changed_order, lambda before, after, *_: {"before": before, "after": after})
+    dataflow = checked(
+        proofs.changed_dataflow, lambda before, after, _, gone: {"before": before, "after": after, "dissolved": gone}
+    )
+    race = checked(promises.race, lambda program, loop, **_: {"before": program, "loop": loop})
+    with mock.patch.multiple(proofs, changed_order=order, changed_dataflow=dataflow), mock.patch.object(promises, "race", race):
+        yield
+
+
+def random_inputs(program, has_specials):
+    """Small whole numbers, whose sums are exact in any order; perhaps with an inf or a NaN."""
+
+    def values(rng, shape, sizes, is_float=False):
+        array = rng.integers(-2, 4, shape).astype(float if is_float else int)
+        if is_float and has_specials and array.size and rng.random() < 0.5:
+            array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
+        return array
+
+    inputs = {param.name: lambda *args, param=param: values(*args, param.dtype.is_float) for param in program.params}
+    return inputs | ({"Index": lambda rng, shape, sizes: rng.integers(0, 2, shape)} if "Index" in inputs else {})
+
+
+def take_steps(sch, rng, target, counts):
+    def take(name, *args):
+        before = sch.program
+        counts[name, "tried"] += 1
+        try:
+            result = getattr(sch, name)(*args)
+        except tir.ScheduleError as error:
+            assert sch.program is before
+            if (
+                name in ("compute_inline", "pad_einsum")
+                and "would now" not in (text := str(error).split("\n")[0])
+                and DEPENDENCE.search(text)
+            ):
+                counts["counterexamples replayed"] += replay(text, before)
+            raise
+        except Exception as error:
+            error.add_note(f"in the step {name}{args}")
+            raise
+        counts[name, "accepted"] += 1
+        return result
+
+    steps, names = Steps(sch, rng, target, take), step_names(target)
+    with replaying_refusals(counts):
+        for _ in range(rng.randint(2, 9)):
+            with contextlib.suppress(tir.ScheduleError):
+                getattr(steps, rng.choice(names))()
+
+
+def fuzz_one(rng, counts):
+    """Draws a program and a schedule, and checks the kernel. `counts["schedules"]` goes up unless nothing could be run."""
+    text, sch = random_program(rng), None
+    target = "cuda:sm_80" if rng.random() < CUDA_SHARE else "c"
+    try:
+        try:
+            program = tir.parse(text)
+        except tir.ProgramError:
+            counts["invalid programs"] += 1
+            return
+        sch, by_rules = Schedule(program), rng.random() < RULES_SHARE
+        if by_rules:
+            sch = auto_schedule(program, target)
+        else:
+            take_steps(sch, rng, target, counts)
+        if not sch.trace and not by_rules:
+            return
+        assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
+        Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
+        assert again.program == sch.program, "the trace gives another program"
+        names = size_names(program.params)
+        sizes = [
+            {name: rng.choice(choices) for name in names} for choices in ([3, 4, 5, 8, 9], [0, 1, 2, 7, 17])[: 1 + bool(names)]
+        ]
+        sanitize = target == "c" and rng.random() < SANITIZED_SHARE
+        try:
+            validate(sch.program, program, target, sizes, inputs=random_inputs(program, rng.random() < 0.3), sanitize=sanitize)
+        except tir.BuildError as error:
+            # Only the target knows about threads and memories, and so `build` may refuse what the steps could not.
+            if by_rules or "compiler failed" in str(error) or (target == "c" and "pair_c" not in str(error)):
+                raise
+            counts["refused by build"] += 1
+            return
+        counts.update(["schedules", f"on {target}", *["sanitized"] * sanitize, *["by rules"] * by_rules])
+    except Exception as error:
+        error.add_note(f"target = {target!r}\n{text}\n{sch.trace if sch else ''}")
+        raise
+
+
+def _run_seed(seed):
+    counts = collections.Counter()
+    try:
+        fuzz_one(random.Random(seed), counts)
+    except Exception:
+        return counts, f"=== seed {seed}\n{traceback.format_exc(limit=-3)}"
+    return counts, None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schedules", type=int)
+    parser.add_argument("--seed", type=int, default=0, help="the first; each schedule has its own")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options, total, findings = parser.parse_args(), collections.Counter(), 0
+    os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
+    with (
+        tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"],
+        multiprocessing.Pool(options.jobs, maxtasksperchild=500) as pool,
+    ):
+        seeds = range(options.seed, options.seed + 3 * options.schedules)
+        for done, (counts, finding) in enumerate(pool.imap_unordered(_run_seed, seeds), 1):
+            total += counts
+            findings += bool(finding)
+            if finding or done % 1000 == 0:
+                print(finding or f"{done} seeds, {total['schedules']} schedules, {findings} findings", flush=True)
+            if total["schedules"] >= options.schedules:
+                break
+    print(", ".join(f"{count} {name}" for name, count in total.items() if isinstance(name, str)), f"- {findings} findings")
+    for name in sorted({key[0] for key in total if isinstance(key, tuple)}):
+        print(f"{name}: {total[name, 'accepted'] / total[name, 'tried']:.0%} of {total[name, 'tried']}")
+    raise SystemExit(bool(findings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+import collections
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from schedule_fuzzer import fuzz_one
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_accepted_schedules_are_right_and_refusals_are_real(number):
+    counts = collections.Counter()
+
+    @seed(number)
+    @settings(max_examples=50, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.randoms(use_true_random=True))
+    def check(rng):
+        fuzz_one(rng, counts)
+
+    check()
+    assert counts["schedules"] >= 20
