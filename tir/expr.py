@@ -207,6 +207,8 @@ def condition(expr: Expr) -> Expr:
 
 def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
     test, dtype = condition(test), promote(dtype_of(then), dtype_of(otherwise))
+    if isinstance(then, int) and then == otherwise:
+        return then
     if is_const(test):
         return cast(then if number(test) else otherwise, dtype)
     return Op("select", (test, then, otherwise), dtype)

@@ -36,7 +36,7 @@ class _Emitter(Entry):
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         match stmt:
             case Prefetch(corner) if corner.buffer not in self.variables:
-                return [f"__builtin_prefetch(&{self.scalars(ranges).element(corner)});"]
+                return [f"tir_prefetch({self.names[corner.buffer]}, {self.scalars(ranges).code(corner.indices[0]).text});"]
             case Alloc() if self.is_tile(stmt, ranges):
                 return self.tile(stmt, ranges)
             case For(lane, _, int() as lanes, [Store() as store], "vectorized"):

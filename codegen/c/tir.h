@@ -15,6 +15,9 @@ TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
 }
 #define tir_is_sound(fault) (!__atomic_load_n(fault, __ATOMIC_RELAXED))
 
+/* The element may lie outside the array, where C has no pointers. */
+#define tir_prefetch(array, index) __builtin_prefetch((const void*)((u64)(array) + (index) * sizeof *(array)))
+
 /* Sizes of scratch memory are doubles, which cannot overflow. Each temporary starts at a cache line. */
 TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes + 63) & ~63) : bytes; }
 

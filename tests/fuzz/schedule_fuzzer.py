@@ -3,6 +3,8 @@
 import argparse
 import collections
 import contextlib
+import faulthandler
+import itertools
 import multiprocessing
 import os
 import random
@@ -22,6 +24,7 @@ from tir.schedule import Schedule, Trace, auto_schedule
 from tir.schedule.primitives import proofs
 from tir.tree import size_names
 
+PATIENCE = 60  # seconds for one schedule
 CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE = 0.06, 0.06, 0.08
 
 
@@ -131,10 +134,14 @@ def fuzz_one(rng, counts):
 
 def _run_seed(seed):
     counts = collections.Counter()
+    # A hang inside isl cannot be interrupted, so it ends the worker. Its seed then never comes back.
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
     try:
         fuzz_one(random.Random(seed), counts)
     except Exception:
         return counts, f"=== seed {seed}\n{traceback.format_exc(limit=-3)}"
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     return counts, None
 
 
@@ -143,20 +150,21 @@ def main():
     parser.add_argument("schedules", type=int)
     parser.add_argument("--seed", type=int, default=0, help="the first; each schedule has its own")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    options, total, findings = parser.parse_args(), collections.Counter(), 0
+    options = parser.parse_args()
+    total, findings, seeds = collections.Counter(), 0, itertools.count(options.seed)
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
-    with (
-        tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"],
-        multiprocessing.Pool(options.jobs, maxtasksperchild=500) as pool,
-    ):
-        seeds = range(options.seed, options.seed + 3 * options.schedules)
-        for done, (counts, finding) in enumerate(pool.imap_unordered(_run_seed, seeds), 1):
-            total += counts
-            findings += bool(finding)
-            if finding or done % 1000 == 0:
-                print(finding or f"{done} seeds, {total['schedules']} schedules, {findings} findings", flush=True)
-            if total["schedules"] >= options.schedules:
-                break
+    while missing := max(options.schedules - total["schedules"], 0):
+        with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"], multiprocessing.Pool(options.jobs) as pool:
+            results = {seed: pool.apply_async(_run_seed, [seed]) for seed in itertools.islice(seeds, min(missing, 1000))}
+            for seed, result in results.items():
+                try:
+                    counts, finding = result.get(PATIENCE + 5)
+                except multiprocessing.TimeoutError:
+                    counts, finding = collections.Counter(), f"=== seed {seed}\nIt hangs or crashes."
+                total += counts
+                findings += bool(finding)
+                print(finding or "", end="", flush=True)
+        print(f"{total['schedules']} schedules, {findings} findings", flush=True)
     print(", ".join(f"{count} {name}" for name, count in total.items() if isinstance(name, str)), f"- {findings} findings")
     for name in sorted({key[0] for key in total if isinstance(key, tuple)}):
         print(f"{name}: {total[name, 'accepted'] / total[name, 'tried']:.0%} of {total[name, 'tried']}")

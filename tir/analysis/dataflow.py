@@ -7,7 +7,7 @@ from collections.abc import Collection
 from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
 from tir.analysis.sites import Site, conflicts, element_vars, runs_before, site_of, sites
-from tir.analysis.witness import VERBS, WORST, Witness, caveat, element, instance
+from tir.analysis.witness import VERBS, Witness, caveat, element, instance
 from tir.stmt import Program
 from tir.tree import substitute
 
@@ -78,7 +78,9 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str], 
         these, others = (want, got) if lost else (got, want)
         assert these is not None
         if not (wrong := these if others is None else these.subtract(others)).is_empty():
-            return _describe(wrong, new.get(reader), old.get(writer), (reader, writer), lost)
+            names = set(old[reader].model.shapes if reader in old else [reader.strip("()")]) & set(changing)
+            involved = [access for site in (*old.values(), *new.values()) for name in names for access in site.accesses(name)]
+            return _describe(wrong, new.get(reader), old.get(writer), (reader, writer), lost) + caveat(*involved)
 
     for flow in found:
         if flow.writer and flow.writer.model.block.reducer and not (instances := flow.writer.model.instances).is_injective():
@@ -110,10 +112,7 @@ def _describe(wrong: Relation, reader: Site | None, writer: Site | None, names: 
     else:
         what, source = element(names[1].strip("()"), values), "that it held at the start"
     who = f"{witness.execution(reader.model)} reads {what}" if reader else f"the caller reads {what} at the end"
-    exact = all(access.exact for site in (reader, writer) if site for access in site.model.accesses)
-    return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}." + (
-        "" if exact else WORST
-    )
+    return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}."
 
 
 def stale_input(program: Program, producer: str) -> str | None:

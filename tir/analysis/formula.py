@@ -14,12 +14,14 @@ import islpy
 from tir.analysis.polynomial import multiplied_out
 from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
 from tir.dtypes import index
-from tir.expr import FALSE, Const, Expr, Op, Var, all_of, conjuncts, dtype_of, negate, op, select
+from tir.expr import FALSE, Const, Expr, Op, Var, all_of, as_expr, conjuncts, dtype_of, negate, op, select
 
 isl: Any = islpy  # its stubs lack the methods that it adds at import
 Formula: TypeAlias = Any  # an isl.Set of parameters
 Relation: TypeAlias = Any  # an isl.Map
 PARAM, IN, OUT, SET, DIV = isl.dim_type.param, isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
+
+HUGE = 2**59  # a bound past this only says that a number from data has 64 bits
 
 _NO_PARAMS = isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)
 ALWAYS, NEVER = isl.Set.universe(_NO_PARAMS), isl.Set.empty(_NO_PARAMS)
@@ -92,14 +94,15 @@ def holds(test: Expr, outcome: bool = True) -> Formula:
         case Op("and" | "&" | "or" | "|" as name, (a, b)):
             both = (name in ("and", "&")) == outcome
             return holds(a, outcome).intersect(holds(b, outcome)) if both else holds(a, outcome).union(holds(b, outcome))
-        case Op(name, (a, b)) if name in _SETS and is_affine(test):
+        case Op(name, (a, b)) if name in _SETS:
             room = slack(test if outcome else negate(test))
             for atom, factor in linear(room).terms.items() if room is not None else ():
                 if isinstance(atom, Op) and atom.name in ("minimum", "maximum"):  # `x < min(a, b)` is one piece, not two
                     rest = linear(room).plus(Linear({atom: factor}), -1)
                     one, other = (holds(op(">=", rest.plus(linear(arm), factor).expr(), 0)) for arm in atom.args)
                     return one.intersect(other) if (atom.name == "minimum") == (factor > 0) else one.union(other)
-            return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
+            if is_affine(test):
+                return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
     return ALWAYS
 
 
@@ -200,4 +203,6 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
 
 def _comparison(constraint: Any) -> Expr:
     value = expression(constraint.get_aff())
+    if abs(constant := linear(value).constant) > HUGE:
+        return as_expr(constant > 0 and not constraint.is_equality())
     return op("==", *sides(value)) if constraint.is_equality() else at_least_zero(value)

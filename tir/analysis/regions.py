@@ -10,11 +10,13 @@ from typing import Any
 from tir.analysis.facts import Facts
 from tir.analysis.flows import flows
 from tir.analysis.formula import (
+    HUGE,
     NEVER,
     Formula,
     all_hold,
     conditions,
     equal,
+    expression,
     holds,
     isl,
     named,
@@ -25,7 +27,7 @@ from tir.analysis.formula import (
 )  # fmt: skip
 from tir.analysis.sites import Access, Model, Site, conflicts, element_vars, runs_before, same_iteration, site_of, sites
 from tir.analysis.unravel import visible_vars
-from tir.arith import is_affine, simplify
+from tir.arith import is_affine, linear, simplify
 from tir.expr import Expr, Var, op
 from tir.inits import init_name
 from tir.stmt import Block, Program
@@ -48,10 +50,10 @@ class Region:
         values = relation(only(self.formula, [name, *(self.outer if outer is None else outer)]), [], [name]).range().coalesce()
         if values.is_empty():
             return 0, 0
-        least, greatest = values.dim_min(0), values.dim_max(0)
+        least, greatest = values.dim_min(0).floor(), values.dim_max(0).floor()
         starts = [start for start in _pieces(least) if least.lt_set(start).is_empty()] or [least]
-        widths = [greatest.sub(start).max_val() for start in starts]
-        if fixed := [(width.to_python(), at) for at, width in enumerate(widths) if width.is_int()]:
+        widths = [isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0) for start in starts]
+        if fixed := [(width.to_python(), at) for at, width in enumerate(widths) if width.is_int() and width.to_python() < HUGE]:
             return piecewise(starts[min(fixed)[1]]), min(fixed)[0] + 1
         last = next((last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest)
         return piecewise(starts[0]), simplify(piecewise(last) - piecewise(starts[0]) + 1)
@@ -71,7 +73,8 @@ class Region:
 
 def _pieces(function: Any) -> list[Any]:
     """Each piece of a piecewise function, continued over all values."""
-    return [isl.PwAff.from_aff(aff.floor()) for _, aff in function.coalesce().get_pieces()]
+    found = [aff.floor() for _, aff in function.coalesce().get_pieces()]
+    return [isl.PwAff.from_aff(aff) for aff in found if abs(linear(expression(aff)).constant) < HUGE]
 
 
 def union(formulas: Iterable[Formula]) -> Formula:

@@ -101,9 +101,8 @@ class Model:
         """The executions. A bound that is computed from data may be any 64-bit number."""
         domain = all_hold(self.known)
         for var, start, stop in self.ranges:
-            domain = all_hold(
-                in_range(Var(var), start if is_affine(start) else -(2**63), stop if is_affine(stop) else 2**63), domain
-            )
+            widest = in_range(Var(var), start if is_affine(start) else 1 - 2**63, stop if is_affine(stop) else 2**63)
+            domain = all_hold(dict.fromkeys((*in_range(Var(var), start, stop), *widest)), domain)
         return all_hold(self.block.where, domain)
 
     @property
