@@ -17,7 +17,7 @@ from tir.errors import BuildError
 
 HERE = Path(__file__).parent
 # Integers wrap and multiply-adds may fuse; nothing else of IEEE arithmetic is given up.
-FLAGS = ("-std=gnu11", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
+FLAGS = ("-std=gnu11", "-pipe", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
 CXX_FLAGS = ("-std=c++17", "-fno-math-errno", "-Wno-psabi")
 INSTALL = {
     "C": "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang.",

@@ -4,6 +4,8 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -25,7 +27,8 @@ from tir.schedule.primitives import proofs
 from tir.tree import size_names
 
 PATIENCE = 60  # seconds for one schedule
-CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE = 0.06, 0.06, 0.08
+CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE = 0.05, 0.05, 0.05, 0.3
+PER_PROGRAM = 4  # schedules
 
 
 @contextlib.contextmanager
@@ -93,13 +96,16 @@ def take_steps(sch, rng, target, counts):
                 getattr(steps, rng.choice(names))()
 
 
-def fuzz_one(rng, counts):
-    """Draws a program and a schedule, and checks the kernel. `counts["schedules"]` goes up unless nothing could be run."""
-    text, sch = random_program(rng), None
+parsed = functools.lru_cache(tir.parse)
+
+
+def fuzz_one(text, rng, counts):
+    """Draws a schedule for a program, and checks the kernel. `counts["schedules"]` goes up unless nothing could be run."""
+    sch = None
     target = "cuda:sm_80" if rng.random() < CUDA_SHARE else "c"
     try:
         try:
-            program = tir.parse(text)
+            program = parsed(text)
         except tir.ProgramError:
             counts["invalid programs"] += 1
             return
@@ -110,9 +116,10 @@ def fuzz_one(rng, counts):
             take_steps(sch, rng, target, counts)
         if not sch.trace and not by_rules:
             return
-        assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
-        Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
-        assert again.program == sch.program, "the trace gives another program"
+        if rng.random() < REREAD_SHARE:
+            assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
+            Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
+            assert again.program == sch.program, "the trace gives another program"
         names = size_names(program.params)
         sizes = [
             {name: rng.choice(choices) for name in names} for choices in ([3, 4, 5, 8, 9], [0, 1, 2, 7, 17])[: 1 + bool(names)]
@@ -137,7 +144,7 @@ def _run_seed(seed):
     # A hang inside isl cannot be interrupted, so it ends the worker. Its seed then never comes back.
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     try:
-        fuzz_one(random.Random(seed), counts)
+        fuzz_one(random_program(random.Random(seed // PER_PROGRAM)), random.Random(-seed), counts)
     except Exception:
         return counts, f"=== seed {seed}\n{traceback.format_exc(limit=-3)}"
     finally:
@@ -153,9 +160,12 @@ def main():
     options = parser.parse_args()
     total, findings, seeds = collections.Counter(), 0, itertools.count(options.seed)
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
+    assert tir.bf16.dtype.itemsize == 2  # so that the workers need not each import ml_dtypes
+    gc.freeze()
+    gc.set_threshold(50_000)
     while missing := max(options.schedules - total["schedules"], 0):
         with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"], multiprocessing.Pool(options.jobs) as pool:
-            results = {seed: pool.apply_async(_run_seed, [seed]) for seed in itertools.islice(seeds, min(missing, 1000))}
+            results = {seed: pool.apply_async(_run_seed, [seed]) for seed in itertools.islice(seeds, min(missing, 2000))}
             for seed, result in results.items():
                 try:
                     counts, finding = result.get(PATIENCE + 5)

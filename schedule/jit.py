@@ -1,0 +1,68 @@
+"""The short way in: a function on arrays that schedules and builds when it is first called."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tir.arguments import Signature
+from tir.codegen import Kernel, build
+from tir.dtypes import STRONG, BufferType, DType
+from tir.errors import CallError, ProgramError
+from tir.frontend import einsum
+from tir.schedule.rules import auto_schedule
+from tir.stmt import Program
+
+CUDA_DEVICES = (2, 13)  # DLPack's numbers for a card's memory, and for managed memory
+
+
+def jit(what: Program | str, *, out_dtype: DType | None = None) -> Callable[..., Any]:
+    """Wraps a program, or an einsum string. Each new combination of shapes, types and device gets a kernel of its own.
+
+    It is called as a kernel is, and as a decorator it goes above `@tir.program`. `out_dtype` is for an einsum.
+    """
+    if not isinstance(what, Program | str) or (isinstance(what, Program) and out_dtype is not None):
+        raise ProgramError("jit takes a program, or an einsum string and its out_dtype; put @tir.program under @jit")
+    kernels: dict[object, Kernel] = {}
+    lock = threading.Lock()  # isl's context serves one thread at a time
+
+    def call(*args: Any, **sizes: int) -> Any:
+        on_card = any(hasattr(arg, "__dlpack_device__") and arg.__dlpack_device__()[0] in CUDA_DEVICES for arg in args)
+        key = on_card, tuple(sizes.items()), *((getattr(arg, "shape", None), getattr(arg, "dtype", None)) for arg in args)
+        if key not in kernels:
+            with lock:
+                target = "cuda" if on_card else "c"
+                program = _einsum_for(what, args, out_dtype) if isinstance(what, str) else _specialized(what, args, sizes)
+                kernels[key] = build(auto_schedule(program, target).program, target)
+        return kernels[key](*args)
+
+    call.kernels = kernels  # type: ignore[attr-defined]
+    return call
+
+
+def _specialized(program: Program, args: tuple[Any, ...], sizes: dict[str, int]) -> Program:
+    signature = Signature(program)
+    given = {param.name: arg for param, arg in zip(program.params, args, strict=False) if param.name in signature.shapes}
+    if len(args) > len(program.params) or any(
+        len(getattr(arg, "shape", [None] * 99)) != len(signature.shapes[name]) for name, arg in given.items()
+    ):
+        signature.bind(args, sizes)  # it says what is wrong
+    return program.specialize(**signature.solve({name: tuple(arg.shape) for name, arg in given.items()}, sizes))
+
+
+def _einsum_for(spec: str, args: tuple[Any, ...], out_dtype: DType | None) -> Program:
+    """An array after the operands is the output."""
+    count, types = spec.partition("->")[0].count(",") + 1, [_type_of(at, arg) for at, arg in enumerate(args)]
+    try:
+        return einsum(spec, *types[:count], out_dtype=out_dtype or (types[count].dtype if types[count:] else None))
+    except ProgramError as error:
+        raise CallError(str(error)) from None
+
+
+def _type_of(at: int, arg: Any) -> BufferType:
+    name = getattr(dtype := getattr(arg, "dtype", None), "name", None) or str(dtype).removeprefix("torch.")
+    for known in STRONG:
+        if known.numpy_name == name and hasattr(arg, "shape"):
+            return known[tuple(arg.shape)]
+    raise CallError(
+        f"operand {at} must be an array of real numbers or booleans, not {f'one of {name}' if dtype else f'a {type(arg).__name__}'}"
+    )
