@@ -2,6 +2,7 @@
 
 import re
 
+from tir.analysis.limits import proof_budget
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.cuda.driver import card
 from tir.codegen.cuda.emit import emit
@@ -36,9 +37,11 @@ def build(program: Program, target: str = "c", emulate: bool = False) -> Kernel:
     if not isinstance(program, Program):
         advice = "; pass its .program" * hasattr(program, "program")
         raise BuildError(f"build takes a program, not a {type(program).__name__}{advice}")
-    if (architecture := architecture_of(target, program)) is None:
-        return Kernel(program)
+    architecture = architecture_of(target, program)
     if target == "cuda" and not emulate and not card():
         raise BuildError('there is no GPU; run on the CPU with `emulate=True`, or compile for one by name, as in "cuda:sm_80"')
-    module = emit(lower(program, architecture), size_names(program.params), architecture)
-    return (EmulatedKernel if emulate else CudaKernel)(program, module)
+    with proof_budget(BuildError, len(list(find(program.body, For)))):
+        if architecture is None:
+            return Kernel(program)
+        module = emit(lower(program, architecture), size_names(program.params), architecture)
+        return (EmulatedKernel if emulate else CudaKernel)(program, module)

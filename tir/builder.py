@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import overload
 
 from tir import reductions
+from tir.analysis.limits import check_size
 from tir.arith import is_affine, row_major
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType
@@ -74,7 +75,8 @@ class Builder:
         @contextmanager
         def terms(draft: Draft) -> reductions.Opened:
             with _grid(draft, extents) as loops:
-                yield as_expr(term(*loops)), row_major(loops, map(as_expr, extents.values()))
+                check_size(value := as_expr(term(*loops)))
+                yield value, row_major(loops, map(as_expr, extents.values()))
 
         reductions.assign(self._draft, target, reducer, terms, None)
 
@@ -96,7 +98,8 @@ def _test(test: Operand) -> Expr:
         raise ProgramError(
             f'this condition is Python\'s {test}, as == and != compare the expressions themselves; write op("==", a, b)'
         )
-    return condition(as_expr(test))
+    check_size(test := as_expr(test))
+    return condition(test)
 
 
 @contextmanager

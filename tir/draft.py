@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from tir.analysis.dataflow import is_private
-from tir.analysis.promises import verify
+from tir.analysis.limits import MOST_BLOCKS, check_size, proof_budget
+from tir.analysis.promises import MOST_LOOPS, verify
 from tir.arith import is_affine
 from tir.dtypes import BufferType, DType, index
 from tir.errors import ProgramError
@@ -82,6 +83,7 @@ class Draft:
         return buffer
 
     def _buffer(self, name: str, of: BufferType) -> Buffer:
+        check_size(*of.shape)
         if of.dtype.weak:
             raise ProgramError(f"{name} needs a type of fixed width, such as f32 or i32, not {of.dtype}")
         if not of_sizes((of.shape, of.layout.indices if of.layout else ()), *(of.layout.vars if of.layout else ())):
@@ -90,7 +92,7 @@ class Draft:
 
     def assume(self, test: Operand) -> None:
         """Adds an `assert` on the sizes."""
-        test = condition(as_expr(test))
+        check_size(test := condition(as_expr(test)))
         if not of_sizes(test) or self.loops or self.guards:
             raise ProgramError("an assert stands outside every loop and `if`, and speaks of sizes alone")
         if is_const(test) and not number(test):
@@ -101,6 +103,7 @@ class Draft:
     def loop(self, name: str, start: Operand, stop: Operand, kind: LoopKind = "serial") -> Iterator[Var]:
         """Opens a loop from `start` to `stop`."""
         bounds = [as_expr(start), as_expr(stop)]
+        check_size(*bounds)
         if not all(dtype_of(bound).is_integer for bound in bounds):
             raise ProgramError(f"the bounds of loop {name} must be integers")
         if any(isinstance(bound, int) and abs(bound) >= 2**62 for bound in bounds):
@@ -129,12 +132,13 @@ class Draft:
         for load in find(program.body, Load):
             if load.buffer not in program.buffers:
                 raise ProgramError(f"{load.buffer} is a buffer of another program")
-        verify(program)
-        for name, loop in self._confined:
-            if not is_private(program, name, loop.id):
-                raise ProgramError(
-                    f"{name} is allocated inside a loop, but an iteration reads an element that it has not written"
-                )
+        with proof_budget(ProgramError, len(list(find(program.body, For)))):
+            verify(program)
+            for name, loop in self._confined:
+                if not is_private(program, name, loop.id):
+                    raise ProgramError(
+                        f"{name} is allocated inside a loop, but an iteration reads an element that it has not written"
+                    )
         return program
 
     def trial(self) -> Draft:
@@ -157,6 +161,8 @@ class Draft:
 
     @contextmanager
     def open(self, loop: For | Unravel) -> Iterator[None]:
+        if len(self.loops) >= MOST_LOOPS:
+            raise ProgramError(f"loops are nested more than {MOST_LOOPS} deep, which is the limit")
         outer, self.body = self.body, []
         self.loops.append(loop)
         yield
@@ -166,6 +172,7 @@ class Draft:
     @contextmanager
     def guarded(self, test: Expr) -> Iterator[None]:
         """Each block inside evaluates the test anew, so they must not change what it reads."""
+        check_size(test)
         outer, self.guards = self.guards, [*self.guards, *conjuncts(test)]
         yield
         self.guards = outer
@@ -196,6 +203,10 @@ class Draft:
     def block_name(self, name: str | None, target: Load) -> str:
         if name is not None and (not isinstance(name, str) or not name.isprintable() or not name or "(" in name):
             raise ProgramError(f"a block's name is printable text without parentheses, not {name!r}")
+        if len(self._blocks) >= MOST_BLOCKS:
+            raise ProgramError(
+                f"the program has more than {MOST_BLOCKS} blocks, which is the limit; use loops, or several programs"
+            )
         return claim(name or target.buffer, self._blocks)
 
     def add(
@@ -210,6 +221,7 @@ class Draft:
         """The guards after the first `outer` are those of a reduction's terms."""
         if not isinstance(target, Load):
             raise ProgramError(f"only an element of a buffer can be stored to, not {target!r}")
+        check_size(target, value)
         names = [name for name in bound_by(tuple(self.loops)) if name not in self.pieces()]
         where = [test for test in self.guards[:outer] if is_affine(test)]
         when = [test for test in self.guards if test not in where]

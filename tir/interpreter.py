@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tir import operators
+from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.analysis.unravel import original_loops
 from tir.arguments import Signature, evaluate
@@ -21,7 +22,7 @@ from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, dtype_of, to_nump
 from tir.inits import expand
 from tir.operators import Array
 from tir.stmt import Block, Body, Buffer, For, Program
-from tir.tree import entry_guards, written
+from tir.tree import entry_guards, find, written
 
 LANES = 2**20  # iterations at once: enough to hide Python's cost, few enough to stay in the cache
 SMALL = 64  # the most elements of a temporary that each of those iterations may get a copy of
@@ -31,9 +32,10 @@ def interpret(program: Program, /, *args: Any, **sizes: int) -> Any:
     """Runs a program without compiling it. It is called as a kernel is."""
     if not isinstance(program, Program):
         raise ProgramError(f"interpret takes a program, not a {type(program).__name__}")
-    signature = Signature(program)
-    arrays, solved = signature.bind(args, sizes)
-    Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
+    with proof_budget(ProgramError, len(list(find(program.body, For)))):
+        signature = Signature(program)
+        arrays, solved = signature.bind(args, sizes)
+        Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
     return signature.results(args, arrays)
 
 

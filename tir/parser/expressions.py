@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tir import reductions
+from tir.analysis.limits import check_size
 from tir.arith import ceil_div, row_major, simplify
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, real, truth
@@ -133,7 +134,8 @@ class Reader:
                 return op(UNARY[type(operator)], self.expr(operand)) if type(operator) in UNARY else self.expr(operand)
             case ast.Compare(first, operators, others):
                 sides = self.values([first, *others])
-                return all_of(map(_compare, operators, sides, sides[1:]))
+                check_size(chain := all_of(map(_compare, operators, sides, sides[1:])))
+                return chain
             case ast.BoolOp(operator, operands):
                 return self._short_circuit("and" if isinstance(operator, ast.And) else "or", operands)
             case ast.IfExp(test, then, otherwise):
@@ -207,7 +209,7 @@ class Reader:
     def _short_circuit(self, name: str, operands: list[ast.expr]) -> Expr:
         result = self.expr(operands[0])
         for node in operands[1:]:
-            test = condition(result)
+            check_size(test := condition(result))
             other = self._under(test if name == "and" else negate(test), node)
             if dtype_of(result).kind == dtype_of(other).kind == "b":
                 result = op(name, result, other)
@@ -306,6 +308,7 @@ class Reader:
         except TypeError as error:
             raise ProgramError(f"{function.__name__}: {error}") from None
         bound.apply_defaults()
+        check_size(*(one for one in bound.arguments.values() if isinstance(one, Value)))
         return replace(self, source=source, outside=surroundings(function), names=ChainMap(dict(bound.arguments))).value(body)
 
 

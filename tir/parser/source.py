@@ -10,7 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tir.analysis.limits import MOST_DEPTH, make_room
 from tir.errors import ProgramError
+
+TOO_DEEP = (
+    f"an expression nests more than {MOST_DEPTH} deep, which is the limit; use a reduction, or keep parts of it in temporaries"
+)
 
 
 class LocatedError(ProgramError):
@@ -26,6 +31,16 @@ class Source:
         text = self.lines[line - 1].rstrip() if 0 < line <= len(self.lines) else ""
         margin = "".join(letter if letter == "\t" else " " for letter in text[:column])
         return LocatedError(f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{'^' * max(width, 1)}")
+
+    def check_depth(self, function: ast.FunctionDef) -> None:
+        """Makes room to read the syntax, or refuses it. The limit on expressions is finer, and is checked as they are read."""
+        level: list[ast.AST] = [function]
+        depth = 0
+        while level := [child for node in level for child in ast.iter_child_nodes(node)]:
+            if (depth := depth + 1) > MOST_DEPTH + 128:  # the statements around an expression count too
+                line, column = getattr(level[0], "lineno", function.lineno), getattr(level[0], "col_offset", 0)
+                raise self.error(TOO_DEEP, line, column)
+        make_room(depth)
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
@@ -50,7 +65,9 @@ def from_text(text: str) -> tuple[Source, ast.FunctionDef]:
         tree = ast.parse("if 1:\n" * indented + text)
     except SyntaxError as error:
         raise source.error(error.msg, (error.lineno or 1) - indented, (error.offset or 1) - 1) from None
-    except (ValueError, MemoryError) as error:
+    except (RecursionError, MemoryError):  # the second is how Python's parser says that its stack is full
+        raise ProgramError(TOO_DEEP) from None
+    except ValueError as error:
         raise ProgramError(f"this text is not a program: {error}") from None
     ast.increment_lineno(tree, -indented)
     body = tree.body[0].body if indented and isinstance(tree.body[0], ast.If) and len(tree.body) == 1 else tree.body
@@ -64,7 +81,7 @@ def unquoted(string: ast.Constant) -> ast.expr:
     """The type that an annotation in quotes spells. Errors in it point at the whole string."""
     try:
         inside = ast.parse(str(string.value).strip(), mode="eval").body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, MemoryError):
         raise ProgramError("this is not a type, such as f32[M, N]") from None
     for node in ast.walk(inside):
         ast.copy_location(node, string)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tir import reductions
+from tir.analysis.limits import check_size
 from tir.arith import is_affine
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, promote
@@ -31,6 +32,7 @@ def read_function(
     source: Source, node: ast.FunctionDef, outside: Mapping[str, Any], annotations: Mapping[str, Any] | None
 ) -> Program:
     """`annotations` are those that Python has evaluated, or None for text, where a free name in a type is a size."""
+    source.check_depth(node)
     mutable: dict[ast.AST, DType] = {}
     while True:
         reader = Reader(Draft(node.name), source, outside, ChainMap())
@@ -153,6 +155,7 @@ class Statements:
         return element
 
     def _assign(self, target: ast.expr, value: Expr) -> None:
+        check_size(value)
         if not isinstance(target, ast.Name):
             self.draft.add(self.block_name, self._element(target), value)
             return
@@ -263,6 +266,7 @@ class Statements:
             reducer and (element.dtype.is_half or (reducer in ("any", "all") and element.dtype.kind != "b"))
         ):
             raise ProgramError("a block with axes of its own cannot hold a reduction that needs a temporary")
+        check_size(element, value, *when, *(axis.value for axis in axes))
         reduced_axes, where = tuple(one.name for one in over), tuple(self.draft.guards)
         self.draft.body.append(
             Block(self.draft.block_name(name, element), axes, element, value, reducer, reduced_axes, where, tuple(when))

@@ -1,0 +1,79 @@
+"""Schedules that between them take every primitive, and so print every annotation."""
+
+from plain_python import schedule
+
+TEXTS = {
+    "matmul": """
+def matmul(A: f32[M, 6], B: f32[6, N], C: f32[M, N]):
+    for i, j in tir.grid(M, N):
+        C[i, j] = tir.sum(A[i, k] * B[k, j] for k in range(6))
+""",
+    "blur": """
+def blur(A: f32[8], B: f32[8], C: f32[8]):
+    T = tir.alloc(f32[10])
+    U = tir.alloc(f32[8])
+    V = tir.alloc(f32[8])
+    for i in range(10):
+        T[i] = A[i - 1] if 1 <= i < 9 else 0
+    for i in range(8):
+        U[i] = T[i] + T[i + 1] - T[i + 2]
+        V[i] = U[i] * 2
+        B[i] = V[i] + 1
+    for i in range(8):
+        C[i] = A[i]
+""",
+    "copy": """
+def copy(A: f32[8, 4], B: f32[8, 4]):
+    for i, j in tir.grid(8, 4):
+        B[i, j] = A[i, j]
+""",
+}
+STEPS = {
+    "tiles": """matmul
+sch.pad_einsum("C", [2, 4, 1])
+i, j, k = sch.get_loops("C")
+jo, ji = sch.split(j, [None, 4])
+sch.reorder(k, ji)
+sch.vectorize(ji)
+sch.unroll(k)
+sch.prefetch(jo, "A_pad", ahead=2)
+sch.decompose_reduction("C", k)
+sch.transform_layout("B_pad", lambda k, j: (j // 4, k, j % 4), pad_value=float("-inf"))
+sch.parallel(sch.fuse(*sch.get_loops("C_pad")))""",
+    "partials": """matmul
+sch.reindex("C", [["k"]])
+sch.rfactor(sch.get_loops("C")[2], factor_axis=1)
+sch.transform_layout("A_reindex", lambda i, k: (k, M - 1 - i))""",
+    "window": """blur
+sch.compute_inline("U")
+sch.reverse_compute_inline("B")
+sch.compute_at("T", i := sch.get_loops("V")[0])
+sch.rolling_buffer("T")
+sch.set_scope("T", "local")
+sch.merge(i, sch.get_loops("C")[0])""",
+    "ranges": """blur
+sch.decompose_padding("T", sch.get_loops("T")[0])
+first, second = sch.fission(sch.get_loops("U")[0], after="U")
+sch.reverse(second)
+sch.loop_partition(first, [3, None])
+sch.skew(sch.get_loops("C")[0], by=sch.add_unit_loop(sch.get_loops("C")[0]), factor=2)
+sch.reverse_compute_at(sch.cache_write("B", 0, "local"), second)""",
+    "ring": """copy
+i, j = sch.get_loops("B")
+sch.compute_at(copy := sch.cache_read("B", "A", "shared"), i)
+sch.storage_align(copy, 0, axis=0, factor=8, offset=4)
+sch.swizzle("A_shared", 32)
+sch.tensorize(sch.get_loops(copy)[-1], "cp_async_f32")
+sch.bind(j, "threadIdx.x")
+sch.pipeline(i, 2)""",
+}
+
+
+def text_of(name):
+    return TEXTS[STEPS[name].split()[0]]
+
+
+def scheduled(name):
+    sch = schedule(text_of(name))
+    exec(STEPS[name].partition("\n")[2], {"sch": sch, "M": next(iter(sch.program.params)).shape[0]})
+    return sch
