@@ -2,15 +2,17 @@
 
 import json
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from tir.errors import ProgramError, ScheduleError
-from tir.expr import Const, Expr, Op, Size, Var, as_expr, op
-from tir.language import identifier
+from tir.expr import Const, Expr, Op, Size, Var, op
+from tir.language import identifier, literal
 from tir.schedule.handles import LoopHandle
 from tir.stmt import IndexMap, new_id
 
 FORMAT, VERSION = "tir-trace", 1
+MOST_NESTED = 100  # lists and objects; a printed trace must stay within what Python reads
 Fields = tuple[str, tuple[Any, ...], tuple[tuple[str, Any], ...], Any]  # of a Step
 OPERANDS = {"neg": 1, "abs": 1, "not": 1, "select": 3} | dict.fromkeys(
     "+ - * // % << >> < <= > >= == != and or & | minimum maximum".split(), 2
@@ -66,6 +68,13 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
             pass
         case _:
             raise ValueError(f'it must be an object with "format": "{FORMAT}", a "version" and "steps"')
+    level = rows
+    for _ in range(MOST_NESTED):
+        level = [
+            one for item in level if isinstance(item, list | dict) for one in (item.values() if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise ValueError(f"it nests more than {MOST_NESTED} deep")
     loops: dict[int, LoopHandle] = {}
 
     def value(item: Any, is_made: bool = False) -> Any:
@@ -77,7 +86,7 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
             case _ if is_made:
                 pass
             case {"vars": list(own), "indices": list(indices)}:
-                return IndexMap(tuple(map(identifier, own)), tuple(map(_index_from_json, indices)))
+                return IndexMap(_distinct(own), tuple(map(_index_from_json, indices)))
             case {"float": "inf" | "-inf" | "nan" as spelled}:
                 return float(spelled)
             case None | int() | float() | str():
@@ -88,7 +97,7 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
     for number, row in enumerate(rows, 1):
         match row:
             case {"step": str(name), "args": list(args), "keywords": dict(keywords), "loops": made} if name in names:
-                given = value(args), tuple((identifier(key), value(one)) for key, one in keywords.items())
+                given = value(args), tuple(zip(_distinct(keywords), map(value, keywords.values()), strict=True))
                 if isinstance(made, list) and any(isinstance(one, list) for one in made):
                     raise ValueError(f"step {number} gives a list of lists")
                 steps.append((name, *given, value(made, is_made=True)))
@@ -97,10 +106,17 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
     return steps
 
 
+def _distinct(given: Iterable[Any]) -> tuple[str, ...]:
+    names = tuple(map(identifier, given))
+    if len(set(names)) < len(names):
+        raise ValueError(f"a name is repeated in {', '.join(names)}")
+    return names
+
+
 def _index_from_json(item: Any) -> Expr:
     match item:
         case int():
-            return as_expr(item)
+            return literal(item)
         case {"var": name}:
             return Var(identifier(name))
         case {"size": name}:

@@ -1,4 +1,4 @@
-"""The Python blocks of each page run, from top to bottom."""
+"""The Python blocks of each page run, from top to bottom, and print what its `output` blocks show."""
 
 import re
 import runpy
@@ -19,8 +19,10 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
+def test_page(page, tmp_path, monkeypatch, capsys):
     script = tmp_path / f"{page.stem}.py"  # @tir.program reads its function's source from a file
     script.write_text(code_of(page), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     assert runpy.run_path(str(script), run_name="__main__")["__file__"] == str(script)
+    if shown := re.findall(r"(?ms)^```output\n(.*?)^```$", page.read_text(encoding="utf-8")):
+        assert capsys.readouterr().out == "".join(shown)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tir.analysis.dataflow import is_private
-from tir.analysis.limits import MOST_BLOCKS, check_size, proof_budget
+from tir.analysis.limits import MOST_BLOCKS, MOST_REDUCTIONS, check_size, proof_budget
 from tir.analysis.promises import MOST_LOOPS, verify
 from tir.arith import is_affine
 from tir.dtypes import BufferType, DType, index
@@ -55,6 +55,7 @@ class Draft:
         self._globals: set[str] = set()
         self._vars: set[str] = set()
         self._blocks: set[str] = set()
+        self._trials = 0  # that it stands in
         self._confined: list[tuple[str, For | Unravel]] = []  # temporaries allocated in a loop
 
     def arg(self, name: str, of: BufferType | DType) -> Buffer | Scalar:
@@ -143,8 +144,10 @@ class Draft:
 
     def trial(self) -> Draft:
         """A copy to try statements on."""
+        if self._trials >= MOST_REDUCTIONS:
+            raise ProgramError(f"reductions are nested more than {MOST_REDUCTIONS} deep, which is the limit; use temporaries")
         other = copy.copy(self)
-        vars(other).update({key: copy.copy(value) for key, value in vars(self).items()}, body=[])
+        vars(other).update({key: copy.copy(value) for key, value in vars(self).items()}, body=[], _trials=self._trials + 1)
         return other
 
     def var(self, name: str) -> str:

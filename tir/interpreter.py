@@ -35,7 +35,7 @@ def interpret(program: Program, /, *args: Any, **sizes: int) -> Any:
     with proof_budget(ProgramError, len(list(find(program.body, For)))):
         signature = Signature(program)
         arrays, solved = signature.bind(args, sizes)
-        Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
+    Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
     return signature.results(args, arrays)
 
 
@@ -102,7 +102,12 @@ class Interpreter:
         """If a loop's iterations can run at once, the temporaries that each needs a copy of."""
         if loop.id not in self.reused:
             reused: set[str] = set()
-            self.reused[loop.id] = None if race(self.program, loop, updates_commute=True, private=reused) else sorted(reused)
+            try:
+                with proof_budget(ProgramError):
+                    races = bool(race(self.program, loop, updates_commute=True, private=reused))
+            except ProgramError:  # one by one is always right
+                races = True
+            self.reused[loop.id] = None if races else sorted(reused)
         private = self.reused[loop.id]
         return None if private is None or any(state.size(name) > SMALL for name in private) else private
 

@@ -44,9 +44,16 @@ WORDS: dict[str, Any] = {
 
 def identifier(name: object) -> str:
     """A name that survives being printed and parsed."""
-    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "__debug__":
         raise ProgramError(f"{name!r} is not a name that Python allows")
     return unicodedata.normalize("NFKC", name)
+
+
+def literal(value: object) -> Expr:
+    """A number from text or JSON, where an integer can be longer than any float."""
+    if isinstance(value, int) and value.bit_length() > 1000:
+        raise ProgramError("this constant is too large")
+    return as_expr(value)
 
 
 def sizes(*names: str) -> tuple[Size, ...]:

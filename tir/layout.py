@@ -8,7 +8,8 @@ from tir.analysis.limits import check_size
 from tir.arith import extreme, simplify
 from tir.dtypes import BufferType, index
 from tir.errors import ProgramError
-from tir.expr import Expr, Operand, Var, as_expr, cast, dtype_of, is_const, op
+from tir.expr import Expr, Operand, Var, cast, dtype_of, is_const, op
+from tir.language import literal
 from tir.stmt import Buffer, IndexMap
 from tir.tree import claim, size_names, substitute
 
@@ -31,9 +32,9 @@ def trace_layout(function: Callable[..., Any], of: BufferType | Buffer, pad_valu
 
 
 def index_map(names: list[str], result: Any, of: BufferType | Buffer, pad_value: Operand | None) -> IndexMap:
-    indices = tuple(map(as_expr, result if isinstance(result, tuple | list) else (result,)))
+    indices = tuple(map(literal, result if isinstance(result, tuple | list) else (result,)))
     check_size(*indices)
-    fill = None if pad_value is None else cast(as_expr(pad_value), of.dtype)
+    fill = None if pad_value is None else cast(literal(pad_value), of.dtype)
     if any(dtype_of(one) is not index for one in indices) or not (fill is None or is_const(fill)):
         raise ProgramError("a layout must give whole numbers, and its pad_value must be a constant")
     taken = set(size_names(indices))

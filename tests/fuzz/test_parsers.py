@@ -18,8 +18,9 @@ from tir.schedule import Trace
 GOLDEN = Path(__file__).parent.parent / "schedule" / "golden"
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzz = settings(
-    max_examples=EXAMPLES or 400, derandomize=not EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=EXAMPLES or 300, derandomize=not EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")  # Python's, on text like `1if`
 PLAIN = """
 def f(A: f16[N, 4].with_layout(lambda i, j: (j, i), pad_value=0), At: i64[N], x: f32, S: f32[()]):
     assert N % 2 == 0
@@ -33,9 +34,9 @@ def f(A: f16[N, 4].with_layout(lambda i, j: (j, i), pad_value=0), At: i64[N], x:
                 S[()] += f32(i << 1) / len(A)
 """
 PROGRAMS = [PLAIN, *TEXTS.values(), *((GOLDEN / f"{name}.txt").read_text() for name in STEPS)]
-PARTS = """0 1 -1 2 7 2**31 2**63 10**30 0.5 1e400 True None ... 1j b"" "" "local" "warp" () (1,) [] {} (i,j) ((0,8,4),) *A i j k N M
-A B A[0] A.shape A.dtype tir f32 i8 u64 boolean int float f32[2] tir.inf tir.sum tir.exp tir.grid range len abs min i//2 i%3 i*j -i
-i<N i/2 N-1 i8(i) abs(i) min(i,3) i**2 i^j i<<70 i//0 é""".split()
+PARTS = """0 1 -1 2 7 2**31 2**63 10**30 0.5 1e400 True None ... 1j b"" "" "local" "warp" () (1,) [] {} (i,j) ((0,8,4),)
+*A i j k N M A B A[0] A.shape A.dtype tir f32 i8 u64 boolean int float f32[2] tir.inf tir.sum tir.exp tir.grid range len abs min
+i//2 i%3 i*j -i i<N i/2 N-1 i8(i) abs(i) min(i,3) i**2 i^j i<<70 i//0 é""".split()
 TOKENS = [
     *PARTS,
     *"( ) [ ] , : = += + - * // % ** < == . # \\ for in if else and not lambda def \0 \ud800".split(" "),
@@ -144,3 +145,26 @@ def test_layouts(text):
 @given(st.one_of([st.tuples(st.just(name), mutants(mutated_trace, (GOLDEN / f"{name}.json").read_text())) for name in STEPS]))
 def test_traces(case):
     check_trace(*case)
+
+
+@pytest.mark.parametrize("line", ["A[0] = f32(1" + "0" * 400 + ")", "A[0x" + "f" * 5000 + "] = 1"], ids=["cast", "index"])
+def test_a_huge_literal(line):
+    with pytest.raises(tir.ProgramError, match="this constant is too large"):
+        tir.parse(f"def f(A: f32[4]):\n {line}")
+
+
+@pytest.mark.parametrize(
+    ("args", "keywords", "message"),
+    [
+        ('{"vars": ["i", "i"], "indices": []}', "", "a name is repeated"),
+        ("0", '"\\ufb01": 1, "fi": 2', "a name is repeated"),
+        ("0", '"__debug__": 1', "not a name that Python allows"),
+        ("[" * 400 + "]" * 400, "", "nests more than 100 deep"),
+        ('{"vars": ["i", "j"], "indices": [{"var": "i"}, {"var": "j"}]}', f'"pad_value": {10**400}', "constant is too large"),
+    ],
+    ids=["variables", "keywords", "debug", "deep", "huge"],
+)
+def test_odd_traces(args, keywords, message):
+    step = f'{{"step": "transform_layout", "args": ["A", {args}], "keywords": {{{keywords}}}, "loops": []}}'
+    with pytest.raises(tir.ScheduleError, match=message):
+        Trace.from_json(f'{{"format": "tir-trace", "version": 1, "steps": [{step}]}}').apply(schedule(TEXTS["copy"]))

@@ -38,7 +38,7 @@ from tir.expr import (
     op,
     select,
 )
-from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function
+from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function, literal
 from tir.layout import index_map
 from tir.parser.source import Source, from_function, surroundings, unquoted
 from tir.stmt import Buffer
@@ -94,7 +94,7 @@ class Reader:
         """An expression, or something that only matters while parsing: a buffer, type, function, tuple or string."""
         with self.source.at(node):
             found = self._value(node)
-            return as_expr(found) if isinstance(found, numbers.Real | np.bool_) else found
+            return literal(found) if isinstance(found, numbers.Real | np.bool_) else found
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []

@@ -1,0 +1,193 @@
+import itertools
+import sys
+
+import numpy as np
+import pytest
+from plain_python import MATMUL, assert_runs_as, check_program, check_schedule, refused, schedule
+
+import tir
+from tir.analysis import limits
+from tir.analysis.formula import isl
+from tir.analysis.limits import proof_budget
+from tir.codegen import build
+from tir.schedule import auto_schedule, rules
+
+HEAD = "def f(A: f32[600], B: f32[8]):\n for i in range(8):\n  "
+CROWD = HEAD + "B[i] = A[i] - B[i]\n  " * 40
+OVER = "operations of isl, which is the limit"
+
+
+@pytest.fixture(autouse=True)
+def default_stack():
+    """No test may profit from the room that an earlier one made."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield
+    sys.setrecursionlimit(before)
+
+
+def allow(monkeypatch, operations):
+    monkeypatch.setattr(limits, "MOST_OPERATIONS", operations)
+    monkeypatch.setattr(limits, "OPERATIONS_PER_LOOP", 0)
+
+
+def nest(depth):
+    return f"def f(A: f32[1]):\n for {', '.join(f'i{at}' for at in range(depth))} in tir.grid({'1, ' * depth}):\n  A[i0] = 2"
+
+
+def test_a_sum_of_hundreds_of_terms():
+    check_program(text := HEAD + "B[i] = " + " + ".join(f"A[i + {k}]" for k in range(490)))
+    check_schedule(auto_schedule(tir.parse(text)), text)
+
+
+def test_the_deepest_nest():
+    check_program(nest(48))
+    with refused(sch := schedule(nest(48)), "nested more than 48 deep"):
+        sch.add_unit_loop("A")
+
+
+TOO_MUCH = {
+    "loops": (nest(49), "nested more than 48 deep"),
+    "many loops": (nest(3000), "nested more than 48 deep"),
+    "blocks": (HEAD + "B[i] = 1\n  " * 1001, "more than 1000 blocks"),
+    **{f"{count} terms": (HEAD + "B[i] = A[i]" + " + A[i]" * count, "nests more than 500 deep") for count in (501, 900, 50_000)},
+    "signs": (HEAD + "B[i] = " + "-" * 50_000 + "i", "nests more than 500 deep"),
+    "names": (HEAD + "x = i\n  " + "x = x + 1\n  " * 600, "nests more than 500 deep"),
+    "doubling": (HEAD + "x = i\n  " + "x = x + x\n  " * 60, "more than 10,000 parts"),
+    "brackets": (HEAD + "x = i\n  " + "x = i - x\n  " * 250, "brackets more than 150 deep"),
+    "cases": (HEAD + "B[i] = A[" + " + ".join(f"abs(i - {k})" for k in range(30)) + "]", "more than 128 cases"),
+    "reductions": (
+        HEAD + "B[i] = " + "tir.sum(" * 22 + "1" + " for k in range(1))" * 22,
+        "reductions are nested more than 5 deep",
+    ),
+    "unrolling": ("def f(A: f32[1]):\n for i in tir.unrolled(2**32):\n  A[0] += 1", "past the limit of 4096"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH)
+def test_text_past_a_limit(name):
+    text, message = TOO_MUCH[name]
+    with pytest.raises(tir.ProgramError, match=message):
+        tir.parse(text)
+
+
+def test_a_helper_that_never_ends():
+    def again(x):
+        return again(x)
+
+    with pytest.raises(tir.ProgramError, match="a helper function calls itself"):
+
+        @tir.program
+        def f(A: tir.f32[1]):
+            A[0] = again(A[0])
+
+
+@pytest.mark.parametrize(("grow", "message"), [(lambda x: x + 1, "500 deep"), (lambda x: x * x, "10,000 parts")])
+def test_builder_and_layouts(grow, message):
+    def grown(value):
+        for _ in range(3000):
+            value = grow(value)
+        return value
+
+    builder = tir.Builder("f")
+    A = builder.arg("A", tir.f32[1])
+    for use in (
+        lambda: builder.store(A[0], grown(A[0])),
+        lambda: builder.let("x", grown(A[0])),
+        lambda: builder.when(grown(A[0]) > 0),
+        lambda: builder.reduce(A[0], "sum", lambda k: grown(A[k]), k=1),
+    ):
+        with pytest.raises(tir.ProgramError, match=message):
+            use()
+    with refused(sch := schedule(nest(1).replace("i0 in", "i0, in")), message):
+        sch.transform_layout("A", lambda i: grown(i))
+
+
+def test_unrolled_loops_multiply():
+    sch = schedule(MATMUL.replace("M", "64").replace("N", "65"))
+    i, j, _ = sch.get_loops("C")
+    sch.unroll(i)
+    with refused(sch, "4160 copies of loop j's body, past the limit of 4096"):
+        sch.unroll(j)
+
+
+def test_isl_runs_out_in_parsing_steps_and_building(monkeypatch):
+    text = "def f(A: f32[{0}]):\n for i in range({0}):\n  A[i * 7 % {0}] += A[i * 7 % {0}]"
+    sch = schedule(text.format(1009))
+    allow(monkeypatch, 20)
+    with pytest.raises(tir.ProgramError, match=OVER):
+        tir.parse(text.format(1013))
+    with refused(sch, OVER):
+        sch.parallel(*sch.get_loops("A"))
+    for target in ("c", "cuda:sm_80"):
+        with pytest.raises(tir.BuildError, match=OVER):
+            build(sch.program, target)
+    monkeypatch.undo()
+    sch.parallel(*sch.get_loops("A"))
+    check_schedule(sch, text.format(1009))
+
+
+def test_the_interpreter_does_without_its_proof(monkeypatch):
+    program = tir.parse(CROWD)
+    allow(monkeypatch, 50_000)
+    assert_runs_as(lambda *args: tir.interpret(program, *args), CROWD, B=np.arange(8))
+
+
+@pytest.mark.parametrize(
+    ("ask", "answer"),
+    [
+        (lambda a, b: a.subtract(b).is_empty(), True),
+        (lambda a, b: a.is_subset(b), True),
+        (lambda a, b: b.is_subset(a), False),
+        (lambda a, b: a.is_disjoint(b), False),
+        (lambda a, b: a.sample_point().is_void(), False),
+        (lambda a, b: isl.Val(str(10**30)).to_python(), 10**30),
+    ],
+)
+def test_wherever_isl_runs_out_no_answer_is_wrong(monkeypatch, ask, answer):
+    for operations in itertools.count(1):
+        a, b = isl.Set("{[i, j]: 0 <= i, j < 99 and (3i + 5j) % 7 = 2}"), isl.Set("{[i, j]: (3i + 5j) % 7 <= 2}")
+        allow(monkeypatch, operations)
+        answers = []
+        try:
+            with proof_budget(tir.ProgramError):
+                answers.append(ask(a, b))
+            break
+        except tir.ProgramError as error:
+            assert OVER in str(error) and answers in ([], [answer])
+    assert operations > 1 and answers == [answer]
+
+
+def test_an_inner_budget_neither_renews_nor_lifts_the_outer(monkeypatch):
+    allow(monkeypatch, 1000)
+    with pytest.raises(tir.BuildError, match=OVER), proof_budget(tir.BuildError):
+        for _ in range(1000):
+            with proof_budget(tir.ScheduleError):
+                isl.Set("{[i]: i > 0}")
+    assert not isl.Set("{[i]: i > 0}").is_empty()
+
+
+@pytest.mark.xfail(strict=True, reason="steps do not check the size of the expressions that they make")
+def test_inlining_stops_doubling():
+    lines = "".join(f" T{k + 1} = tir.alloc(f32[1])\n T{k + 1}[0] = T{k}[0] - T{k}[0]\n" for k in range(14))
+    sch = schedule(f"def f(T0: f32[1]):\n{lines} T0[0] = T14[0]")
+    with pytest.raises(tir.ScheduleError, match="more than 10,000 parts"):
+        for k in range(1, 15):
+            sch.compute_inline(f"T{k}")
+
+
+@pytest.mark.xfail(strict=True, reason="steps do not count blocks")
+def test_steps_stop_adding_blocks():
+    sch = schedule(HEAD + "B[i] = 1\n  " * 2)
+    with pytest.raises(tir.ScheduleError, match="more than 1000 blocks"):
+        sch.loop_partition(sch.split(sch.get_loops("B")[0], [None, 512])[1], [1] * 512)
+
+
+@pytest.mark.xfail(strict=True, reason="auto_schedule spends a whole budget on each block of a nest")
+def test_rules_give_up_on_a_nest(monkeypatch):
+    program, spent = tir.parse(CROWD.replace("8", "9")), []
+    allow(monkeypatch, 20_000)
+    vectorize = rules.cpu_loops._vectorize
+    monkeypatch.setattr(rules.cpu_loops, "_vectorize", lambda *args: (spent.append(limits._is_spent()), vectorize(*args)))
+    assert auto_schedule(program).program == program
+    assert spent.count(False) == 1
