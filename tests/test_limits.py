@@ -40,6 +40,11 @@ def test_a_sum_of_hundreds_of_terms():
     check_schedule(auto_schedule(tir.parse(text)), text)
 
 
+def test_a_long_chain_of_elif():
+    arms = "".join(f"  elif A[i] == {k} / 8:\n   B[i] = {k}\n" for k in range(80))
+    check_program(HEAD + "if i == 0:\n   B[i] = -1\n" + arms)
+
+
 def test_the_deepest_nest():
     check_program(nest(48))
     with refused(sch := schedule(nest(48)), "nested more than 48 deep"):

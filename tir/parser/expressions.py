@@ -209,12 +209,18 @@ class Reader:
     def _short_circuit(self, name: str, operands: list[ast.expr]) -> Expr:
         result = self.expr(operands[0])
         for node in operands[1:]:
-            check_size(test := condition(result))
-            other = self._under(test if name == "and" else negate(test), node)
+            test = condition(result)
+            if any(isinstance(part, ast.Call) for part in ast.walk(node)):  # only a call can hold a reduction
+                check_size(test)
+                other = self._under(test if name == "and" else negate(test), node)
+            else:
+                other = self.expr(node)
             if dtype_of(result).kind == dtype_of(other).kind == "b":
                 result = op(name, result, other)
             else:  # Python gives one of the operands
                 result = select(test, other, result) if name == "and" else select(test, result, other)
+                check_size(result)
+        check_size(result)
         return result
 
     def callee(self, node: ast.expr) -> Any:
