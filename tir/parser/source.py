@@ -13,9 +13,7 @@ from typing import Any
 from tir.analysis.limits import MOST_DEPTH, make_room
 from tir.errors import ProgramError
 
-TOO_DEEP = (
-    f"an expression nests more than {MOST_DEPTH} deep, which is the limit; use a reduction, or keep parts of it in temporaries"
-)
+TOO_DEEP = f"the text nests too deeply: an expression may be {MOST_DEPTH} deep at most; use a reduction, or temporaries"
 
 
 class LocatedError(ProgramError):
