@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tir import operators
+from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.analysis.unravel import original_loops
 from tir.arguments import Signature, evaluate
@@ -21,7 +22,7 @@ from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, dtype_of, to_nump
 from tir.inits import expand
 from tir.operators import Array
 from tir.stmt import Block, Body, Buffer, For, Program
-from tir.tree import entry_guards, written
+from tir.tree import entry_guards, find, written
 
 LANES = 2**20  # iterations at once: enough to hide Python's cost, few enough to stay in the cache
 SMALL = 64  # the most elements of a temporary that each of those iterations may get a copy of
@@ -31,8 +32,9 @@ def interpret(program: Program, /, *args: Any, **sizes: int) -> Any:
     """Runs a program without compiling it. It is called as a kernel is."""
     if not isinstance(program, Program):
         raise ProgramError(f"interpret takes a program, not a {type(program).__name__}")
-    signature = Signature(program)
-    arrays, solved = signature.bind(args, sizes)
+    with proof_budget(ProgramError, len(list(find(program.body, For)))):
+        signature = Signature(program)
+        arrays, solved = signature.bind(args, sizes)
     Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
     return signature.results(args, arrays)
 
@@ -100,7 +102,12 @@ class Interpreter:
         """If a loop's iterations can run at once, the temporaries that each needs a copy of."""
         if loop.id not in self.reused:
             reused: set[str] = set()
-            self.reused[loop.id] = None if race(self.program, loop, updates_commute=True, private=reused) else sorted(reused)
+            try:
+                with proof_budget(ProgramError):
+                    races = bool(race(self.program, loop, updates_commute=True, private=reused))
+            except ProgramError:  # one by one is always right
+                races = True
+            self.reused[loop.id] = None if races else sorted(reused)
         private = self.reused[loop.id]
         return None if private is None or any(state.size(name) > SMALL for name in private) else private
 

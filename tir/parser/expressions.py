@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tir import reductions
+from tir.analysis.limits import check_size
 from tir.arith import ceil_div, row_major, simplify
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, real, truth
@@ -37,7 +38,7 @@ from tir.expr import (
     op,
     select,
 )
-from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function
+from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function, literal
 from tir.layout import index_map
 from tir.parser.source import Source, from_function, surroundings, unquoted
 from tir.stmt import Buffer
@@ -93,7 +94,7 @@ class Reader:
         """An expression, or something that only matters while parsing: a buffer, type, function, tuple or string."""
         with self.source.at(node):
             found = self._value(node)
-            return as_expr(found) if isinstance(found, numbers.Real | np.bool_) else found
+            return literal(found) if isinstance(found, numbers.Real | np.bool_) else found
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -133,7 +134,8 @@ class Reader:
                 return op(UNARY[type(operator)], self.expr(operand)) if type(operator) in UNARY else self.expr(operand)
             case ast.Compare(first, operators, others):
                 sides = self.values([first, *others])
-                return all_of(map(_compare, operators, sides, sides[1:]))
+                check_size(chain := all_of(map(_compare, operators, sides, sides[1:])))
+                return chain
             case ast.BoolOp(operator, operands):
                 return self._short_circuit("and" if isinstance(operator, ast.And) else "or", operands)
             case ast.IfExp(test, then, otherwise):
@@ -208,11 +210,17 @@ class Reader:
         result = self.expr(operands[0])
         for node in operands[1:]:
             test = condition(result)
-            other = self._under(test if name == "and" else negate(test), node)
+            if any(isinstance(part, ast.Call) for part in ast.walk(node)):  # only a call can hold a reduction
+                check_size(test)
+                other = self._under(test if name == "and" else negate(test), node)
+            else:
+                other = self.expr(node)
             if dtype_of(result).kind == dtype_of(other).kind == "b":
                 result = op(name, result, other)
             else:  # Python gives one of the operands
                 result = select(test, other, result) if name == "and" else select(test, result, other)
+                check_size(result)
+        check_size(result)
         return result
 
     def callee(self, node: ast.expr) -> Any:
@@ -306,6 +314,7 @@ class Reader:
         except TypeError as error:
             raise ProgramError(f"{function.__name__}: {error}") from None
         bound.apply_defaults()
+        check_size(*(one for one in bound.arguments.values() if isinstance(one, Value)))
         return replace(self, source=source, outside=surroundings(function), names=ChainMap(dict(bound.arguments))).value(body)
 
 
