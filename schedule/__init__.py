@@ -1,7 +1,9 @@
 """Transforms programs, one proved step at a time."""
 
+from tir.schedule.jit import jit
 from tir.schedule.rules import auto_schedule
 from tir.schedule.schedule import Schedule
+from tir.schedule.shards import shard
 from tir.schedule.trace import Trace
 
-__all__ = ["Schedule", "Trace", "auto_schedule"]
+__all__ = ["Schedule", "Trace", "auto_schedule", "jit", "shard"]

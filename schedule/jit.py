@@ -64,5 +64,5 @@ def _type_of(at: int, arg: Any) -> BufferType:
         if known.numpy_name == name and hasattr(arg, "shape"):
             return known[tuple(arg.shape)]
     raise CallError(
-        f"operand {at} must be an array of real numbers or booleans, not {f'one of {name}' if dtype else f'a {type(arg).__name__}'}"
+        f"operand {at} must be an array of real numbers, not {f'one of {name}' if dtype else f'a {type(arg).__name__}'}"
     )

@@ -16,11 +16,13 @@ from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
 from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
+from tir.expr import Size
 from tir.intrinsic import Intrinsic
 from tir.layout import stored_shape, trace_layout
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
     caches,
+    divisibility,
     execution,
     inline,
     loops,
@@ -147,6 +149,8 @@ class Schedule:
     rolling_buffer = primitive(rolling.rolling_buffer)
     set_scope = primitive(storage.set_scope)
     pad_einsum = primitive(padding.pad_einsum)
+    pad_for_divisibility = primitive(divisibility.pad_for_divisibility)
+    ensure_padding = primitive(divisibility.ensure_padding)
     decompose_padding = primitive(padding.decompose_padding)
 
     def _loop(self, handle: Any) -> For:
@@ -193,7 +197,7 @@ class Schedule:
         try:
             for at, (_, kind, value) in enumerate(given):
                 values.append(self._resolve(kind, value, values))
-                shown[at] = values[-1] if kind is IndexMap else values[-1].name if kind is Buffer else shown[at]
+                shown[at] = _shown(values[-1], shown[at])
             with proof_budget(ScheduleError):
                 program, made = self._proved(function, given, values, named)
         except (ScheduleError, ProgramError) as error:
@@ -255,13 +259,22 @@ def _sorted(
     return tuple(value for name, value in pairs if name not in named), tuple(pair for pair in pairs if pair[0] in named)
 
 
+def _shown(value: Any, otherwise: Any) -> Any:
+    """An argument as the trace holds it."""
+    if isinstance(value, IndexMap):
+        return str(value.xla) if value.xla else value
+    return value.name if isinstance(value, Buffer) else otherwise
+
+
 def _plain(value: Any) -> Any:
     """An argument as immutable Python values."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, dict):
+        value = tuple(value.items())
     return (
         value.name
-        if isinstance(value, BlockHandle | Intrinsic)
+        if isinstance(value, BlockHandle | Intrinsic | Size)
         else tuple(map(_plain, value))
         if isinstance(value, list | tuple)
         else value

@@ -172,7 +172,6 @@ def test_an_inner_budget_neither_renews_nor_lifts_the_outer(monkeypatch):
     assert not isl.Set("{[i]: i > 0}").is_empty()
 
 
-@pytest.mark.xfail(strict=True, reason="steps do not check the size of the expressions that they make")
 def test_inlining_stops_doubling():
     lines = "".join(f" T{k + 1} = tir.alloc(f32[1])\n T{k + 1}[0] = T{k}[0] - T{k}[0]\n" for k in range(14))
     sch = schedule(f"def f(T0: f32[1]):\n{lines} T0[0] = T14[0]")
@@ -181,14 +180,12 @@ def test_inlining_stops_doubling():
             sch.compute_inline(f"T{k}")
 
 
-@pytest.mark.xfail(strict=True, reason="steps do not count blocks")
 def test_steps_stop_adding_blocks():
     sch = schedule(HEAD + "B[i] = 1\n  " * 2)
     with pytest.raises(tir.ScheduleError, match="more than 1000 blocks"):
         sch.loop_partition(sch.split(sch.get_loops("B")[0], [None, 512])[1], [1] * 512)
 
 
-@pytest.mark.xfail(strict=True, reason="auto_schedule spends a whole budget on each block of a nest")
 def test_rules_give_up_on_a_nest(monkeypatch):
     program, spent = tir.parse(CROWD.replace("8", "9")), []
     allow(monkeypatch, 20_000)

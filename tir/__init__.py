@@ -3,12 +3,14 @@
 from tir.builder import Builder
 from tir.dtypes import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from tir.errors import BuildError, CallError, Error, ProgramError, ScheduleError, ValidationError
+from tir.frontend import dot_general, einsum
 from tir.interpreter import interpret
 from tir.intrinsic import define_intrinsic
 from tir.language import WORDS as _WORDS
 from tir.language import sizes
 from tir.parser import parse, program
 from tir.stmt import Program
+from tir.tiling import Layout
 
 # The words of the language, spelled out so that editors and type checkers see them.
 alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "inf"))
@@ -24,6 +26,7 @@ __all__ = [
     "Builder",
     "CallError",
     "Error",
+    "Layout",
     "Program",
     "ProgramError",
     "ScheduleError",
@@ -31,6 +34,8 @@ __all__ = [
     "bf16",
     "boolean",
     "define_intrinsic",
+    "dot_general",
+    "einsum",
     "f16",
     "f32",
     "f64",

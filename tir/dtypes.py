@@ -14,6 +14,7 @@ from tir.errors import ProgramError
 if TYPE_CHECKING:
     from tir.expr import Expr, Operand
     from tir.stmt import IndexMap
+    from tir.tiling import Layout
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -82,8 +83,8 @@ class BufferType:
     shape: tuple[Expr, ...]
     layout: IndexMap | None = None
 
-    def with_layout(self, index_map: Callable[..., Any], pad_value: Operand | None = None) -> BufferType:
-        """The same type, with the element at `indices` stored at `index_map(*indices)`."""
+    def with_layout(self, index_map: Callable[..., Any] | Layout | str, pad_value: Operand | None = None) -> BufferType:
+        """The same type, with the element at `indices` stored at `index_map(*indices)`, or as a Layout or its text says."""
         from tir.layout import trace_layout
 
         return replace(self, layout=trace_layout(index_map, self, pad_value))

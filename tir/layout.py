@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tir.analysis.limits import check_size
@@ -11,13 +12,18 @@ from tir.errors import ProgramError
 from tir.expr import Expr, Operand, Var, cast, dtype_of, is_const, op
 from tir.language import literal
 from tir.stmt import Buffer, IndexMap
+from tir.tiling import Layout
 from tir.tree import claim, size_names, substitute
 
 
-def trace_layout(function: Callable[..., Any], of: BufferType | Buffer, pad_value: Operand | None) -> IndexMap:
-    """Calls a Python function on variables, to see which indices it makes of them."""
+def trace_layout(function: Callable[..., Any] | Layout | str, of: BufferType | Buffer, pad_value: Operand | None) -> IndexMap:
+    """Calls a Python function on variables, to see which indices it makes of them; or does as much with one of XLA's layouts."""
+    if isinstance(function, Layout | str):
+        layout, taken = Layout.parse(function) if isinstance(function, str) else function, set(size_names(of.shape))
+        names = [claim(f"i{axis}", taken) for axis in range(len(of.shape))]
+        return replace(index_map(names, layout.place(of.shape, list(map(Var, names)))[1], of, pad_value), xla=layout)
     if not callable(function):
-        raise ProgramError(f"a layout is a function of the indices, such as lambda i, j: (j, i), not {function!r}")
+        raise ProgramError(f"a layout is a function of the indices, such as lambda i, j: (j, i), or a Layout, not {function!r}")
     rank, parameters = len(of.shape), inspect.signature(function).parameters.values()
     names = [
         one.name
@@ -46,6 +52,8 @@ def stored_shape(buffer: Buffer) -> tuple[Expr, ...]:
     """The shape of a buffer's storage, holes included."""
     if buffer.layout is None:
         return buffer.shape
+    if buffer.layout.xla is not None:
+        return simplify(buffer.layout.xla.place(buffer.shape, [0] * len(buffer.shape))[0])
     shape = []
     for place in buffer.layout.indices:
         last: Expr | None = place

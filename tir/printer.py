@@ -76,7 +76,7 @@ def _type(of: Buffer | Scalar) -> str:
 
 
 def layout_text(layout: IndexMap) -> str:
-    return f"lambda {', '.join(layout.vars)}: {_tuple(layout.indices)}"
+    return f'"{layout.xla}"' if layout.xla else f"lambda {', '.join(layout.vars)}: {_tuple(layout.indices)}"
 
 
 def _all(tests: Iterable[Expr]) -> str:
@@ -206,7 +206,11 @@ def program(of: Program, marked: Collection[Stmt] = ()) -> str:
     lines = [f"assert {test}" for test in of.assumptions]
     for buffer in of.temporaries:
         scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
-        storage = "".join(f", {key}={value}" for key, value in (("align", buffer.align), ("swizzle", buffer.swizzle)) if value)
+        storage = "".join(
+            f", {key}={value}"
+            for key, value in (("real", buffer.real), ("align", buffer.align), ("swizzle", buffer.swizzle))
+            if value
+        )
         lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope}{storage})")
     lines += _Printer(marked).body(of.body, ())
     signature = ", ".join(f"{param.name}: {_type(param)}" for param in of.params)

@@ -12,6 +12,7 @@ from tir.dtypes import DType, index, promote
 from tir.errors import ProgramError
 from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, per_node, remembered_hash
 from tir.operators import REDUCERS
+from tir.tiling import Layout
 
 LoopKind: TypeAlias = str  # "serial", "parallel", "vectorized", "unrolled", or the axis that the loop is bound to
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -138,6 +139,7 @@ class IndexMap(Node):
     vars: tuple[str, ...]
     indices: tuple[Expr, ...]
     pad_value: Expr | None = None  # what the holes of an argument hold
+    xla: Layout | None = None  # if that is where the map comes from; it is then a constraint, which no step changes
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +150,7 @@ class Buffer(Node):
     scope: str = "global"
     layout: IndexMap | None = None
     align: tuple[tuple[int, int, int], ...] = ()  # an axis of the storage, and a factor and an offset for its stride
+    real: tuple[Expr, ...] = ()  # if it is padded, the shape without that; nothing is proved from this alone
     swizzle: int = 0  # in shared memory, the bytes within which 16-byte chunks change places from one 128 bytes to the next
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:

@@ -22,17 +22,17 @@ ATTRIBUTES = {
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """`Layout((0, 1), [(8, 128)])`, as JAX spells it, is `{1,0:T(8,128)}` in XLA's text, which lists the minor dimension first."""
+    """`Layout((0, 1), [(8, 128)])`, as JAX spells it, is `{1,0:T(8,128)}` in XLA's text, which starts at the minor dimension."""
 
     major_to_minor: tuple[int, ...]
     tiling: tuple[tuple[int | str, ...], ...]
 
-    def __init__(self, major_to_minor: Sequence[int], tiling: Sequence[Sequence[int | str]] | None = None) -> None:
+    def __init__(self, major_to_minor: Sequence[int], tiling: Sequence[Sequence[Any]] | None = None) -> None:
         try:
             order = tuple(map(operator.index, major_to_minor))
             tiles = tuple(
                 tuple(COMBINE if one in (COMBINE, -1, -(2**63)) else operator.index(one) for one in tile) for tile in tiling or ()
-            )  # type: ignore[arg-type]
+            )
         except TypeError:
             raise ProgramError(
                 f"a layout is written Layout((0, 1), [(8, 128)]), not with {major_to_minor!r} and {tiling!r}"

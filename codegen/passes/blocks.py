@@ -145,7 +145,7 @@ class _Opener:
             if accesses and name in scope:  # otherwise data decides, or the storage is the iteration's own
                 windows = stored_windows(scope[name].buffer, accesses, inside[0][0].model.vars[: inside[0][1] + 1])
                 later = substitute(tuple(start for start, _ in windows), {loop.var: Var(loop.var) + ahead})
-                yield Prefetch(scope[name].at(later), tuple(extent for _, extent in windows))
+                yield Prefetch(scope[name].at(later), scope[name].box(tuple(extent for _, extent in windows)))
 
 
 def _not_affine(expr: Expr) -> list[Expr]:

@@ -41,6 +41,10 @@ class Storage:
         indices = tuple(simplify(index - start) for index, start in zip(place, self.origin, strict=True))
         return self.stored[self._aligned(indices, self.extents)[0]]
 
+    def box(self, extents: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        """The extents in `stored` of a box with these extents."""
+        return tuple(simplify(last + 1) for last in self._aligned(tuple(extent - 1 for extent in extents), self.extents)[0])
+
     def element(self, indices: Sequence[Expr]) -> Load:
         return self.at(laid_out(self.buffer, indices))
 

@@ -109,6 +109,8 @@ def _sole_result(program: Program, block: Block) -> str:
     name = block.target.buffer
     if not program.is_temporary(name):
         raise ScheduleError(f"{name} is an argument, so it must still be written")
+    if (layout := program.buffers[name].layout) and layout.xla:
+        raise ScheduleError(f"{name} has the layout {layout.xla}, which is a constraint, so it must still be stored")
     if other := next(
         (one for one in find(holding(program, name), Block) if one is not block and one.target.buffer == name), None
     ):

@@ -54,5 +54,5 @@ def rolling_buffer(program: Program, buffer: Buffer) -> Program:
 
     rolled = rewrite(program, lambda block: replace(block, where=(*block.where, *guards.get(block.name, ()))), Block)
     rolled = rewrite(rolled, lambda load: wrapped(load) if load.buffer == name else None, Load)
-    shrunk = replace(buffer, shape=tuple(extent if at == axis else one for at, one in enumerate(buffer.shape)))
+    shrunk = replace(buffer, real=(), shape=tuple(extent if at == axis else one for at, one in enumerate(buffer.shape)))
     return prove_dataflow(program, rewrite(rolled, lambda one: shrunk if one.name == name else None, Buffer), touched(writers))

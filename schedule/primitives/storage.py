@@ -7,6 +7,7 @@ from tir.arith import simplify
 from tir.errors import ScheduleError, unknown
 from tir.layout import index_map as make_index_map
 from tir.layout import stored_shape
+from tir.printer import layout_text
 from tir.schedule.primitives.proofs import whole_number
 from tir.stmt import SCOPES, Block, Buffer, IndexMap, Program
 from tir.tree import size_names, substitute
@@ -49,18 +50,20 @@ def _with_buffer(program: Program, new: Buffer) -> Program:
 def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_value: float | None = None) -> Program:
     """Stores the element at `indices` at `index_map(*indices)`. Blocks keep their indices. The map must be injective.
 
-    A second layout applies to the result of the first. An argument is then passed in its stored shape; if the
-    program writes it, `pad_value` goes into the places where no element falls.
+    It may also be a `tir.Layout`, or its text. A second map applies to the result of the first. An argument is then
+    passed in its stored shape; if the program writes it, `pad_value` goes into the places where no element falls.
 
         sch.transform_layout("B_pad", lambda k, j: (j // 16, k, j % 16))
     """
     old, names, indices = buffer.layout, index_map.vars, index_map.indices
+    if old is not None and (old.xla or index_map.xla):
+        raise ScheduleError(f"{buffer.name} has the layout {layout_text(old)}, and one of XLA's neither takes nor joins a second")
     if old is not None:
         names, indices = old.vars, simplify(substitute(indices, dict(zip(names, old.indices, strict=True))))
     if stray := set(size_names(indices)) - set(size_names(program.params)):
         raise ScheduleError(f"the layout uses {min(stray)}, which is not a size of this program")
     fill = old.pad_value if old and pad_value is None else pad_value
-    new = replace(buffer, layout=make_index_map(list(names), indices, buffer, fill))
+    new = replace(buffer, layout=replace(make_index_map(list(names), indices, buffer, fill), xla=index_map.xla))
     return _with_buffer(program, new)
 
 

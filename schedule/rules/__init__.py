@@ -1,12 +1,15 @@
 """Automatic schedules, written with the public primitives alone."""
 
+from tir.analysis.limits import proof_budget
 from tir.codegen.build import architecture_of
+from tir.errors import ScheduleError
 from tir.schedule.rules import cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul
 from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
 from tir.schedule.schedule import Schedule
-from tir.stmt import Program
+from tir.stmt import For, Program
+from tir.tree import find
 
 __all__ = ["auto_schedule"]
 
@@ -24,5 +27,6 @@ def auto_schedule(program: Program, target: str = "c") -> Schedule:
                 gpu_matmul.schedule(job, architecture) if architecture else cpu_matmul.schedule(job)
     join_nests(sch, windows=architecture is None)
     for nest in untouched_nests(sch):
-        (gpu_loops if architecture else cpu_loops).schedule(sch, nest)
+        with attempt(sch), proof_budget(ScheduleError, len(list(find(nest, For)))):  # one for all the nest's steps
+            (gpu_loops if architecture else cpu_loops).schedule(sch, nest)
     return sch

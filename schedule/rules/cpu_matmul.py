@@ -88,7 +88,7 @@ def _streamed(job: _Job) -> list[LoopHandle]:
     io, ii = sch.split(i, [None, height])
     no, jo, ji = sch.split(j, [None, span // width, width])
     ko, ki = sch.split(k, [None, 8])
-    sch.reorder(*job.matmul.outer, no, ko, jo, io, ki, ii, ji)
+    sch.reorder(*job.matmul.outer, no, ko, jo, io, *job.matmul.inner, ki, ii, ji)
     _accumulate_in_registers(job, ko, io if job.matmul.axes[0] else jo, ii, ji, None)
     sch.unroll(ki)
     return [no]
@@ -100,7 +100,7 @@ def _dot_products(job: _Job) -> list[LoopHandle]:
     height = even_part(rows, 4)
     io, ii = sch.split(i, [None, height])
     jo, ji = sch.split(j, [None, min((job.cpu.vector_registers - 1 - height) // height, 8)])
-    sch.reorder(*job.matmul.outer, jo, io, k, ji, ii)
+    sch.reorder(*job.matmul.outer, jo, io, *job.matmul.inner, k, ji, ii)
     sch.vectorize(k)
     sch.unroll(ji)
     sch.unroll(ii)
@@ -114,9 +114,10 @@ def _packed(job: _Job) -> list[LoopHandle]:
     # Threads take turns at the tiles' rows and at the panels, which is even for any size. Each packs what it uses.
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
     down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
-    kc = even_part(depth, l1 * 3 // 64 // job.itemsize)
+    steps = likely_extent(sch, *job.matmul.inner)
+    kc = even_part(depth, l1 * 3 // 64 // job.itemsize // steps)
     kc += 4 * (kc < depth and kc * job.itemsize % 256 == 0)  # packed rows this far apart would contend for the same cache sets
-    nc = even_part(columns, l2 * 3 // 8 // (kc * job.itemsize), width, across)
+    nc = even_part(columns, l2 * 3 // 8 // (kc * steps * job.itemsize), width, across)
     mc = even_part(rows, MOST_ROWS * down, height * down)
 
     padded, crop = job.matmul.pad(height, width, 1)
@@ -124,7 +125,7 @@ def _packed(job: _Job) -> list[LoopHandle]:
     mo, io, *it, ii = sch.split(i, [None, mc // (height * down), *[down] * (down > 1), height])
     no, *jt, jo, ji = sch.split(j, [None, *[across] * (across > 1), nc // width, width])
     ko, ki = sch.split(k, [None, kc])
-    sch.reorder(*job.matmul.outer, *it, *jt, mo, ko, no, io, jo, ki, ii, ji)
+    sch.reorder(*job.matmul.outer, *it, *jt, mo, ko, no, io, jo, *job.matmul.inner, ki, ii, ji)
     partial = _accumulate_in_registers(job, ko, jo, ii, ji, crop)
     if rows * columns * job.itemsize > l2 // 2:
         sch.prefetch(jo, sch.get(job.matmul.block).target.buffer, 0)

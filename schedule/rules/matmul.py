@@ -19,6 +19,7 @@ class Matmul:
     block: str
     roles: Contraction
     outer: list[LoopHandle]  # the batch
+    inner: list[LoopHandle]  # the contracting loops besides k
     loops: tuple[LoopHandle, LoopHandle, LoopHandle]  # i, j and k
     axes: tuple[str | None, str, str]
 
@@ -61,4 +62,5 @@ def as_matmul(sch: Schedule, name: str) -> Matmul | None:
     isolate(sch, name)
     loops = loops_by_axis(sch, name)
     outer = [loop for axis, loop in loops.items() if axis not in (m, n, k) and axis in variables(block.target)]
-    return Matmul(sch, name, roles, outer, (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k]), (m, n, k))
+    inner = [loop for axis, loop in loops.items() if axis not in (m, n, k) and loop not in outer]
+    return Matmul(sch, name, roles, outer, inner, (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k]), (m, n, k))

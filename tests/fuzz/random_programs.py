@@ -22,6 +22,7 @@ class Writer:
         self.rng = rng
         self.extents = [rng.choice([name, name, str(rng.randint(1, 9)), str(rng.choice([2, 4, 6, 8, 14]))]) for name in "MN"]
         self.extents.append(str(rng.randint(1, 6)))
+        self.is_regular = rng.random() < 0.25  # all loops are whole and nearly all indices plain, as in a neural network
         self.main_type = rng.choice(["f32", "f32", "i32", "i32", rng.choice(FLOATS), rng.choice(INTEGERS)])
         self.buffers, self.params, self.allocs, self.lines, self.values = {}, {}, [], [], []
 
@@ -53,7 +54,7 @@ class Writer:
             return rng.choice([f"{a} % 2", f"({a} + {b}) % 2", f"{a} // 3 % 2", self.data_index(loops)])
         loop = rng.choice([loop for loop in fitting if loop not in used] or fitting)
         used.append(loop)
-        if self.chance(0.6):
+        if self.is_regular or self.chance(0.6):
             return loop.var
         shifted = [] if loop.is_whole else [f"{loop.var} + 1", f"{loop.var} + 2"] * 3
         windows = [f"{loop.var} + {one.var}" for one in loops if one.extent in "123" and not (one.is_whole or loop.is_whole)] * 4
@@ -125,7 +126,7 @@ class Writer:
             return self.expression(loops, readable)
         inner, clauses = list(loops), ""
         for var in "kr"[: 1 + self.chance(0.25)]:
-            clauses += f" {self.header(loop := Loop(var, self.rng.choice(self.extents)), inner)}"
+            clauses += f" {self.header(loop := Loop(var, self.rng.choice(self.extents), self.is_regular), inner)}"
             inner.append(loop)
         clauses += f" if {self.condition(inner, readable)}" if self.chance(0.15) else ""
         reducer = self.rng.choice(REDUCERS[: 5 if self.chance(0.6) else None])
@@ -134,7 +135,7 @@ class Writer:
 
     def nest(self, is_last):
         rng, defines = self.rng, not is_last and self.chance(0.7)
-        loops = [Loop(var, rng.choice(self.extents), defines) for var in "ijl"[: rng.choice([1, 2, 2, 2, 3])]]
+        loops = [Loop(var, rng.choice(self.extents), defines or self.is_regular) for var in "ijl"[: rng.choice([1, 2, 2, 2, 3])]]
         ready, self.values = list(self.buffers), []
         for depth, loop in enumerate(loops):
             self.lines.append(f"{' ' * depth}{self.header(loop, loops[:depth])}:")

@@ -13,6 +13,8 @@ LAYOUTS = [
     lambda *i: (*i[:-1], i[-1] + i[0]),
     lambda *i: (i[0] % 2, i[0] // 2, *i[1:]),
     lambda *i: (i[0] % 3, *i[1:]),
+    "{0,1:T(2,4)(2,1)}",
+    "{0:T(2,2)}",
 ]
 for dtype in STRONG:
     described = tir.parse(f"def f(D: {dtype}[2], S: {dtype}[2]):\n for i in range(2):\n  D[i] = S[i]")
@@ -188,6 +190,17 @@ class Steps:
         stages = self.pad_einsum()
         block = self._neighbour(stages.reads) or self._block()
         self.take("decompose_padding", block.name, self._loop(block))
+
+    def pad_for_divisibility(self):
+        axes = [(name, at) for name, buffer in self.sch.program.buffers.items() for at in range(len(buffer.shape))]
+        keys = self.rng.sample(axes, min(len(axes), self.rng.choice([1, 1, 2])))
+        self.take("pad_for_divisibility", {key: self.rng.choice([3, 4, 8]) for key in keys})
+
+    def ensure_padding(self):
+        if not any(buffer.real for buffer in self.sch.program.temporaries):
+            self.pad_for_divisibility()
+        padded = [buffer.name for buffer in self.sch.program.temporaries if buffer.real] or [self._temporary()]
+        self.take("ensure_padding", self.rng.choice(padded), self.rng.choice([0, 1, 5]))
 
     def reindex(self):
         block = self._block()

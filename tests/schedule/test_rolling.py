@@ -1,8 +1,6 @@
 import pytest
 from plain_python import check_schedule, refused, schedule
 
-import tir
-
 BLUR = """
 def f(A: f32[2 * N + 2, 5], B: f32[N, 5]):
     T = tir.alloc(f32[2 * N + 2, 5])
@@ -47,7 +45,6 @@ def test_refusals():
         sch.rolling_buffer("T")
 
 
-@pytest.mark.xfail(strict=True, raises=tir.ScheduleError, reason="first_runs looks only one iteration back")
 def test_a_window_with_a_gap():
     sch = schedule(text := BLUR.format(1).replace(" + T[1 * y + 1, x]", ""))
     sch.compute_at("T", sch.get_loops("B")[0])

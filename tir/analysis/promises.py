@@ -3,17 +3,19 @@
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import changed_dataflow, unwritten_read
 from tir.analysis.facts import Facts, context
+from tir.analysis.limits import MOST_BLOCKS, check_size
 from tir.analysis.matching import matches
 from tir.analysis.order import race
 from tir.analysis.regions import collision
 from tir.analysis.sites import nest_sites, sites
 from tir.analysis.unravel import is_piece, unravel_fault
-from tir.arith import is_affine
+from tir.arith import is_affine, is_invariant
+from tir.dtypes import index
 from tir.errors import ProgramError
-from tir.expr import Expr, Var, op, per_node
+from tir.expr import Expr, Value, Var, dtype_of, op, per_node
 from tir.layout import stored_shape
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Block, Buffer, For, Program, Stmt
-from tir.tree import Identity, Path, changed_nests, holding, paths, touched, variables, written
+from tir.tree import Identity, Path, changed_nests, find, holding, paths, touched, variables, written
 
 MAX_UNROLLED, MOST_LOOPS = 4096, 48
 
@@ -40,17 +42,26 @@ def broken_promise(program: Program, before: Program | None = None) -> str | Non
 @per_node
 def malformation(program: Program) -> str | None:
     """What keeps the proofs from reading a program at all."""
+    if sum(map(_block_count, program.body)) > MOST_BLOCKS:
+        return f"the program would have more than {MOST_BLOCKS} blocks, which is the limit."
     known = context(program)
     for at, nest in enumerate(program.body):
         if known not in (checked := _checked_given(nest)):
             if fault := unravel_fault(program, nest) or _misplaced_loop(nest):
                 return fault
             try:
+                for block in find(nest, Block):
+                    check_size(block.target, block.value, *block.when, *block.where, *block.bindings.values())
                 nest_sites(program, at)
             except ProgramError as error:
                 return str(error)
             checked.append(known)
     return None
+
+
+@per_node
+def _block_count(nest: Stmt) -> int:
+    return len(list(find(nest, Block)))
 
 
 @per_node
@@ -99,6 +110,10 @@ def is_same_throughout(loop: For, block: Block, path: Path) -> bool:
 
 def storage_fault(buffer: Buffer) -> str | None:
     """What is wrong with a buffer's alignments or its swizzle."""
+    real = buffer.real if isinstance(buffer.real, tuple) else (None,)
+    is_shape = all(isinstance(one, int | Value) and dtype_of(one) is index and is_invariant(one) for one in real)
+    if real and (not is_shape or len(real) != len(buffer.shape)):
+        return f"the real shape of {buffer.name} needs a number or a size for each dimension, not {buffer.real!r}."
     if buffer.swizzle not in (0, 32, 64, 128):
         return f"a swizzle spans 32, 64 or 128 bytes, not {buffer.swizzle!r}."
     for one in buffer.align if isinstance(buffer.align, tuple) else [buffer.align]:
@@ -122,10 +137,10 @@ def layout_fault(program: Program, buffer: Buffer) -> str | None:
     facts = Facts.of(program)
     for var, extent in zip(layout.vars, buffer.shape, strict=True):
         facts = facts.over(var, 0, extent)
-    for index in layout.indices:
-        if not is_affine(index) or variables(index) - set(layout.vars):
-            return f"the layout of {buffer.name} has the index `{index}`; it may only add, and multiply or divide by constants."
-        if (point := facts.counterexample(op(">=", index, 0))) is not None:
+    for place in layout.indices:
+        if not is_affine(place) or variables(place) - set(layout.vars):
+            return f"the layout of {buffer.name} has the index `{place}`; it may only add, and multiply or divide by constants."
+        if (point := facts.counterexample(op(">=", place, 0))) is not None:
             return f"the layout would put {buffer.name}{[point.get(Var(var), 0) for var in layout.vars]} at a negative index."
     if pair := collision(facts, layout.vars, layout.indices):
         return f"the layout would put {buffer.name}{pair[0]} and {buffer.name}{pair[1]} in one place."

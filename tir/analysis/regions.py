@@ -198,11 +198,11 @@ def writes_once(program: Program, block: str, depth: int = 0) -> bool:
 
 
 def first_runs(program: Program, block: str, depth: int) -> tuple[Expr, ...]:
-    """Guards that leave out the instances of a block that the iteration before, of its loop at `depth`, has run."""
+    """Guards that leave out the instances of a block that an earlier iteration of its loop at `depth` has run."""
     model = site_of(program, block).model
     twins = same_iteration(model.instances.apply_range(model.instances.reverse()), depth)
     primed = [f"{var}'" for var in model.vars]
-    follows = holds(op("==", Var(primed[depth]), Var(model.vars[depth]) - 1))
+    follows = holds(op("<", Var(primed[depth]), Var(model.vars[depth])))
     repeats = only(named(twins, model.vars, primed).intersect(follows), model.vars)
     return conditions(model.domain.subtract(repeats), model.domain)
 

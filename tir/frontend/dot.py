@@ -14,8 +14,9 @@ Pair = tuple[Sequence[int], Sequence[int]]
 def dot_general(
     lhs: BufferType, rhs: BufferType, dimension_numbers: tuple[Pair, Pair], *, out_dtype: DType | None = None
 ) -> Program:
-    """The program for `jax.lax.dot_general`: `dimension_numbers` is `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
+    """The program for `jax.lax.dot_general`.
 
+    `dimension_numbers` is `((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))`.
     The result's dimensions are the batch, then the left operand's others, then the right one's.
     """
     types = checked_types([lhs, rhs])

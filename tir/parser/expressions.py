@@ -42,6 +42,7 @@ from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function, literal
 from tir.layout import index_map
 from tir.parser.source import Source, from_function, surroundings, unquoted
 from tir.stmt import Buffer
+from tir.tiling import Layout
 from tir.tree import touched
 
 BINARY = {
@@ -177,6 +178,13 @@ class Reader:
                     inner.names.update({name: Var(name) for name in own})
                     return replace(
                         of, layout=index_map(own, inner.value(body), of, inner.expr(keywords[0].value) if keywords else None)
+                    )
+                case ast.Call(ast.Attribute(base, "with_layout"), [given], [] | [ast.keyword("pad_value")] as keywords):
+                    of, layout = self.type(base), self.static(given)
+                    if not isinstance(of, BufferType) or not isinstance(layout, Layout | str):
+                        raise ProgramError('a layout is a lambda, a Layout that has a name, or text such as "{1,0:T(8,128)}"')
+                    return of.with_layout(
+                        layout, replace(self, declares_sizes=False).expr(keywords[0].value) if keywords else None
                     )
             return self.static(node)
 

@@ -121,8 +121,10 @@ class Statements:
                 "alloc"
             ):
                 options = {one.arg or "": reader.value(one.value) for one in keywords}
-                if len(scope) > 1 or options.keys() - ({"align", "swizzle"} if scope else {"align", "swizzle", "scope"}):
-                    raise ProgramError("tir.alloc takes a type and a scope, and the keywords align and swizzle")
+                if len(scope) > 1 or options.keys() - (
+                    {"real", "align", "swizzle"} if scope else {"real", "align", "swizzle", "scope"}
+                ):
+                    raise ProgramError("tir.alloc takes a type and a scope, and the keywords real, align and swizzle")
                 reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope), **options)
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
                 found = [reader.expr(value) for value in values]  # all are read before any is written
