@@ -1,6 +1,7 @@
 """The intrinsics that ship: NVIDIA's tensor-core instructions and asynchronous copies. tir.cuh has the functions they call.
 
 In a name, `n` means that an operand of the product is indexed as written, `A[i, k]` or `B[k, j]`, and `t` transposed.
+ldmatrix loads the operand `a` or `b` of mma.sync, with `trans` if k runs down the rows in shared memory.
 """
 
 import functools
@@ -14,7 +15,7 @@ from tir.intrinsic import Fragment, Intrinsic, Operand
 from tir.stmt import Block, Buffer, For, Program, plain_axes
 from tir.tree import find, nest
 
-EXAMPLES = ("mma_f16_nn", "mma_bf16_nt", "ldmatrix_f16", "ldmatrix_f16_trans", "cp_async_f16", "tma_f16_64", "wgmma_f16_256_nn")
+EXAMPLES = ("mma_f16_nn", "ldmatrix_f16_a", "ldmatrix_f16_b_trans", "cp_async_f16", "tma_f16_64", "wgmma_f16_256_nn")
 _TYPES = {dtype.name: dtype for dtype in STRONG}
 
 
@@ -23,11 +24,17 @@ def _by_rows(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
     return thread // 32 * 16 + thread % 32 // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
 
 
-def _by_columns(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
-    return _by_rows(thread, register)[::-1]
+@functools.cache
+def _fragment(is_transposed: bool, is_right: bool) -> Operand:
+    """mma.sync takes 8 columns of its right operand at a time, from neighbouring registers."""
+
+    def element(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
+        row, column = _by_rows(thread, register % 2 + register // 4 * 2 + register // 2 % 2 * 4 if is_right else register)
+        return (column, row) if is_transposed else (row, column)
+
+    return Operand(fragment=Fragment((16, 16), 32, element))
 
 
-BY_ROWS, BY_COLUMNS = (Operand(fragment=Fragment((16, 16), 32, element)) for element in (_by_rows, _by_columns))
 ACCUMULATOR = Operand(fragment=Fragment((64, 16), 128, _by_rows))
 
 
@@ -54,22 +61,23 @@ def _product(name: str, dtype: DType, order: str, rows: int, columns: int) -> Pr
 
 @functools.cache
 def shipped(name: str) -> Intrinsic | None:
-    found = re.fullmatch(r"(mma|wgmma|ldmatrix|cp_async|tma)_(\w+?)(?:_([1-9]\d*))?(?:_([nt][nt]|trans))?", name)
+    found = re.fullmatch(r"(mma|wgmma|ldmatrix|cp_async|tma)_(\w+?)(?:_([1-9]\d*))?(?:_([nt][nt]|[ab](?:_trans)?))?", name)
     if found is None or (dtype := _TYPES.get(found[2])) is None:
         return None
     is_bf16, size = str(dtype.name == "bf16").lower(), int(found[3] or 0)
     match found[1], size, found[4]:
         case "mma", 0, "nn" | "nt" | "tn" | "tt" as order if dtype.is_half:
             operands = {
-                "C": BY_ROWS,
-                "A": BY_ROWS if order[0] == "n" else BY_COLUMNS,
-                "B": BY_ROWS if order[1] == "t" else BY_COLUMNS,
+                "C": _fragment(False, False),
+                "A": _fragment(order[0] == "t", False),
+                "B": _fragment(order[1] == "n", True),
             }
             code = f"tir_mma_sync<{is_bf16}>($C, $A, $B); // mma.sync"
             return Intrinsic(name, _product(name, dtype, order, 16, 16), code, "cuda", operands, threads=32)
-        case "ldmatrix", 0, None | "trans" as trans if dtype.is_half:
-            operands = {"D": BY_COLUMNS if trans else BY_ROWS, "S": Operand("shared", 16, swizzle=None)}
-            code = f"tir_load_fragment<{str(bool(trans)).lower()}, $S.swizzle>($D, $S, $S.stride0); // ldmatrix"
+        case "ldmatrix", 0, "a" | "a_trans" | "b" | "b_trans" as form if dtype.is_half:
+            kind = form.endswith("trans"), form.startswith("b")
+            operands = {"D": _fragment(*kind), "S": Operand("shared", 16, swizzle=None)}
+            code = f"tir_load_fragment<{', '.join(map(str, kind)).lower()}, $S.swizzle>($D, $S, $S.stride0); // ldmatrix"
             return Intrinsic(name, _copy(name, dtype, i=16, j=16), code, "cuda", operands, threads=32)
         case "cp_async", 0, None:
             operands = {"D": Operand("shared", 16, swizzle=None), "S": Operand("global", 16, zero_filled=True)}

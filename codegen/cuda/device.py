@@ -12,7 +12,7 @@ from tir.codegen.cuda.scalars import CudaScalars, fits_32_bits
 from tir.codegen.nodes import Alloc, Raw, TensorMap, bound_inside, stored_to
 from tir.expr import Expr, Load, Op, Scalar, Var, const, op
 from tir.operators import REDUCERS, identity
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Buffer, For, Program, Stmt
+from tir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, Buffer, For, Program, Stmt
 from tir.tree import find, size_names, variables
 
 MOST_BLOCKS = dict(zip(BLOCK_AXES, (2**31 - 1, 65535, 65535), strict=True))  # in one launch
@@ -47,6 +47,7 @@ class Device(Statements):
         if any(node.name == "check" for node in find(body, Op)):
             params["tir_faults"], start = "int*", ["int& tir_fault = *tir_faults;"]
         self.has_checks, self.arguments = bool(start), list(params)
+        ranges = {**ranges, **{one: (0, MOST_STAGES) for one in variables(body) if one.endswith(".slot")}}
         for loop in loops:
             ranges = within(ranges, loop.var, 0, loop.stop)
             if loop.var in variables(body):

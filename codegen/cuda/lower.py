@@ -9,6 +9,7 @@ from tir.codegen.cuda.nodes import derived_from, runs_on_threads
 from tir.codegen.cuda.passes.fragments import spread_fragments
 from tir.codegen.cuda.passes.kernels import split_kernels
 from tir.codegen.cuda.passes.pipelines import place_pipelines
+from tir.codegen.cuda.passes.units import fold_unit_variables
 from tir.codegen.cuda.passes.vectors import vectorize_accesses
 from tir.codegen.passes.blocks import open_blocks
 from tir.codegen.passes.flatten import flatten_indices
@@ -25,9 +26,9 @@ def lower(program: Program, architecture: str) -> Program:
     program = rewrite(program, lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")), For)
     blocks = replace(program, body=expand(program.body))
     program = open_blocks(blocks, matches(program))
-    program = spread_fragments(
-        program, lambda loop: not race(blocks, loop, updates_commute=True)
-    )  # before guards change its loops
+    program = fold_unit_variables(program)
+    # Before guards change its loops.
+    program = spread_fragments(program, lambda loop: not race(blocks, loop, updates_commute=True))
     varying = derived_from(program.body, {loop.var for loop in find(program.body, For) if runs_on_threads(loop)})
     program = hoist_guards(program, avoid=varying)  # only the guards that may come to stand around a barrier
     program = place_pipelines(program)

@@ -3,6 +3,12 @@
 
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
+// NVRTC lacks these.
+#define __builtin_inff() __int_as_float(0x7f800000)
+#define __builtin_nanf(payload) __int_as_float(0x7fc00000)
+#define __builtin_inf() __longlong_as_double(0x7ff0000000000000)
+#define __builtin_nan(payload) __longlong_as_double(0x7ff8000000000000)
+
 // Dynamic shared memory from its first multiple of 1024, where swizzles repeat. A launch asks for 1024 bytes more than it uses.
 TIR_INLINE u32 tir_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 TIR_INLINE unsigned char* tir_shared_memory() {

@@ -1,5 +1,6 @@
 """What sets expressions in CUDA apart from those in C."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from tir.arith import Ranges, interval
@@ -10,7 +11,8 @@ from tir.expr import Expr, Load, Op
 KEYWORDS = """and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
 co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq operator or or_eq
 private protected public reinterpret_cast requires static_cast template this throw try typeid typename using virtual wchar_t xor
-xor_eq threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL CUDART_VERSION""".split()
+xor_eq threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC""".split()
+MACROS = re.compile(r"cuda[A-Z]|CUDA(RT|_)|CU_|NV_")  # NVRTC defines hundreds
 
 
 class CudaNames(Names):
@@ -22,7 +24,7 @@ class CudaNames(Names):
 
     def __getitem__(self, name: str) -> str:
         if "." not in name:
-            return super().__getitem__(name)
+            return super().__getitem__(f"_{name}" if MACROS.match(name) else name)
         return name if name.endswith(".slot") else "tir_" + name.removeprefix("tir_").replace(".", "_")
 
     def halves(self, lanes: int) -> None:

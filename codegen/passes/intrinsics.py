@@ -1,5 +1,6 @@
 """Checks that each intrinsic's operands are stored as it needs, and fills in its code."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from tir.expr import Expr, Load, Var, all_of, op, select
 from tir.intrinsic import PLACEHOLDER, Operand, intrinsic_named
 from tir.stmt import Body, Buffer, For, Program, Stmt
 from tir.tree import find, substitute, variables
+
+INDEXED = re.compile(r"\$\w+(?=\s*\[)")  # `&A[i]` needs parentheses there
 
 
 def check_intrinsics(program: Program, target: str) -> None:
@@ -75,7 +78,8 @@ def _tile(call: Call, role: str, load: Load, buffer: Buffer, needs: Operand) -> 
     if needs.panel and names[-1]:
         (last,), panel = names[-1], "panel (tile)"
         ranges |= {last: (0, needs.panel - 1), panel: (0, extents[last] // needs.panel - 1)}
-        indices, names = substitute(indices, {last: Var(panel) * needs.panel + Var(last)}), [[panel], *names]
+        start = Var(panel) * needs.panel if extents[last] > needs.panel else 0
+        indices, names = substitute(indices, {last: start + Var(last)}), [[panel], *names]
     forms = [linear(index) for index in simplify(indices, ranges)]
     if any(variables(atom) & set(ranges) and not isinstance(atom, Var) for form in forms for atom in form.terms):
         raise _unfit(
@@ -156,6 +160,6 @@ def _spelled(call: Call, buffers: Mapping[str, Buffer], facts: Facts) -> Raw:
             raise BuildError(f"the code of {call.intrinsic} uses ${role}.{what}, but {role} has {len(tile.steps)} dimensions")
         return [tile.stride(int(what[-1])) if what else tile.origin]
 
-    text, *rest = PLACEHOLDER.split(intrinsic.code)
+    text, *rest = PLACEHOLDER.split(INDEXED.sub(r"(\g<0>)", intrinsic.code))
     parts = [text, *(part for at in range(0, len(rest), 3) for part in (*filled(*rest[at : at + 2]), rest[at + 2]))]
     return Raw(tuple(parts), (call.target.buffer,), intrinsic.support)

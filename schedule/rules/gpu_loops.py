@@ -1,20 +1,12 @@
 """Blocks and threads for the nests on a GPU that are no contraction."""
 
+from functools import partial
+
 from tir.analysis.facts import Facts
 from tir.errors import ScheduleError
 from tir.expr import Load, op
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import (
-    accesses,
-    attempt,
-    blocks_in,
-    handle,
-    inner_loops,
-    is_parallel,
-    likely_extent,
-    runs_along,
-    succeeds,
-)
+from tir.schedule.rules.steps import accesses, blocks_in, handle, inner_loops, is_parallel, likely_extent, runs_along, succeeds
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block, Body, For
 from tir.tree import find, reads, variables
@@ -69,9 +61,8 @@ def _by_rows(sch: Schedule, spine: list[LoopHandle], rows: list[For]) -> None:
     lanes = min(map(_lanes, rows))
     longest = max(likely_extent(sch, handle(loop)) for loop in rows)
     threads = min(max(longest // (2 * lanes * WARP), 1) * WARP, THREADS)
-    for loop in rows:
-        with attempt(sch):
-            _spread(sch, handle(loop), threads)
+    if not sum(succeeds(sch, partial(_spread, sch, handle(loop), threads)) for loop in rows):
+        raise ScheduleError("each row is serial")
     _bind_blocks(sch, spine)
 
 

@@ -197,15 +197,16 @@ def _with_mma(matmul: Matmul, architecture: str, repitches: bool) -> None:
     (iw, io, ii), (jw, jo, ji) = (sch.split(loop, [2, size // 32, 16]) for loop, size in ((grid.i, height), (grid.j, width)))
     steps, depth = sch.split(grid.k, [None, 16])
     sch.reorder(iw, jw, grid.ko, steps, io, jo, ii, ji, depth)
-    sch.bind(warp := sch.fuse(iw, jw), "warp")
-    sch.reverse_compute_at(grid.epilogue, warp)
-    for copy, is_transposed, asynchronous in zip(grid.copies, (order[0] == "t", order[1] == "n"), is_async, strict=True):
+    sch.reverse_compute_at(grid.epilogue, jw)
+    sch.bind(sch.fuse(iw, jw), "warp")
+    forms = "a" + "_trans" * (order[0] == "t"), "b" + "_trans" * (order[1] == "n")
+    for copy, form, asynchronous in zip(grid.copies, forms, is_async, strict=True):
         fragments = sch.cache_read(matmul.block, copy, "local").name
         sch.compute_at(fragments, steps)
         _copy_together(sch, copy, list(_swizzled(sch, copy, grid.ko)), 128, asynchronous)
         (down, rows), (across, _) = (sch.split(loop, [None, 16]) for loop in inner_loops(sch, fragments, 2))
         sch.reorder(down, across, rows)
-        sch.tensorize(rows, f"ldmatrix_{dtype}{'_trans' * is_transposed}")
+        sch.tensorize(rows, f"ldmatrix_{dtype}_{form}")
     sch.unroll(steps)
     sch.tensorize(ii, f"mma_{dtype}_{order}")
     sch.pipeline(grid.ko, min((most_shared_bytes(architecture) - 1024) // ((height + width) * PANEL * 2), 3))
@@ -221,8 +222,8 @@ def _with_registers(matmul: Matmul) -> None:
     grid = _tiled(matmul, height, width, 16)
     (ty, rows), (tx, columns) = (sch.split(loop, [16, extent // 16]) for loop, extent in ((grid.i, height), (grid.j, width)))
     sch.reorder(ty, tx, grid.ko, grid.k, rows, columns)
-    sch.bind(thread := sch.fuse(ty, tx), "threadIdx.x")
-    sch.reverse_compute_at(grid.epilogue, thread, preserve_unit_loops=True)
+    sch.reverse_compute_at(grid.epilogue, tx, preserve_unit_loops=True)
+    sch.bind(sch.fuse(ty, tx), "threadIdx.x")
     down, across = inner_loops(sch, grid.epilogue, 2)
     for loop in (grid.k, rows, columns, down):
         sch.unroll(loop)

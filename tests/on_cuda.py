@@ -1,0 +1,85 @@
+"""Builds kernels for the tests of CUDA: NVRTC compiles each, and it runs on the card if there is one, else emulated."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from plain_python import TYPES, assert_runs_as, random_array
+
+import tir
+from tir.codegen import build
+from tir.codegen.build import can_run
+from tir.codegen.cuda.emulator import EmulatedKernel
+from tir.codegen.cuda.nvrtc import compile_cubin
+
+AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
+
+
+def runnable(program, target=AMPERE):
+    assert tir.parse(str(program)) == program
+    kernel = build(program, target, emulate=not can_run(target.partition(":")[2]))
+    assert set(cubin_of(kernel).registers) == set(kernel.module.kernels)
+    return kernel
+
+
+def cubin_of(kernel):
+    return compile_cubin(kernel.source, kernel.module.architecture)
+
+
+def check_cuda(sch, text, sizes=({},), target=AMPERE, **inputs):
+    """The kernel does what Python does with the original text."""
+    assert_runs_as(kernel := runnable(sch.program, target), text, sizes, **inputs)
+    return kernel
+
+
+def bind(sch, loops, *axes):
+    for loop, axis in zip(loops, axes, strict=True):
+        sch.bind(loop, axis)
+
+
+def threads_of(kernel):
+    return [int(count) for count in re.findall(r"__launch_bounds__\((\d+)", kernel.source)]
+
+
+def assert_unbuildable(sch, message, target=AMPERE):
+    with pytest.raises(tir.BuildError, match=message):
+        build(sch.program, target, emulate=True)
+
+
+def assert_all_in_registers(kernel):
+    cubin = cubin_of(kernel)
+    assert set(cubin.spill_bytes.values()) == {0}
+    assert set(re.findall(r"(\d+) bytes stack frame", cubin.log)) == {"0"}
+    assert "Potential Performance Loss" not in cubin.log
+
+
+def without(kernel, statement):
+    """The kernel in the emulator, with one kind of statement cut out of its source."""
+    assert statement in kernel.source
+    return EmulatedKernel(kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";")))
+
+
+def matmul_text(dtype="f16", order="nn", result="f32"):
+    (a, at_a), (b, at_b) = (
+        (shape, shape.translate(str.maketrans("MNK", "ijk")))
+        for shape in ("M, K" if order[0] == "n" else "K, M", "K, N" if order[1] == "n" else "N, K")
+    )
+    wide = "f32" if dtype in ("f16", "bf16") else result
+    return f"""
+def matmul(A: {dtype}[{a}], B: {dtype}[{b}], C: {result}[M, N]):
+    for i, j in tir.grid(M, N):
+        C[i, j] = tir.sum({wide}(A[{at_a}]) * {wide}(B[{at_b}]) for k in range(K))
+"""
+
+
+def operands(dtype, *shapes):
+    """Their products and sums are exact in f32."""
+    rng = np.random.default_rng(0)
+    return [random_array(rng, TYPES[dtype], shape) for shape in shapes]
+
+
+def assert_multiplies(kernel, dtype, order, m, n, k):
+    a, b = operands(dtype, (m, k), (k, n))
+    got = kernel(*(np.ascontiguousarray(one.T) if letter == "t" else one for one, letter in zip((a, b), order, strict=True)))
+    np.testing.assert_array_equal(got.astype(float), (a.astype(float) @ b.astype(float)).astype(got.dtype).astype(float))

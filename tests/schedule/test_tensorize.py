@@ -1,0 +1,99 @@
+"""tensorize, and intrinsics that users define."""
+
+import pytest
+from on_cuda import assert_unbuildable, bind, check_cuda, matmul_text
+from plain_python import check_schedule, refused, schedule
+
+import tir
+
+OUTER = tir.parse("def outer(X: f32[2], Y: f32[4], Z: f32[2, 4]):\n for i, j in tir.grid(2, 4):\n  Z[i, j] += X[i] * Y[j]")
+CODE = "for (int r = 0; r < 2; ++r) add_row($Z + r * $Z.stride0, $X[r], $Y);"
+ADD_ROW = "void add_row(float* z, float x, const float* y) { for (int c = 0; c < 4; ++c) z[c] += x * y[c]; }"
+
+
+def tiled(text):
+    sch = schedule(text)
+    i, j, k = sch.get_loops("C")
+    (io, ii), (jo, ji) = sch.split(i, [None, 2]), sch.split(j, [None, 4])
+    sch.reorder(io, jo, k, ii, ji)
+    return sch, io, jo, ii
+
+
+def product(order="tn", m="6", dtype="f32"):
+    return matmul_text(dtype, order, dtype).replace("M", m).replace("N", "8")
+
+
+@pytest.fixture(autouse=True)
+def intrinsics():
+    tir.define_intrinsic("outer_c", OUTER, CODE, support=f"static {ADD_ROW}")
+    tir.define_intrinsic("outer_cuda", OUTER, CODE, target="cuda", support=f"static __device__ {ADD_ROW}")
+
+
+def test_an_intrinsic_for_c():
+    sch, _, _, ii = tiled(text := product())
+    sch.tensorize(ii, "outer_c")
+    check_schedule(sch, text, [{"K": 5}, {"K": 0}])
+    assert_unbuildable(sch, "outer_c, which is for the target c, not cuda:sm_80")
+
+
+def test_an_intrinsic_for_cuda():
+    sch, io, jo, ii = tiled(text := product())
+    sch.tensorize(ii, "outer_cuda")
+    bind(sch, (io, jo), "blockIdx.x", "threadIdx.x")
+    assert check_cuda(sch, text, [{"K": 5}, {"K": 0}]).source.count("add_row(") == 2
+
+
+def test_an_intrinsic_cannot_point_into_a_swizzle():
+    sch, io, _, ii = tiled(product().replace("K", "8"))
+    sch.compute_at(sch.cache_read("C", "B", "shared"), io)
+    sch.swizzle("B_shared", 32)
+    sch.tensorize(ii, "outer_cuda")
+    sch.bind(io, "blockIdx.x")
+    assert_unbuildable(sch, r"outer_cuda cannot use B_shared: it needs swizzle\('B_shared', 0\)")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (product(m="7"), "the guard .* cuts through the tile; use pad_einsum first"),
+        (product(dtype="f64"), "block C takes a sum in f64, and the intrinsic takes a sum in f32"),
+        (product().replace("tir.sum", "tir.max"), "block C takes a max in f32"),
+        (product().replace(") * f32(", ") + f32("), r"its term is `A\[k, i\] \+ B\[k, j\]`, not `X\[i\] \* Y\[j\]`"),
+        (product().replace("B[k, j]", "B[k, 7 - j]"), "which is another pattern"),
+    ],
+)
+def test_it_says_where_a_nest_differs(text, message):
+    sch, _, _, ii = tiled(text)
+    with refused(sch, message):
+        sch.tensorize(ii, "outer_c")
+
+
+def test_the_match_must_hold_and_last():
+    sch, _, _, ii = tiled(product())
+    ji = sch.get_loops("C")[-1]
+    with refused(sch, r"its extents are \[4\], not \[2, 4\]"):
+        sch.tensorize(ji, "outer_c")
+    with refused(sch, "mma_f16_nn"):
+        sch.tensorize(ii, "mma_f16_n")
+    sch.tensorize(ii, "outer_c")
+    with refused(sch, "does not compute outer_c"):
+        sch.split(ji, [2, 2])
+
+
+def test_a_strided_operand_is_a_build_error():
+    sch, _, _, ii = tiled(product("nn").replace("K", "3"))
+    sch.tensorize(ii, "outer_c")
+    assert_unbuildable(sch, "outer_c cannot use A: the last dimension of its tile must be contiguous, but has the stride 3", "c")
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "code", "message"),
+    [
+        ("mma_f16_nn", OUTER, "", "no shipped one has"),
+        ("mine", OUTER, "$W", "operand"),
+        ("mine", tir.parse("def f(A: f32[N]):\n for i in range(N):\n  A[i] = 0"), "", "constant shapes"),
+    ],
+)
+def test_bad_definitions(name, program, code, message):
+    with pytest.raises(tir.ProgramError, match=message):
+        tir.define_intrinsic(name, program, code)
