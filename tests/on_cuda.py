@@ -49,9 +49,10 @@ def assert_unbuildable(sch, message, target=AMPERE):
 
 def assert_all_in_registers(kernel):
     cubin = cubin_of(kernel)
-    assert set(cubin.spill_bytes.values()) == {0}
+    assert set(cubin.spill_bytes.values()) == {0}, cubin.log
     assert set(re.findall(r"(\d+) bytes stack frame", cubin.log)) == {"0"}
-    assert "Potential Performance Loss" not in cubin.log
+    assert "Potential Performance Loss" not in cubin.log and "setmaxnreg" not in cubin.log
+    assert "tir_claim_registers" not in kernel.source or max(cubin.registers.values()) == 168  # with fewer, a claim never ends
 
 
 def without(kernel, statement):

@@ -56,7 +56,9 @@ class Device(Statements):
         lines = self.body(body, ranges)
         start += ["unsigned char* const tir_shared = tir_shared_memory();"] * bool(self.shared)
         declared = ", ".join(f"{of} {one}" for one, of in params.items())
-        self.lines = braced(f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}({declared})', start + lines)
+        # setmaxnreg needs the block to start with all of a multiprocessor's registers.
+        bounds = f"{self.threads}{', 1' * any('tir_claim_registers' in line for line in lines)}"
+        self.lines = braced(f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({declared})', start + lines)
 
     @property
     def shared_bytes(self) -> int:

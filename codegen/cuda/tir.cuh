@@ -80,19 +80,9 @@ TIR_INLINE u32 tir_swizzle(u32 index) {
   return SPAN ? index ^ index / (128 / BYTES) % (SPAN ? SPAN / 16 : 1) * (16 / BYTES) : index;
 }
 
-// The compiler knows the low bits of an offset, and none of an address.
-TIR_INLINE u32 tir_shared_offset(const void* pointer) { return (const unsigned char*)pointer - tir_shared_memory(); }
-
-// Of the byte `after` bytes past a pointer. Only the place within a period of 1024 is swizzled, which loops rarely change.
-template <int SPAN>
-TIR_INLINE u32 tir_swizzled_address(const void* pointer, u32 after = 0) {
-  const u32 offset = tir_shared_offset(pointer), within = offset % 1024;
-  return tir_shared_address(tir_shared_memory()) + (tir_swizzle<SPAN, 1>(within + after) - within) + offset;
-}
-
 template <int SPAN, class T>
 TIR_INLINE void tir_copy_async(T* to, const T* from, int count) {
-  tir_cp_async(tir_swizzled_address<SPAN>(to), from, count * (int)sizeof(T));
+  tir_cp_async(tir_swizzle<SPAN, 1>(tir_shared_address(to)), from, count * (int)sizeof(T));
 }
 
 // Tensor cores. A fragment is 16 x 16, and a register holds two neighbours of a row (or of a column, if it is transposed).
@@ -103,7 +93,7 @@ TIR_INLINE void tir_load_fragment(u16* to, const u16* corner, int stride) {
   const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
   const int down = TRANSPOSED == IS_RIGHT ? first : second, across = TRANSPOSED == IS_RIGHT ? second : first;
   u32 pairs[4];
-  tir_ldmatrix<TRANSPOSED>(pairs, tir_swizzled_address<SPAN>(corner, 2 * ((down * 8 + lane % 8) * stride + across * 8)));
+  tir_ldmatrix<TRANSPOSED>(pairs, tir_swizzle<SPAN, 1>(tir_shared_address(corner) + 2 * ((down * 8 + lane % 8) * stride + across * 8)));
 #pragma unroll
   for (int at = 0; at < 4; ++at) to[2 * at] = (u16)pairs[at], to[2 * at + 1] = (u16)(pairs[at] >> 16);
 }
@@ -119,9 +109,8 @@ TIR_INLINE void tir_mma_sync(f32* sums, const u16* left, const u16* right) {
 
 // A wgmma operand with rows of 128 bytes and that swizzle. If k runs down the rows, panels are `panel_stride` elements apart.
 TIR_INLINE u64 tir_descriptor(const u16* corner, int panel_stride = 8) {
-  const u32 start = (tir_shared_address(tir_shared_memory()) & 0x3ffff) / 16 + tir_shared_offset(corner) / 16;
-  const u64 eight_rows = 1024, swizzle = 1;
-  return (start + (panel_stride / 8 << 16)) | eight_rows / 16 << 32 | swizzle << 62;
+  const u64 address = tir_shared_address(corner) & 0x3ffff, eight_rows = 1024, swizzle = 1;
+  return address / 16 | (u64)(panel_stride / 8) << 16 | eight_rows / 16 << 32 | swizzle << 62;
 }
 
 // A ring of slots between the thread that issues TMA loads and the warps that read them. Each thread has its own cursor.

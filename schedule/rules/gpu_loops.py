@@ -20,6 +20,8 @@ def schedule(sch: Schedule, nest: For) -> None:
     inside: Body = (nest,)
     while len(inside) == 1 and isinstance(loop := inside[0], For) and _is_fixed(loop) and is_parallel(sch, handle(loop)):
         spine, inside = [*spine, handle(loop)], loop.body
+    while len(spine) > 1 and likely_extent(sch, spine[-1]) == 1:  # it may be a reduction's, with one term or none
+        spine.pop()
     if not spine and not succeeds(sch, lambda: _whole_reduction(sch, nest)):
         names = blocks_in(nest)
         if len(names) > 1 and succeeds(sch, lambda: sch.fission(handle(nest), after=names[0])):

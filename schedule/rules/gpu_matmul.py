@@ -28,6 +28,7 @@ class _Grid:
 
     io: LoopHandle
     jo: LoopHandle
+    terms: list[LoopHandle]  # the reduction's other loops, which go around ko
     ko: LoopHandle
     i: LoopHandle
     j: LoopHandle
@@ -109,9 +110,10 @@ def _tiled(matmul: Matmul, *tile: int) -> _Grid:
     while len(consumers := sch.get_consumers(epilogue)) == 1 and _is_elementwise(sch, consumers[0].name, epilogue):
         if not succeeds(sch, partial(_fold, sch, consumers[0].name)):
             break
+    terms = [loop for loop in sch.get_loops(name) if loop not in (*matmul.outer, *matmul.loops)]
     (io, i), (jo, j), (ko, k) = (sch.split(loop, [None, size]) for loop, size in zip(matmul.loops, tile, strict=True))
-    sch.reorder(*matmul.outer, io, jo, i, j, ko, k)
-    return _Grid(io, jo, ko, i, j, k, copies, epilogue)
+    sch.reorder(*matmul.outer, io, jo, i, j, *terms, ko, k)
+    return _Grid(io, jo, terms, ko, i, j, k, copies, epilogue)
 
 
 def _fold(sch: Schedule, consumer: str) -> None:
@@ -167,7 +169,7 @@ def _with_wgmma(matmul: Matmul) -> None:
     _repitch(matmul)
     grid = _tiled(matmul, height, width, PANEL)
     (group, rows), (steps, depth) = sch.split(grid.i, [None, 64]), sch.split(grid.k, [None, 16])
-    sch.reorder(group, grid.ko, steps, rows, grid.j, depth)
+    sch.reorder(group, *grid.terms, grid.ko, steps, rows, grid.j, depth)
     sch.bind(group, "warpgroup")
     sch.reverse_compute_at(grid.epilogue, group)
     for copy in grid.copies:
@@ -196,7 +198,7 @@ def _with_mma(matmul: Matmul, architecture: str, repitches: bool) -> None:
     grid = _tiled(matmul, height, width, PANEL)
     (iw, io, ii), (jw, jo, ji) = (sch.split(loop, [2, size // 32, 16]) for loop, size in ((grid.i, height), (grid.j, width)))
     steps, depth = sch.split(grid.k, [None, 16])
-    sch.reorder(iw, jw, grid.ko, steps, io, jo, ii, ji, depth)
+    sch.reorder(iw, jw, *grid.terms, grid.ko, steps, io, jo, ii, ji, depth)
     sch.reverse_compute_at(grid.epilogue, jw)
     sch.bind(sch.fuse(iw, jw), "warp")
     forms = "a" + "_trans" * (order[0] == "t"), "b" + "_trans" * (order[1] == "n")
@@ -221,7 +223,7 @@ def _with_registers(matmul: Matmul) -> None:
     aligned = [_is_aligned(sch, load) and any(runs_along(load, axis) for axis in matmul.axes) for load in operands]
     grid = _tiled(matmul, height, width, 16)
     (ty, rows), (tx, columns) = (sch.split(loop, [16, extent // 16]) for loop, extent in ((grid.i, height), (grid.j, width)))
-    sch.reorder(ty, tx, grid.ko, grid.k, rows, columns)
+    sch.reorder(ty, tx, *grid.terms, grid.ko, grid.k, rows, columns)
     sch.reverse_compute_at(grid.epilogue, tx, preserve_unit_loops=True)
     sch.bind(sch.fuse(ty, tx), "threadIdx.x")
     down, across = inner_loops(sch, grid.epilogue, 2)

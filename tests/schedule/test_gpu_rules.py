@@ -51,7 +51,11 @@ def f(A: f16[M, N + 2], W: f16[6, M, 3], B: f32[6, N]):
     "time steps": "def f(U: f32[M + 1, N + 1]):\n for t, x in tir.grid(M, N):\n  U[t + 1, x] = U[t, x + 1] - 1",
     "triangle": "def f(A: f32[N, N]):\n for i in range(N):\n  for j in range(i):\n   A[i, j] = A[j, i]",
     "gather": "def f(A: f32[10, N], At: i32[M], B: f32[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] = A[abs(At[i]), j]",
-    "gram": "def f(A: f32[M, N], B: f32[M, M]):\n for i, j in tir.grid(M, M):\n  B[i, j] = tir.sum(A[i, k] * A[j, k] for k in range(N))",
+    "gram": """
+def f(A: f32[M, N], B: f32[M, M]):
+    for i, j in tir.grid(M, M):
+        B[i, j] = tir.sum(A[i, k] * A[j, k] for k in range(N))""",
+    "one term": "def f(A: f32[M, 1], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] for k in range(1))",
     "ragged": """
 def f(A: f32[M, 300], Count: u8[M], B: f32[M]):
     for i in range(M):
@@ -66,7 +70,7 @@ def f(A: f32[M, N], B: f32[M, N]):
         top = tir.max(B[i - 1, k] for k in range(N))
         for j in range(N):
             B[i, j] = A[i, j] + top""",
-    "bound from data": "def f(Count: u8[1], A: f32[256, N]):\n for t in range(Count[0]):\n  for j in range(N):\n   A[0, j] += A[t, j]",
+    "data bound": "def f(C: u8[1], A: f32[256, N]):\n for t in range(C[0]):\n  for j in range(N):\n   A[0, j] += A[t, j]",
 }
 
 

@@ -1,14 +1,15 @@
 """Keeps operands in registers where intrinsics want that, and spreads the stores around them over the same threads."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tir.arith import ceil_div, linear, simplify, stride
+from tir.arith import ceil_div, interval, linear, simplify, stride
 from tir.codegen.cuda.nodes import LANE
 from tir.codegen.nodes import Alloc, Call, Let, Store, lowered_names
 from tir.errors import BuildError
-from tir.expr import Expr, Load, Var
+from tir.expr import Expr, Load, Var, op
 from tir.intrinsic import Fragment, intrinsic_named
 from tir.stmt import For, Program, Stmt
 from tir.tree import claim, find, nest, rebuild, rewrite, substitute, touched, variables
@@ -53,10 +54,7 @@ def spread_fragments(program: Program, is_independent: Callable[[For], bool]) ->
         """The nest, if its outermost loop runs along a row or a column of the fragment, and another along the other."""
         loads = [load for load in find(store, Load) if load.buffer in spreads]
         fragment = spreads[loads[0].buffer].fragment
-        along = [
-            _running_along(loads[0].indices[axis], extent, loops)
-            for axis, extent in zip(spreads[loads[0].buffer].axes, fragment.shape, strict=True)
-        ]
+        along = [_running_along(loads[0].indices[axis], loops) for axis in spreads[loads[0].buffer].axes]
         own = [loop for loop in along if loop]
         names = {loop.var for loop in own}
         if len(names) < 2 or loops[0].var not in names or variables([(loop.start, loop.stop) for loop in loops]) & names:
@@ -90,7 +88,11 @@ def spread_fragments(program: Program, is_independent: Callable[[For], bool]) ->
             For(pair, 0, fragment.registers // 2, (), "unrolled"),
             For(half, 0, 2, (), "vectorized"),
         ]
-        extents = {loop.var: int(loop.stop) // extent for loop, extent in zip(own, fragment.shape, strict=True)}
+        extents = {}
+        for loop, extent in zip(own, fragment.shape, strict=True):
+            extents[loop.var] = ceil_div(int(interval(loop.stop)[1]), extent)
+            if loop.stop != extents[loop.var] * extent:  # it ends inside a fragment
+                store = replace(store, guards=(op("<", Var(loop.var), loop.stop), *store.guards))
         outer = [replace(loop, stop=extents[loop.var], kind="unrolled") if loop.var in names else loop for loop in loops]
         return nest([*outer, *inner], (simplify(moved(store), {loop.var: (0, int(loop.stop) - 1) for loop in inner}),))[0]
 
@@ -110,7 +112,9 @@ def spread_fragments(program: Program, is_independent: Callable[[For], bool]) ->
             or touched((getattr(stmt, "test", ()), stmt.value if isinstance(stmt, Let) else ())) & spreads.keys()
         ):
             name = min(touched(stmt) & spreads.keys())
-            raise BuildError(f"{name} is held in fragments, so a block that uses it needs loops of its own over whole fragments")
+            raise BuildError(
+                f"{name} is held in fragments, so a block that uses it needs loops of its own over their rows and columns"
+            )
         new = rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
         if isinstance(new, Alloc) and (mine := spreads.get(new.buffer.name)):
             return replace(new, buffer=replace(new.buffer, shape=_shape(new, mine), scope="fragment"))
@@ -120,8 +124,8 @@ def spread_fragments(program: Program, is_independent: Callable[[For], bool]) ->
     return replace(program, body=rebuild(program.body, visit))
 
 
-def _running_along(index: Expr, extent: int, loops: list[For]) -> For | None:
-    fitting = (loop for loop in loops if loop.start == 0 and isinstance(loop.stop, int) and loop.stop % extent == 0)
+def _running_along(index: Expr, loops: list[For]) -> For | None:
+    fitting = (loop for loop in loops if loop.start == 0 and math.isfinite(interval(loop.stop)[1]))
     return next((loop for loop in fitting if stride(index, loop.var) == 1), None)
 
 

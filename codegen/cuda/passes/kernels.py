@@ -122,7 +122,11 @@ def _with_producer(body: Body, producer: Body, rings: list[Producer], extents: d
         raise BuildError(f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}")
     body = rewrite(body, lambda stmt: replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None, Stmt)
     issuer = If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES))
-    body = (Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), body, (issuer,)))
+    last: Body = (issuer,)
+    if threads == 2 * WARPGROUP and any(intrinsic_named(call.intrinsic).completion == "wgmma" for call in find(body, Call)):
+        # Equal shares, 168 a thread, leave too few beside the widest accumulator. These add up to the same.
+        body, last = (Raw(("tir_claim_registers<224>();",)), *body), (Raw(("tir_release_registers<56>();",)), issuer)
+    body = (Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), body, last))
     for ring in reversed(rings):
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
         body = (Alloc(barriers, (Raw((f"tir_ring<{ring.stages}> {ring.ring}(", barriers[0], f", {threads // 32});")), *body)),)

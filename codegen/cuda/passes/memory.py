@@ -49,7 +49,7 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
         inside = (*loops, stmt) if isinstance(stmt, For) else loops
         return rebuild(stmt, lambda child: visit(child, inside) if isinstance(child, Stmt) else child)
 
-    return rebuild(kernel, lambda stmt: visit(stmt, host)), moved
+    return rebuild(kernel, lambda stmt: visit(stmt, host)), list(dict.fromkeys(moved))  # a pipeline repeats its copies
 
 
 def not_shared(buffer: Buffer) -> BuildError:

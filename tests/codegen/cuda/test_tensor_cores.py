@@ -80,6 +80,22 @@ def f(A: f16[2, 64, 72], B: f16[2, 72, 72], C: f32[2, 64, 72]):
     np.testing.assert_array_equal(c, want)
 
 
+@pytest.mark.parametrize("shape", [(5, 8, 8), (8, 8, 0)])
+def test_less_than_a_fragment(shape):
+    program = tir.parse(matmul_text()).specialize(**dict(zip("MNK", shape, strict=True)))
+    assert_multiplies(runnable(auto_schedule(program, HOPPER).program, HOPPER), "f16", "nn", *shape)
+
+
+def test_two_contracted_axes():
+    text = """
+def f(A: f16[3, 70, 72], B: f16[3, 72, 72], C: f32[70, 72]):
+    for i, j in tir.grid(70, 72):
+        C[i, j] = tir.sum(f32(A[h, i, k]) * f32(B[h, k, j]) for h in range(3) for k in range(72))
+"""
+    a, b = operands("f16", (3, 70, 72), (3, 72, 72))
+    np.testing.assert_array_equal(kernel_of(text, HOPPER)(a, b), (a.astype(float) @ b).sum(0))
+
+
 def test_a_persistent_block_carries_its_ring_across_tiles(monkeypatch):
     monkeypatch.setattr("tir.schedule.rules.gpu_matmul._multiprocessors", lambda: 2)
     kernel = kernel_of(matmul_text(), HOPPER, M=520, N=72, K=456)
