@@ -2,22 +2,21 @@
 
 from dataclasses import replace
 
-from tir.arith import Ranges, interval, is_affine, simplify, within
-from tir.codegen.nodes import Let
-from tir.stmt import For, Program, Stmt
-from tir.tree import rebuild, substitute
+from tir.analysis.facts import Facts
+from tir.arith import is_affine, simplify
+from tir.codegen.nodes import Let, descend, transform
+from tir.expr import op
+from tir.stmt import Body, For, Program, Stmt
+from tir.tree import substitute
 
 
 def fold_unit_variables(program: Program) -> Program:
-    def visit(stmt: Stmt, ranges: Ranges) -> Stmt:
-        if isinstance(stmt, For):
-            ranges = within(ranges, stmt.var, stmt.start, stmt.stop)
-        elif isinstance(stmt, Let) and is_affine(stmt.value):
-            ranges = {**ranges, stmt.var: interval(stmt.value, ranges)}
-        else:
-            return rebuild(stmt, lambda child: visit(child, ranges) if isinstance(child, Stmt) else child)
-        least, greatest = ranges[stmt.var]
-        body = simplify(substitute(stmt.body, {stmt.var: int(least)})) if least == greatest else stmt.body
-        return replace(stmt, body=rebuild(body, lambda child: visit(child, ranges)))
+    def visit(stmt: Stmt, facts: Facts) -> Body:
+        match stmt:
+            case For(var, int() as start, _, body) if stmt.extent == 1:
+                stmt = replace(stmt, body=simplify(substitute(body, {var: start})))
+            case Let(var, value, body) if is_affine(value) and facts.proves(op("==", value, 0)):
+                stmt = replace(stmt, body=simplify(substitute(body, {var: 0})))
+        return descend(stmt, facts, visit)
 
-    return replace(program, body=rebuild(program.body, lambda stmt: visit(stmt, {})))
+    return transform(program, visit)
