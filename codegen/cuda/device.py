@@ -12,7 +12,7 @@ from tir.codegen.cuda.scalars import CudaScalars, fits_32_bits
 from tir.codegen.nodes import Alloc, Raw, TensorMap, bound_inside, stored_to
 from tir.expr import Expr, Load, Op, Scalar, Var, const, op
 from tir.operators import REDUCERS, identity
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Buffer, For, Program, Stmt
+from tir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, Buffer, For, Program, Stmt
 from tir.tree import find, size_names, variables
 
 MOST_BLOCKS = dict(zip(BLOCK_AXES, (2**31 - 1, 65535, 65535), strict=True))  # in one launch
@@ -47,6 +47,7 @@ class Device(Statements):
         if any(node.name == "check" for node in find(body, Op)):
             params["tir_faults"], start = "int*", ["int& tir_fault = *tir_faults;"]
         self.has_checks, self.arguments = bool(start), list(params)
+        ranges = {**ranges, **{one: (0, MOST_STAGES) for one in variables(body) if one.endswith(".slot")}}
         for loop in loops:
             ranges = within(ranges, loop.var, 0, loop.stop)
             if loop.var in variables(body):
@@ -55,7 +56,9 @@ class Device(Statements):
         lines = self.body(body, ranges)
         start += ["unsigned char* const tir_shared = tir_shared_memory();"] * bool(self.shared)
         declared = ", ".join(f"{of} {one}" for one, of in params.items())
-        self.lines = braced(f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}({declared})', start + lines)
+        # setmaxnreg needs the block to start with all of a multiprocessor's registers.
+        bounds = f"{self.threads}{', 1' * any('tir_claim_registers' in line for line in lines)}"
+        self.lines = braced(f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({declared})', start + lines)
 
     @property
     def shared_bytes(self) -> int:

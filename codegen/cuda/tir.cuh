@@ -87,12 +87,13 @@ TIR_INLINE void tir_copy_async(T* to, const T* from, int count) {
 
 // Tensor cores. A fragment is 16 x 16, and a register holds two neighbours of a row (or of a column, if it is transposed).
 
-template <bool TRANSPOSED, int SPAN>
+template <bool TRANSPOSED, bool IS_RIGHT, int SPAN>
 TIR_INLINE void tir_load_fragment(u16* to, const u16* corner, int stride) {
-  // Each lane gives a row of one of four 8 x 8 matrices, which run down first, in the fragment's own terms.
-  const int lane = threadIdx.x % 32, down = TRANSPOSED ? lane / 16 : lane / 8 % 2, right = TRANSPOSED ? lane / 8 % 2 : lane / 16;
+  // Each lane gives a row of one of four 8 x 8 matrices, in the order in which mma.sync takes that operand's registers.
+  const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
+  const int down = TRANSPOSED == IS_RIGHT ? first : second, across = TRANSPOSED == IS_RIGHT ? second : first;
   u32 pairs[4];
-  tir_ldmatrix<TRANSPOSED>(pairs, tir_swizzle<SPAN, 1>(tir_shared_address(corner) + 2 * ((down * 8 + lane % 8) * stride + right * 8)));
+  tir_ldmatrix<TRANSPOSED>(pairs, tir_swizzle<SPAN, 1>(tir_shared_address(corner) + 2 * ((down * 8 + lane % 8) * stride + across * 8)));
 #pragma unroll
   for (int at = 0; at < 4; ++at) to[2 * at] = (u16)pairs[at], to[2 * at + 1] = (u16)(pairs[at] >> 16);
 }
@@ -102,8 +103,8 @@ TIR_INLINE void tir_mma_sync(f32* sums, const u16* left, const u16* right) {
   u32 a[4], b[4];
 #pragma unroll
   for (int at = 0; at < 4; ++at) a[at] = left[2 * at] | (u32)left[2 * at + 1] << 16, b[at] = right[2 * at] | (u32)right[2 * at + 1] << 16;
-  tir_mma<IS_BF16>(sums, a, b[0], b[2]);
-  tir_mma<IS_BF16>(sums + 4, a, b[1], b[3]);
+  tir_mma<IS_BF16>(sums, a, b[0], b[1]);
+  tir_mma<IS_BF16>(sums + 4, a, b[2], b[3]);
 }
 
 // A wgmma operand with rows of 128 bytes and that swizzle. If k runs down the rows, panels are `panel_stride` elements apart.

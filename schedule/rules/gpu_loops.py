@@ -1,20 +1,12 @@
 """Blocks and threads for the nests on a GPU that are no contraction."""
 
+from functools import partial
+
 from tir.analysis.facts import Facts
 from tir.errors import ScheduleError
 from tir.expr import Load, op
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import (
-    accesses,
-    attempt,
-    blocks_in,
-    handle,
-    inner_loops,
-    is_parallel,
-    likely_extent,
-    runs_along,
-    succeeds,
-)
+from tir.schedule.rules.steps import accesses, blocks_in, handle, inner_loops, is_parallel, likely_extent, runs_along, succeeds
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block, Body, For
 from tir.tree import find, reads, variables
@@ -28,6 +20,8 @@ def schedule(sch: Schedule, nest: For) -> None:
     inside: Body = (nest,)
     while len(inside) == 1 and isinstance(loop := inside[0], For) and _is_fixed(loop) and is_parallel(sch, handle(loop)):
         spine, inside = [*spine, handle(loop)], loop.body
+    while len(spine) > 1 and likely_extent(sch, spine[-1]) == 1:  # it may be a reduction's, with one term or none
+        spine.pop()
     if not spine and not succeeds(sch, lambda: _whole_reduction(sch, nest)):
         names = blocks_in(nest)
         if len(names) > 1 and succeeds(sch, lambda: sch.fission(handle(nest), after=names[0])):
@@ -69,9 +63,8 @@ def _by_rows(sch: Schedule, spine: list[LoopHandle], rows: list[For]) -> None:
     lanes = min(map(_lanes, rows))
     longest = max(likely_extent(sch, handle(loop)) for loop in rows)
     threads = min(max(longest // (2 * lanes * WARP), 1) * WARP, THREADS)
-    for loop in rows:
-        with attempt(sch):
-            _spread(sch, handle(loop), threads)
+    if not sum(succeeds(sch, partial(_spread, sch, handle(loop), threads)) for loop in rows):
+        raise ScheduleError("each row is serial")
     _bind_blocks(sch, spine)
 
 

@@ -1,0 +1,22 @@
+"""Replaces each variable that has one value by it, so that no register's index seems to depend on the thread or the block."""
+
+from dataclasses import replace
+
+from tir.analysis.facts import Facts
+from tir.arith import is_affine, simplify
+from tir.codegen.nodes import Let, descend, transform
+from tir.expr import op
+from tir.stmt import Body, For, Program, Stmt
+from tir.tree import substitute
+
+
+def fold_unit_variables(program: Program) -> Program:
+    def visit(stmt: Stmt, facts: Facts) -> Body:
+        match stmt:
+            case For(var, int() as start, _, body) if stmt.extent == 1:
+                stmt = replace(stmt, body=simplify(substitute(body, {var: start})))
+            case Let(var, value, body) if is_affine(value) and facts.proves(op("==", value, 0)):
+                stmt = replace(stmt, body=simplify(substitute(body, {var: 0})))
+        return descend(stmt, facts, visit)
+
+    return transform(program, visit)
