@@ -1,16 +1,42 @@
 """A tensor IR whose schedules are proved. See `tir.schedule` to transform a program and `tir.codegen` to compile it."""
 
-from tir.builder import Builder
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tir.dtypes import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from tir.errors import BuildError, CallError, Error, ProgramError, ScheduleError, ValidationError
-from tir.frontend import dot_general, einsum
-from tir.interpreter import interpret
 from tir.intrinsic import define_intrinsic
 from tir.language import WORDS as _WORDS
 from tir.language import sizes
-from tir.parser import parse, program
 from tir.stmt import Program
 from tir.tiling import Layout
+
+if TYPE_CHECKING:
+    from tir.builder import Builder
+    from tir.frontend import dot_general, einsum
+    from tir.interpreter import interpret
+    from tir.parser import parse, program
+
+# These bring in isl and all the analyses, so they are loaded at first use.
+_MODULES = {
+    "Builder": "builder",
+    "dot_general": "frontend",
+    "einsum": "frontend",
+    "interpret": "interpreter",
+    "parse": "parser",
+    "program": "parser",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tir' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tir.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES]
+
 
 # The words of the language, spelled out so that editors and type checkers see them.
 alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "inf"))

@@ -6,12 +6,8 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-sys.path[:] = [
-    entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
-]  # this is not NVIDIA's `cuda`
 
 import tir  # noqa: E402
 from tir.codegen import build  # noqa: E402
