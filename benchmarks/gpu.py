@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-
-import tir  # noqa: E402
-from tir.codegen import build  # noqa: E402
-from tir.codegen.cuda.driver import card  # noqa: E402
-from tir.schedule import auto_schedule  # noqa: E402
+import tir
+from tir.codegen import build
+from tir.codegen.cuda.driver import card
+from tir.schedule import auto_schedule
 
 MATMUL = """
 def matmul(A: {0}[M, K], B: {0}[K, N], C: {0}[M, N]):

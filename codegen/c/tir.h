@@ -75,6 +75,8 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
   }                                                                                                     \
   /* The lanes before `count`, which may be any number. */                                              \
   TIR_INLINE V V##_below(i64 count) { return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N)); }     \
+  /* A masked store is slow on some CPUs, and a known number of bytes needs none. */                    \
+  TIR_INLINE void V##_store_first(T* to, V value, int count) { __builtin_memcpy(to, &value, count * sizeof(T)); } \
   TIR_INLINE int V##_any(V mask) {                                                                      \
     const V none = {0};                                                                                 \
     return __builtin_memcmp(&mask, &none, sizeof(V)) != 0;                                              \

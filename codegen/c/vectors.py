@@ -142,6 +142,8 @@ class Vectors:
             self.lines.append(f"{name} = {value.text};")
         elif mask is None:
             self.lines.append(f"{self._call('store', dtype, self._address(target), value).text};")
+        elif mask.count is not None and mask.count.text.isdigit() and int(mask.count.text) <= self.lanes:
+            self.lines.append(f"{self._call('store_first', dtype, self._address(target), value, mask.count).text};")
         else:
             value = self._name(value)
             masked = f"{self._call('store_if', dtype, self._address(target), value, self._for(mask, dtype)).text};"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.arith import extreme, is_affine, slack, solve
-from tir.codegen.nodes import Store, bound_inside, descend, settle, transform, under
+from tir.codegen.nodes import Prefetch, Store, bound_inside, descend, settle, transform, under
 from tir.expr import Expr, op
 from tir.stmt import Body, For, Program, Stmt
 from tir.tree import variables
@@ -20,7 +20,7 @@ def hoist_guards(program: Program, avoid: Set[str] = frozenset()) -> Program:
 def _stores(body: Body, loops: tuple[For, ...] = ()) -> Iterator[tuple[tuple[Expr, ...], tuple[For, ...]]]:
     """The guards of each statement that does something, and its loops."""
     for stmt in body:
-        if not hasattr(stmt, "body"):  # a barrier, for one, obeys no guard
+        if not hasattr(stmt, "body") and not isinstance(stmt, Prefetch):  # a barrier, for one, obeys no guard
             yield getattr(stmt, "guards", ()), loops
         yield from _stores(
             getattr(stmt, "body", ()) + getattr(stmt, "otherwise", ()), (*loops, stmt) if isinstance(stmt, For) else loops

@@ -1,18 +1,20 @@
 """The rule for contractions on a CPU. docs/performance.md gives the reasons for its numbers."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tir.codegen.c.host import Host, host
 from tir.expr import Expr, Load, Var
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul
-from tir.schedule.rules.steps import attempt, even_part, likely_extent, rounded_up, runs_along
+from tir.schedule.rules.steps import attempt, even_part, inner_loops, likely_extent, rounded_up, runs_along
+from tir.schedule.schedule import Schedule
 from tir.tree import variables
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
 FEW_COLUMNS = 256  # up to here, packing the left operand costs more than it saves
+TINY = 24  # rows and columns, up to which every tile is written out
 MOST_ROWS = 1024  # that a thread packs at once
 
 
@@ -31,14 +33,19 @@ class _Job:
 
 def schedule(matmul: Matmul) -> None:
     """Tiles a contraction for the registers, the caches and the threads."""
-    sch, (rows, columns, depth), (_, n, k) = matmul.sch, matmul.extents, matmul.axes
-    cpu, batch, right = host(), likely_extent(sch, *matmul.outer), matmul.roles.right_operands[0]
-    threads = max(min(cpu.threads, batch * max(rows, 4) * columns * depth // WORK_PER_THREAD), 1)
-    by_batch = batch % threads == 0 or batch >= 4 * threads
-    job = _Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads)
-    rule = _packed if rows > FEW_ROWS else _dot_products if runs_along(right, k) and not runs_along(right, n) else _streamed
-    tasks = rule(job)
-    for loop in (matmul.outer if by_batch else tasks) if threads > 1 else ():
+    sch, (rows, columns, depth), (_, n, k) = matmul.sch, matmul.totals, matmul.axes
+    cpu, right = host(), matmul.roles.right_operands[0]
+    work = likely_extent(sch, *matmul.batch) * max(rows, 4) * columns * depth
+    threads = max(min(cpu.threads, work // WORK_PER_THREAD), 1)
+    is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in matmul.loops)
+    if is_fixed and max(rows, columns) <= TINY and depth <= 4 * TINY and runs_along(right, n):
+        rule = _tiny
+    else:
+        rule = _packed if rows > FEW_ROWS else _dot_products if runs_along(right, k) and not runs_along(right, n) else _streamed
+    shared = matmul.batch if rule is _packed else matmul.outer
+    by_batch = (batch := likely_extent(sch, *shared)) % threads == 0 or batch >= 4 * threads
+    tasks = rule(_Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads))
+    for loop in (shared if by_batch else tasks) if threads > 1 else ():
         with attempt(sch):
             sch.parallel(loop)
 
@@ -79,6 +86,18 @@ def _accumulate_in_registers(
     return partial
 
 
+def _tiny(job: _Job) -> list[LoopHandle]:
+    """All fits in the level-1 cache, so nothing is copied. With the tiles written out, each edge has just the code it needs."""
+    sch, (i, j, k), (height, width) = job.matmul.sch, job.matmul.loops, _register_tile(job)
+    (io, ii), (jo, ji) = sch.split(i, [None, height]), sch.split(j, [None, width])
+    ko, ki = sch.split(k, [1, None])
+    sch.reorder(*job.matmul.outer, ko, io, jo, *job.matmul.others[2], ki, ii, ji)
+    _accumulate_in_registers(job, ko, jo, ii, ji, None)
+    sch.unroll(io)
+    sch.unroll(jo)
+    return []
+
+
 def _streamed(job: _Job) -> list[LoopHandle]:
     """Few rows: the large operand is read once and in place, a few of its rows side by side."""
     sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
@@ -88,7 +107,7 @@ def _streamed(job: _Job) -> list[LoopHandle]:
     io, ii = sch.split(i, [None, height])
     no, jo, ji = sch.split(j, [None, span // width, width])
     ko, ki = sch.split(k, [None, 8])
-    sch.reorder(*job.matmul.outer, no, ko, jo, io, *job.matmul.inner, ki, ii, ji)
+    sch.reorder(*job.matmul.outer, no, ko, jo, io, *job.matmul.others[2], ki, ii, ji)
     _accumulate_in_registers(job, ko, io if job.matmul.axes[0] else jo, ii, ji, None)
     sch.unroll(ki)
     return [no]
@@ -100,69 +119,126 @@ def _dot_products(job: _Job) -> list[LoopHandle]:
     height = even_part(rows, 4)
     io, ii = sch.split(i, [None, height])
     jo, ji = sch.split(j, [None, min((job.cpu.vector_registers - 1 - height) // height, 8)])
-    sch.reorder(*job.matmul.outer, jo, io, *job.matmul.inner, k, ji, ii)
+    sch.reorder(*job.matmul.outer, jo, io, *job.matmul.others[2], k, ji, ii)
     sch.vectorize(k)
     sch.unroll(ji)
     sch.unroll(ii)
     return [jo]
 
 
+class _Cut(NamedTuple):
+    """The loops of one dimension: those over the threads, over blocks that fit a cache, inside a block, and inside a tile."""
+
+    threads: list[LoopHandle]
+    outer: list[LoopHandle]
+    inner: list[LoopHandle]
+    tile: LoopHandle
+
+
+def _cut(sch: Schedule, loop: LoopHandle, others: list[LoopHandle], most: int, tile: int, threads: int, by_tiles: bool) -> _Cut:
+    """A block has about `most` iterations. Threads take turns at the tiles or at the blocks, which is even for any size."""
+    extent, turns, shared = likely_extent(sch, loop), [threads] * (threads > 1), []
+    if others and turns:
+        first, rest = sch.split(others[0], [None, even_part(likely_extent(sch, others[0]), 2**30, groups=threads)])
+        shared, others, turns, threads = [first], [rest, *others[1:]], [], 1
+    if by_tiles:
+        blocks, tiles, *own, last = sch.split(
+            loop, [None, even_part(extent, most * threads, tile * threads) // (tile * threads), *turns, tile]
+        )
+    else:
+        blocks, *own, tiles, last = sch.split(loop, [None, *turns, even_part(extent, most, tile, threads) // tile, tile])
+    outer, inner = _filled(sch, others, most // extent)
+    return _Cut(shared + own, [*outer, blocks], [*inner, tiles], last)
+
+
+def _filled(sch: Schedule, loops: list[LoopHandle], room: int) -> tuple[list[LoopHandle], list[LoopHandle]]:
+    """The loops outside a block, and the last ones, which fit into it `room` iterations in all."""
+    for at in reversed(range(len(loops))):
+        if (extent := likely_extent(sch, loops[at])) > room:
+            parts = sch.split(loops[at], [None, even_part(extent, room)]) if room > 1 else [loops[at]]
+            return [*loops[:at], parts[0]], [*parts[1:], *loops[at + 1 :]]
+        room //= extent
+    return [], loops
+
+
 def _packed(job: _Job) -> list[LoopHandle]:
     """The pad copies are the packing: the right operand as panels in the level-2 cache, the left as rows that stay in level 1."""
-    sch, (i, j, k), (rows, columns, depth), (m, n, _) = job.matmul.sch, job.matmul.loops, job.extents, job.matmul.axes
-    (l1, l2, _), (height, width) = job.cpu.cache_bytes, _register_tile(job)
-    # Threads take turns at the tiles' rows and at the panels, which is even for any size. Each packs what it uses.
+    matmul, (l1, l2, _), (height, width) = job.matmul, job.cpu.cache_bytes, _register_tile(job)
+    sch, (i, j, k), (rows, columns, depth) = matmul.sch, matmul.loops, matmul.totals
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
-    down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
-    steps = likely_extent(sch, *job.matmul.inner)
-    kc = even_part(depth, l1 * 3 // 64 // job.itemsize // steps)
-    kc += 4 * (kc < depth and kc * job.itemsize % 256 == 0)  # packed rows this far apart would contend for the same cache sets
-    nc = even_part(columns, l2 * 3 // 8 // (kc * steps * job.itemsize), width, across)
-    mc = even_part(rows, MOST_ROWS * down, height * down)
+    down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])  # each thread packs what it uses
+    most = l1 * 3 // 64 // job.itemsize
+    most *= 2 if matmul.others[2] and depth <= 2 * most else 1  # short axes have no even parts, so one part is better
+    kc = even_part(job.extents[2], most)
+    kc += 4 * (kc < job.extents[2] and kc * job.itemsize % 256 == 0)  # rows this far apart would contend for the same cache sets
 
-    padded, crop = job.matmul.pad(height, width, 1)
-    roles = job.matmul.current_roles()
-    mo, io, *it, ii = sch.split(i, [None, mc // (height * down), *[down] * (down > 1), height])
-    no, *jt, jo, ji = sch.split(j, [None, *[across] * (across > 1), nc // width, width])
+    padded, crop = matmul.pad(height, width, 1)
+    roles = matmul.current_roles()
+    k_outer, k_inner = _filled(sch, matmul.others[2], most // job.extents[2])
     ko, ki = sch.split(k, [None, kc])
-    sch.reorder(*job.matmul.outer, *it, *jt, mo, ko, no, io, jo, *job.matmul.inner, ki, ii, ji)
-    partial = _accumulate_in_registers(job, ko, jo, ii, ji, crop)
+    block_depth = kc * likely_extent(sch, *k_inner)
+    m = _cut(sch, i, matmul.others[0], max(MOST_ROWS, MOST_ROWS * most // block_depth // 4), height, down, by_tiles=True)
+    n = _cut(sch, j, matmul.others[1], l2 * 3 // 8 // (block_depth * job.itemsize), width, across, by_tiles=False)
+    outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, ko, *n.outer]
+    sch.reorder(*outside, *m.inner, *n.inner, *k_inner, ki, m.tile, n.tile)
+    for loop in reversed(k_outer):
+        ko = sch.fuse(loop, ko)
+    partial = _accumulate_in_registers(job, ko, n.inner[-1], m.tile, n.tile, crop)
     if rows * columns * job.itemsize > l2 // 2:
-        sch.prefetch(jo, sch.get(job.matmul.block).target.buffer, 0)
+        sch.prefetch(n.inner[-1], sch.get(matmul.block).target.buffer, 0)
 
     def packed_at(load: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
         copy = load.buffer if load.buffer in padded else sch.cache_read(partial, load.buffer, "local").name
         sch.compute_at(copy, loop, preserve_unit_loops=True)
-        return copy, sch.get_loops(copy)[-len(load.indices) :]
+        return copy, inner_loops(sch, copy, len(load.indices))
 
-    for load, original in zip(roles.right_operands, job.matmul.roles.right_operands, strict=False):
+    for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
         with attempt(sch):
-            copy, own = packed_at(load, no)
-            at = next(at for at, index in enumerate(load.indices) if n in variables(index))
-            panel, lanes = sch.split(own[at], [None, width])
-            sch.reorder(*own[at + 1 :], lanes)
-            sch.vectorize(lanes)
-            if load.indices[at] == Var(n):
-                sch.transform_layout(copy, _panels(at, width))
-            if depth * columns * job.itemsize > l2 and len(own) > 1:
-                sch.prefetch(*((own[-2], original.buffer, 8) if at == len(own) - 1 else (panel, original.buffer, 1)))
+            copy, own = packed_at(load, n.outer[-1])
+            panel = _as_panels(job, copy, own, load, matmul.axes[1], width, 1)
+            if depth * columns * job.itemsize > l2 and len(own) == 2:
+                sch.prefetch(*((own[0], original.buffer, 8) if runs_along(load, matmul.axes[1]) else (panel, original.buffer, 1)))
     for load in roles.left_operands:
         with attempt(sch):
-            if columns // across <= FEW_COLUMNS and runs_along(load, job.matmul.axes[2]):
+            if columns // across <= FEW_COLUMNS and runs_along(load, matmul.axes[2]) and not k_inner:
                 if load.buffer in padded:
                     sch.compute_inline(load.buffer)
                 continue
             copy, own = packed_at(load, ko)
-            sch.vectorize(own[-1])
-            if Var(m or "") in load.indices and (down > 1 or load.indices[-1] == Var(m or "")):
-                sch.transform_layout(copy, _own_rows(load.indices.index(Var(m or "")), height, down))
-    return [*it, *jt]
+            _as_panels(job, copy, own, load, matmul.axes[0] or "", height, 1 if matmul.others[0] else down, as_rows=True)
+    return [*m.threads, *n.threads]
 
 
-def _panels(at: int, width: int) -> Callable[..., tuple[Expr, ...]]:
-    return lambda *i: (i[at] // width, *i[:at], *i[at + 1 :], i[at] % width)
+def _as_panels(
+    job: _Job, copy: str, loops: list[LoopHandle], load: Load, axis: str, size: int, threads: int, as_rows: bool = False
+) -> LoopHandle:
+    """Lays a copy out in the order in which tiles of `size` along `axis` read it, each thread's side by side.
 
+    With `as_rows`, a source that runs along k keeps doing so. Gives the loop over the panels.
+    """
+    sch, roles, k = job.matmul.sch, job.matmul.roles, Var(job.matmul.axes[2])
+    if Var(axis) not in load.indices:  # a convolution's window: the tiles overlap, so it stays as it is
+        sch.vectorize(loops[-1])
+        return loops[-1]
+    at, keeps_rows = load.indices.index(Var(axis)), as_rows and load.indices[-1] == k
+    terms = sorted(
+        (n for n, one in enumerate(load.indices) if variables(one) & set(roles.contracting)), key=lambda n: load.indices[n] == k
+    )
+    rest = [n for n in range(len(loops)) if n != at and n not in terms]
 
-def _own_rows(at: int, height: int, threads: int) -> Callable[..., tuple[Expr, ...]]:
-    """The tiles of one thread, side by side."""
-    return lambda *i: (i[at] // height % threads, i[at] // (height * threads), *i[:at], i[at] % height, *i[at + 1 :])
+    def layout(*i: Expr) -> tuple[Expr, ...]:
+        panel = (i[at] // size % threads, i[at] // (size * threads)) if threads > 1 else (i[at] // size,)
+        inside = [i[n] for n in terms]
+        inside.insert(len(inside) - keeps_rows, i[at] % size)
+        return *(i[n] for n in rest), *panel, *inside
+
+    if not keeps_rows or threads > 1 or len(loops) > 2:
+        sch.transform_layout(copy, layout)
+    if keeps_rows:
+        sch.vectorize(loops[-1])
+        return loops[at]
+    panels: list[LoopHandle] = sch.split(loops[at], [None, size])
+    if loops[at + 1 :]:
+        sch.reorder(*loops[at + 1 :], panels[1])
+    sch.vectorize(panels[1])
+    return panels[0]

@@ -110,10 +110,9 @@ def _tiled(matmul: Matmul, *tile: int) -> _Grid:
     while len(consumers := sch.get_consumers(epilogue)) == 1 and _is_elementwise(sch, consumers[0].name, epilogue):
         if not succeeds(sch, partial(_fold, sch, consumers[0].name)):
             break
-    terms = [loop for loop in sch.get_loops(name) if loop not in (*matmul.outer, *matmul.loops)]
     (io, i), (jo, j), (ko, k) = (sch.split(loop, [None, size]) for loop, size in zip(matmul.loops, tile, strict=True))
-    sch.reorder(*matmul.outer, io, jo, i, j, *terms, ko, k)
-    return _Grid(io, jo, terms, ko, i, j, k, copies, epilogue)
+    sch.reorder(*matmul.outer, io, jo, i, j, *matmul.others[2], ko, k)
+    return _Grid(io, jo, matmul.others[2], ko, i, j, k, copies, epilogue)
 
 
 def _fold(sch: Schedule, consumer: str) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tir.analysis.contraction import Contraction, contraction_of
 from tir.errors import ScheduleError
+from tir.expr import Load
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.steps import isolate, likely_extent, loops_by_axis, runs_along
 from tir.schedule.schedule import Schedule
@@ -18,14 +19,25 @@ class Matmul:
     sch: Schedule
     block: str
     roles: Contraction
-    outer: list[LoopHandle]  # the batch
-    inner: list[LoopHandle]  # the contracting loops besides k
+    batch: list[LoopHandle]
+    others: tuple[list[LoopHandle], list[LoopHandle], list[LoopHandle]]  # that play the parts of i, j and k as well
     loops: tuple[LoopHandle, LoopHandle, LoopHandle]  # i, j and k
     axes: tuple[str | None, str, str]
 
     @property
+    def outer(self) -> list[LoopHandle]:
+        """The result's loops besides i and j."""
+        return [*self.batch, *self.others[0], *self.others[1]]
+
+    @property
     def extents(self) -> tuple[int, int, int]:
         rows, columns, depth = (likely_extent(self.sch, loop) for loop in self.loops)
+        return rows, columns, depth
+
+    @property
+    def totals(self) -> tuple[int, int, int]:
+        """The extents, with the other loops counted."""
+        rows, columns, depth = (likely_extent(self.sch, loop, *more) for loop, more in zip(self.loops, self.others, strict=True))
         return rows, columns, depth
 
     def pad(self, *tile: int) -> tuple[set[str], str | None]:
@@ -49,18 +61,30 @@ def as_matmul(sch: Schedule, name: str) -> Matmul | None:
     if (roles := contraction_of(block)) is None or not len(loops) == len(block.axes) == len(sch.get_loops(name)):
         return None
 
-    def longest(axes: tuple[str, ...]) -> str | None:
-        return max(reversed(axes), key=lambda axis: likely_extent(sch, loops[axis]), default=None)
+    def best(axes: tuple[str, ...], operands: tuple[Load, ...], least: int) -> str | None:
+        """One that runs along memory and is not too short, or else the longest."""
+        extents = {axis: likely_extent(sch, loops[axis]) for axis in reversed(axes)}
+        along = [axis for load in operands for axis in axes if runs_along(load, axis) and extents[axis] >= least]
+        return next(iter(along), None) or max(extents, key=extents.__getitem__, default=None)
 
-    m, n, k = longest(roles.left), longest(roles.right[-1:]), longest(roles.contracting)
+    m, n = best(roles.left, roles.left_operands, 6), best(roles.right, (block.target,), 4)
+    k = best(roles.contracting, (*roles.left_operands, *roles.right_operands), LEAST_DEPTH)
     if not n or not k or not roles.left_operands or (not m and likely_extent(sch, loops[k]) < LEAST_DEPTH):
         return None
-    if m and likely_extent(sch, loops[n]) <= (FEW_ROWS if runs_along(roles.left_operands[0], m) else 3) < likely_extent(
-        sch, loops[m]
-    ):
+    columns = likely_extent(sch, *(loops[axis] for axis in roles.right))
+    if m and columns <= (FEW_ROWS if runs_along(roles.left_operands[0], m) else 3) < likely_extent(sch, loops[m]):
         m, n, roles = n, m, roles.mirrored()  # too few columns to fill a vector: they are the few rows of the transpose
     isolate(sch, name)
     loops = loops_by_axis(sch, name)
-    outer = [loop for axis, loop in loops.items() if axis not in (m, n, k) and axis in variables(block.target)]
-    inner = [loop for axis, loop in loops.items() if axis not in (m, n, k) and loop not in outer]
-    return Matmul(sch, name, roles, outer, inner, (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k]), (m, n, k))
+    summed = [axis for axis in loops if axis not in variables(block.target)]
+    batch = [loop for axis, loop in loops.items() if axis not in (*roles.left, *roles.right, *summed)]
+    rows, across, terms = ([loops[axis] for axis in axes if axis not in (m, n, k)] for axes in (roles.left, roles.right, summed))
+    return Matmul(
+        sch,
+        name,
+        roles,
+        batch,
+        (rows, across, terms),
+        (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k]),
+        (m, n, k),
+    )
