@@ -1,4 +1,4 @@
-"""Contractions that are no plain matmul, by `auto_schedule`, beside the faster of NumPy and PyTorch. All allocate their result."""
+"""Contractions that are no plain matmul, beside the faster of NumPy and PyTorch. All allocate their result."""
 
 import statistics
 from functools import partial
@@ -13,7 +13,14 @@ from tir.codegen import build
 from tir.schedule import auto_schedule
 
 # From the benchmark of Springer and Bientinesi's TCCG, with the extent of every axis.
-EINSUMS = {"ikl,ljk->ij": 158, "ilk,jl->ijk": 158, "imjn,lnkm->ijkl": 31, "pa,pqrs->aqrs": 44, "cbdka,kj->adbjc": 20, "ijmb,mkac->abcijk": 12}
+EINSUMS = {
+    "ikl,ljk->ij": 158,
+    "ilk,jl->ijk": 158,
+    "imjn,lnkm->ijkl": 31,
+    "pa,pqrs->aqrs": 44,
+    "cbdka,kj->adbjc": 20,
+    "ijmb,mkac->abcijk": 12,
+}
 CONVOLUTION = """
 def convolution(A: f32[64, 58, 58], W: f32[64, 64, 3, 3], B: f32[64, 56, 56]):
     for o, y, x in tir.grid(64, 56, 56):
@@ -50,7 +57,9 @@ def main() -> None:
     ratio = measured(tir.einsum("bik,bkj->bij", tir.f32[a.shape], tir.f32[b.shape]), [a, b], partial(np.matmul, a, b))
     print(f"4096 matmuls of 13^3: {ratio:.2f} x NumPy")
     a, w = random(64, 58, 58), random(64, 64, 3, 3)
-    ratio = measured(tir.parse(CONVOLUTION), [a, w], partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w)))
+    ratio = measured(
+        tir.parse(CONVOLUTION), [a, w], partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w))
+    )
     print(f"3x3 convolution of 64 channels at 56x56: {ratio:.2f} x torch")
 
 

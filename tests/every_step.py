@@ -58,6 +58,10 @@ sch.reverse(second)
 sch.loop_partition(first, [3, None])
 sch.skew(sch.get_loops("C")[0], by=sch.add_unit_loop(sch.get_loops("C")[0]), factor=2)
 sch.reverse_compute_at(sch.cache_write("B", 0, "local"), second)""",
+    "divisible": """matmul
+sch.pad_for_divisibility({"N": 4, ("A", 1): 4})
+sch.ensure_padding("A_pad", 1)
+sch.transform_layout("B", "{0,1:T(2,2)}")""",
     "ring": """copy
 i, j = sch.get_loops("B")
 sch.compute_at(copy := sch.cache_read("B", "A", "shared"), i)

@@ -12,6 +12,7 @@ from tir.stmt import Program
 from tir.tiling import Layout
 
 if TYPE_CHECKING:
+    from tir.analysis.contraction import contraction_dimensions
     from tir.builder import Builder
     from tir.frontend import dot_general, einsum
     from tir.interpreter import interpret
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # These bring in isl and all the analyses, so they are loaded at first use.
 _MODULES = {
+    "contraction_dimensions": "analysis.contraction",
     "Builder": "builder",
     "dot_general": "frontend",
     "einsum": "frontend",
@@ -59,7 +61,7 @@ __all__ = [
     "ValidationError",
     "bf16",
     "boolean",
-    "define_intrinsic",
+    "contraction_dimensions", "define_intrinsic",
     "dot_general",
     "einsum",
     "f16",

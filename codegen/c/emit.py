@@ -52,7 +52,9 @@ class _Emitter(Entry):
         is_closed = (
             own <= self.registers and not (touched(first) - own) & (self.registers | self.variables) and not self.has_checks
         )
-        is_long = any(interval(loop.extent, ranges)[1] >= LONG for loop in loops) and all(loop.kind == "serial" for loop in loops)
+        is_long = math.prod(max(interval(loop.extent, ranges)[1], 1) for loop in loops) >= LONG and all(
+            loop.kind == "serial" for loop in loops
+        )
         return len(own) >= MANY and is_closed and is_long and not self.in_tile
 
     def tile(self, first: Alloc, ranges: Ranges) -> list[str]:

@@ -75,8 +75,17 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
   }                                                                                                     \
   /* The lanes before `count`, which may be any number. */                                              \
   TIR_INLINE V V##_below(i64 count) { return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N)); }     \
-  /* A masked store is slow on some CPUs, and a known number of bytes needs none. */                    \
-  TIR_INLINE void V##_store_first(T* to, V value, int count) { __builtin_memcpy(to, &value, count * sizeof(T)); } \
+  /* For a constant `count`, as a masked store is slow on some CPUs. memcpy would take `value` out of its register. */ \
+  TIR_INLINE void V##_store_first(T* to, V value, int count) {                                          \
+    typedef T Part __attribute__((vector_size(16), aligned(sizeof(T))));                                \
+    const int size = 16 / sizeof(T), whole = count / size * size;                                       \
+    TIR_UNROLL for (int start = 0; start < whole; start += size) {                                      \
+      Part part = {0};                                                                                  \
+      TIR_UNROLL for (int lane = 0; lane < size; ++lane) part[lane] = value[(start + lane) % N];        \
+      *(Part*)(to + start) = part;                                                                      \
+    }                                                                                                   \
+    TIR_UNROLL for (int lane = whole; lane < count; ++lane) to[lane] = value[lane];                     \
+  }                                                                                                     \
   TIR_INLINE int V##_any(V mask) {                                                                      \
     const V none = {0};                                                                                 \
     return __builtin_memcmp(&mask, &none, sizeof(V)) != 0;                                              \

@@ -245,12 +245,22 @@ class Vectors:
         return self._operator(expr, mask)
 
     def _select(self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None) -> Code:
+        if self.lane not in variables(test) and is_affine(test) and dtype.kind != "b":
+            trial = Vectors(self.scalars, self.lane, self.lanes, self.registers)
+            arms = [trial.converted(arm, dtype, mask) for arm in (then, otherwise)]
+            if not trial.lines:  # C evaluates just the chosen arm
+                return Code(f"{self.scalars.code(test).within(1)} ? {arms[0].within(1)} : {arms[1].text}", arms[0].dtype, 0)
         width = SIGNED[computed_as(dtype).bytes]
         masks = [
             self._both(mask, side, width) if _shields(test, arm) else mask
             for side, arm in ((test, then), (negate(test), otherwise))
         ]
         first, second = (self.converted(arm, dtype, inner) for arm, inner in zip((then, otherwise), masks, strict=True))
+        is_masked_load = (
+            isinstance(then, Load) and then.dtype is dtype and first.text.startswith(f"{self._type(first.dtype)}_load_if(")
+        )
+        if is_masked_load and masks[0] is not mask and is_const(otherwise) and cast(otherwise, dtype) == const(0, dtype):
+            return first  # its other lanes are 0 already
         chosen = masks[0] if masks[0] is not mask and masks[0] is not None else self.value(test, mask)
         return self._call("select", first.dtype, self._for(chosen, first.dtype), first, self._as(second, first.dtype))
 

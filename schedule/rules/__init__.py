@@ -2,10 +2,11 @@
 
 from tir.analysis.limits import proof_budget
 from tir.codegen.build import architecture_of
+from tir.codegen.c.host import host
 from tir.errors import ScheduleError
 from tir.schedule.rules import cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
-from tir.schedule.rules.matmul import as_matmul
+from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.stmt import For, Program
@@ -23,6 +24,8 @@ def auto_schedule(program: Program, target: str = "c") -> Schedule:
     inline_elementwise(sch, recompute=architecture is not None)
     for name in blocks_in(untouched_nests(sch)):
         with attempt(sch):
+            if architecture is None and name in blocks_in(untouched_nests(sch)):
+                collapse_short_rows(sch, name, host().vector_bytes // max(sch.get(name).target.dtype.bytes, 4))
             if name in blocks_in(untouched_nests(sch)) and (job := as_matmul(sch, name)):
                 gpu_matmul.schedule(job, architecture) if architecture else cpu_matmul.schedule(job)
     join_nests(sch, windows=architecture is None)

@@ -8,12 +8,25 @@ from tir.codegen.c.host import Host, host
 from tir.expr import Expr, Load, Var
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul
-from tir.schedule.rules.steps import attempt, even_part, inner_loops, likely_extent, rounded_up, runs_along
+from tir.schedule.rules.steps import (
+    accesses,
+    attempt,
+    blocks_in,
+    even_part,
+    inner_loops,
+    isolate,
+    likely_extent,
+    rounded_up,
+    runs_along,
+    untouched_nests,
+)
 from tir.schedule.schedule import Schedule
-from tir.tree import variables
+from tir.stmt import Block
+from tir.tree import find, reads, variables
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
 FEW_COLUMNS = 256  # up to here, packing the left operand costs more than it saves
+FEW_TERMS = 32
 TINY = 24  # rows and columns, up to which every tile is written out
 MOST_ROWS = 1024  # that a thread packs at once
 
@@ -56,12 +69,22 @@ def _register_tile(job: _Job) -> tuple[int, int]:
 
     def cycles(tile: tuple[int, int]) -> float:
         height, vectors = tile
-        step = max(height * vectors, height + vectors, 8) + (height + vectors) / 4  # 8 in flight hide the latency
-        return rounded_up(rows, height) / height * math.ceil(columns / (vectors * job.lanes)) * step
+        whole, rest = divmod(math.ceil(columns / job.lanes), vectors)
+        widths = [vectors] * whole + [rest if _has_narrow_edge(job, vectors * job.lanes) else vectors] * bool(rest)
+        steps = (
+            max(height * width, 1.3 * (height + width), 11) + (height + width) / 4 for width in widths
+        )  # fewer stall on the latency
+        return rounded_up(rows, height) / height * sum(steps)
 
     tiles = [(height, vectors) for height in range(1, 15) for vectors in (1, 2, 3, 4)]
     height, vectors = min((tile for tile in tiles if tile[0] * tile[1] + tile[1] + 2 <= job.cpu.vector_registers), key=cycles)
     return height, vectors * job.lanes
+
+
+def _has_narrow_edge(job: _Job, width: int) -> bool:
+    """Whether a row is so few tiles that they are written out, and the last can have fewer vectors."""
+    columns = job.matmul.sch.get(job.matmul.loops[1]).extent
+    return isinstance(columns, int) and width < rounded_up(columns, job.lanes) < rounded_up(columns, width) <= 4 * width
 
 
 def _accumulate_in_registers(
@@ -83,16 +106,53 @@ def _accumulate_in_registers(
         if row:
             sch.unroll(row)
         sch.vectorize(column)
+    with attempt(sch):
+        _fuse_epilogue(sch, job.matmul.block, tile)
     return partial
 
 
+def _fuse_epilogue(sch: Schedule, block: str, tile: LoopHandle) -> None:
+    """An elementwise consumer takes each tile as soon as it is finished."""
+    consumers, result = [sch.get(one) for one in sch.get_consumers(block)], sch.get(block).target.buffer
+    if len(consumers) != 1 or consumers[0].reducer or consumers[0].name not in blocks_in(untouched_nests(sch)):
+        return
+    name, (load, *others) = consumers[0].name, {load for load in reads(consumers[0]) if load.buffer == result}
+    if (
+        not others
+        and load.indices[-1:] == tuple(map(Var, consumers[0].bindings))[-1:]
+        and set(load.indices) == set(map(Var, consumers[0].bindings))
+    ):
+        isolate(sch, name)
+        sch.reverse_compute_at(name, tile, preserve_unit_loops=True)
+        sch.vectorize(sch.get_loops(name)[-1])
+
+
+def _is_computed_elementwise(sch: Schedule, buffer: str) -> bool:
+    return sch.program.is_temporary(buffer) and not any(
+        one.reducer for one in find(sch.program.body, Block) if one.target.buffer == buffer
+    )
+
+
+def _fuse_prologue(sch: Schedule, buffer: str, copy: str) -> None:
+    """An operand that only the packing reads is computed there."""
+    for producer in sch.get_producers(copy):
+        if sch.get(producer).target.buffer == buffer and [one.name for one in sch.get_consumers(producer)] == [copy]:
+            with attempt(sch):
+                sch.compute_inline(producer)
+
+
 def _tiny(job: _Job) -> list[LoopHandle]:
-    """All fits in the level-1 cache, so nothing is copied. With the tiles written out, each edge has just the code it needs."""
-    sch, (i, j, k), (height, width) = job.matmul.sch, job.matmul.loops, _register_tile(job)
+    """All fits in the level-1 cache, so nothing is packed. With the tiles written out, each edge has just the code it needs."""
+    sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
+    vectors = math.ceil(even_part(columns, 3 * job.lanes, job.lanes) / job.lanes)
+    height, width = even_part(rows, (job.cpu.vector_registers - 2) // vectors - 1), vectors * job.lanes
+    padded, crop = job.matmul.pad(1, job.lanes, 1)
+    for copy in sorted(padded):
+        sch.compute_inline(copy)
     (io, ii), (jo, ji) = sch.split(i, [None, height]), sch.split(j, [None, width])
     ko, ki = sch.split(k, [1, None])
     sch.reorder(*job.matmul.outer, ko, io, jo, *job.matmul.others[2], ki, ii, ji)
-    _accumulate_in_registers(job, ko, jo, ii, ji, None)
+    _accumulate_in_registers(job, ko, jo, ii, ji, crop)
     sch.unroll(io)
     sch.unroll(jo)
     return []
@@ -135,20 +195,29 @@ class _Cut(NamedTuple):
     tile: LoopHandle
 
 
-def _cut(sch: Schedule, loop: LoopHandle, others: list[LoopHandle], most: int, tile: int, threads: int, by_tiles: bool) -> _Cut:
-    """A block has about `most` iterations. Threads take turns at the tiles or at the blocks, which is even for any size."""
+def _cut(job: _Job, role: int, most: int, tile: int, threads: int) -> _Cut:
+    """A block has about `most` iterations. Threads take turns at tiles of i or blocks of j, which is even at any size."""
+    sch, loop, (others, reserved) = job.matmul.sch, job.matmul.loops[role], _by_contiguity(job, role)
     extent, turns, shared = likely_extent(sch, loop), [threads] * (threads > 1), []
     if others and turns:
         first, rest = sch.split(others[0], [None, even_part(likely_extent(sch, others[0]), 2**30, groups=threads)])
         shared, others, turns, threads = [first], [rest, *others[1:]], [], 1
-    if by_tiles:
-        blocks, tiles, *own, last = sch.split(
-            loop, [None, even_part(extent, most * threads, tile * threads) // (tile * threads), *turns, tile]
-        )
+    if role == 0:
+        size = even_part(extent, most // reserved * threads, tile * threads) // threads
+        blocks, tiles, *own, last = sch.split(loop, [None, size // tile, *turns, tile])
     else:
-        blocks, *own, tiles, last = sch.split(loop, [None, *turns, even_part(extent, most, tile, threads) // tile, tile])
-    outer, inner = _filled(sch, others, most // extent)
+        size = even_part(extent, most // reserved, tile, threads)
+        blocks, *own, tiles, last = sch.split(loop, [None, *turns, size // tile, tile])
+    outer, inner = _filled(sch, others, max(most // size, reserved))
     return _Cut(shared + own, [*outer, blocks], [*inner, tiles], last)
+
+
+def _by_contiguity(job: _Job, role: int) -> tuple[list[LoopHandle], int]:
+    """A role's other loops, with one that an operand runs along last, and how much of that a block needs to use whole lines."""
+    sch, others = job.matmul.sch, job.matmul.others[role]
+    sources = accesses(sch.get(job.matmul.block))[1:]
+    along = [loop for loop in others if any(runs_along(load, loop.name) for load in sources)][-1:]
+    return [*(loop for loop in others if loop not in along), *along], min(likely_extent(sch, *along), 64 // job.itemsize)
 
 
 def _filled(sch: Schedule, loops: list[LoopHandle], room: int) -> tuple[list[LoopHandle], list[LoopHandle]]:
@@ -164,48 +233,58 @@ def _filled(sch: Schedule, loops: list[LoopHandle], room: int) -> tuple[list[Loo
 def _packed(job: _Job) -> list[LoopHandle]:
     """The pad copies are the packing: the right operand as panels in the level-2 cache, the left as rows that stay in level 1."""
     matmul, (l1, l2, _), (height, width) = job.matmul, job.cpu.cache_bytes, _register_tile(job)
-    sch, (i, j, k), (rows, columns, depth) = matmul.sch, matmul.loops, matmul.totals
+    sch, k, (rows, columns, depth) = matmul.sch, matmul.loops[2], matmul.totals
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
     down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])  # each thread packs what it uses
     most = l1 * 3 // 64 // job.itemsize
     most *= 2 if matmul.others[2] and depth <= 2 * most else 1  # short axes have no even parts, so one part is better
+    terms, _ = _by_contiguity(job, 2)
     kc = even_part(job.extents[2], most)
     kc += 4 * (kc < job.extents[2] and kc * job.itemsize % 256 == 0)  # rows this far apart would contend for the same cache sets
 
-    padded, crop = matmul.pad(height, width, 1)
+    is_narrow = _has_narrow_edge(job, width)
+    padded, crop = matmul.pad(height, job.lanes if is_narrow else width, 1)
     roles = matmul.current_roles()
-    k_outer, k_inner = _filled(sch, matmul.others[2], most // job.extents[2])
+    k_outer, k_inner = _filled(sch, terms, most // kc)
     ko, ki = sch.split(k, [None, kc])
     block_depth = kc * likely_extent(sch, *k_inner)
-    m = _cut(sch, i, matmul.others[0], max(MOST_ROWS, MOST_ROWS * most // block_depth // 4), height, down, by_tiles=True)
-    n = _cut(sch, j, matmul.others[1], l2 * 3 // 8 // (block_depth * job.itemsize), width, across, by_tiles=False)
+    m = _cut(job, 0, MOST_ROWS, height, down)
+    n = _cut(job, 1, l2 * 3 // 8 // (block_depth * job.itemsize), width, across)
     outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, ko, *n.outer]
-    sch.reorder(*outside, *m.inner, *n.inner, *k_inner, ki, m.tile, n.tile)
+    tiles = [*m.inner, *n.inner]
+    if depth <= FEW_TERMS:  # the stores set the pace, so they go in order
+        place = {name: at for at, index in enumerate(accesses(sch.get(matmul.block))[0].indices) for name in variables(index)}
+        tiles.sort(key=lambda loop: place[loop.name])
+    sch.reorder(*outside, *tiles, *k_inner, ki, m.tile, n.tile)
     for loop in reversed(k_outer):
         ko = sch.fuse(loop, ko)
-    partial = _accumulate_in_registers(job, ko, n.inner[-1], m.tile, n.tile, crop)
-    if rows * columns * job.itemsize > l2 // 2:
-        sch.prefetch(n.inner[-1], sch.get(matmul.block).target.buffer, 0)
+    partial = _accumulate_in_registers(job, ko, tiles[-1], m.tile, n.tile, crop)
+    if rows * columns * job.itemsize > l2 // 2 and depth > FEW_TERMS:
+        sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
 
-    def packed_at(load: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
+    def packed_at(load: Load, original: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
         copy = load.buffer if load.buffer in padded else sch.cache_read(partial, load.buffer, "local").name
+        _fuse_prologue(sch, original.buffer, copy)
         sch.compute_at(copy, loop, preserve_unit_loops=True)
         return copy, inner_loops(sch, copy, len(load.indices))
 
     for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
         with attempt(sch):
-            copy, own = packed_at(load, n.outer[-1])
+            copy, own = packed_at(load, original, n.outer[-1])
             panel = _as_panels(job, copy, own, load, matmul.axes[1], width, 1)
-            if depth * columns * job.itemsize > l2 and len(own) == 2:
+            if depth * columns * job.itemsize > l2 and len(own) == 2 and original.buffer in sch.program.buffers:
                 sch.prefetch(*((own[0], original.buffer, 8) if runs_along(load, matmul.axes[1]) else (panel, original.buffer, 1)))
-    for load in roles.left_operands:
+    for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
         with attempt(sch):
-            if columns // across <= FEW_COLUMNS and runs_along(load, matmul.axes[2]) and not k_inner:
+            is_ready = runs_along(load, matmul.axes[2]) and not k_inner and not _is_computed_elementwise(sch, original.buffer)
+            if columns // across <= FEW_COLUMNS and is_ready:
                 if load.buffer in padded:
                     sch.compute_inline(load.buffer)
                 continue
-            copy, own = packed_at(load, ko)
+            copy, own = packed_at(load, original, ko)
             _as_panels(job, copy, own, load, matmul.axes[0] or "", height, 1 if matmul.others[0] else down, as_rows=True)
+    if is_narrow:
+        sch.unroll(n.inner[-1])
     return [*m.threads, *n.threads]
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from tir.analysis.contraction import Contraction, contraction_of
+from tir.analysis.contraction import Contraction, contraction_dimensions, contraction_of
 from tir.errors import ScheduleError
 from tir.expr import Load
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import isolate, likely_extent, loops_by_axis, runs_along
+from tir.schedule.rules.steps import attempt, isolate, likely_extent, loops_by_axis, rounded_up, runs_along
 from tir.schedule.schedule import Schedule
 from tir.tree import variables
 
@@ -53,6 +53,22 @@ class Matmul:
         if roles is None:
             raise ScheduleError(f"block {self.block} is no longer a contraction")
         return roles if self.axes[1] in roles.right else roles.mirrored()
+
+
+def collapse_short_rows(sch: Schedule, name: str, lanes: int) -> None:
+    """Joins the last axes of a result if the very last would leave much of each vector empty. Packing absorbs the copies."""
+    block = sch.get(name)
+    if (
+        (roles := contraction_of(block)) is None
+        or len(roles.right) < 2
+        or len(loops := loops_by_axis(sch, name)) < len(block.axes)
+    ):
+        return
+    last, rows = likely_extent(sch, loops[roles.right[-1]]), likely_extent(sch, *(loops[axis] for axis in roles.left))
+    runs = [run for run in contraction_dimensions(sch.program, name).collapsible if run[-1] == roles.right[-1]]
+    if runs and rows > FEW_ROWS and last < 0.7 * rounded_up(last, lanes):
+        with attempt(sch):
+            sch.reindex(name, [runs[0]])
 
 
 def as_matmul(sch: Schedule, name: str) -> Matmul | None:

@@ -10,8 +10,8 @@ from tir.analysis.sites import guarded_loads
 from tir.analysis.unravel import original_loops
 from tir.arith import is_affine
 from tir.inits import expand
-from tir.stmt import For
-from tir.tree import size_names
+from tir.stmt import Block, For
+from tir.tree import find, size_names
 
 Execution = namedtuple("Execution", "who loops touches")
 WHO = r"block (.+?)(?: at \(([^()]*)\))?"
@@ -66,11 +66,16 @@ def executions(program, sizes):
     return list(itertools.islice(run(original_loops(expand(program.body)), {}), MOST_EXECUTIONS))
 
 
-def sources(found, who, element, dissolved=()):
-    """For each time that an instance, or at None the caller, reads an element: the instances whose values it gets."""
+def sources(found, who, element, mixed, dissolved=()):
+    """For each time that an instance, or at None the caller, reads an element: the instances whose values it gets.
+
+    In the buffers that are `mixed`, updates have different reducers, so each reads and then replaces the value.
+    """
     current, seen, passed = defaultdict(lambda: [None]), [], {}
     for one in found:
-        for kind, place in one.touches:
+        kind, place = one.touches[-1] if one.touches else (None, None)
+        is_ordered = kind == "update" and place[0] in mixed
+        for kind, place in [*one.touches[:-1], ("read", place), ("write", place)] if is_ordered else one.touches:
             if kind == "read":
                 seen += [list(current[place])] * (one.who == who and element in (place, None))
                 passed[one.who] = current[place]
@@ -114,7 +119,9 @@ def replay(fault, before, after=None, loop=None, dissolved=()):
         name, axes, buffer, indices, change, writer, writer_axes = found.groups()
         who, source = (name, _numbers(axes)) if name else None, (writer, _numbers(writer_axes)) if writer else None
         element = None if who else (buffer, _numbers(indices))
-        was, now = sources(old, who, element, dissolved), sources(new, who, element)
+        reducers = {(block.target.buffer, block.reducer) for block in find(before.body, Block) if block.reducer}
+        mixed = {name for name, reducer in reducers for other in reducers if other[0] == name and other[1] != reducer}
+        was, now = sources(old, who, element, mixed, dissolved), sources(new, who, element, mixed)
         if who:  # an instance reads several elements, and may run several times
             had, has = (any(source in one for one in each) for each in (was, now))
             is_lost = had and sum(source in one for one in now) / max(len(now), 1) < sum(source in one for one in was) / len(was)

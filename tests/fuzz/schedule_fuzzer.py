@@ -129,7 +129,8 @@ def fuzz_one(text, rng, counts):
             validate(sch.program, program, target, sizes, inputs=random_inputs(program, rng.random() < 0.3), sanitize=sanitize)
         except tir.BuildError as error:
             # Only the target knows about threads and memories, and so `build` may refuse what the steps could not.
-            if by_rules or "compiler failed" in str(error) or (target == "c" and "pair_c" not in str(error)):
+            is_expected = target != "c" or "pair_c" in str(error) or "which is the limit" in str(error)
+            if by_rules or "compiler failed" in str(error) or not is_expected:
                 raise
             counts["refused by build"] += 1
             return

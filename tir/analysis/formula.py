@@ -97,10 +97,12 @@ def holds(test: Expr, outcome: bool = True) -> Formula:
         case Op(name, (a, b)) if name in _SETS:
             room = slack(test if outcome else negate(test))
             for atom, factor in linear(room).terms.items() if room is not None else ():
-                if isinstance(atom, Op) and atom.name in ("minimum", "maximum"):  # `x < min(a, b)` is one piece, not two
+                # `x < min(a, b)` is one piece, not two, and says something of x even if `a` is read from data.
+                is_both = isinstance(atom, Op) and atom.name == ("minimum" if factor > 0 else "maximum")
+                if isinstance(atom, Op) and (is_both or (atom.name in ("minimum", "maximum") and not is_affine(atom))):
                     rest = linear(room).plus(Linear({atom: factor}), -1)
                     one, other = (holds(op(">=", rest.plus(linear(arm), factor).expr(), 0)) for arm in atom.args)
-                    return one.intersect(other) if (atom.name == "minimum") == (factor > 0) else one.union(other)
+                    return one.intersect(other) if is_both else one.union(other)
             if is_affine(test):
                 return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
     return ALWAYS

@@ -118,3 +118,26 @@ def test_jit_builds_once_for_each_shape_and_type(monkeypatch):
     assert len(built) == 4
     function(a, x, out)
     assert_same(out, a @ x)
+
+
+@pytest.mark.parametrize(
+    "room, used, collapsible",
+    [
+        ("f32[M, N, K]", "M, N", (("a", "b"),)),
+        ("f32[4, 3, K]", "2, 3", (("a", "b"),)),
+        ("f32[4, 8, K]", "2, 3", ()),
+        ("f32[M, N + 1, K]", "M, N", ()),
+        ('f32[M, N, K].with_layout("{1,0,2}")', "M, N", (("a", "b"),)),
+        ('f32[M, N, K].with_layout("{0,1,2}")', "M, N", ()),
+        ('f32[M, N, K].with_layout("{2,1,0:T(2,2)}")', "M, N", ()),
+    ],
+)
+def test_axes_collapse_only_where_they_are_dense(room, used, collapsible):
+    program = tir.parse(f"""
+        def f(A: {room}, B: f32[K, 5], C: f32[{used}, 5]):
+            for k in range(K):
+                for j, a, b in tir.grid(5, {used}):
+                    C[a, b, j] += A[a, b, k] * B[k, j]""")
+    found = tir.contraction_dimensions(program, "C")
+    assert (found.batch, found.left, found.right, found.contracting) == ((), ("a", "b"), ("j",), ("k",))
+    assert (found.shape, found.collapsible) == (program.buffers["C"].shape, collapsible)
