@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from tir.analysis.dataflow import is_private
+from tir.analysis.dataflow import is_private, may_read_unwritten
 from tir.analysis.limits import MOST_BLOCKS, MOST_REDUCTIONS, check_size, proof_budget
 from tir.analysis.promises import MOST_LOOPS, verify
 from tir.arith import is_affine
@@ -32,8 +32,8 @@ from tir.expr import (
     select,
 )  # fmt: skip
 from tir.language import identifier
-from tir.stmt import SCOPES, Block, Buffer, For, LoopKind, Program, Stmt, Unravel, plain_axes
-from tir.tree import bound_by, claim, find, fresh, size_names, touched, variables
+from tir.stmt import SCOPES, Block, Body, Buffer, For, LoopKind, Program, Stmt, Unravel, plain_axes
+from tir.tree import bound_by, claim, find, fresh, nest, size_names, touched, variables
 
 
 def of_sizes(root: object, *allowed: str) -> bool:
@@ -140,7 +140,21 @@ class Draft:
                     raise ProgramError(
                         f"{name} is allocated inside a loop, but an iteration reads an element that it has not written"
                     )
-        return program
+            doubtful = [
+                one for one in self._temporaries if one.name not in dict(self._confined) and may_read_unwritten(program, one.name)
+            ]
+        return (
+            replace(program, body=(*(stmt for buffer in doubtful for stmt in self._cleared(buffer)), *program.body))
+            if doubtful
+            else program
+        )
+
+    def _cleared(self, buffer: Buffer) -> Body:
+        """Where only data decides whether a read comes before its write, zeros give that read one meaning in every schedule."""
+        loops = [For(fresh(f"i{axis}", self._globals), 0, extent, ()) for axis, extent in enumerate(buffer.shape)]
+        target = buffer[tuple(Var(loop.var) for loop in loops)]
+        name = claim(f"{buffer.name}_clear", self._blocks)
+        return nest(loops, (Block(name, plain_axes([loop.var for loop in loops]), target, const(0, buffer.dtype)),))
 
     def trial(self) -> Draft:
         """A copy to try statements on."""

@@ -73,9 +73,9 @@ def sources(found, who, element, mixed, dissolved=()):
     """
     current, seen, passed = defaultdict(lambda: [None]), [], {}
     for one in found:
-        kind, place = one.touches[-1] if one.touches else (None, None)
-        is_ordered = kind == "update" and place[0] in mixed
-        for kind, place in [*one.touches[:-1], ("read", place), ("write", place)] if is_ordered else one.touches:
+        last, target = one.touches[-1] if one.touches else (None, None)
+        is_ordered = last == "update" and target[0] in mixed
+        for kind, place in [*one.touches[:-1], ("read", target), ("write", target)] if is_ordered else one.touches:
             if kind == "read":
                 seen += [list(current[place])] * (one.who == who and element in (place, None))
                 passed[one.who] = current[place]

@@ -1,7 +1,7 @@
 import collections
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from random_programs import random_program
 from schedule_fuzzer import fuzz_one
@@ -12,10 +12,10 @@ def test_accepted_schedules_are_right_and_refusals_are_real(number):
     counts = collections.Counter()
 
     @seed(number)
-    @settings(max_examples=50, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(phases=[Phase.generate], max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=True))
     def check(rng):
         fuzz_one(random_program(rng), rng, counts)
 
     check()
-    assert counts["schedules"] >= 20
+    assert counts["schedules"] >= 25

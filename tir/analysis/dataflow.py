@@ -153,6 +153,12 @@ def unwritten_read(program: Program, buffer: str) -> str | None:
     return None
 
 
+def may_read_unwritten(program: Program, buffer: str) -> bool:
+    """Whether, for all that is known, a read of a temporary may come before the first write that may reach that element."""
+    readers = (flow.reader for flow in flows(program, buffer) if flow.reader and flow.writer is None)
+    return any(access.kind == "read" for site in readers for access in site.accesses(buffer))
+
+
 def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     """Whether the program reads what an argument held at the start, and whether any of that can be left at the end."""
     readers = [flow.reader for flow in flows(program, buffer) if flow.writer is None]

@@ -1,0 +1,82 @@
+"""What the schedule fuzzer has found, cut down."""
+
+import pytest
+from plain_python import check_schedule, refused, schedule
+
+from tir.codegen import validate
+
+COPY = """
+def f(A: i32[N, 4], B: i32[N, 4]):
+    for i, j in tir.grid(N, 4):
+        B[i, j] = A[i, j]
+"""
+FOUND = {
+    "a read that only a guard outside isl may keep from an unwritten element": (
+        """
+def f(A: i32[N], B: i32[N, N]):
+    T = tir.alloc(i32[N])
+    for j in range(N):
+        T[j] = A[j]
+        for k in range(N):
+            B[j, k] = T[k] if k * j < 6 else 1
+""",
+        'sch.unroll(sch.split(sch.get_loops("B")[1], [None, 2])[1])',
+    ),
+    "a copy for a loop whose bound is the least of a size and data": (
+        """
+def f(A: i32[N], Stop: i32[1], S: i32[1]):
+    S[0] = tir.sum(A[k] for k in range(tir.minimum(Stop[0], N)))
+""",
+        'sch.split(sch.get_loops(sch.cache_read("S", "A", "local"))[0], [None, 2])',
+    ),
+    "reversing a loop around a guarded reduction over a range from data": (
+        """
+def f(A: i32[N], S: i32[N]):
+    for i in range(N):
+        if A[i] > 0:
+            S[i] = tir.sum(A[k] for k in range(tir.minimum(A[i], N)))
+""",
+        'sch.reverse(sch.get_loops("S")[0])',
+    ),
+    "a prefetch of a temporary with aligned rows": (
+        "def f(A: i32[N, 2, 3], B: i32[N, 2, 3]):\n for i, j, k in tir.grid(N, 2, 3):\n  B[i, j, k] = A[i, j, k]",
+        'sch.storage_align(sch.cache_read("B", "A"), 0, 0, 8, 1); sch.prefetch(sch.get_loops("B")[0], "A_global")',
+    ),
+    "a prefetch past the end of an array on the stack": (
+        COPY.replace("N", "4").replace("):\n", ", Z: i32[N]):\n", 1),
+        'sch.prefetch(sch.get_loops("B")[0], sch.cache_read("B", "A").name, 2)',
+    ),
+    "a scalar for each lane, whose index is not plainly 0": (
+        """
+def f(A: i32[N], B: i32[N]):
+    T = tir.alloc(i32[N + 1])
+    for i in range(N):
+        if i % 2 == 0:
+            T[i + i % 2] = A[i]
+            B[i] = T[i] + 1
+""",
+        'sch.vectorize(sch.get_loops("B")[0])',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_finding(name):
+    text, steps = FOUND[name]
+    original = (sch := schedule(text)).program
+    exec(steps, {"sch": sch})
+    check_schedule(sch, text, [{"N": 9}, {"N": 0}])
+    validate(sch.program, original, sizes=[{"N": 5}], sanitize=True)
+
+
+def test_an_update_that_nothing_reads_keeps_its_first_value():
+    sch = schedule("""
+def f(A: i32[4]):
+    T = tir.alloc(i32[8])
+    for i in range(8):
+        T[i] = A[0]
+    for i in range(4):
+        T[i] += T[i + 4]
+""")
+    with refused(sch, r"updates T\[\d\], which nothing has written"):
+        sch.compute_at("T", sch.get_loops("T_1")[0])
