@@ -61,7 +61,7 @@ sch.reverse_compute_at(sch.cache_write("B", 0, "local"), second)""",
     "divisible": """matmul
 sch.pad_for_divisibility({"N": 4, ("A", 1): 4})
 sch.ensure_padding("A_pad", 1)
-sch.transform_layout("B", "{0,1:T(2,2)}")""",
+sch.transform_layout("B_pad", "{0,1:T(2,2)}")""",
     "ring": """copy
 i, j = sch.get_loops("B")
 sch.compute_at(copy := sch.cache_read("B", "A", "shared"), i)

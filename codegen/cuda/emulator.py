@@ -33,10 +33,11 @@ class EmulatedKernel(Kernel):
         self._library.tir_keep_failures()
 
     def _compiled(self) -> tuple[str, Path]:
-        core = compile_cxx('#include "emulator_core.h"\n', *FLAGS, "-O3", "-c")
-        return self.module.device, compile_cxx(
-            _library(self.module, len(self.program.params)), *FLAGS, "-O1", "-shared", str(core)
-        )
+        return self.module.device, self._sanitized()
+
+    def _sanitized(self, *flags: str) -> Path:
+        core = compile_cxx('#include "emulator_core.h"\n', *FLAGS, *flags, "-O3", "-c")
+        return compile_cxx(_library(self.module, len(self.program.params)), *FLAGS, *flags, "-O1", "-shared", str(core))
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         arrays, solved = self._signature.bind(args, sizes)

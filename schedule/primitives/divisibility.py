@@ -10,10 +10,12 @@ from tir.analysis.dimensions import Dimension, dimension_of
 from tir.analysis.facts import Facts
 from tir.analysis.fills import block_facts, held, in_padding, is_identity, leaks, padded_axes, value_given, writers
 from tir.analysis.padding import choose_fills
+from tir.analysis.promises import layout_fault
 from tir.arith import ceil_div, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Op, Var, all_of, as_expr, cast, conjuncts, const, is_const, negate, op, select
 from tir.inits import reduction_vars
+from tir.layout import trace_layout
 from tir.operators import identity
 from tir.schedule.primitives.proofs import whole_number
 from tir.stmt import Block, Body, Buffer, For, Program, plain_axes
@@ -84,6 +86,12 @@ def _grown(program: Program, grown: Mapping[Dimension, Expr]) -> Program:
         shape = tuple(lengths.get((name, at), extent) for at, extent in enumerate(buffer.shape))
         if shape != buffer.shape and program.is_temporary(name):
             padded[name] = replace(buffer, shape=shape, real=buffer.shape)
+            if buffer.layout and buffer.layout.xla:
+                padded[name] = replace(
+                    padded[name], layout=trace_layout(buffer.layout.xla, padded[name], buffer.layout.pad_value)
+                )
+            if fault := layout_fault(program, padded[name]):
+                raise ScheduleError(f"once it is padded, {fault}")
         elif shape != buffer.shape and name in touched(program.body):
             copy = padded[name] = Buffer(claim(f"{name}_pad", taken), buffer.dtype, shape, real=buffer.shape)
             names = [fresh(f"i{at}", global_names(program)) for at in range(len(shape))]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import unwritten_read
+from tir.analysis.dataflow import unsteady_instance, unwritten_read
 from tir.analysis.order import staging_depth
 from tir.analysis.promises import malformation
 from tir.analysis.regions import Region, writes_once
@@ -18,7 +18,7 @@ from tir.inits import init_name, init_of
 from tir.schedule.primitives.nests import Cover
 from tir.schedule.primitives.proofs import Counterexample, well_formed
 from tir.stmt import Axis, Block, Body, Buffer, Program, plain_axes
-from tir.tree import all_names, claim, find, global_names, nest, path_to, reads, rewrite, swap, variables
+from tir.tree import all_names, claim, find, global_names, nest, path_to, reads, rewrite, swap, variables, written
 
 Indices = tuple[Expr, ...]
 
@@ -85,7 +85,11 @@ class Staging:
         for var, axis in zip(region.names, names, strict=True):
             cover.add(var, axis, region.window(var))
         cover.restrict(region)
-        axes = (*plain_axes(self.outer), *(Axis(axis, cover.values[var]) for var, axis in zip(region.names, names, strict=True)))
+        # The outer loops tell the copy's instances apart only if the buffer changes in them.
+        axes = (
+            *plain_axes(self.outer if of.name in written(self.path[:1]) else []),
+            *(Axis(axis, cover.values[var]) for var, axis in zip(region.names, names, strict=True)),
+        )
         return nest(cover.loops, (Block(name, axes, *make(tuple(map(Var, names))), reducer, where=tuple(cover.guards)),))
 
     def finish(self, changed: Block, loops: Callable[[Body], Body] = lambda body: body) -> Program:
@@ -97,4 +101,6 @@ class Staging:
         for name in sorted({load.buffer for block in find(self.before, Block) for load in reads(block)}):
             if program.is_temporary(name) and (fault := unwritten_read(program, name)):
                 raise ScheduleError(f"which elements are used depends on data, so this assumes the worst: {fault}")
+        if self.depth and (fault := unsteady_instance(program, *(buffer.name for buffer in self.buffers))):
+            raise ScheduleError(f"a block here is computed more than once, so take this step before compute_at: {fault}")
         return program

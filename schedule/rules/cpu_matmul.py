@@ -1,5 +1,6 @@
 """The rule for contractions on a CPU. docs/performance.md gives the reasons for its numbers."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -247,17 +248,19 @@ def _packed(job: _Job) -> list[LoopHandle]:
     roles = matmul.current_roles()
     k_outer, k_inner = _filled(sch, terms, most // kc)
     ko, ki = sch.split(k, [None, kc])
+    # The loops over blocks of k become one, which is affine only if no extent but the first is symbolic.
+    symbolic = [loop for loop in (ko, *k_outer) if not isinstance(sch.get(loop).extent, int)]
+    k_outer, k_inner = [*symbolic[:1], *(loop for loop in (*k_outer, ko) if loop not in symbolic)], [*symbolic[1:], *k_inner]
     block_depth = kc * likely_extent(sch, *k_inner)
     m = _cut(job, 0, MOST_ROWS, height, down)
     n = _cut(job, 1, l2 * 3 // 8 // (block_depth * job.itemsize), width, across)
-    outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, ko, *n.outer]
+    outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, *n.outer]
     tiles = [*m.inner, *n.inner]
     if depth <= FEW_TERMS:  # the stores set the pace, so they go in order
         place = {name: at for at, index in enumerate(accesses(sch.get(matmul.block))[0].indices) for name in variables(index)}
         tiles.sort(key=lambda loop: place[loop.name])
     sch.reorder(*outside, *tiles, *k_inner, ki, m.tile, n.tile)
-    for loop in reversed(k_outer):
-        ko = sch.fuse(loop, ko)
+    ko = functools.reduce(sch.fuse, k_outer)
     partial = _accumulate_in_registers(job, ko, tiles[-1], m.tile, n.tile, crop)
     if rows * columns * job.itemsize > l2 // 2 and depth > FEW_TERMS:
         sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)

@@ -7,6 +7,7 @@ from plain_python import MATMUL, schedule
 import tir
 from tir.codegen import validate
 from tir.codegen.c import kernel
+from tir.schedule import Schedule
 
 INCREMENT = "def f(A: f32[N], B: f32[N]):\n for i in range(N):\n  B[i] = A[i] + 1"
 ROW_SUMS = "def f(A: f32[M, K], W: f32[M], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] * W[i] for k in range(K))"
@@ -155,3 +156,16 @@ def test_inputs_of_the_users_own():
 def test_misuse(reference, options, message):
     with pytest.raises(tir.ValidationError, match=message):
         validate(tir.parse(INCREMENT), reference, **options)
+
+
+@pytest.mark.parametrize("target", ["c", "cuda:sm_80"])
+def test_sanitizers_see_what_changes_no_result(target):
+    text = "def f(A: i32[2], B: i32[2]):\n for i in range(2):\n  B[i] = A[i]"
+    shifts = "{ volatile int by = 40; ($B)[0] = ($A)[0], ($B)[1] = ($A)[1], by = 1 << by; }"
+    sch = Schedule(tir.parse(text))
+    sch.tensorize(sch.get_loops("B")[0], tir.define_intrinsic("shifts_too_far", sch.program, shifts, target=target))
+    if "the card" in validate(sch.program, tir.parse(text), target).target:
+        pytest.skip("a card has no sanitizers")
+    validate(tir.parse(text), tir.parse(text), target, sanitize=True)
+    with pytest.raises(tir.ValidationError, match="shift exponent 40"):
+        validate(sch.program, tir.parse(text), target, sanitize=True)

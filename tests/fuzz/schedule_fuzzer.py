@@ -124,7 +124,7 @@ def fuzz_one(text, rng, counts):
         sizes = [
             {name: rng.choice(choices) for name in names} for choices in ([3, 4, 5, 8, 9], [0, 1, 2, 7, 17])[: 1 + bool(names)]
         ]
-        sanitize = target == "c" and rng.random() < SANITIZED_SHARE
+        sanitize = rng.random() < SANITIZED_SHARE
         try:
             validate(sch.program, program, target, sizes, inputs=random_inputs(program, rng.random() < 0.3), sanitize=sanitize)
         except tir.BuildError as error:

@@ -46,6 +46,17 @@ def f(A: i32[N], S: i32[N]):
         COPY.replace("N", "4").replace("):\n", ", Z: i32[N]):\n", 1),
         'sch.prefetch(sch.get_loops("B")[0], sch.cache_read("B", "A").name, 2)',
     ),
+    "a copy for a block that is computed again and again": (
+        """
+def f(A: i32[N], B: i32[3]):
+    T = tir.alloc(i32[N])
+    for j in range(N):
+        T[j] = A[j] + 1
+    for i in range(3):
+        B[i] = tir.sum(T[k] for k in range(N))
+""",
+        'sch.compute_at("T", sch.get_loops("B")[0]); sch.pad_einsum("T", [4])',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):

@@ -93,3 +93,14 @@ def test_a_dimension_that_cannot_grow(body, key, message):
         sch.pad_for_divisibility({key: 4})
     with refused(sch, "no padding that is tracked"):
         sch.ensure_padding("A", 0)
+
+
+def test_a_layout_must_still_hold_the_padded_shape():
+    sch = schedule(text := product_of("abs").replace("K", "6"))
+    (sizes,), other = SIZES[:1], sch.copy()
+    sch.transform_layout("X", "{1,0:T(*,4)}")
+    sch.pad_for_divisibility({("A", 1): 4})
+    check_schedule(sch, text, [sizes])
+    other.transform_layout("X", lambda i, k: (i, 5 - k))
+    with refused(other, "once it is padded, the layout would put X.* at a negative index"):
+        other.pad_for_divisibility({("A", 1): 4})

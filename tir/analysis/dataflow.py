@@ -9,7 +9,7 @@ from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
 from tir.analysis.sites import Site, conflicts, element_vars, runs_before, site_of, sites
 from tir.analysis.witness import VERBS, Witness, caveat, element, instance
 from tir.stmt import Program
-from tir.tree import substitute
+from tir.tree import substitute, touched
 
 
 def is_private(program: Program, buffer: str, loop_id: int) -> bool:
@@ -113,6 +113,12 @@ def _describe(wrong: Relation, reader: Site | None, writer: Site | None, names: 
         what, source = element(names[1].strip("()"), values), "that it held at the start"
     who = f"{witness.execution(reader.model)} reads {what}" if reader else f"the caller reads {what} at the end"
     return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}."
+
+
+def unsteady_instance(program: Program, *keys: str) -> str | None:
+    """An instance that runs more than once, and not always on the same values, in words. `keys` are as for `sites`."""
+    repeated = touched([site.model.block for site in sites(program, *keys) if not site.model.instances.is_injective()])
+    return changed_dataflow(program, program, repeated) if repeated else None
 
 
 def stale_input(program: Program, producer: str) -> str | None:

@@ -1,7 +1,7 @@
 """What a program's annotations promise. Parsing proves it, and so does every schedule step."""
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import changed_dataflow, unwritten_read
+from tir.analysis.dataflow import unsteady_instance, unwritten_read
 from tir.analysis.facts import Facts, context
 from tir.analysis.limits import MOST_BLOCKS, check_size
 from tir.analysis.matching import matches
@@ -160,7 +160,6 @@ def verify(program: Program) -> Program:
             unwritten_read(program, buffer.name) if buffer in program.temporaries else None
         ):
             raise ProgramError(fault)
-    repeated = [site.model.block for site in sites(program) if not site.model.instances.is_injective()]
-    if fault := changed_dataflow(program, program, touched(repeated)):
+    if fault := unsteady_instance(program):
         raise ProgramError(f"a block runs more than once with the same axes, but not on the same values: {fault}")
     return program
