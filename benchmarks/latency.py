@@ -47,7 +47,7 @@ def in_new_process(extent: int) -> dict[str, float]:
 
 
 def main() -> None:
-    for extent in (127, 2047, 0):
+    for extent in (127, 2047, 4096, 0):
         runs = [in_new_process(extent) for _ in range(5)]
         figures = ", ".join(f"{name} {statistics.median(run[name] for run in runs):.2f}" for name in runs[0])
         print(f"{extent or 'symbolic'}: {figures}")

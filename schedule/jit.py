@@ -35,7 +35,6 @@ def jit(what: Program | str, *, out_dtype: DType | None = None) -> Callable[...,
                 kernels[key] = build(auto_schedule(program, target).program, target)
         return kernels[key](*args)
 
-    call.kernels = kernels  # type: ignore[attr-defined]
     return call
 
 

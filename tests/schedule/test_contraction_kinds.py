@@ -33,8 +33,8 @@ def f(A: f32[8, 5, 29], W: f32[18, 8, 2, 3], C: f32[18, 4, 27]):
         C[o, y, x] = tir.sum(W[o, c, r, s] * A[c, y + r, x + s] for c in range(8) for r in range(2) for s in range(3))
 """,
     "short rows": """
-def f(A: f32[18, 9], B: f32[9, 11, 3], C: f32[18, 11, 3]):
-    for i, a, b in tir.grid(18, 11, 3):
+def f(A: f32[18, 9], B: f32[9, 11, 2], C: f32[18, 11, 2]):
+    for i, a, b in tir.grid(18, 11, 2):
         C[i, a, b] = tir.sum(A[i, k] * B[k, a, b] for k in range(9))
 """,
 }
