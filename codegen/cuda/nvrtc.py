@@ -10,7 +10,7 @@ from tir.codegen.c.toolchain import cached
 from tir.errors import BuildError
 
 HERE = Path(__file__).parent
-INSTALL = "Install NVIDIA's wheels with this project's extra [cuda] (in a clone: pip install '.[cuda]'), or run on the CPU with `emulate=True`."
+INSTALL = "Install the extra [cuda] (in a clone: pip install '.[cuda]'), or run on the CPU with `emulate=True`."
 OPTIONS = ("--std=c++17", "--device-int128", "--ptxas-options=-v", "--diag-suppress=177")  # 177: a name is never used
 REPORT = re.compile(
     r"Function properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n.*?Used (\d+) registers"
