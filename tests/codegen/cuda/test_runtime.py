@@ -183,7 +183,7 @@ def test_build_errors(monkeypatch):
     with pytest.raises(BuildError, match='(?s)NVRTC failed.*"nonsense" is undefined'):
         compile_cubin("__global__ void f() { nonsense; }", "sm_80")
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
-    with pytest.raises(BuildError, match=r"tir-scheduler\[cuda\]"):
+    with pytest.raises(BuildError, match=r"the extra \[cuda\]"):
         gather()
 
 
