@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import tempfile
 import traceback
 from unittest import mock
@@ -78,7 +79,7 @@ def take_steps(sch, rng, target, counts):
             assert sch.program is before
             if (
                 name in ("compute_inline", "pad_einsum")
-                and "would now" not in (text := str(error).split("\n")[0])
+                and not re.search("would now|same time", text := str(error).split("\n")[0])
                 and DEPENDENCE.search(text)
             ):
                 counts["counterexamples replayed"] += replay(text, before)
