@@ -38,7 +38,9 @@ class Storage:
         return indices, shape
 
     def at(self, place: Sequence[Expr]) -> Load:
-        indices = tuple(simplify(index - start) for index, start in zip(place, self.origin, strict=True))
+        # A guard may be all that keeps an index at 0, and storage of one element becomes a variable, which takes no offset.
+        windows = zip(place, self.origin, self.extents, strict=True)
+        indices = tuple(0 if extent == 1 else simplify(index - start) for index, start, extent in windows)
         return self.stored[self._aligned(indices, self.extents)[0]]
 
     def box(self, extents: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -48,18 +48,13 @@ def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
             case Prefetch():
                 return simplify(substitute(stmt, {lane: 0}))
             case Alloc(buffer, inner):  # each lane needs its own
-                is_one = all(extent == 1 for extent in buffer.shape)
                 inner = rewrite(
                     inner,
-                    lambda load: (
-                        replace(load, indices=(*((0,) * len(load.indices) if is_one else load.indices), Var(lane)))
-                        if load.buffer == buffer.name
-                        else None
-                    ),
+                    lambda load: replace(load, indices=(*load.indices, Var(lane))) if load.buffer == buffer.name else None,
                     Load,
                 )
                 inner = rewrite(inner, lambda one: () if one.corner.buffer == buffer.name else None, Prefetch)
-                scope = "register" if is_one else buffer.scope
+                scope = "register" if all(extent == 1 for extent in buffer.shape) else buffer.scope
                 return Alloc(replace(buffer, shape=(*buffer.shape, lanes), scope=scope), rebuild(inner, visit))
             case For(start=first, stop=last) | If(test=first as last) | Let(value=first as last) if lane not in variables(
                 (first, last)

@@ -57,6 +57,22 @@ def f(A: i32[N], B: i32[3]):
 """,
         'sch.compute_at("T", sch.get_loops("B")[0]); sch.pad_einsum("T", [4])',
     ),
+    "one lane reads a temporary of one element": (
+        """
+def f(A: i32[4], B: i32[4], Z: i32[N]):
+    T = tir.alloc(i32[4])
+    for i in range(4):
+        T[i] = A[i]
+        for j in range(4):
+            if j == i:
+                B[j] = T[j]
+""",
+        'sch.vectorize(sch.get_loops("B")[1])',
+    ),
+    "an argument of one element, read by one lane": (
+        "def f(A: i32[1], B: i32[N]):\n for i in range(N):\n  B[i] = A[i - 2] if i == 2 else 5",
+        'sch.vectorize(sch.get_loops("B")[0])',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):
