@@ -85,12 +85,14 @@ class Staging:
         for var, axis in zip(region.names, names, strict=True):
             cover.add(var, axis, region.window(var))
         cover.restrict(region)
-        # The outer loops tell the copy's instances apart only if the buffer changes in them.
+        target, value = make(tuple(map(Var, names)))
+        # An outer loop tells the copy's instances apart only if the buffer changes in it, or the value depends on it.
+        outer = [var for var in self.outer if of.name in written(self.path[:1]) or var in variables((target, value))]
         axes = (
-            *plain_axes(self.outer if of.name in written(self.path[:1]) else []),
+            *plain_axes(outer),
             *(Axis(axis, cover.values[var]) for var, axis in zip(region.names, names, strict=True)),
         )
-        return nest(cover.loops, (Block(name, axes, *make(tuple(map(Var, names))), reducer, where=tuple(cover.guards)),))
+        return nest(cover.loops, (Block(name, axes, target, value, reducer, where=tuple(cover.guards)),))
 
     def finish(self, changed: Block, loops: Callable[[Body], Body] = lambda body: body) -> Program:
         """The program with the copies in place, the block changed, and the nest between the copies changed by `loops`."""

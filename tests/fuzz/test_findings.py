@@ -73,6 +73,15 @@ def f(A: i32[4], B: i32[4], Z: i32[N]):
         "def f(A: i32[1], B: i32[N]):\n for i in range(N):\n  B[i] = A[i - 2] if i == 2 else 5",
         'sch.vectorize(sch.get_loops("B")[0])',
     ),
+    "a padded copy whose real part moves with an outer loop": (
+        """
+def f(A: i32[N + 2], B: i32[N]):
+    for i in range(N):
+        B[i] = tir.sum(A[i + k] for k in range(3))
+        B[i] = B[i] * B[i // 2]
+""",
+        'sch.pad_einsum("B", [1, 4]); sch.split(sch.get_loops("B")[0], [None, 2])',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):
