@@ -97,6 +97,8 @@ def _sharded(program: Program, dimension: Dimension, count: int) -> Sharded:
     axes = {name: dimension.axes_of(name) for name in program.buffers if dimension.axes_of(name)}
     if twice := [name for name, own in axes.items() if len(own) > 1 or program.buffers[name].layout]:
         raise ProgramError(f"{twice[0]} has a layout, or has the dimension twice")
+    if fixed := [one.name for one in program.constants if one.name in axes]:
+        raise ProgramError(f"the constant {fixed[0]} has that dimension; pass it as an argument")
     if not (cut := {name: own[0] for name, own in axes.items() if not program.is_temporary(name)}):
         raise ProgramError("no argument has that dimension")
     taken, reduced = all_names(program), _reduced(program, dimension)

@@ -46,6 +46,7 @@ sum, prod, max, min, any, all, argmax, argmin = (_WORDS[name] for name in "sum p
 maximum, minimum, floor, ceil, round = (_WORDS[name] for name in "maximum minimum floor ceil round".split())
 exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (_WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split())
 parallel, vectorized, unrolled, unravel = (_WORDS[name] for name in "parallel vectorized unrolled unravel".split())
+constant, assume_finite = _WORDS["constant"], _WORDS["assume_finite"]
 prefetch, bind, pipeline, tensorize = (_WORDS[name] for name in "prefetch bind pipeline tensorize".split())
 
 # The words are left out: `from tir import *` must not hide Python's own sum, max and round.

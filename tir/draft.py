@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tir.analysis.dataflow import is_private, may_read_unwritten
 from tir.analysis.limits import MOST_BLOCKS, MOST_REDUCTIONS, check_size, proof_budget
 from tir.analysis.promises import MOST_LOOPS, verify
 from tir.arith import is_affine
-from tir.dtypes import BufferType, DType, index
+from tir.dtypes import BufferType, DType, from_numpy, index
 from tir.errors import ProgramError
 from tir.expr import (
     Expr,
@@ -33,7 +35,7 @@ from tir.expr import (
 )  # fmt: skip
 from tir.language import identifier
 from tir.stmt import SCOPES, Block, Body, Buffer, For, LoopKind, Program, Stmt, Unravel, plain_axes
-from tir.tree import bound_by, claim, find, fresh, nest, size_names, touched, variables
+from tir.tree import bound_by, claim, find, fresh, nest, size_names, touched, variables, written
 
 
 def of_sizes(root: object, *allowed: str) -> bool:
@@ -49,6 +51,8 @@ class Draft:
         self._params: list[Buffer | Scalar] = []
         self._temporaries: list[Buffer] = []
         self._assumptions: list[Expr] = []
+        self._constants: list[Buffer] = []
+        self._finite: list[str] = []
         self.body: list[Stmt] = []  # of the innermost open loop
         self.loops: list[For | Unravel] = []
         self.guards: list[Expr] = []
@@ -82,6 +86,20 @@ class Draft:
         self._temporaries.append(buffer)
         self._confined += [(buffer.name, loop) for loop in self.loops[-1:]]
         return buffer
+
+    def constant(self, name: str, array: np.ndarray[Any, Any]) -> Buffer:
+        """Adds a buffer that is only read, and whose elements are part of the program."""
+        if (dtype := from_numpy(array.dtype)) is None:
+            raise ProgramError(f"a constant cannot hold {array.dtype}")
+        buffer = self._buffer(fresh(identifier(name), self._globals | self._vars), dtype[array.shape])
+        self._globals.add(buffer.name)
+        self._constants.append(replace(buffer, data=array.astype(dtype.dtype).tobytes()))
+        return self._constants[-1]
+
+    def assume_finite(self, *arguments: object) -> None:
+        if not all(one in self._params for one in arguments) or self.loops or self.guards:
+            raise ProgramError("tir.assume_finite takes arguments of the program, and stands outside every loop and `if`")
+        self._finite += [one.name for one in self._params if one in arguments]
 
     def _buffer(self, name: str, of: BufferType) -> Buffer:
         check_size(*of.shape)
@@ -126,6 +144,9 @@ class Draft:
         program = Program(
             self._name, tuple(self._params), tuple(self._temporaries), conjuncts(*self._assumptions), tuple(self.body)
         )
+        program = replace(program, constants=tuple(self._constants), finite=tuple(sorted(set(self._finite))))
+        if changed := written(program.body) & {one.name for one in self._constants}:
+            raise ProgramError(f"{min(changed)} is a constant, so nothing can be stored to it")
         if stray := [name for name in size_names(program) if name not in size_names(program.params)]:
             raise ProgramError(
                 f"size {stray[0]} is in no argument's shape; pass it as a scalar argument, such as {stray[0]}: i64"

@@ -55,6 +55,8 @@ class Interpreter:
 
     def run(self, args: Mapping[str, Array], sizes: Mapping[str, int]) -> None:
         arrays = dict(args)
+        for buffer in self.program.constants:
+            arrays[buffer.name] = np.frombuffer(buffer.data, buffer.dtype.dtype).reshape(list(map(int, buffer.shape)))
         for buffer in self.program.temporaries:
             try:
                 arrays[buffer.name] = np.zeros([max(evaluate(extent, sizes), 0) for extent in buffer.shape], buffer.dtype.dtype)

@@ -38,6 +38,7 @@ ANNOTATIONS = ("prefetch", "bind", "pipeline", "tensorize")  # statements that s
 WORDS: dict[str, Any] = {
     **{name: Function(name) for name in (*MATH, *ROUNDING, "maximum", "minimum")},
     **{name: Form(name) for name in (*REDUCTIONS, *LOOPS, "grid", "unravel", "alloc", "block", *ANNOTATIONS)},
+    **{name: Form(name) for name in ("constant", "assume_finite")},
     "inf": float("inf"),
 }
 

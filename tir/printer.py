@@ -1,5 +1,6 @@
 """Programs as text that `tir.parse` reads back."""
 
+import base64
 import json
 import math
 from collections.abc import Collection, Iterable
@@ -201,9 +202,12 @@ def statement(stmt: Stmt) -> str:
     return "\n".join(_Printer().statement(stmt, ()))
 
 
-def program(of: Program, marked: Collection[Stmt] = ()) -> str:
-    """The program's text, with an arrow beside each marked statement."""
-    lines = [f"assert {test}" for test in of.assumptions]
+def program(of: Program, marked: Collection[Stmt] | None = None) -> str:
+    """The program's text. With `marked`, it is for a reader: an arrow is beside each of those, and constants are left out."""
+    lines = [f"assert {test}" for test in of.assumptions] + [f"tir.assume_finite({', '.join(of.finite)})"] * bool(of.finite)
+    for buffer in of.constants:
+        data = f'"{base64.b64encode(buffer.data).decode()}"' if marked is None else "..."
+        lines.append(f"{buffer.name} = tir.constant({_type(buffer)}, {data})")
     for buffer in of.temporaries:
         scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
         storage = "".join(
@@ -212,6 +216,6 @@ def program(of: Program, marked: Collection[Stmt] = ()) -> str:
             if value
         )
         lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope}{storage})")
-    lines += _Printer(marked).body(of.body, ())
+    lines += _Printer(marked or ()).body(of.body, ())
     signature = ", ".join(f"{param.name}: {_type(param)}" for param in of.params)
     return "\n".join([f"def {of.name}({signature}):", *_indented(lines or ["pass"])])

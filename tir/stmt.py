@@ -152,6 +152,7 @@ class Buffer(Node):
     align: tuple[tuple[int, int, int], ...] = ()  # an axis of the storage, and a factor and an offset for its stride
     real: tuple[Expr, ...] = ()  # if it is padded, the shape without that; nothing is proved from this alone
     swizzle: int = 0  # in shared memory, the bytes within which 16-byte chunks change places from one 128 bytes to the next
+    data: bytes = field(default=b"", repr=False)  # of a constant: its elements, row by row, low byte first
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
         given = tuple(map(as_expr, indices if isinstance(indices, tuple) else (indices,)))
@@ -172,15 +173,18 @@ class Program(Node):
     temporaries: tuple[Buffer, ...]
     assumptions: tuple[Expr, ...]
     body: Body
+    constants: tuple[Buffer, ...] = ()  # to proofs, they are arguments that nothing writes
+    finite: tuple[str, ...] = ()  # the arguments that a step has assumed to hold no inf and no NaN
 
     @property
     @per_node
     def buffers(self) -> Mapping[str, Buffer]:
-        """The arguments, then the temporaries, by name."""
-        return MappingProxyType({one.name: one for one in (*self.params, *self.temporaries) if isinstance(one, Buffer)})
+        """The arguments, the constants, then the temporaries, by name."""
+        named = (*self.params, *self.constants, *self.temporaries)
+        return MappingProxyType({one.name: one for one in named if isinstance(one, Buffer)})
 
     def is_temporary(self, name: str) -> bool:
-        return name in self.buffers and all(param.name != name for param in self.params)
+        return name in self.buffers and all(param.name != name for param in (*self.params, *self.constants))
 
     def specialize(self, /, **sizes: int) -> Program:
         """The program with these sizes fixed; the others stay symbolic."""

@@ -11,6 +11,7 @@ from tir.codegen.c.scalars import UNARY, Names
 from tir.codegen.c.statements import Statements, braced
 from tir.expr import Scalar, op
 from tir.stmt import Buffer, Program
+from tir.tree import touched
 
 
 class Entry(Statements):
@@ -33,13 +34,15 @@ class Entry(Statements):
         ]
         declared = [f"{of}{' __restrict' * of.endswith('*')} {names[one.name]}" for of, one in zip(types, params, strict=True)]
         sizes = [f"i64 {names[size]}" for size in self.sizes]
-        body = self.checked(self.body(self.program.body, {}))
+        constants = [one for one in self.program.constants if one.name in touched(self.program.body)]
+        body = self.checked([*(line for one in constants for line in self.constant(one)), *self.body(self.program.body, {})])
         function, (parts, total) = names[f"{self.program.name}_kernel"], self.scratch_parts()
         passed = [f"({of})arguments[{at}]" if of.endswith("*") else f"*({of}*)arguments[{at}]" for at, of in enumerate(types)]
         passed += [*(f"sizes[{at}]" for at in range(len(sizes))), "scratch"]
         body = [*parts, *body]
         sections = [
             [f'#include "{self.header}"', *names.support],
+            *map(self.elements, constants),
             *self.functions,
             braced(f"static int {function}({', '.join([*declared, *sizes, 'char* tir_scratch'])})", body),
             braced(
@@ -52,6 +55,18 @@ class Entry(Statements):
             ),
         ]
         return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+    def elements(self, constant: Buffer) -> list[str]:
+        """As a string, which compilers read a hundred times faster than a list of numbers."""
+        data, dtype = constant.data, constant.dtype
+        rows = [" " + data[at : at + 32].hex(" ") for at in range(0, len(data), 32)]
+        members = f"char bytes[{len(data) + 1}]; {dtype} values[{max(len(data) // dtype.bytes, 1)}];"
+        head = f"static const union {{ {members} }} __attribute__((aligned(64))) tir_{self.names[constant.name]}_data = {{"
+        return [head, *('  "' + row.replace(" ", "\\x") + '"' for row in rows or [""]), "};"]
+
+    def constant(self, buffer: Buffer) -> list[str]:
+        name = self.names[buffer.name]
+        return [f"const {buffer.dtype}* {name} = tir_{name}_data.values;"]
 
     def scratch_parts(self) -> tuple[list[str], str]:
         """Declarations of where each temporary starts in the scratch memory, and its whole size. Each thread's own come last."""

@@ -11,7 +11,7 @@ from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.nodes import TensorMap
 from tir.errors import BuildError
 from tir.expr import Expr, op
-from tir.stmt import BLOCK_AXES, THREAD_AXES, For, Program, Stmt
+from tir.stmt import BLOCK_AXES, THREAD_AXES, Buffer, For, Program, Stmt
 
 
 def emit(program: Program, sizes: Collection[str], architecture: str) -> Module:
@@ -36,6 +36,10 @@ class _Host(Entry):
             return [*body, "return 0;"]
         start = ["int* tir_faults = (int*)(tir_scratch + (i64)tir_faults_at);", "tir_clear_fault(tir_faults);"]
         return [*start, *body, "return tir_read_fault(tir_faults);"]
+
+    def constant(self, buffer: Buffer) -> list[str]:
+        name = self.names[buffer.name]
+        return [self.declaration(buffer), f"tir_upload({name}, tir_{name}_data.bytes, {len(buffer.data)});"]
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         return self.launch(stmt, ranges) if isinstance(stmt, For) and stmt.axis else super().statement(stmt, ranges)

@@ -94,6 +94,7 @@ void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int ran
   std::memcpy(map, &tensor, sizeof tensor);
 }
 
+void tir_upload(void* device_pointer, const void* from, i64 bytes) { __builtin_memcpy(device_pointer, from, bytes); }
 void tir_clear_fault(int* device_pointer) { *device_pointer = 0; }
 
 int tir_read_fault(int* device_pointer) { return *device_pointer; }

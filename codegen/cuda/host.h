@@ -28,5 +28,6 @@ typedef struct __attribute__((aligned(64))) TensorMap { u64 opaque[16]; } Tensor
 void TIR_HOOK(tir_tensor_map)(TensorMap* map, const void* data, int element_bytes, int rank, const i64* extents,
                               const i64* stride_bytes, const i64* box, int swizzle_bytes);
 void TIR_HOOK(tir_launch)(int kernel, const i64* grid, const i64* block, i64 shared_bytes, void** args);
+void TIR_HOOK(tir_upload)(void* device_pointer, const void* from, i64 bytes);
 void TIR_HOOK(tir_clear_fault)(int* device_pointer);
 int TIR_HOOK(tir_read_fault)(int* device_pointer); /* waits for the launches before it */

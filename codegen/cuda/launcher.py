@@ -99,6 +99,10 @@ class Launcher:
         )
         ctypes.memmove(to, made.getPtr(), TENSOR_MAP_BYTES)
 
+    def tir_upload(self, address: int, source: int, size: int) -> None:
+        if size:
+            driver.call("cuMemcpyHtoDAsync", address, source, size, self.stream)
+
     def tir_clear_fault(self, address: int) -> None:
         self.zero(address, ctypes.sizeof(c_int))
 
@@ -130,6 +134,7 @@ _HOOKS = {
     for name, parameters in {
         "tir_launch": (c_int, _NUMBERS, _NUMBERS, c_int64, c_void_p),
         "tir_tensor_map": (c_void_p, c_void_p, c_int, c_int, _NUMBERS, _NUMBERS, _NUMBERS, c_int),
+        "tir_upload": (c_void_p, c_void_p, c_int64),
         "tir_clear_fault": (c_void_p,),
         "tir_read_fault": (c_void_p,),
     }.items()

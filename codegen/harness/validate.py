@@ -80,7 +80,7 @@ def validate(
             raise ValidationError(f"the sizes {dict(wanted)} do not fit the program: {error}") from None
         rng = np.random.default_rng([seed, *own.values()])
         plain = _arguments(signature, own, given, rng)
-        special = _with_specials(plain, set(given) | set(signature.pure_outputs), rng)
+        special = _with_specials(plain, {*given, *signature.pure_outputs, *program.finite}, rng)
         for args, placements, data in [
             (plain, (True, False), "random data"),
             *((one, (True,), "infs and NaNs") for one in special),

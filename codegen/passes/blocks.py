@@ -26,7 +26,7 @@ Scope = Mapping[str, Storage]
 def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
     """A failed check reports the position of its buffer in `program.buffers`, counted from 1."""
     opener = _Opener(program, matches)
-    params = {param.name: whole(param) for param in program.params if isinstance(param, Buffer)}
+    params = {param.name: whole(param) for param in (*program.params, *program.constants) if isinstance(param, Buffer)}
     holes = tuple(
         stmt for name in params if name in written(program.body) for stmt in _fill_holes(program, params[name], opener.taken)
     )

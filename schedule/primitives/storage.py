@@ -33,12 +33,14 @@ def picked_buffer(program: Program, block: Block, buffer: str | int, names: list
 def _temporary(program: Program, buffer: Buffer) -> Buffer:
     if not program.is_temporary(buffer.name):
         raise ScheduleError(
-            f"{buffer.name} is an argument, so the caller decides where it is; make a copy with cache_read or cache_write"
+            f"{buffer.name} is an argument or a constant, so its place is fixed; make a copy with cache_read or cache_write"
         )
     return buffer
 
 
 def _with_buffer(program: Program, new: Buffer) -> Program:
+    if any(one.name == new.name for one in program.constants):
+        raise ScheduleError(f"{new.name} is a constant, which is stored row by row; make a copy with cache_read")
     if fault := layout_fault(program, new):
         raise ScheduleError(fault)
     params, temporaries = (

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import base64
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from tir import reductions
 from tir.analysis.limits import check_size
@@ -75,6 +78,23 @@ def _is_one_store(body: list[ast.stmt]) -> bool:
     return False
 
 
+def _elements(of: BufferType | DType, data: Any) -> np.ndarray[Any, Any]:
+    """Those of a constant, from an array, from lists of numbers, or from their bytes in base64."""
+
+    def plain(item: Any) -> Any:
+        return list(map(plain, item)) if isinstance(item, tuple) else number(item)
+
+    if not isinstance(of, BufferType) or of.layout or not all(isinstance(extent, int) for extent in of.shape):
+        raise ProgramError("a constant needs a type of fixed shape and no layout, such as f32[2, 3]")
+    shape, dtype = tuple(map(int, of.shape)), of.dtype.dtype
+    try:
+        if isinstance(data, str):
+            return np.frombuffer(base64.b64decode(data, validate=True), dtype).reshape(shape)
+        return np.broadcast_to(np.asarray(plain(data)), shape).astype(dtype)
+    except (ValueError, TypeError, OverflowError, MemoryError, ProgramError) as error:
+        raise ProgramError(f"these are not the elements of a {of.dtype}{list(shape)}: {error}") from None
+
+
 @dataclass(frozen=True)
 class Statements:
     reader: Reader
@@ -126,6 +146,10 @@ class Statements:
                 ):
                     raise ProgramError("tir.alloc takes a type and a scope, and the keywords real, align and swizzle")
                 reader.names[name] = self.draft.alloc(name, reader.type(of), *reader.values(scope), **options)
+            case ast.Assign([ast.Name(name)], ast.Call(_, [of, data], []) as call) if reader.callee(call) == Form("constant"):
+                reader.names[name] = self.draft.constant(name, _elements(reader.type(of), reader.value(data)))
+            case ast.Expr(ast.Call(_, args, []) as call) if reader.callee(call) == Form("assume_finite"):
+                self.draft.assume_finite(*reader.values(args))
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
                 found = [reader.expr(value) for value in values]  # all are read before any is written
                 found = [self.draft.let("value", one) if touched(one) else one for one in found]
