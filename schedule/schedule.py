@@ -34,10 +34,11 @@ from tir.schedule.primitives import (
     rolling,
     storage,
 )
-from tir.schedule.primitives.proofs import Counterexample, well_formed
+from tir.schedule.primitives.proofs import Counterexample, well_formed, whole_number
 from tir.schedule.trace import STEP_NAMES, Step, Trace
+from tir.schedule.tuning.choices import UNSET, Choice, Decisions, tile_sizes
 from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt
-from tir.tree import changed_nests, find, holding, path_to, touched
+from tir.tree import changed_nests, claim, find, holding, path_to, touched
 
 
 def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,6 +78,7 @@ class Schedule:
             raise ScheduleError(f"a Schedule takes a program, from @tir.program or tir.parse, not a {type(program).__name__}")
         self._program, self._trace = program, Trace()
         self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
+        self._search: Decisions | None = None
 
     @property
     def program(self) -> Program:
@@ -118,6 +120,44 @@ class Schedule:
         """The loop (`.extent`, `.kind`) or the block (`.name`) as it is now."""
         return self._loop(handle) if isinstance(handle, LoopHandle) else self._block(handle)
 
+    def sample_categorical(
+        self, candidates: Iterable[Any], *, default: Any = UNSET, name: str = "choice", decision: Any = UNSET
+    ) -> Any:
+        """One of some numbers, strings or lists of them, which come back as tuples. `tune` tries them; otherwise it is `default`.
+
+        The default is the first candidate unless it is given, and counts as one. `decision` fixes the result, as a trace does.
+        """
+        is_listed = isinstance(candidates, Iterable) and not isinstance(candidates, str | set | frozenset)  # sets have no order
+        choice = Choice.among(_plain(list(candidates)) if is_listed else candidates, _plain(default))
+        name, decision = self._decided(choice, name, _plain(decision))
+        step = Step("sample_categorical", (choice.candidates,), (("name", name), ("decision", decision)))
+        self._trace = Trace((*self._trace.steps, step))
+        return decision
+
+    def sample_tile(
+        self,
+        loop: LoopHandle,
+        *,
+        least: int = 1,
+        most: int = 64,
+        multiple: int = 1,
+        default: int = UNSET,
+        name: str | None = None,
+        decision: int = UNSET,
+    ) -> int:
+        """A size to split or pad a loop by, which need not divide its extent. `tune` tries many; otherwise it is `default`.
+
+        The default is the largest size unless it is given. `decision` fixes the result, as a trace does.
+        """
+        found, limits = self._loop(loop), {"least": _plain(least), "most": _plain(most), "multiple": _plain(multiple)}
+        sizes = tile_sizes(found.extent, **limits)
+        given = [whole_number(one, "a tile's size") for one in (default, decision) if one is not UNSET]
+        choice = Choice.among(tuple(sorted({*sizes, *given})), sizes[-1] if default is UNSET else given[0])
+        name, size = self._decided(choice, found.var if name is None else name, decision if decision is UNSET else given[-1])
+        step = Step("sample_tile", (loop,), (*limits.items(), ("name", name), ("decision", size)))
+        self._trace = Trace((*self._traced([found]), step))
+        return int(size)
+
     split = primitive(loops.split)
     fuse = primitive(loops.fuse)
     reorder = primitive(loops.reorder)
@@ -152,6 +192,17 @@ class Schedule:
     pad_for_divisibility = primitive(divisibility.pad_for_divisibility)
     ensure_padding = primitive(divisibility.ensure_padding)
     decompose_padding = primitive(padding.decompose_padding)
+
+    def _decided(self, choice: Choice, name: str, decision: Any) -> tuple[str, Any]:
+        """A choice's name, with a suffix if it is taken, and its value."""
+        if not isinstance(name, str):
+            raise ScheduleError(f"a choice's name is a string, not {name!r}")
+        name = claim(name, set(self._trace.decisions))
+        if decision is UNSET:
+            return name, self._search.decide(name, choice) if self._search else choice.default
+        if not choice.has(decision):
+            raise ScheduleError(f"the decision {decision!r} for {name} is not among its candidates, {list(choice.candidates)}")
+        return name, decision
 
     def _loop(self, handle: Any) -> For:
         if not isinstance(handle, LoopHandle):

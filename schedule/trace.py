@@ -18,7 +18,8 @@ from tir.tree import claim, size_names
 if TYPE_CHECKING:
     from tir.schedule.schedule import Schedule
 
-STEP_NAMES = {"get_loops"}  # and those of the primitives, which add themselves
+CHOICES = ("sample_categorical", "sample_tile")
+STEP_NAMES = {"get_loops", *CHOICES}  # and those of the primitives, which add themselves
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,12 @@ class Trace:
                 else call
             )
         return "\n".join(lines)
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        """The value of each choice, by name."""
+        choices = (dict(step.keywords) for step in self.steps if step.name in CHOICES)
+        return {choice["name"]: choice["decision"] for choice in choices if choice.keys() >= {"name", "decision"}}
 
     def to_json(self) -> str:
         return trace_json.encode([(step.name, step.args, step.keywords, step.result) for step in self.steps])

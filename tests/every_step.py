@@ -70,6 +70,10 @@ sch.swizzle("A_shared", 32)
 sch.tensorize(sch.get_loops(copy)[-1], "cp_async_f32")
 sch.bind(j, "threadIdx.x")
 sch.pipeline(i, 2)""",
+    "choices": """copy
+i, j = sch.get_loops("B")
+sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])
+sch.split(j, sch.sample_categorical([[None, 2], [2, None]], default=[None, 3], name="factors"))""",
 }
 
 

@@ -9,18 +9,29 @@ from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
 from tir.schedule.schedule import Schedule
+from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 from tir.stmt import For, Program
 from tir.tree import find
 
 __all__ = ["auto_schedule"]
 
 
-def auto_schedule(program: Program, target: str = "c") -> Schedule:
+def auto_schedule(program: Program, target: str = "c", *, records: RecordsPath | None = None) -> Schedule:
     """A schedule by rules alone, for this machine's CPU or for a GPU.
 
     Loops that no rule fits are left as they are, and so are nests that have been scheduled before.
+    With `records`, a file that `tune` wrote, it is the best schedule there for this program and hardware, if there is one.
     """
-    sch, architecture = Schedule(program), architecture_of(target, program)
+    sch = Schedule(program)
+    if records is not None and (tuned := recorded_schedule(records, program, target)):
+        return tuned
+    apply_rules(sch, target)
+    return sch
+
+
+def apply_rules(sch: Schedule, target: str) -> None:
+    """The rules' choices are the space that `tune` searches by default."""
+    architecture = architecture_of(target, sch.program)
     inline_elementwise(sch, recompute=architecture is not None)
     for name in blocks_in(untouched_nests(sch)):
         with attempt(sch):
@@ -32,4 +43,3 @@ def auto_schedule(program: Program, target: str = "c") -> Schedule:
     for nest in untouched_nests(sch):
         with attempt(sch), proof_budget(ScheduleError, len(list(find(nest, For)))):  # one for all the nest's steps
             (gpu_loops if architecture else cpu_loops).schedule(sch, nest)
-    return sch

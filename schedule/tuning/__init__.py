@@ -1,0 +1,1 @@
+"""Searches a schedule's choices for the fastest kernel. docs/tuning.md describes it."""
