@@ -14,7 +14,7 @@ from tir.tiling import Layout
 if TYPE_CHECKING:
     from tir.analysis.contraction import contraction_dimensions
     from tir.builder import Builder
-    from tir.frontend import dot_general, einsum
+    from tir.frontend import dot_general, einsum, from_jax
     from tir.interpreter import interpret
     from tir.parser import parse, program
 
@@ -24,6 +24,7 @@ _MODULES = {
     "Builder": "builder",
     "dot_general": "frontend",
     "einsum": "frontend",
+    "from_jax": "frontend",
     "interpret": "interpreter",
     "parse": "parser",
     "program": "parser",
@@ -68,6 +69,7 @@ __all__ = [
     "f16",
     "f32",
     "f64",
+    "from_jax",
     "i8",
     "i16",
     "i32",
