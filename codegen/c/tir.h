@@ -7,6 +7,7 @@
 #define TIR_MATH(name) __builtin_##name
 
 #include "scalars.h"
+#include "vector_math.h"
 
 TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
   if (__builtin_expect(index >= 0 && index < extent, 1)) return 1;
@@ -122,26 +123,6 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
 #define TIR_HALF(T)                                                                       \
   TIR_INLINE f32 T##_widen(T half) { return T##x1_widen((u16x1){half})[0]; }              \
   TIR_INLINE T T##_narrow(f32 value) { return T##x1_narrow((f32x1){value})[0]; }
-
-/* exp(x) = 2^n exp(r), where n = round(x / ln 2) and r = x - n ln 2. Results under the least normal number are 0.
- * For f32 the polynomial has the least relative error that degree 5 allows; for f64 it is Taylor's. */
-
-#define TIR_EXP_f32(N) TIR_EXP(f32, f32x##N, i32x##N, 23, 0x1.62ep-1, 0x1.0bfbe8e7bcd5ep-15, -87.3365f, 0x1.62e42ep6f, \
-  0x1.0fa828p-7, 0x1.573a68p-5, 0x1.555a6cp-3, 0x1.fffdc6p-2, 0x1.fffff6p-1)
-#define TIR_EXP_f64(N) TIR_EXP(f64, f64x##N, i64x##N, 52, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33, -708.3964, 0x1.62e42fefa39efp9, \
-  1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320, 1. / 5040, \
-  1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1)
-#define TIR_EXP(T, V, M, MANTISSA, LN2_HIGH, LN2_LOW, LEAST, MOST, ...)                                \
-  TIR_INLINE V V##_exp(V x) {                                                                          \
-    const T factors[] = {__VA_ARGS__, 1};                                                              \
-    const V shift = V##_splat((T)(3ll << (MANTISSA - 1))); /* adding it leaves n in the lowest bits */ \
-    const V shifted = x * (T)0x1.71547652b82fep0 + shift, n = shifted - shift;                         \
-    const V r = x - n * (T)LN2_HIGH - n * (T)LN2_LOW;                                                  \
-    V sum = V##_splat(factors[0]);                                                                     \
-    TIR_UNROLL for (unsigned k = 1; k < sizeof factors / sizeof(T); ++k) sum = sum * r + factors[k];   \
-    const M scaled = (M)sum + (M)shifted * (((M){0} + 1) << MANTISSA); /* n joins the exponent */      \
-    return V##_select((M)(x <= (T)MOST), (V)(scaled & (M)(x >= (T)LEAST)), x + (T)__builtin_inf());    \
-  }
 
 /* Threads */
 

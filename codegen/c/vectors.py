@@ -15,6 +15,7 @@ from tir.tree import find, substitute, touched, variables
 
 SUM = LEVEL["+"]
 SIGNED = {dtype.bytes: dtype for dtype in (i8, i16, i32, i64)}
+FUNCTIONS = ("exp2", "log", "tanh", "erf", "sqrt", "rsqrt")  # that vector_math.h has for f32; it has exp for f64 too
 
 
 @dataclass(frozen=True)
@@ -274,6 +275,7 @@ class Vectors:
         else:
             is_native = name in ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum", "exp") or is_shift or is_square
             is_native |= name == "abs" and working.kind in "fi"
+            is_native |= name in FUNCTIONS and computed_as(working) is f32
         if not is_native:
             return self._generic(expr, mask)
         args = [self.converted(arg, working, mask) for arg in expr.args]
@@ -284,6 +286,9 @@ class Vectors:
             self.names.vector(SIGNED[dtype.bytes], self.lanes)
             code = self._call("exp", dtype, args[0])
             self.names.support[f"TIR_EXP_{dtype}({self.lanes})"] = None
+        elif name in FUNCTIONS:
+            code = self._call(name, dtype, args[0])
+            self.names.support[f"TIR_FUNCTIONS({self.lanes})"] = None
         elif name == "neg":
             code = Code(f"-{args[0].within(ATOM)}", dtype, UNARY)
         elif name == "abs" and working.is_float:
