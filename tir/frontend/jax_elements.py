@@ -30,15 +30,16 @@ def literal(value: object, dtype: DType) -> Expr:
     return number(typed) if dtype.is_integer and abs(number(typed)) < 2**62 else typed  # type: ignore[no-any-return]
 
 
+def _fits(value: Expr, dtype: DType, ranges: Ranges) -> bool:
+    (low, high), (least, greatest) = interval(value, ranges), dtype.limits
+    return bool(max(least, -(2**62)) <= low and high <= min(greatest, 2**62))
+
+
 def fitted(value: Expr, dtype: DType, ranges: Ranges) -> Expr:
     """An integer as an element of this type."""
-    if is_const(value):
+    if is_const(value := simplify(value, ranges)):
         return literal(number(value), dtype)
-    if dtype_of(value) is index and is_affine(value := simplify(value, ranges)):
-        (low, high), (least, greatest) = interval(value, ranges), dtype.limits
-        if max(least, -(2**62)) <= low and high <= min(greatest, 2**62):
-            return value
-    return cast(value, dtype)
+    return value if is_affine(value) and _fits(value, dtype, ranges) else cast(value, dtype)
 
 
 def element(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
@@ -77,7 +78,9 @@ def _apply(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
         case "mul", _ if given is not dtype:
             return op("*", *(convert(arg, dtype) for arg in args))
         case _ if name in ARITHMETIC:
-            return op(ARITHMETIC[name], *args)
+            exact = op(ARITHMETIC[name], *args)
+            may_wrap = dtype_of(exact) is index and not _fits(exact, dtype, ranges)
+            return op(ARITHMETIC[name], *(cast(arg, dtype) for arg in args)) if may_wrap else exact
         case _ if name in BITWISE:
             return op(BITWISE[name], *(cast(arg, dtype) for arg in args))
         case "clamp", [low, x, high]:
@@ -167,7 +170,7 @@ def _erfc(x: Expr) -> Expr:
     t = 2 / (2 + abs(x))
     series = functools.reduce(lambda total, term: total * t + term, (const(term, f32) for term in ERFC))
     tail = op("exp", -(x * x)) * t * series
-    return select(op("<", x, 0), const(2, f32), const(0, f32)) + select(op("<", x, 0), const(-1, f32), const(1, f32)) * tail
+    return abs(select(op("<", x, 0), const(2, f32), 0) - tail)  # `2 - tail` or `tail`, with the tail written once
 
 
 def _log1p(x: Expr) -> Expr:

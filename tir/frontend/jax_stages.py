@@ -178,13 +178,11 @@ class _Plan:
             outward: Indices = at
             for outer, inner in zip(views, views[::-1], strict=True):
                 inward, outward = source_indices(outer, inward), view_indices(inner, outward)
-            inward, target = simplify(tuple(inward), ranges_of(shape)), simplify(buffer[tuple(outward)], ranges_of(node.shape))
-            if _is_plain(inward):
+            inward = simplify(tuple(inward), ranges_of(shape))
+            # Merged dimensions are left to a copy: the rules know a product only if loops index its target.
+            if not any(one.name in ("//", "%") for one in find(inward, Op)):
                 self.stages.append(Stage(buffer[tuple(generic(shape))], shape, Formula(value)[inward], reducer, over))
-                return target
-            if _is_plain(target):
-                self.stages.append(Stage(target, node.shape, value, reducer, over))
-                return target
+                return simplify(buffer[tuple(outward)], ranges_of(node.shape))
         self.temporaries[name := claim(NAMES.get(node.primitive, node.primitive), self._taken)] = of
         self.stages.append(Stage(target := Load(name, tuple(at), node.dtype), node.shape, value, reducer, over))
         return target
@@ -197,10 +195,6 @@ def _size(value: Expr) -> int:
 @per_node
 def _nodes_in(value: Expr) -> int:
     return 1 + sum(map(_size, value.args if isinstance(value, Op) else value.indices if isinstance(value, Load) else ()))
-
-
-def _is_plain(indices: object) -> bool:
-    return not any(one.name in ("//", "%") for one in find(indices, Op))
 
 
 def _layout(layout: Any) -> Layout:

@@ -1,0 +1,298 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+
+import tir
+from tir.arith import is_affine
+from tir.codegen import build
+from tir.expr import Op
+from tir.frontend.jax_stages import MOST_NODES
+from tir.schedule import auto_schedule
+from tir.stmt import Block
+from tir.tree import find
+
+S, D = 11, 6
+ODD = np.array(
+    [0, -0.0, 1e-9, -1e-9, 0.5, -0.5, 1, -1, 2.5, -3.5, 9, -9, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan], "f4"
+)
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
+
+
+def check(fn, *args, rtol=1e-5, atol=1e-5, scheduled=False):
+    """Compares with JAX, in the interpreter and compiled."""
+    program, expected = tir.from_jax(fn, *args), jax.tree.leaves(jax.jit(fn)(*args))
+    assert tir.parse(str(program)) == program
+    kernel = build(auto_schedule(program, "c").program if scheduled else program)
+    for run in (functools.partial(tir.interpret, program), kernel):
+        results = run(*jax.tree.leaves(args))
+        for at, (got, want) in enumerate(zip(jax.tree.leaves(results), map(np.asarray, expected), strict=True)):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            if jnp.issubdtype(want.dtype, jnp.floating):
+                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol, err_msg=f"result {at}")
+            else:
+                np.testing.assert_array_equal(got, want, err_msg=f"result {at}")
+    return program
+
+
+def temporaries(program):
+    return [buffer.name for buffer in program.temporaries]
+
+
+def divided_last(q, k, v, keep):
+    s = jnp.where(keep, q @ k.mT, -1e30)
+    e = jnp.exp2(s - s.max(-1, keepdims=True))
+    return e @ v / e.sum(-1, keepdims=True)
+
+
+def grouped(q, k, v, keep):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k[:, :2], v[:, :2]))
+    return jax.nn.dot_product_attention(q, k, v, mask=keep, is_causal=True, local_window_size=(4, 0))
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        lambda q, k, v, keep: jax.nn.softmax(jnp.where(keep, q @ k.mT / 5, -jnp.inf)) @ v,
+        lambda q, k, v, keep: jax.nn.softmax(3 * jnp.tanh(jnp.einsum("bhqd,bhkd->bhqk", q / 5, k)) + (1 - keep) * -1e4) @ v,
+        divided_last,
+        grouped,
+    ],
+)
+def test_attention(attention):
+    q, k, v = normal(3, 1, 4, S, D)
+    keep = normal(1, 1, S, S) > -0.5
+    keep[..., 5, :] = False
+    q[..., 5, :] = 0  # so that adding the fill rounds nothing
+    check(attention, q, k, v, keep, scheduled=True)
+
+
+def test_a_model_with_a_pytree_of_weights():
+    def model(weights, tokens):
+        x = jax.nn.standardize(weights["table"][tokens]) * weights["gain"]
+        for w in weights["layers"]:
+            x = x + jax.nn.gelu(x @ w, approximate=False) @ jax.nn.relu(w.T)
+        return {"log_p": jax.nn.log_softmax(jax.nn.silu(x)), "best": x.argmax(-1)}
+
+    weights = {"table": normal(9, D), "gain": normal(D), "layers": [normal(D, 7) / 3, normal(D, 9) / 3]}
+    program = check(model, weights, np.array([[3, -1, 8], [0, 0, 5]]), scheduled=True)
+    assert [one.name for one in program.params] == [
+        *("weights_gain", "weights_layers_0", "weights_layers_1", "weights_table", "tokens", "out_best", "out_log_p")
+    ]
+
+
+def test_what_is_stored():
+    def attend(q, k, v):
+        unused = jnp.cumsum(q)  # noqa: F841
+        return jax.nn.softmax((q / 2) @ k.T * 3 + 1) @ v
+
+    program = tir.from_jax(attend, *[jax.ShapeDtypeStruct((S, D), np.float32)] * 3)
+    assert temporaries(program) == ["div", "dot", "add", "reduce_max", "exp", "reduce_sum", "div_1"]
+    assert len(program.body) == len(list(find(program, Block))) == 8
+    assert "maximum" not in str(program)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda y: y.T, lambda y: y.reshape(4, 2, 3).transpose(1, 0, 2)[None], lambda y: y.reshape(-1).reshape(4, 1, 6)]
+)
+def test_a_product_writes_its_output_through_views(view):
+    program = check(lambda a, b: view(a @ b), normal(4, 5), normal(5, 6), scheduled=True)
+    assert not program.temporaries and "//" not in str(program) and "%" not in str(program)
+
+
+def test_results_that_are_read_again():
+    def reread(a, b):
+        y, z = a @ b, b.T @ b
+        return y.reshape(4, 2, 3).swapaxes(0, 2), z.T.reshape(-1), y @ z
+
+    assert temporaries(check(reread, normal(4, 5), normal(5, 6))) == ["dot"]
+
+
+ROWS, COLUMNS = np.arange(S)[:, None], np.arange(S)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda: jnp.arange(S)[:, None] >= jnp.arange(S),
+        lambda: jnp.tril(jnp.ones((S, S), bool)) & ~jnp.tril(jnp.ones((S, S), bool), -4),
+        lambda: jnp.logical_not(jnp.triu(jnp.ones((S, S)), 1) == 1),
+        lambda: abs(jnp.asarray(ROWS) - jnp.asarray(COLUMNS)) < 3,
+        lambda: jnp.where(jnp.arange(S) < 2, True, jnp.arange(S)[:, None] // 4 == jnp.arange(S) // 4),
+        lambda: jnp.tri(S, dtype=bool) ^ jnp.eye(S, dtype=bool),
+    ],
+)
+def test_masks_on_indices_are_affine(mask):
+    program = check(lambda s: jnp.where(mask(), s, -jnp.inf), normal(S, S))
+    (block,) = find(program, Block)
+    assert block.value.name == "select" and is_affine(block.value.args[0])
+
+
+def test_indices_wrap_where_they_do_not_fit():
+    def wrapping():
+        small, centred = jnp.arange(20, dtype=jnp.int8), jnp.arange(20) - 9
+        return small * 20 > 0, small.astype(jnp.uint8) - 5 < 9, centred * 2**29 < 0, lax.div(centred, 4), lax.rem(centred, 4)
+
+    check(wrapping)
+
+
+def test_views():
+    def views(x):
+        return (
+            x.reshape(6, 4).T.reshape(3, 8), lax.reshape(x, (4, 6), (2, 0, 1)), x[1:, ::-2, 1::2], x[:, :1].squeeze(1),
+            x[:1, :, :1] + x[:, :1], jnp.tile(x, (2, 1, 2)), jnp.repeat(x, 2, 1), jnp.split(x, [1, 1], 2), jnp.unstack(x),
+            jnp.concatenate([x, x[:, :0], 2 * x[:, :1], x], 1), jnp.stack([x, -x], 2), lax.stop_gradient(x),
+            lax.pad(x, 7.0, [(0, 0, 0), (-1, 2, 1), (2, -1, 0)]), jnp.roll(x, 1, 2), lax.broadcasted_iota("f4", (2, 3), 1),
+        )  # fmt: skip
+
+    check(views, normal(2, 3, 4), rtol=0, atol=0)
+
+
+def test_indices_from_data():
+    def lookups(x, at, n):
+        return (
+            x[at], x[:, at], x[at, at[::-1]], jnp.take(x, at, 0), jnp.take(x, at, 1, mode="clip"), x[at.astype(jnp.uint8)],
+            x.at[at].get(mode="fill", fill_value=5), jnp.take(x.astype(jnp.int8), at, 0), jnp.take(x > 0, at, 0),
+            jnp.take_along_axis(x, at[:4, None], 1), jax.vmap(lambda row, i: lax.dynamic_slice(row, (i,), (2,)))(x, at[:4]),
+            x[n], x[np.array([2, 0, 1])], x[jnp.arange(6) - 1], jax.nn.one_hot(at, 4) @ x,
+            lax.dynamic_update_slice(x, -x[:2, :3], (n, at[2])), lax.select_n(at[:5] % 3, x[0], x[1], x[2]),
+        )  # fmt: skip
+
+    check(lookups, normal(4, 5), np.array([0, -1, 3, 4, 5, -6, 2**31 - 1], np.int32), 3, scheduled=True)
+
+
+def test_products():
+    def products(a, b, h, n):
+        return (
+            lax.dot_general(a, b, (([2, 0], [0, 2]), ([], []))), lax.dot_general(b, a, (([0], [2]), ([2], [0]))),
+            jnp.outer(a[0, 0], b[0, 0]), a[..., :1] @ b[:1, :, 0], a[..., :0] @ b[:0, :, 0], (a > 0) @ (b[..., 0] > 0),
+            jnp.dot(h, h.T, preferred_element_type="f4"), n @ n.T, jnp.dot(n, n.T, preferred_element_type="i4"), h @ h.T,
+            jnp.einsum("ij,kj->ik", n, h),
+        )  # fmt: skip
+
+    a, b = normal(2, 3, 4), normal(4, 5, 2)
+    check(
+        products, a, b, (normal(2, 300) * 8).round().astype(jnp.bfloat16), (normal(3, 300) * 30).astype(np.int8), scheduled=True
+    )
+
+
+def test_reductions():
+    def reduced(x, n):
+        return (
+            x.sum((0, 2)), x.prod(1), x.max(), x.min(0), (x > 0).any(1), (x > 0).all(), x.argmax(2), x.argmin(1), x.var(-1),
+            x[:1].sum(0), x[:1].argmax(0), x[:0].prod(0), x[:0].sum(1), n.sum(), n.max(), n.argmax(), (n > 0).argmin(),
+            jax.nn.logsumexp(x, 1), x.astype(jnp.float16).max(1),
+        )  # fmt: skip
+
+    x = normal(2, 3, 4)
+    x[1, 1, 2], x[0, 0, :2] = np.nan, 9
+    check(reduced, x, np.array([100, 100, -7], np.int8))
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float16, 2e-3)])
+def test_functions_of_floats(dtype, rtol):
+    def functions(x):
+        unary = (
+            lax.exp, lax.log, lax.tanh, lax.erf, lax.erfc, lax.log1p, lax.expm1, lax.logistic, lax.sqrt, lax.rsqrt, lax.sign,
+            lax.square, lax.floor, lax.ceil, lax.round, jnp.round, lax.is_finite, lax.abs, jax.nn.softplus,
+            jax.checkpoint(lax.neg),
+        )  # fmt: skip
+        return (
+            [f(x) for f in unary], x**3, x**-2, x**0, x**11, x**2.5, lax.rem(x[:, None], x[None]), jnp.maximum(x[:, None], x),
+            lax.clamp(dtype(-1), x, dtype(2)), jnp.tan(jnp.clip(x, -9, 9)),
+            [x.astype(to) for to in ("i1", "u1", "i4", "u4", bool, jnp.bfloat16)],
+        )  # fmt: skip
+
+    with np.errstate(over="ignore"):
+        check(functions, ODD.astype(dtype), rtol=rtol, atol=float(np.finfo(dtype).tiny))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+def test_functions_of_integers(dtype):
+    def functions(x):
+        a, b = jnp.meshgrid(x, x)
+        binary = (
+            lax.div, lax.rem, jnp.floor_divide, jnp.mod, lax.mul, lax.sub, lax.min, lax.lt, lax.bitwise_xor, lax.bitwise_and,
+            lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic,
+        )  # fmt: skip
+        return [f(a, b) for f in binary], lax.sign(x), abs(x), -x, ~x, x**3, x / 2, x.astype("i1"), (a > 0) < (b > 0)
+
+    check(functions, np.array([0, 1, -1, 2, -2, 7, -7, 33, 2**31 - 1, -(2**31)]).astype(dtype))
+
+
+def test_64_bits():
+    with jax.enable_x64():
+        x, at = np.array([1e-12, 1e19, -1e19, 0.1]), np.array([1, 2**63 + 1], np.uint64)
+        check(lambda x, at: (jnp.log1p(x) @ x, jnp.expm1(x), x.astype("i8"), x.astype("u8"), at + at), x, at, rtol=1e-14, atol=0)
+        check(lambda: jnp.arange(5) * 1000 * (2**61 + 12345) + jnp.int64(2**61 + 1) * 77)
+
+
+def test_arguments_and_results():
+    def mixed(x, unused, scale, out, empty):
+        y = x @ x.T
+        return x, 2.5, y, y, y.T * scale, out + 1, empty * 2, jnp.zeros((2, 1), bool)
+
+    program = check(mixed, normal(2, 3, dtype=float), normal(4), 0.5, np.array(7, np.int16), normal(0, 3), scheduled=True)
+    assert str(program).startswith("def mixed(x: f64[2, 3], unused: f32[4], scale: f32, out: i16[()], empty: f32[0, 3], out_0:")
+
+
+def test_gradients_and_custom_rules():
+    @jax.custom_vjp
+    def doubled(x):
+        return 2 * x
+
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (3 * g,))
+    check(lambda w, x: (doubled(x), jax.grad(lambda w: (jnp.tanh(doubled(x @ w)) ** 2).mean())(w)), normal(3, 4), normal(2, 3))
+
+
+def test_constants():
+    weights, ones = normal(3, 4), np.ones(4, np.float32)
+    program = check(
+        lambda x: jax.jit(lambda y: y @ weights)(x) * ones + jnp.array([0.0, -0.0, 0, 1]), normal(2, 3), scheduled=True
+    )
+    assert len(program.buffers) - len(program.params) - len(program.temporaries) == 2
+
+
+def test_a_long_chain_stays_small():
+    def iterated(x):
+        return functools.reduce(lambda y, _: y * y - 0.1, range(40), x)
+
+    program = check(iterated, normal(3) / 10)
+    assert max(len(list(find(block.value, Op))) for block in find(program, Block)) <= 2 * MOST_NODES
+
+
+def test_a_layout_constraint_keeps_its_tiling():
+    def tiled(x):
+        return with_layout_constraint(x * 2, Layout((1, 0), ((2, 4),))) + 1
+
+    program, x = tir.from_jax(tiled, normal(3, 5)), normal(3, 5)
+    scheduled = auto_schedule(program, "c").program
+    assert scheduled.buffers["laid_out"].layout.xla == tir.Layout.parse("{0,1:T(2,4)}")
+    assert np.array_equal(build(scheduled)(x), x * 2 + 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "example", "message"),
+    [
+        (lambda x: jnp.sort(jnp.cumsum(x)), normal(3), "does not support the JAX primitives cumsum, sort"),
+        (lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x), normal(3), "primitive scan"),
+        (lambda x: x.at[0].set(1), normal(3), "primitive scatter"),
+        (lambda x: (jax.debug.print("{}", x), x), normal(3), "debug_print has a side effect"),
+        (lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), normal(3), "dot_general is not supported with the algorithm"),
+        (jnp.bitwise_or.reduce, np.arange(3), "reduce_or is not supported on i32"),
+        (lambda z: z, normal(3, dtype=np.complex64), "argument z has the type complex64"),
+        (lambda x: x.astype(jnp.float8_e4m3fn).astype("f4"), normal(3), "convert_element_type has the type float8_e4m3fn"),
+        (lambda x: x, "text", "JAX cannot trace"),
+        (lambda x: x if x > 0 else -x, 1.0, "JAX cannot trace"),
+    ],
+)
+def test_refusals(fn, example, message):
+    with pytest.raises(tir.ProgramError, match=message):
+        tir.from_jax(fn, example)
