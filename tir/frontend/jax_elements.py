@@ -27,7 +27,7 @@ def literal(value: object, dtype: DType) -> Expr:
     typed = const(value, dtype)
     if dtype.kind == "b":
         return TRUE if number(typed) else FALSE
-    return number(typed) if dtype.is_integer and abs(number(typed)) < 2**62 else typed  # type: ignore[no-any-return]
+    return number(typed) if dtype.is_integer and abs(number(typed)) < 2**62 else typed
 
 
 def _fits(value: Expr, dtype: DType, ranges: Ranges) -> bool:
@@ -132,7 +132,7 @@ def _choose(test: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 def _power(x: Expr, exponent: int, dtype: DType) -> Expr:
     if exponent < 0:
-        return const(1, dtype) / _power(x, -exponent, dtype)
+        return op("/", const(1, dtype), _power(x, -exponent, dtype))
     if exponent < 2:
         return x if exponent else literal(1, dtype)
     if exponent > MOST_FACTORS and dtype.is_float:
@@ -147,7 +147,7 @@ def _on_integers(name: str, args: Sequence[Expr], dtype: DType, ranges: Ranges) 
             return op("maximum", x, -x) if dtype_of(x) is index else abs(x)
         case "sign", [x]:
             return op("minimum", x if dtype.kind == "u" else op("maximum", x, -1), 1)
-        case "div" | "rem", [a, int() as b] if b > 0 and dtype_of(a) is index:
+        case "div" | "rem", [a, b] if isinstance(b, int) and b > 0 and dtype_of(a) is index:
             divide = functools.partial(op, "//" if name == "div" else "%")
             return divide(a, b) if interval(a, ranges)[0] >= 0 else select(op("<", a, 0), -divide(-a, b), divide(a, b))
         case "div" | "rem", _:  # the quotient is rounded towards 0, and has every bit set if the divisor is 0
@@ -167,7 +167,7 @@ def _erfc(x: Expr) -> Expr:
     """`1 - erf(x)` would lose all of a small result."""
     if dtype_of(x) is f64:
         raise ProgramError("the JAX primitive erfc is not supported on f64; use erf")
-    t = 2 / (2 + abs(x))
+    t = op("/", 2, 2 + abs(x))
     series = functools.reduce(lambda total, term: total * t + term, (const(term, f32) for term in ERFC))
     tail = op("exp", -(x * x)) * t * series
     return abs(select(op("<", x, 0), const(2, f32), 0) - tail)  # `2 - tail` or `tail`, with the tail written once
@@ -175,14 +175,13 @@ def _erfc(x: Expr) -> Expr:
 
 def _log1p(x: Expr) -> Expr:
     """The quotient makes up for the rounding of `1 + x`."""
-    return select(
-        op("or", op("==", 1 + x, 1), op("==", x, const(math.inf, dtype_of(x)))), x, op("log", 1 + x) * (x / (1 + x - 1))
-    )
+    is_itself = op("or", op("==", 1 + x, 1), op("==", x, const(math.inf, dtype_of(x))))
+    return select(is_itself, x, op("log", 1 + x) * op("/", x, 1 + x - 1))
 
 
 def _expm1(x: Expr) -> Expr:
-    t = op("tanh", x / 2)
-    return select(op("<", abs(x), 1), 2 * t / (1 - t), op("exp", x) - 1)
+    t = op("tanh", op("/", x, 2))
+    return select(op("<", abs(x), 1), op("/", 2 * t, 1 - t), op("exp", x) - 1)
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
@@ -196,8 +195,8 @@ def _sign(x: Expr) -> Expr:
 
 # Functions of floats that take several operators, and so work in 32 bits at least.
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    "logistic": lambda x: 1 / (1 + op("exp", -x)),
-    "tan": lambda x: op("sin", x) / op("cos", x),
+    "logistic": lambda x: op("/", 1, 1 + op("exp", -x)),
+    "tan": lambda x: op("/", op("sin", x), op("cos", x)),
     "pow": lambda x, y: op("**", x, y),
     "erfc": _erfc, "log1p": _log1p, "expm1": _expm1, "rem": _remainder, "sign": _sign,
 }  # fmt: skip

@@ -115,7 +115,7 @@ class _Plan:
         match name:
             case "argument":
                 param = node.params["param"]
-                return param[tuple(at)] if isinstance(param, Buffer) else param  # type: ignore[no-any-return]
+                return param[tuple(at)] if isinstance(param, Buffer) else param
             case "constant":
                 return self._constant(node)
             case "iota":
