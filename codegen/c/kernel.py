@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tir.arguments import Signature, evaluate
+from tir.codegen.benchmark import Timing, Trial, benchmark
 from tir.codegen.c.emit import emit
 from tir.codegen.c.host import host
 from tir.codegen.c.toolchain import HERE, compile_library
+from tir.codegen.export import Exported, export
 from tir.codegen.lower import lower
 from tir.dtypes import f32, f64, i32, i64
 from tir.errors import BuildError, CallError
@@ -78,6 +82,20 @@ class Kernel:
         """The memory that a call needs for temporaries at these sizes, with all its threads."""
         return int(self._library.tir_scratch_bytes(words(self._size_list(self._signature.solve({}, sizes)))))
 
+    def export(self, folder: str | os.PathLike[str], name: str | None = None) -> Exported:
+        """Writes `<name>.c` (or `.cu`) and `<name>.h`, with the functions `<name>_run` and `<name>_scratch_bytes`.
+
+        The name is the program's unless one is given. The files need nothing of this project.
+        """
+        return export(self._signature, getattr(self, "module", self.source), folder, name)
+
+    def benchmark(self, /, *args: Any, seconds: float = 0.5, flops: float | None = None, **sizes: int) -> Timing:
+        """Times calls for about `seconds`, on the arguments of a call, or on random ones of these sizes. None is changed.
+
+        `flops` replaces the count of operations that the program gives.
+        """
+        return benchmark(self._signature, self._trial, args, sizes, seconds, flops)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self.program,)
 
@@ -90,6 +108,40 @@ class Kernel:
                 raise CallError(f"temporary {buffer.name} is too large at these sizes")
         return [sizes[name] for name in self._signature.sizes]
 
+    def _plan(self, kinds: Sequence[int], sizes: Mapping[str, int]) -> bytes:
+        functions = (
+            ctypes.cast(function, ctypes.c_void_p).value or 0
+            for function in (self._library.tir_entry, self._library.tir_scratch_bytes)
+        )
+        return words([*functions, *kinds, *self._size_list(sizes)])
+
+    @contextlib.contextmanager
+    def _trial(self, args: Sequence[Any], given: Mapping[str, int]) -> Iterator[Trial]:
+        signature, params = self._signature, self.program.params
+        if hasattr(self, "module"):  # a kernel for a card has a trial of its own
+            raise CallError("an emulated kernel cannot be benchmarked: its time on the CPU says nothing of its time on a card")
+        arrays, sizes = signature.bind(args, given)
+        dense = [
+            np.array(array, param.dtype.dtype, order="C")
+            if param.name in signature.written
+            else np.require(array, param.dtype.dtype, ["C", "A"])
+            for param, array in zip(params, arrays, strict=True)
+        ]
+        updated = [at for at, param in enumerate(params) if param.name in signature.written - signature.pure_outputs.keys()]
+        plan, pointers = self._plan([UNUSUAL] * len(dense), sizes), words([array.ctypes.data for array in dense])
+        launch = functools.partial(_caller().tir_launch, plan, pointers, len(dense))
+
+        def run() -> None:
+            if status := launch():
+                raise self._failure(status)
+
+        def restore() -> None:
+            for at in updated:
+                dense[at][...] = arrays[at]
+
+        # Updated again and again, floats may drift to denormals, which are slow.
+        yield Trial(sizes, run, lambda: None, restore, may_batch=not updated)
+
     def _checked_call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
         signature, params = self._signature, self.program.params
         arrays, sizes = signature.bind(args, given)
@@ -100,11 +152,7 @@ class Kernel:
             else SCALAR_KINDS.get((param.dtype, type(arg)), UNUSUAL)
             for param, arg in zip(params, (*args, *arrays[len(args) :]), strict=True)
         ]
-        functions = (
-            ctypes.cast(function, ctypes.c_void_p).value or 0
-            for function in (self._library.tir_entry, self._library.tir_scratch_bytes)
-        )
-        plan = words([*functions, *kinds, *self._size_list(sizes)])
+        plan = self._plan(kinds, sizes)
         if status := _caller().tir_launch(plan, words([array.ctypes.data for array in dense]), len(dense)):
             raise self._failure(status)
         for param, array, copy in zip(params, arrays, dense, strict=True):

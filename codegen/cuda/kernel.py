@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tir.arguments import Array, Signature
+from tir.codegen.benchmark import Trial
 from tir.codegen.c.kernel import MOST_PLANS, NO_MEMORY, Kernel, words
 from tir.codegen.c.toolchain import compile_library
 from tir.codegen.cuda import driver
@@ -100,12 +103,53 @@ class CudaKernel(Kernel):
             else:
                 address, made[at] = transfers.output(param.name, on_host[at], signature.pure_outputs[param.name])
             pointers.append(address)
-        if not (scratch_bytes := self._library.tir_scratch_bytes(words(sizes))) < 2**47:
-            raise self._failure(NO_MEMORY)
-        if status := transfers.launcher.run(self._library, pointers, sizes, transfers.scratch(int(scratch_bytes))):
-            raise self._failure(status)
+        self._launch(transfers.launcher, pointers, sizes, self._scratch(transfers, sizes))
         transfers.finish()
         return made
+
+    def _scratch(self, transfers: Transfers, sizes: list[int]) -> int:
+        if not (scratch_bytes := self._library.tir_scratch_bytes(words(sizes))) < 2**47:
+            raise self._failure(NO_MEMORY)
+        return transfers.scratch(int(scratch_bytes))
+
+    def _launch(self, launcher: Launcher, pointers: Sequence[int], sizes: list[int], scratch: int) -> None:
+        if status := launcher.run(self._library, pointers, sizes, scratch):
+            raise self._failure(status)
+
+    @contextlib.contextmanager
+    def _trial(self, args: Sequence[Any], given: Mapping[str, int]) -> Iterator[Trial]:
+        """The arguments come to the card once, and nothing comes back."""
+        signature, (device, on_card) = self._signature, self._placed(args)
+        card = driver.require_card(device)
+        like = args[on_card[0]] if on_card else None
+        with driver.on_device(device), Launcher(self._loaded(device, card), library_of(like).stream(device)) as launcher:
+            transfers = Transfers(launcher, like)
+            views = {at: transfers.view(self.program.params[at].name, args[at]) for at in on_card}
+            on_host, solved = self._bound(args, views, given)
+            sizes, pointers, copies, may_batch = self._size_list(solved), [], [], True
+            for at, param in enumerate(self.program.params):
+                if not isinstance(param, Buffer):
+                    pointers.append(on_host[at].ctypes.data)
+                    continue
+                size = math.prod(signature.shape(param.name, solved)) * param.dtype.bytes
+                if param.name in signature.pure_outputs:
+                    pointers.append(launcher.allocate(size))
+                    continue
+                if at in views:
+                    address = transfers.from_card(param.name, views[at], is_written=False)
+                else:
+                    address = transfers.from_host(on_host[at], is_needed=True, is_written=False)
+                pointers.append(launcher.allocate(size) if param.name in signature.written else address)
+                if param.name in signature.written and size:
+                    copies.append((pointers[-1], address, size))
+                    may_batch &= param.dtype.is_float  # their drift does not slow a card, but integers may be indices
+            scratch = self._scratch(transfers, sizes)
+
+            def restore() -> None:
+                for copy in copies:
+                    driver.call("cuMemcpyDtoDAsync", *copy, launcher.stream)
+
+            yield Trial(solved, lambda: self._launch(launcher, pointers, sizes, scratch), launcher.wait, restore, may_batch)
 
     def _wrapped(self, args: Sequence[Any], output: Array) -> Any:
         """An output in main memory, as the inputs' kind of array."""

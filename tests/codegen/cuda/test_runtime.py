@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tir
+from tir.codegen import benchmark
 from tir.codegen.cuda import driver
 from tir.codegen.cuda.arrays import exported
 from tir.codegen.cuda.emulator import EmulatedKernel
@@ -99,7 +100,7 @@ class MockDriver:
                 return cu.CUdeviceptr(memory.ctypes.data)
             case "cuMemFreeAsync", address, _:
                 del self.memory[address]
-            case "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync", to, source, size, _:
+            case "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync", to, source, size, _:
                 ctypes.memmove(to, source, size)
             case "cuMemsetD8Async", to, byte, size, _:
                 ctypes.memset(to, byte, size)
@@ -160,6 +161,28 @@ def cupy(monkeypatch):
 def either(request):
     if request.param == "mock":
         request.getfixturevalue("mock")
+
+
+def test_a_benchmark_leaves_the_arrays_alone(either):
+    y = np.zeros_like(X)
+    timing = gather(is_checked=True).benchmark(X, AT, 2.0, y, seconds=0)
+    assert (timing.flops, timing.bytes) == (50, 600) and not y.any()
+    with pytest.raises(CallError, match="index of X is out of bounds"):
+        gather(is_checked=True).benchmark(X, AT + 1, 2.0, seconds=0)
+
+
+def test_a_benchmark_reads_the_clock_only_when_the_card_is_idle(mock, cupy, monkeypatch):
+    def clock():
+        readings.append(mock.calls[-1])
+        return len(readings) * 0.005
+
+    readings, y = [], np.zeros_like(X)
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=clock))
+    updating = CudaKernel(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    assert updating.benchmark(MockArray(X), AT, 2.0, MockArray(y), seconds=0).calls == 5
+    assert set(readings) == {("cuStreamSynchronize", 77)} and not y.any()
+    assert len(mock.named("cuMemcpyHtoDAsync")) == 1 and not mock.named("cuMemcpyDtoHAsync")
+    assert len(mock.named("cuLaunchKernel")) == 2 * len(mock.named("cuMemcpyDtoDAsync")) == 14
 
 
 def test_compiling_needs_no_card():

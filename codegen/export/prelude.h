@@ -1,0 +1,24 @@
+#if defined(__cplusplus) && !defined(__CUDACC__) && !defined(TIR_EMULATED)
+#error "compile this file as C (with `-x c` if the driver is c++); its header serves C++ too"
+#endif
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "this kernel relies on IEEE arithmetic: compile it without -ffast-math, -Ofast and -ffinite-math-only"
+#endif
+
+/* A program may leave a name unused, or compare a value with a number that its type cannot reach. */
+#pragma GCC diagnostic ignored "-Wunused"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
+#pragma GCC diagnostic ignored "-Wunknown-pragmas"
+#pragma GCC diagnostic ignored "-Wtype-limits"
+#pragma GCC diagnostic ignored "-Wsign-compare"
+#pragma GCC diagnostic ignored "-Wtautological-compare"
+#pragma GCC diagnostic ignored "-Wparentheses"
+/* No vector crosses the edge of this file. */
+#pragma GCC diagnostic ignored "-Wpsabi"
+
+#ifndef _OPENMP
+#define omp_get_max_threads() 1
+#define omp_get_thread_num() 0
+#endif
