@@ -2,25 +2,39 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz
+.PHONY: demo test lint fuzz tutorials
 
-demo: $(VENV)/installed
+demo: $(VENV)/with-core
 	$(BIN)/python tutorials/demo.py
 
-test: $(VENV)/installed
+test: $(VENV)/with-test
 	$(BIN)/python -m pytest -n auto
 
 SCHEDULES ?= 2000
-fuzz: $(VENV)/installed
+fuzz: $(VENV)/with-test
 	$(BIN)/python tests/fuzz/schedule_fuzzer.py $(SCHEDULES)
 
-lint: $(VENV)/installed
+# mypy reads the libraries that the tests install.
+lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/installed: pyproject.toml
+# SAVE=1 writes the new outputs into the notebooks, and OFFLINE=1 leaves out those that download a model.
+DOWNLOADING := tutorials/06_%
+NOTEBOOKS ?= $(filter-out $(if $(filter 1,$(OFFLINE)),$(DOWNLOADING)),$(sort $(wildcard tutorials/*.ipynb)))
+tutorials: $(VENV)/with-tutorials
+	$(BIN)/python -m nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False \
+		--Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor \
+		$(if $(filter 1,$(SAVE)),--inplace,--output-dir build/tutorials) $(NOTEBOOKS)
+
+# Each target installs only the extra that it needs, into one environment.
+$(VENV)/with-core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/with-%: $(VENV)/with-core
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
