@@ -13,7 +13,9 @@ from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
+from tir import printer
 from tir.errors import ProgramError
+from tir.stmt import Program
 
 
 class _MidTones(Style):
@@ -75,3 +77,12 @@ class Listing:
                 for sign, line in zip(signs, marked, strict=False)
             )
         )
+
+
+def program_listing(program: Program) -> Listing:
+    """For a reader, so without the data of its constants."""
+    return Listing(printer.program(program, marked=()))
+
+
+def source_listing(source: str) -> Listing:
+    return Listing(source.rstrip("\n"), "cuda")  # that lexer knows all of C as well

@@ -88,7 +88,8 @@ def _marked(found: list[Execution], fault: Refusal, instance: tuple[str, tuple[i
         if one.runs and (one.block.name, one.instance) == instance:
             if not is_resized or fault.element is None or fault.element in _touched(one):
                 return one
-    advice = "leave the sizes out to get its own" if is_resized else "pass the schedule that refused the step, as it was then"
+    cause = "either only the step would add it, or this is not the schedule as it was when it refused"
+    advice = "leave the sizes out to get its own" if is_resized else cause
     raise ProgramError(f"the counterexample is not in this iteration space; {advice}. It reads: {fault.words}")
 
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from tir.codegen import Kernel
 from tir.errors import ProgramError
-from tir.listing import Listing
+from tir.listing import Listing, program_listing, source_listing
 from tir.schedule import Schedule, Trace
 from tir.stmt import Program
 
@@ -16,8 +16,11 @@ def code(what: Code, /, around: str | None = None, context: int = 8) -> Listing:
     """A program, a trace or a kernel's source: all of it, or `context` lines on each side of the first that holds `around`."""
     if not isinstance(what, Code):
         raise ProgramError(f"expected a program, a schedule, a trace or a kernel, not a {type(what).__name__}")
-    # CUDA's lexer knows all of C as well.
-    listing = Listing(what.source.rstrip("\n"), "cuda") if isinstance(what, Kernel) else Listing(str(what))
+    what = what.program if isinstance(what, Schedule) else what
+    if isinstance(what, Kernel):
+        listing = source_listing(what.source)
+    else:
+        listing = program_listing(what) if isinstance(what, Program) else Listing(str(what))
     if around is None:
         return listing
     if not isinstance(around, str) or around not in listing.text:

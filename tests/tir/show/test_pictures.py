@@ -10,7 +10,6 @@ from plain_python import schedule
 
 import tir
 from tir import show
-from tir.schedule import auto_schedule
 from tir.show.figures import RED
 
 MATMUL = """
@@ -75,9 +74,12 @@ def test_padding_of_results_and_of_terms(text):
 
 
 def test_a_result_that_is_stored_under_a_guard():
-    sch = auto_schedule(tir.parse(MATMUL).specialize(M=25, N=25, K=2))
-    picture = show.space(sch, "C_rf", axes=["i", "j"])
-    assert cells_of(picture, "plain") == set(np.ndindex(25, 25)) and cells_of(picture, "padding")
+    sch = schedule(MATMUL)
+    crop = sch.pad_einsum("C", [2, 2, 1]).write
+    partial = sch.rfactor(sch.get_loops("C")[-1])
+    sch.reverse_compute_inline(crop)
+    picture = show.space(sch, partial, axes=["i", "j"], M=3, N=3, K=2)
+    assert cells_of(picture, "plain") == set(np.ndindex(3, 3)) and len(cells_of(picture, "padding")) == 7
 
 
 def test_the_pieces_of_a_symbolic_fusion_run_in_their_own_order():
