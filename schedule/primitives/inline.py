@@ -96,6 +96,9 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
         raise ScheduleError(
             f"block {producer.name} is a reduction, so only a plain copy of its result can join it; try reverse_compute_at"
         )
+    for other in blocks:  # updates with two reducers count as ordered, and the proof would compare unlike things
+        if other.target.buffer == block.target.buffer and other.reducer not in (None, producer.reducer):
+            raise ScheduleError(f"block {other.name} updates {other.target.buffer} with another reducer; try reverse_compute_at")
     merged = replace(
         producer, target=simplify(substitute(block.target, axes)), where=where, over=() if block.reducer else producer.over
     )

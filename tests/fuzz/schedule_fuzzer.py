@@ -11,12 +11,14 @@ import multiprocessing
 import os
 import random
 import re
+import signal
 import tempfile
 import traceback
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from counterexamples import DEPENDENCE, replay
+from counterexamples import DEPENDENCE, executions, replay
 from random_programs import random_program
 from random_steps import Steps, step_names
 
@@ -25,9 +27,10 @@ from tir.analysis import promises
 from tir.codegen import validate
 from tir.schedule import Schedule, Trace, auto_schedule
 from tir.schedule.primitives import proofs
-from tir.tree import size_names
+from tir.stmt import Block
+from tir.tree import rewrite, size_names
 
-PATIENCE = 60  # seconds for one schedule
+PATIENCE, WAIT = 60, 900  # seconds for one schedule: of its process's own time, and by the clock
 CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE = 0.05, 0.05, 0.05, 0.3
 PER_PROGRAM = 4  # schedules
 
@@ -97,6 +100,15 @@ def take_steps(sch, rng, target, counts):
                 getattr(steps, rng.choice(names))()
 
 
+def assert_same_executions(replayed, program):
+    """How isl spells a derived guard can depend on what it was asked before; what the guard lets through cannot."""
+    if replayed != program:
+        sizes = dict.fromkeys(size_names(program.params), 5)
+        runs = [[(one.who, one.touches) for one in executions(each, sizes)] for each in (replayed, program)]
+        unguarded = [rewrite(each, lambda block: replace(block, where=()), Block) for each in (replayed, program)]
+        assert unguarded[0] == unguarded[1] and runs[0] == runs[1], "the trace gives another program"
+
+
 parsed = functools.lru_cache(tir.parse)
 
 
@@ -120,7 +132,7 @@ def fuzz_one(text, rng, counts):
         if rng.random() < REREAD_SHARE:
             assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
             Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
-            assert again.program == sch.program, "the trace gives another program"
+            assert_same_executions(again.program, sch.program)
         names = size_names(program.params)
         sizes = [
             {name: rng.choice(choices) for name in names} for choices in ([3, 4, 5, 8, 9], [0, 1, 2, 7, 17])[: 1 + bool(names)]
@@ -144,13 +156,14 @@ def fuzz_one(text, rng, counts):
 def _run_seed(seed):
     counts = collections.Counter()
     # A hang inside isl cannot be interrupted, so it ends the worker. Its seed then never comes back.
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    faulthandler.register(signal.SIGVTALRM, chain=True)
+    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE)
     try:
         fuzz_one(random_program(random.Random(seed // PER_PROGRAM)), random.Random(-seed), counts)
     except Exception:
         return counts, f"=== seed {seed}\n{traceback.format_exc(limit=-3)}"
     finally:
-        faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return counts, None
 
 
@@ -170,7 +183,7 @@ def main():
             results = {seed: pool.apply_async(_run_seed, [seed]) for seed in itertools.islice(seeds, min(missing, 2000))}
             for seed, result in results.items():
                 try:
-                    counts, finding = result.get(PATIENCE + 5)
+                    counts, finding = result.get(WAIT)
                 except multiprocessing.TimeoutError:
                     counts, finding = collections.Counter(), f"=== seed {seed}\nIt hangs or crashes."
                 total += counts

@@ -116,3 +116,28 @@ def f(A: i32[4]):
 """)
     with refused(sch, r"updates T\[\d\], which nothing has written"):
         sch.compute_at("T", sch.get_loops("T_1")[0])
+
+
+def test_a_reduction_does_not_join_a_buffer_that_another_reducer_updates():
+    sch = schedule("""
+def f(A: i32[4, 4], B: i32[4]):
+    T = tir.alloc(i32[4])
+    for i in range(4):
+        T[i] = tir.max(A[i, k] for k in range(4))
+        B[i] = T[i]
+    for i in range(4):
+        B[i] += 1
+""")
+    with refused(sch, "block B_1 updates B with another reducer"):
+        sch.reverse_compute_inline("B")
+
+
+def test_a_fault_of_isl_is_a_refusal():
+    sch = schedule("""
+def f(A: i32[3], B: i32[8]):
+    for i in range(8):
+        B[i] = tir.min(A[i % 3] + A[k % 3] for k in range(8))
+""")
+    sch.compute_at(sch.cache_read("B", "A", "local"), sch.get_loops("B")[1])
+    with refused(sch, "isl cannot solve these indices"):
+        sch.rolling_buffer("A_local")
