@@ -26,12 +26,15 @@ from tir.schedule.primitives import (
     execution,
     inline,
     loops,
+    masks,
+    online,
     padding,
     placement,
     ranges,
     reductions,
     reindex,
     rolling,
+    skipping,
     storage,
 )
 from tir.schedule.primitives.proofs import Counterexample, well_formed, whole_number
@@ -183,6 +186,9 @@ class Schedule:
     reverse_compute_inline = primitive(inline.reverse_compute_inline)
     decompose_reduction = primitive(reductions.decompose_reduction)
     rfactor = primitive(reductions.rfactor)
+    fuse_reductions = primitive(online.fuse_reductions)
+    skip_neutral = primitive(skipping.skip_neutral)
+    rewrite_mask = primitive(masks.rewrite_mask)
     transform_layout = primitive(storage.transform_layout)
     storage_align = primitive(storage.storage_align)
     swizzle = primitive(storage.swizzle)

@@ -27,6 +27,17 @@ def copy(A: f32[8, 4], B: f32[8, 4]):
     for i, j in tir.grid(8, 4):
         B[i, j] = A[i, j]
 """,
+    "causal": """
+def causal(A: f32[6, 6], V: f32[6], B: f32[6]):
+    X = tir.alloc(f32[6, 6])
+    Top = tir.alloc(f32[6])
+    for i, j in tir.grid(6, 6):
+        X[i, j] = A[i, j] + (0.0 if j <= i else -tir.inf)
+    for i in range(6):
+        Top[i] = tir.max(X[i, j] for j in range(6))
+    for i in range(6):
+        B[i] = tir.sum(tir.exp(X[i, j] - Top[i]) * V[j] for j in range(6))
+""",
 }
 STEPS = {
     "tiles": """matmul
@@ -74,6 +85,12 @@ sch.pipeline(i, 2)""",
 i, j = sch.get_loops("B")
 sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])
 sch.split(j, sch.sample_categorical([[None, 2], [2, None]], default=[None, 3], name="factors"))""",
+    "online": """causal
+sch.rewrite_mask("X", "select", assume_finite=["A"])
+jo, ji = sch.split(sch.get_loops("Top")[1], [None, 4])
+sch.fuse_reductions("B", jo)
+sch.compute_at("X", jo, whole_tiles=True)
+sch.skip_neutral(jo, assume_finite=["V"])""",
 }
 
 

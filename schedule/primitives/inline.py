@@ -10,6 +10,7 @@ from tir.arith import simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, cast
 from tir.inits import init_name
+from tir.schedule.primitives.nests import without_buffer
 from tir.schedule.primitives.proofs import Counterexample, prove_dataflow, well_formed
 from tir.schedule.primitives.stages import redirected
 from tir.stmt import Axis, Block, For, Program
@@ -47,7 +48,7 @@ def compute_inline(program: Program, block: Block) -> Program:
         value = cast(substitute(block.value, axes), block.target.dtype)
         return redirected(reader, lambda load: simplify(substitute(value, _at(load))) if load.buffer == name else None)
 
-    inlined = well_formed(_without(rewrite_holding(swap(program, block, ()), name, rule, Block), name))
+    inlined = well_formed(without_buffer(rewrite_holding(swap(program, block, ()), name, rule, Block), name))
     if fault := out_of_bounds(inlined, *touched(block)):
         raise Counterexample(fault)
     return inlined
@@ -102,7 +103,7 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
     merged = replace(
         producer, target=simplify(substitute(block.target, axes)), where=where, over=() if block.reducer else producer.over
     )
-    after = _without(swap(swap(program, block, ()), producer, merged), name)
+    after = without_buffer(swap(swap(program, block, ()), producer, merged), name)
     return prove_dataflow(
         program, after, {name, block.target.buffer}, [block.name, *[init_name(producer.name)] * bool(block.reducer)]
     )
@@ -123,12 +124,3 @@ def _sole_result(program: Program, block: Block) -> str:
 
 def _at(load: Load) -> dict[str, Expr]:
     return dict(zip(element_vars(len(load.indices)), load.indices, strict=True))
-
-
-def _without(program: Program, name: str) -> Program:
-    def rule(loop: For) -> For | None:
-        kept = tuple(one for one in loop.prefetches if one[0] != name)
-        return replace(loop, prefetches=kept) if kept != loop.prefetches else None
-
-    program = rewrite_holding(program, name, rule, For)
-    return replace(program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name))

@@ -22,6 +22,7 @@ from tir.tree import (
     inner_names,
     path_to,
     rewrite,
+    rewrite_holding,
     substitute,
     swap,
     variables,
@@ -85,6 +86,25 @@ def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], k
     )
     parts = tuple(stmt for at, group in enumerate(groups) for stmt in only_blocks(outermost, group, keep_ids=at == keeper))
     return prove_order(program, swap(program, outermost, parts), outermost)
+
+
+def isolated(program: Program, block: Block, loop: For | Unravel) -> Program:
+    """The other blocks leave one of a block's loops."""
+    names = [one.name for one in find(loop, Block)]
+    at = names.index(block.name)
+    assert isinstance(loop, For)
+    return distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1) if len(names) > 1 else program
+
+
+def without_buffer(program: Program, name: str) -> Program:
+    """Drops a temporary that no block uses any more."""
+
+    def rule(loop: For) -> For | None:
+        kept = tuple(one for one in loop.prefetches if one[0] != name)
+        return replace(loop, prefetches=kept) if kept != loop.prefetches else None
+
+    program = rewrite_holding(program, name, rule, For)
+    return replace(program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name))
 
 
 def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from tir.draft import of_sizes
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Op, Var, all_of, cast, const, is_const, negate, op, select
 from tir.operators import identity
-from tir.schedule.primitives.nests import distribute, loop_with_id
+from tir.schedule.primitives.nests import distribute, isolated, loop_with_id
 from tir.schedule.primitives.proofs import factor_list
 from tir.schedule.primitives.stages import Indices, Staging, redirected, starts_fresh
 from tir.stmt import Block, Body, Buffer, For, Program
@@ -42,7 +42,7 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
     stops = _new_stops(program, block, factors)
     if not stops:
         return program, PadStages([], None)
-    program = _isolated(program, block, stops)
+    program = isolated(program, block, next(one for one in path_to(program, block) if one.id in stops))
     block = block_named(program, block.name)
     path = path_to(program, block)
     grown = [loop for loop in path if isinstance(loop, For) and loop.id in stops]
@@ -161,14 +161,6 @@ def _new_stops(program: Program, block: Block, factors: Sequence[int]) -> dict[i
     return stops
 
 
-def _isolated(program: Program, block: Block, stops: dict[int, Expr]) -> Program:
-    """Other blocks leave the loops that grow."""
-    loop = next(one for one in path_to(program, block) if isinstance(one, For) and one.id in stops)
-    names = [one.name for one in find(loop, Block)]
-    at = names.index(block.name)
-    return distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1) if len(names) > 1 else program
-
-
 def _span(load: Load, block: Block, path: Path) -> list[tuple[Expr, Expr]] | None:
     """Bounds on each index of an access over all the loops, if they are plain."""
     spans = []
@@ -218,6 +210,8 @@ def _neutralized(
     }
     if not block.reducer:
         return replace(block, when=(*filled, *block.when)), {}
+    if not filled and block.reducer in ("max", "min"):  # extra rows are then like masked ones, which fuse_reductions sees
+        return block, choose_fills(block, [{load for load in reads(block) if load.buffer in fillable}])[0]
     fills, is_neutral = choose_fills(block, list(filled.values()))
     if tests := [test for test, neutral in zip(filled, is_neutral, strict=True) if not neutral]:
         dtype = block.target.dtype

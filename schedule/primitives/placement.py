@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tir.analysis.regions import Region, instances_needed, instances_ready
+from tir.analysis.regions import Region, all_instances, instances_needed, instances_ready
 from tir.analysis.sites import Site, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
@@ -13,11 +13,14 @@ from tir.stmt import THREAD_AXES, Axis, Block, For, Program, Stmt, Unravel
 from tir.tree import Path, find, holding, nest, path_to, paths, reads, swap, touched, variables
 
 
-def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Program:
+def compute_at(
+    program: Program, block: Block, loop: For, preserve_unit_loops: bool = False, *, whole_tiles: bool = False
+) -> Program:
     """Moves a producer into a loop of its consumers. Each iteration computes just the elements that it reads.
 
     The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
     computed again in each. A "shared" buffer covers what all threads of a block read.
+    With `whole_tiles` it computes all that it has in the box around those, padding included, and so needs fewer guards.
     Refused if any read, or the caller, would get another value.
 
         for i in range(8):                  for io in range(2):
@@ -39,6 +42,8 @@ def compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: b
         raise ScheduleError(
             f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at"
         )
+    if whole_tiles:
+        regions = {name: region.boxed(all_instances(program, name)) for name, region in regions.items()}
     spatial = regions.get(init_name(block.name), regions[block.name])
     moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
     return _moved(program, block, moved, path, users, after=False)

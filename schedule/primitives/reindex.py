@@ -11,7 +11,7 @@ from tir.arith import is_affine, is_invariant, product, simplify
 from tir.errors import ScheduleError, unknown
 from tir.expr import Expr, Load, Op, Var, is_const
 from tir.inits import init_name
-from tir.schedule.primitives.nests import distribute
+from tir.schedule.primitives.nests import isolated
 from tir.schedule.primitives.padding import PadStages
 from tir.schedule.primitives.stages import starts_fresh
 from tir.stmt import Block, Body, Buffer, For, Program, plain_axes
@@ -39,10 +39,8 @@ def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> 
     into a padding or packing copy. An axis in no group stays one of its own, outside the groups.
     """
     loops = _plain_loops(program, block)
-    if len(names := [one.name for one in find(path_to(program, block)[0], Block)]) > 1:
-        at = names.index(block.name)
-        program = distribute(program, next(iter(loops.values())), [names[:at], [block.name], names[at + 1 :]], keeper=1)
-        block = block_named(program, block.name)
+    program = isolated(program, block, path_to(program, block)[0])
+    block = block_named(program, block.name)
     whole, reducer, needs_old = starts_fresh(program, block, 0)
     if needs_old or not (reducer or writes_once(program, init_name(block.name) if block.over else block.name)):
         raise ScheduleError(f"block {block.name} reads its own results, or does not write each element just once")

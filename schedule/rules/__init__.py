@@ -1,10 +1,13 @@
 """Automatic schedules, written with the public primitives alone."""
 
+from dataclasses import replace
+
 from tir.analysis.limits import proof_budget
 from tir.codegen.build import architecture_of
 from tir.codegen.c.host import host
 from tir.errors import ScheduleError
-from tir.schedule.rules import cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
+from tir.schedule.rules import cpu_attention, cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
+from tir.schedule.rules.attention import Attention, Chain, candidates
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
@@ -13,25 +16,49 @@ from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 from tir.stmt import For, Program
 from tir.tree import find
 
-__all__ = ["auto_schedule"]
+__all__ = ["auto_schedule", "find_attention"]
 
 
-def auto_schedule(program: Program, target: str = "c", *, records: RecordsPath | None = None) -> Schedule:
+def auto_schedule(
+    program: Program, target: str = "c", *, records: RecordsPath | None = None, skip_neutral: bool = True
+) -> Schedule:
     """A schedule by rules alone, for this machine's CPU or for a GPU.
 
     Loops that no rule fits are left as they are, and so are nests that have been scheduled before.
     With `records`, a file that `tune` wrote, it is the best schedule there for this program and hardware, if there is one.
+    Attention skips the tiles that its mask hides, which assumes finite values, unless `skip_neutral` is False.
     """
     sch = Schedule(program)
     if records is not None and (tuned := recorded_schedule(records, program, target)):
-        return tuned
-    apply_rules(sch, target)
+        if skip_neutral or tuned.program.finite == program.finite:
+            return tuned
+    apply_rules(sch, target, skip_neutral)
     return sch
 
 
-def apply_rules(sch: Schedule, target: str) -> None:
+def find_attention(program: Program, target: str = "c") -> list[Attention]:
+    """What `auto_schedule` takes for attention in a program, and for each near miss, why it is not fused."""
+    return _fuse_attention(Schedule(program), architecture_of(target, program), skip_neutral=False)
+
+
+def _fuse_attention(sch: Schedule, architecture: str | None, skip_neutral: bool) -> list[Attention]:
+    found = list(candidates(sch.program))
+    for at, one in enumerate(found):
+        with attempt(sch):
+            try:
+                if architecture:
+                    raise ScheduleError("there is no rule for a GPU")
+                cpu_attention.schedule(Chain(sch, one), skip_neutral)
+            except ScheduleError as error:
+                found[at] = replace(one, refusal=str(error).partition("\n")[0])
+                raise
+    return found
+
+
+def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     """The rules' choices are the space that `tune` searches by default."""
     architecture = architecture_of(target, sch.program)
+    _fuse_attention(sch, architecture, skip_neutral)
     inline_elementwise(sch, recompute=architecture is not None)
     for name in blocks_in(untouched_nests(sch)):
         with attempt(sch):

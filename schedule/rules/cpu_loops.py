@@ -21,7 +21,7 @@ def schedule(sch: Schedule, nest: For) -> None:
         _share(sch, nest)
     for name in names:
         with attempt(sch):
-            _vectorize(sch, name)
+            vectorize_block(sch, name)
 
 
 def _share(sch: Schedule, loop: For) -> None:
@@ -36,7 +36,7 @@ def _share(sch: Schedule, loop: For) -> None:
                 _share(sch, inner)
 
 
-def _vectorize(sch: Schedule, name: str) -> None:
+def vectorize_block(sch: Schedule, name: str) -> None:
     block, loops = sch.get(name), sch.get_loops(name)
     if any(sch.get(loop).kind == "vectorized" for loop in loops):
         return

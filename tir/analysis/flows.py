@@ -10,11 +10,13 @@ from typing import Any
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
 from tir.analysis.sites import Access, Model, Site, box, conflicts, element_vars, runs_before, same_iteration, sites
+from tir.arith import is_affine
 from tir.expr import Expr, Var
 from tir.stmt import Program
 
 # The caller counts as two statements with an instance per element: one writes it first, one reads it last.
 ENTRY, EXIT = "(entry)", "(exit)"
+Users = tuple[tuple[Model, tuple[int, ...]], ...]  # each with its position
 Found = tuple[str, str, Relation]  # a reader, a writer, and the pairs
 
 
@@ -59,7 +61,26 @@ def _flows(
     shape: tuple[Expr, ...],
     known: tuple[Expr, ...],
     is_argument: bool,
-    users: tuple[tuple[Model, tuple[int, ...]], ...],
+    users: Users,
+) -> list[tuple[str, str, Relation, dict[int, bool]]]:
+    # Where data decides which iterations of a loop run, each runs whole. That settles the flows that stay inside one.
+    if not is_argument and (depth := _depth_on_data(users)):
+        whole_iterations = tuple((model.taking_as_given(depth), position) for model, position in users)
+        inner = _all_flows(buffer, shape, known, False, whole_iterations)
+        if all(writer != ENTRY and pairs.is_subset(same_iteration(pairs, depth)) for _, writer, pairs, _ in inner):
+            return inner
+    return _all_flows(buffer, shape, known, is_argument, users)
+
+
+def _depth_on_data(users: Users) -> int:
+    """The depth inside the innermost loop that is around all these blocks, and whose bounds are not affine."""
+    placed = [Site(model, (), position) for model, position in users]
+    shared = users[0][0].ranges[: min(map(placed[0].shared_loops, placed))] if users else ()
+    return max((depth for depth, (_, *bounds) in enumerate(shared, 1) if not all(map(is_affine, bounds))), default=0)
+
+
+def _all_flows(
+    buffer: str, shape: tuple[Expr, ...], known: tuple[Expr, ...], is_argument: bool, users: Users
 ) -> list[tuple[str, str, Relation, dict[int, bool]]]:
     names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
     whole = relation(all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tir.analysis.dataflow import changed_dataflow, is_private
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, named, relation
-from tir.analysis.sites import Access, Site, conflicts, runs_before, same_iteration, sites
+from tir.analysis.sites import Access, Site, conflicts, runs_before, same_iteration, site_of, sites
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.analysis.witness import Witness, caveat
 from tir.expr import Expr, Var
@@ -123,3 +123,19 @@ def staging_depth(program: Program, block: Block, path: Path, loads: Collection[
         else:
             return kept, reason
     return len(path), reason
+
+
+def early_read(program: Program, block: str, buffers: Collection[str]) -> str | None:
+    """A read by a block of an element of one of these buffers that is written again later, in words."""
+    reader = site_of(program, block)
+    for buffer in sorted(buffers):
+        for writer in sites(program, buffer):
+            write = writer.model.accesses[-1]
+            for read in reader.accesses(buffer) if write.buffer == buffer else ():
+                if (
+                    read.kind == "read"
+                    and not (pairs := conflicts(read, write).intersect(runs_before(reader, writer))).is_empty()
+                ):
+                    words = Witness.of_pair(pairs, reader.model, writer.model).dependence(read, write)
+                    return f"{words} first.{caveat(read, write)}"
+    return None

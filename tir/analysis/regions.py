@@ -18,6 +18,7 @@ from tir.analysis.formula import (
     equal,
     expression,
     holds,
+    in_range,
     isl,
     named,
     only,
@@ -31,7 +32,7 @@ from tir.arith import is_affine, linear, simplify
 from tir.expr import Expr, Var, op
 from tir.inits import init_name
 from tir.stmt import Block, Program
-from tir.tree import Path, substitute, touched
+from tir.tree import Path, substitute, touched, variables
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Region:
         if values.is_empty():
             return 0, 0
         least, greatest = values.dim_min(0).floor(), values.dim_max(0).floor()
-        starts = [start for start in _pieces(least) if least.lt_set(start).is_empty()] or [least]
+        starts = [start for start in (*_pieces(least), *_joined(least)) if least.lt_set(start).is_empty()] or [least]
         widths = [isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0) for start in starts]
         if fixed := [(width.to_python(), at) for at, width in enumerate(widths) if width.is_int() and width.to_python() < HUGE]:
             return piecewise(starts[min(fixed)[1]]), min(fixed)[0] + 1
@@ -62,6 +63,12 @@ class Region:
         """The union over the iterations of some of the outer loops."""
         outer = [name for name in self.outer if name not in loops]
         return Region(only(self.formula, [*outer, *self.names]).coalesce(), self.names, outer)
+
+    def boxed(self, within: Formula) -> Region:
+        """All points of `within` that lie in the windows, in the iterations that have a point now."""
+        windows = [(name, *self.window(name)) for name in self.names]
+        tests = [test for name, start, extent in windows for test in in_range(Var(name), start, start + extent)]
+        return Region(all_hold(tests, within.intersect(only(self.formula, self.outer))), self.names, self.outer)
 
     def is_empty(self) -> bool:
         return bool(self.formula.is_empty())
@@ -75,6 +82,14 @@ def _pieces(function: Any) -> list[Any]:
     """Each piece of a piecewise function, continued over all values."""
     found = [aff.floor() for _, aff in function.coalesce().get_pieces()]
     return [isl.PwAff.from_aff(aff) for aff in found if abs(linear(expression(aff)).constant) < HUGE]
+
+
+def _joined(function: Any) -> list[Any]:
+    """The one affine function that all pieces are parts of, if any. isl may make a piece of each iteration of a short loop."""
+    if function.n_piece() < 2:
+        return []
+    graph = isl.Set.from_basic_set(isl.Set.from_pw_aff(function).remove_divs().affine_hull())
+    return _pieces(graph.dim_min(0)) if graph.is_singleton() else []
 
 
 def union(formulas: Iterable[Formula]) -> Formula:
@@ -108,6 +123,11 @@ def _iteration(site: Site, path: Path) -> Any:
         return None
     primed = [f"{var}'" for var in site.model.vars[: depth + 1]]
     return relation(all_hold(equal(primed, map(Var, site.model.vars[: depth + 1]))), site.model.vars, primed)
+
+
+def all_instances(program: Program, block: str) -> Formula:
+    model = site_of(program, block).model
+    return named(isl.Map.from_range(model.instances.range()), [], model.axis_vars)
 
 
 def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Region]:
@@ -171,7 +191,7 @@ def inverse(program: Program, block: Block, indices: Sequence[Expr]) -> tuple[di
     model = site_of(program, block.name).model
     if not model.exact or not all(map(is_affine, indices)):
         return None
-    points = all_hold(_at_element(model, indices), named(isl.Map.from_range(model.instances.range()), [], model.axis_vars))
+    points = all_hold(_at_element(model, indices), all_instances(program, block.name))
     values = _solved(points, model, indices, [])
     return None if values is None else (values, conditions(only(points, element_vars(len(indices))), Facts.of(program).formula))
 
@@ -221,3 +241,8 @@ def image(facts: Facts, indices: Sequence[Expr]) -> Region:
     """The values that indices take, as `element_vars`."""
     names = element_vars(len(indices))
     return Region(only(all_hold(equal(names, indices), facts.formula), names), names, [])
+
+
+def somewhere(facts: Facts, tests: Sequence[Expr], names: Collection[str]) -> tuple[Expr, ...]:
+    """The conditions under which some values of the variables `names` make the tests hold."""
+    return conditions(only(all_hold(tests, facts.formula), variables(tests) - set(names)), facts.formula)

@@ -96,6 +96,12 @@ class Model:
         self.vars = [one.var for one in ranges]
         self.exact = all(map(is_affine, (*block.where, *(bound for _, *bounds in ranges for bound in bounds))))
 
+    def taking_as_given(self, depth: int) -> Model:
+        """The model in which the outermost `depth` loops surely run through all that their bounds may allow."""
+        model = Model(self.block, self.ranges, self.known, tuple(self.shapes.items()))
+        model.exact = Model(self.block, self.ranges[depth:], self.known, ()).exact
+        return model
+
     @functools.cached_property
     def domain(self) -> Formula:
         """The executions. A bound that is computed from data may be any 64-bit number."""

@@ -1,0 +1,66 @@
+"""Leaves out the work that a mask makes void."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tir.analysis.definitions import upstream
+from tir.analysis.neutral import neutrality
+from tir.analysis.unravel import is_piece, visible_vars
+from tir.dtypes import boolean, index
+from tir.errors import ScheduleError, unknown
+from tir.expr import Var, all_of, cast, negate, op
+from tir.schedule.primitives.nests import Cover, facts_at, guarded, loop_with_id
+from tir.schedule.primitives.reductions import with_explicit_inits
+from tir.stmt import THREAD_AXES, Axis, Block, Body, Buffer, For, Program, plain_axes
+from tir.tree import all_names, claim, find, nest, path_to, substitute, swap
+
+
+def assuming_finite(program: Program, names: Sequence[str]) -> Program:
+    """The program records the arguments that the buffers come from, for `validate`."""
+    if not isinstance(names, tuple):
+        raise ScheduleError(f'assume_finite is a list of buffers, such as ["V"], not {names!r}')
+    for name in names:
+        if not isinstance(name, str) or name not in program.buffers:
+            raise ScheduleError(unknown("buffer", name, program.buffers))
+    sources = upstream(program, set(names))
+    floats = {param.name for param in program.params if param.name in sources and param.dtype.is_float}
+    return replace(program, finite=tuple(sorted({*program.finite, *floats})))
+
+
+def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ()) -> Program:
+    """Skips the iterations of a loop that add nothing, such as the tiles above a causal mask's diagonal.
+
+    `0 * x` is only 0 if x is finite, so name the buffers for which you assume that: an inf or a NaN that a skipped
+    iteration would have read no longer reaches the result. Where the fill is huge but finite, an iteration is skipped if a
+    test at run time shows that its weights are exactly 0; its blocks can then no longer be moved, so take this step last.
+    """
+    path = (*path_to(program, loop), loop)
+    if is_piece(loop) or loop.kind not in ("serial", "unrolled") or loop.intrinsic:
+        raise ScheduleError(f"loop {loop.var} must be serial, and no part of a symbolic fusion")
+    program = with_explicit_inits(assuming_finite(program, assume_finite), loop, lambda reducing: loop.var in reducing)
+    loop, outer = loop_with_id(program, loop), visible_vars(path)
+    found = neutrality(program, loop, outer, assume_finite)
+    threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]  # they share copies and barriers
+    live = found.live.over_all(threads).guards(facts_at(program, path))
+    if not live:
+        advice = f": {found.doubt}, and inf or NaN would change it; see assume_finite" if found.doubt else ""
+        raise ScheduleError(f"each iteration of loop {loop.var} may add something{advice}")
+    if not found.checks:
+        return swap(program, loop, replace(loop, body=guarded(loop.body, *live)))
+    if any(isinstance(one, For) and one.axis for one in (*path, *find(loop, For))):
+        raise ScheduleError("a finite fill needs a test at run time, on which the threads of a GPU could disagree")
+
+    taken = all_names(program)
+    flag = Buffer(claim(f"{loop.var}_live", taken), boolean, ())
+    tests: Body = (Block(flag.name, plain_axes(outer), flag[()], cast(all_of(live), boolean)),)
+    for test, region in found.checks:
+        cover = Cover(program, path)
+        names = {var: claim(var[1:], taken) for var in region.names}
+        for var, name in names.items():
+            cover.add(var, name, region.window(var))
+        cover.restrict(region)
+        axes = (*plain_axes(outer), *(Axis(name, cover.values[var]) for var, name in names.items()))
+        failure = negate(substitute(test, {var: Var(name) for var, name in names.items()}))
+        tests += nest(cover.loops, (Block(claim(flag.name, taken), axes, flag[()], failure, "any", where=tuple(cover.guards)),))
+    once = For(claim(f"{loop.var}_once", taken), 0, op("minimum", cast(flag[()], index), 1), loop.body)
+    return replace(swap(program, loop, replace(loop, body=(*tests, once))), temporaries=(*program.temporaries, flag))

@@ -1,0 +1,203 @@
+"""Finds attention by its structure, and fuses it into tiles. docs/attention.md describes both."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tir.analysis.contraction import contraction_of
+from tir.analysis.definitions import downstream, opened
+from tir.errors import ScheduleError
+from tir.expr import Load, Op, Var, all_of
+from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.steps import (
+    blocks_in,
+    isolate,
+    likely,
+    likely_extent,
+    likely_work,
+    loops_by_axis,
+    succeeds,
+    untouched_nests,
+)
+from tir.schedule.schedule import Schedule
+from tir.stmt import Block, Program
+from tir.tree import find, path_to, places, reads, touched, variables, written
+
+WIDEST_HEAD = 256  # past this, two products around a norm are a model's layers, and faster apart
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A contraction that reads a function of another one's result, by the names of their blocks."""
+
+    scores: str
+    normalisers: tuple[str, ...]  # the reductions in between
+    output: str
+    refusal: str | None = None  # why it is not fused
+
+    def __repr__(self) -> str:
+        chain = " -> ".join((self.scores, *self.normalisers, self.output))
+        return f"{chain}: " + (f"not fused, as {self.refusal}" if self.refusal else "fused")
+
+
+def candidates(program: Program) -> Iterator[Attention]:
+    """Each product with an operand that comes from an earlier product, through an exponential or a reduction."""
+    blocks = list(find(program.body, Block))
+    for output in filter(_is_product, blocks):
+        for operand in dict.fromkeys(reads(output)):
+            wanted, between, scores = {operand.buffer}, [output], []
+            for block in reversed(blocks[: blocks.index(output)]):
+                if block.target.buffer in wanted and program.is_temporary(block.target.buffer):
+                    if _is_product(block):
+                        scores.append(block)
+                    else:
+                        wanted |= touched(reads(block))
+                        between.insert(0, block)
+            # A divisor may be applied to the output, and so be computed beside it.
+            weights = wanted & downstream(program, written(scores))
+            beside = [block for block in blocks if block.over and not _is_product(block) and touched(block.value) & weights]
+            normalisers = tuple(
+                block.name for block in blocks if block is not output and block.reducer and block in between + beside
+            )
+            has_exponential = any(node.name in ("exp", "exp2") for node in find(between, Op))
+            if scores and (has_exponential or (normalisers and _depth(program, scores[-1]) <= WIDEST_HEAD)):
+                yield Attention(scores[-1].name, normalisers, output.name)
+                break
+
+
+def _is_product(block: Block) -> bool:
+    return bool(block.over and (roles := contraction_of(block)) and roles.left_operands)
+
+
+def _depth(program: Program, block: Block) -> int:
+    return likely_work(path_to(program, block)[-len(block.over)])
+
+
+class Axes(NamedTuple):
+    """The names of one block's axes, by the parts that they play."""
+
+    batch: list[str]
+    query: str | None
+    key: str
+    own: list[str]  # a head's dimensions
+
+
+class Chain:
+    """The blocks of one attention, each in a nest of its own. `axes` has those of its reductions."""
+
+    def __init__(self, sch: Schedule, found: Attention) -> None:
+        self.sch, self.scores, self.output, self.normalisers = sch, found.scores, found.output, list(found.normalisers)
+        if not self.normalisers:
+            raise ScheduleError("no reduction normalises the scores")
+        self.leader = self.normalisers[0]
+        names = [self.scores, *self.normalisers, self.output]
+        if not set(names) <= set(blocks_in(untouched_nests(sch))):
+            raise ScheduleError("its loops have been scheduled before")
+        for name in names:
+            if not len(loops_by_axis(sch, name)) == len(sch.get(name).axes) == len(sch.get_loops(name)):
+                raise ScheduleError(f"the axes of block {name} are not plain loops")
+        scores = sch.get(self.scores)
+        along = {name: self._along(name) for name in names[1:]}
+        keys = {axis for name, own in along.items() for axis in own if (own[axis],) == sch.get(name).over}
+        if len(keys) != 1 or any((own[min(keys)],) != sch.get(name).over for name, own in along.items()):
+            raise ScheduleError(f"blocks {', '.join(names[1:])} do not all reduce along one axis of the scores")
+        (key,), roles, loops = keys, contraction_of(scores), loops_by_axis(sch, self.scores)
+        assert roles is not None
+        roles = roles.mirrored() if key in roles.left else roles
+        query = max(roles.left, key=lambda axis: likely_extent(sch, loops[axis]), default=None)
+        self.axes = {}
+        for name, own in {self.scores: {axis: axis for axis in variables(scores.target)}, **along}.items():
+            batch = [own[axis] for axis in scores.bindings if axis in own and axis not in (query, key)]
+            rest = [axis for axis in sch.get(name).bindings if axis not in own.values()]
+            self.axes[name] = Axes(batch, query and own[query], own[key], rest)
+        self.pairs = self.extent(self.scores, query) * self.extent(self.scores, key)
+        self.values = [load.buffer for load in reads(sch.get(self.output)) if load.buffer not in self._weights()]
+        for name in [name for name in blocks_in(untouched_nests(sch)) if sch.get(name).target.buffer in self._weights()]:
+            isolate(sch, name)
+            if name == self.output:
+                break
+
+    def _weights(self) -> set[str]:
+        return downstream(self.sch.program, {self.sch.get(self.scores).target.buffer})
+
+    def _along(self, name: str) -> dict[str, str]:
+        """For each axis of the scores, that of a later block."""
+        block, scores = self.sch.get(name), self.sch.get(self.scores).target
+        found = {
+            load
+            for load in find(opened(self.sch.program, all_of(block.when) * block.value), Load)
+            if load.buffer == scores.buffer
+        }
+        pairs = [pair for load in found for pair in zip(scores.indices, load.indices, strict=True) if variables(pair)]
+        if len(found) != 1 or not all(isinstance(index, Var) for pair in pairs for index in pair):
+            raise ScheduleError(f"a term of block {name} is not a function of just one score")
+        return {str(theirs): str(mine) for theirs, mine in pairs}
+
+    def extent(self, block: str, axis: str | None) -> int:
+        return likely_extent(self.sch, loops_by_axis(self.sch, block)[axis]) if axis else 1
+
+    def pad(self, queries: int, keys: int = 1, depth: int = 1) -> None:
+        """Rounds the queries, the keys and the last of a head's dimensions up. Padded scores are -inf."""
+        for name, axes in self.axes.items():
+            factors = {axes.query: queries, axes.key: keys} | dict.fromkeys(axes.own[-1:], depth)
+            self.sch.pad_einsum(name, [factors.get(axis, 1) for axis in self.sch.get(name).bindings])
+
+    def tiled(self, queries: int, keys: int) -> tuple[list[LoopHandle], ...]:
+        """Cuts the first normaliser's loops. Gives those over the batch, over the tiles, and inside one."""
+        sch, axes, loops = self.sch, self.axes[self.leader], loops_by_axis(self.sch, self.leader)
+        rows = loops[axes.query] if axes.query else sch.add_unit_loop(loops[axes.key])
+        (io, ii), (ko, ki) = sch.split(rows, [None, queries]), sch.split(loops[axes.key], [None, keys])
+        batch = [loops[axis] for axis in (*axes.batch, *axes.own)]
+        sch.reorder(*batch, io, ko, ii, ki)
+        return batch, [io, ko], [ii, ki]
+
+    def fuse(self, keys: LoopHandle) -> str:
+        """Brings the other reductions into the loop over the tiles of keys. Gives the block that the leader reads."""
+        sch = self.sch
+        for name in (*self.normalisers[1:], self.output):
+            sch.fuse_reductions(name, keys)
+        producers = [one.name for one in sch.get_producers(self.leader) if sch.get(one).target.buffer in self._weights()]
+        masked = next((name for name in producers if name != self.scores), self.scores)
+        while large := self._large_inputs([masked, *blocks_in(sch.get(keys))]):
+            sch.compute_inline(large[0])
+        for name in (self.scores, masked):
+            if others := [one.name for one in sch.get_consumers(name) if one.name not in (masked, *blocks_in(sch.get(keys)))]:
+                raise ScheduleError(f"block {others[0]} needs the whole of {sch.get(name).target.buffer}")
+        return masked
+
+    def _large_inputs(self, names: list[str]) -> list[str]:
+        """The other elementwise blocks that store as many values as there are scores, for these blocks to read."""
+        program, wanted = self.sch.program, touched([self.sch.get(name) for name in names if name != self.scores])
+        wanted -= downstream(program, set(self.values))
+        return [
+            block.name
+            for block in find(program.body, Block)
+            if block.target.buffer in wanted and block.name not in names and not block.reducer
+            if program.is_temporary(block.target.buffer)
+            and math.prod(map(likely, program.buffers[block.target.buffer].shape)) >= self.pairs
+        ]
+
+    def finish(self, queries: LoopHandle) -> list[str]:
+        """Moves the elementwise blocks that follow into each tile of queries, and gives those that are left of them."""
+        sch, results = self.sch, written(self.sch.get(queries))
+        following: list[str] = []
+
+        def runs(name: str) -> int:
+            return likely_extent(sch, *sch.get_loops(name))
+
+        for block in find(sch.program.body[places(sch.program, queries.id)[0] + 1 :], Block):
+            if not block.reducer and touched(reads(block)) & results:
+                results, following = results | {block.target.buffer}, [*following, block.name]
+        for name in reversed(following[:]):
+            consumers = [sch.get(one) for one in sch.get_consumers(name)]
+            if len(consumers) == 1 and consumers[0].name in following and runs(consumers[0].name) <= runs(name):
+                if succeeds(sch, partial(sch.compute_inline, name)):
+                    following.remove(name)
+
+        def move(name: str) -> None:
+            isolate(sch, name)
+            sch.reverse_compute_at(name, queries, preserve_unit_loops=True)
+
+        return [name for name in following if succeeds(sch, partial(move, name))]

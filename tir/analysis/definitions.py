@@ -1,0 +1,57 @@
+"""Reads through elementwise temporaries, to the expressions that they hold."""
+
+from collections.abc import Callable
+
+from tir.analysis.fills import writers
+from tir.arith import simplify
+from tir.expr import Expr, Load, Var, cast
+from tir.stmt import Block, Program
+from tir.tree import find, reads, rewrite, substitute, touched, variables
+
+UNKNOWN = Var("(unknown)")  # an axis that the indices do not give; opening more may still get rid of it
+MOST_OPENED = 12  # temporaries in one another
+
+
+def definition(program: Program, load: Load) -> Expr | None:
+    """What an element of a temporary was computed as, if its indices alone say that. Its inputs may have changed since."""
+    found = _defined(program, load)
+    return None if found is None or UNKNOWN.name in variables(found) else found
+
+
+def _defined(program: Program, load: Load) -> Expr | None:
+    if not program.is_temporary(load.buffer) or len(found := writers(program, load.buffer)) != 1:
+        return None
+    block = found[0]
+    if block.reducer or load.buffer in touched(reads(block)):
+        return None
+    axes = {own.name: index for own, index in zip(block.target.indices, load.indices, strict=True) if isinstance(own, Var)}
+    value = cast(substitute(block.value, dict.fromkeys(block.bindings, UNKNOWN) | axes), load.dtype)
+    return value if UNKNOWN.name in variables(value) else simplify(value)  # two unknowns must not cancel
+
+
+def opened(program: Program, expr: Expr, wanted: Callable[[Load], bool] = lambda _: True, depth: int = MOST_OPENED) -> Expr:
+    """An expression with the `wanted` loads replaced by their definitions, and so on in those."""
+
+    def rule(load: Load) -> Expr | None:
+        if (found := _defined(program, load)) is None or not wanted(load):
+            return None
+        found = opened(program, found, wanted, depth - 1)
+        return None if UNKNOWN.name in variables(found) else found
+
+    return rewrite(expr, rule, Load) if depth else expr
+
+
+def downstream(program: Program, buffers: set[str]) -> set[str]:
+    """These buffers, and all that are computed from them."""
+    return _closure(buffers, [(touched(block), {block.target.buffer}) for block in find(program.body, Block)])
+
+
+def upstream(program: Program, buffers: set[str]) -> set[str]:
+    """These buffers, and all that they are computed from."""
+    return _closure(buffers, [({block.target.buffer}, touched(block)) for block in find(program.body, Block)])
+
+
+def _closure(found: set[str], links: list[tuple[set[str], set[str]]]) -> set[str]:
+    while new := {name for sources, results in links if sources & found for name in results} - found:
+        found = found | new
+    return found
