@@ -1,6 +1,15 @@
 import pytest
 
+pytest_plugins = ["pytester", "tir.pytest_plugin"]  # the second is loaded already if the project's entry point is installed
 pytest.register_assert_rewrite("plain_python")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_seed(pytestconfig):
+    """The shared checks are plain functions, which cannot ask for a fixture."""
+    import plain_python
+
+    plain_python.SEED = pytestconfig.getoption("tir_seed")
 
 
 @pytest.fixture(scope="session", autouse=True)

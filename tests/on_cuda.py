@@ -5,20 +5,29 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plain_python import TYPES, assert_runs_as, random_array
+from plain_python import TYPES, check_on, random_array
 
 import tir
 from tir.codegen import build
 from tir.codegen.build import can_run
 from tir.codegen.cuda.emulator import EmulatedKernel
 from tir.codegen.cuda.nvrtc import compile_cubin
+from tir.pytest_plugin.target import Target
 
 AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
 
 
+def place_for(target):
+    architecture = target.partition(":")[2]
+    return Target(f"{'card' if can_run(architecture) else 'emulated'}:{architecture}")
+
+
 def runnable(program, target=AMPERE):
-    assert tir.parse(str(program)) == program
-    kernel = build(program, target, emulate=not can_run(target.partition(":")[2]))
+    return _compiling(place_for(target).build(program))
+
+
+def _compiling(kernel):
+    assert tir.parse(str(kernel.program)) == kernel.program
     assert set(cubin_of(kernel).registers) == set(kernel.module.kernels)
     return kernel
 
@@ -29,8 +38,7 @@ def cubin_of(kernel):
 
 def check_cuda(sch, text, sizes=({},), target=AMPERE, **inputs):
     """The kernel does what Python does with the original text."""
-    assert_runs_as(kernel := runnable(sch.program, target), text, sizes, **inputs)
-    return kernel
+    return _compiling(check_on(place_for(target), sch, text, sizes, **inputs))
 
 
 def bind(sch, loops, *axes):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen import build
+from tir.pytest_plugin.target import Target
 from tir.schedule import Schedule
 
 TYPES = {
@@ -26,6 +26,7 @@ TYPES = {
     "f64": np.float64,
     "boolean": np.bool_,
 }
+SEED = 0  # conftest.py sets it from --tir-seed
 MARGIN = 64  # elements of poison on each side of an argument
 
 MATMUL = """
@@ -105,7 +106,7 @@ def assert_same(got, want, note=""):
 def assert_runs_as(function, text, sizes=({},), **inputs):
     """Calls a kernel on random arguments, or on `inputs`, and compares every argument with what Python leaves in it."""
     for own in sizes:
-        reference, rng = as_python(text, **own), np.random.default_rng(0)
+        reference, rng = as_python(text, **own), np.random.default_rng(SEED)
         want = {}
         for name, of in reference.__annotations__.items():
             want[name] = random_array(rng, of.type, getattr(of, "shape", ()))
@@ -121,17 +122,22 @@ def assert_runs_as(function, text, sizes=({},), **inputs):
             assert set(whole[:MARGIN].tobytes() + whole[-MARGIN:].tobytes()) == {255}, f"a store outside {name} at {own}"
 
 
+def check_on(target, sch, text, sizes=({},), /, **inputs):
+    """The kernel does what Python does with the text. If not, the plugin reports its source and the step to blame."""
+    return target.check(sch, lambda kernel: assert_runs_as(kernel, text, sizes, **inputs), original=tir.parse(text))
+
+
 def check_program(text, sizes=({},), **inputs):
     """The interpreter and the kernel both do what Python does, and the printed program reads back."""
     program = tir.parse(text)
     assert tir.parse(str(program)) == program
     assert_runs_as(lambda *args: tir.interpret(program, *args), text, sizes, **inputs)
-    assert_runs_as(build(program), text, sizes, **inputs)
+    check_on(Target("c"), program, text, sizes, **inputs)
 
 
 def check_schedule(sch, text, sizes=({},), **inputs):
     """The scheduled kernel does what Python does with the original text, and the program and the trace both read back."""
-    assert_runs_as(build(sch.program), text, sizes, **inputs)
+    check_on(Target("c"), sch, text, sizes, **inputs)
     assert tir.parse(str(sch.program)) == sch.program
     replayed = schedule(text)
     exec(str(sch.trace), {"sch": replayed})

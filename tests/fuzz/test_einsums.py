@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen import validate
 from tir.schedule import auto_schedule
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_EXAMPLES", 12))))
-def test_a_random_einsum(seed, monkeypatch):
+@pytest.mark.parametrize("tir_target", ["c"], indirect=True)
+def test_a_random_einsum(seed, target, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setenv("OMP_NUM_THREADS", rng.choice("1236"))
     batch, left, right, summed = (letters[: rng.choice(counts)] for letters, counts in ROLES)
@@ -27,7 +27,9 @@ def test_a_random_einsum(seed, monkeypatch):
     program = tir.einsum(spec, *(dtype[tuple(symbolic.get(one, extents[one]) for one in term)] for term in terms[:2]))
     inputs = dict.fromkeys("AB", lambda rng, shape, sizes: rng.integers(-3, 4, shape))
     sizes = [{size.name: extents[letter] for letter, size in symbolic.items()}]
-    validate(auto_schedule(program).program, lambda a, b: np.einsum(spec, a, b, optimize=True), sizes=sizes, inputs=inputs)
+    target.validate(
+        auto_schedule(program), lambda a, b: np.einsum(spec, a, b, optimize=True), sizes, inputs=inputs, original=program
+    )
 
 
 ROLES = ("ab", [0, 0, 0, 1, 2]), ("ipq", [0, 1, 1, 2, 3]), ("jxy", [1, 1, 2, 3]), ("klm", [1, 1, 2, 3])

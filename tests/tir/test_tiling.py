@@ -4,7 +4,7 @@ from plain_python import assert_same, refused, schedule
 
 import tir
 from tir import Layout, f32
-from tir.codegen import build, validate
+from tir.codegen import build
 from tir.schedule import Schedule, Trace, auto_schedule
 
 
@@ -85,12 +85,11 @@ def f(A: f32[M, K], W: f32[K, N].with_layout("{0,1:T(4,8)}"), C: f32[M, N]):
 """
 
 
-@pytest.mark.parametrize("target", ["c", "cuda:sm_80"])
 def test_a_declared_layout_survives_the_rules(target):
     program = tir.parse(DECLARED).specialize(M=19, N=21, K=9)
-    scheduled = auto_schedule(program, target).program
+    scheduled = (sch := auto_schedule(program, target)).program
     assert [str(scheduled.buffers[name].layout.xla) for name in "WT"] == ["{0,1:T(4,8)}", "{1,0:T(2,4)(2,1)}"]
-    validate(scheduled, program, target)
+    target.validate(sch, program)
 
 
 def test_no_step_changes_a_declared_layout():

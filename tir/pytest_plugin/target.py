@@ -1,0 +1,148 @@
+"""A place to run kernels in a test, and the report on one that fails there."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tir.codegen import Kernel, build, validate
+from tir.codegen.build import architecture_of, can_run
+from tir.codegen.cuda import driver
+from tir.codegen.harness.validate import Report
+from tir.errors import BuildError, Error, ScheduleError
+from tir.expr import Size
+from tir.schedule import Schedule, Trace
+from tir.stmt import Program
+
+T = TypeVar("T")
+
+
+class Target(str):
+    """It equals "c", "cuda" or "cuda:sm_90a", so `auto_schedule` takes it. `place` is "c", "emulated" or "card"."""
+
+    place: str
+    seed: int
+    sanitize: bool
+
+    def __new__(cls, name: str, seed: int = 0, sanitize: bool = False) -> Target:
+        """`name` is a place, perhaps with an architecture, as in "emulated:sm_90a"."""
+        place, colon, architecture = name.partition(":")
+        self = super().__new__(cls, f"cuda{colon}{architecture}" if place in ("emulated", "card") else name)
+        self.place, self.seed, self.sanitize = place, seed, sanitize
+        return self
+
+    def absence(self) -> str | None:
+        """Why kernels cannot run here."""
+        found = driver._probe(0) if self.place == "card" else None
+        return f"there is no GPU: {found}" if isinstance(found, str) else None
+
+    def build(self, program: Schedule | Program) -> Kernel:
+        return build(_program_of(program), str(self), emulate=self.place == "emulated")
+
+    def validate(
+        self,
+        sch: Schedule | Program,
+        reference: Program | Callable[..., Any],
+        sizes: Sequence[Mapping[str, int]] | None = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        original: Program | None = None,
+    ) -> Report:
+        """`tir.codegen.validate`, with this run's options. `original` is what the schedule began with, if not `reference`."""
+        __tracebackhide__ = True
+        if self.place == "emulated" and can_run(architecture_of(str(self), _program_of(sch)) or ""):
+            import pytest
+
+            pytest.skip("validate runs on the card where there is one")
+
+        def test(program: Program) -> Report:
+            return validate(program, reference, str(self), sizes, inputs=inputs, seed=self.seed, sanitize=self.sanitize)
+
+        return self._explained(test, sch, original or (reference if isinstance(reference, Program) else None))
+
+    def check(self, sch: Schedule | Program, test: Callable[[Kernel], object], *, original: Program | None = None) -> Kernel:
+        """Gives the kernel to a function that raises if it is wrong, and reports a failure as `validate` does."""
+        __tracebackhide__ = True
+
+        def built_and_tested(program: Program) -> Kernel:
+            test(kernel := self.build(program))
+            return kernel
+
+        return self._explained(built_and_tested, sch, original)
+
+    def _explained(self, test: Callable[[Program], T], sch: Schedule | Program, original: Program | None) -> T:
+        __tracebackhide__ = True
+        try:
+            return test(_program_of(sch))
+        except (Error, AssertionError) as error:
+            if not isinstance(error, BuildError):
+                vars(error)["tir_sections"] = functools.partial(self._sections, test, sch, original)
+            # The frames inside `validate` say nothing about the kernel.
+            raise error.with_traceback(None if isinstance(error, Error) else error.__traceback__) from None
+
+    def _sections(
+        self, test: Callable[[Program], object], sch: Schedule | Program, original: Program | None
+    ) -> Iterator[tuple[str, str]]:
+        """An exception from here would end pytest's whole run."""
+        try:
+            yield "generated source", self.build(sch).source
+            if isinstance(sch, Schedule):
+                yield "first step that fails", _blame(test, sch, original)
+        except Exception as error:
+            yield "no further report", f"{type(error).__name__}: {error}"
+
+
+def _program_of(sch: Schedule | Program) -> Program:
+    return sch.program if isinstance(sch, Schedule) else sch
+
+
+def _replayed(original: Program, trace: Trace, steps: int) -> Schedule:
+    Trace(trace.steps[:steps]).apply(sch := Schedule(original))
+    return sch
+
+
+def _start_of(sch: Schedule, original: Program) -> Program | None:
+    """`original`, with the sizes fixed that the schedule's program has fixed, if the trace leads from there to it."""
+    pairs = [
+        pair
+        for theirs, ours in zip(original.params, sch.program.params, strict=False)
+        for pair in zip(getattr(theirs, "shape", ()), getattr(ours, "shape", ()), strict=False)
+    ]
+    start = original.specialize(
+        **{size.name: fixed for size, fixed in pairs if isinstance(size, Size) and isinstance(fixed, int)}
+    )
+    try:
+        return start if _replayed(start, sch.trace, len(sch.trace)).program == sch.program else None
+    except ScheduleError:
+        return None
+
+
+def _blame(test: Callable[[Program], object], sch: Schedule, original: Program | None) -> str:
+    """Tests the program after each step in turn. A search by halves could miss a fault that a later step hides."""
+    steps = sch.trace.steps
+    if (start := (original and _start_of(sch, original)) if steps else sch.program) is None:
+        return "To find it, pass the program that the schedule began with, as original=..."
+    last, passed = None, 0
+    for count in range(len(steps) + 1):
+        if (replay := _replayed(start, sch.trace, count)).program != last:
+            try:
+                test(last := replay.program)
+            except BuildError:  # a schedule for CUDA may be halfway through binding its threads
+                last = None
+                continue
+            except (Error, AssertionError) as error:
+                if not count:
+                    return f"None: the program fails before any step, so it and the reference disagree.\n{error}"
+                doubt = f" Steps {passed + 1} to {count - 1} may be the cause too: their programs cannot be built."
+                *before, line = str(replay.trace).splitlines()
+                return "\n".join(
+                    [
+                        f"The result first differs after step {count} of {len(steps)}.{doubt * (passed < count - 1)}",
+                        *(f"  {one}" for one in before),
+                        f"> {line}",
+                        str(error),
+                    ]
+                )
+        passed = count
+    return "None: the failure did not happen again, which points to a race."
