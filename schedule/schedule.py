@@ -98,6 +98,9 @@ class Schedule:
     def __repr__(self) -> str:
         return str(self._program)
 
+    def _repr_html_(self) -> str:
+        return self._program._repr_html_()
+
     def get_block(self, name: str) -> BlockHandle:
         return BlockHandle(self._block(name).name)
 

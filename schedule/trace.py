@@ -84,6 +84,11 @@ class Trace:
         choices = (dict(step.keywords) for step in self.steps if step.name in CHOICES)
         return {choice["name"]: choice["decision"] for choice in choices if choice.keys() >= {"name", "decision"}}
 
+    def _repr_html_(self) -> str:
+        from tir.listing import Listing
+
+        return Listing(str(self))._repr_html_()
+
     def to_json(self) -> str:
         return trace_json.encode([(step.name, step.args, step.keywords, step.result) for step in self.steps])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -63,6 +64,10 @@ class Listing:
         file = file or sys.stdout
         lexer = get_lexer_by_name("diff" if self.is_diff else self.language, stripnl=False)
         file.write(highlight(self.text, lexer, TerminalFormatter()) if wants_colour(file) else f"{self.text}\n")
+
+    def folded(self, title: str) -> str:
+        """HTML that shows only the title until it is clicked."""
+        return f"<details><summary><code>{html.escape(title)}</code></summary>{self._repr_html_()}</details>"
 
     def _repr_html_(self) -> str:
         """Styles are inline, and add only colour, because some viewers strip them."""

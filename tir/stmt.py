@@ -196,3 +196,8 @@ class Program(Node):
         from tir.printer import program
 
         return program(self)
+
+    def _repr_html_(self) -> str:
+        from tir.listing import program_listing
+
+        return program_listing(self)._repr_html_()

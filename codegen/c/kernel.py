@@ -102,6 +102,11 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.program.name}({', '.join(param.name for param in self.program.params)})>"
 
+    def _repr_html_(self) -> str:
+        from tir.listing import source_listing
+
+        return source_listing(self.source).folded(repr(self))
+
     def _size_list(self, sizes: Mapping[str, int]) -> list[int]:
         for buffer in self.program.temporaries:
             if any(evaluate(extent, sizes) >= 2**62 for extent in buffer.shape):

@@ -41,6 +41,14 @@ def test_html_is_the_text_and_names_are_escaped():
     assert_reads_as(show.diff(PROGRAM, sch)._repr_html_(), str(show.diff(PROGRAM, sch)))
 
 
+def test_a_notebook_highlights_them_unasked():
+    sch = split()
+    for what in (sch.program, sch, sch.trace):
+        assert_reads_as(what._repr_html_(), str(what))
+    page = (kernel := build(sch.program))._repr_html_()
+    assert "&lt;kernel f(A)&gt;</code></summary>" in page and show.code(kernel)._repr_html_() in page
+
+
 def test_a_difference_gives_both_programs_back():
     lines = str(show.diff(PROGRAM, sch := split(), context=99)).split("\n")
     assert "\n".join(line[1:] for line in lines if line[0] != "+") == str(PROGRAM)
