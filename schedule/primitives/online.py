@@ -68,7 +68,7 @@ def fuse_reductions(program: Program, block: Block, loop: For) -> Program:
     for name in fusion.factors.opened:
         _require_final(program, writers(program, name)[0], None)
     _require_final(program, block, fusion.factors.opened | (touched(reads(block)) - fusion.late))
-    for one in fusion.made:
+    for one in (*fusion.made, block_named(after, fusion.leader.name)):
         _require_final(after, one, needed)
     for other in find(program.body, Block):
         _require_final(program, other, {block.target.buffer})

@@ -146,8 +146,9 @@ class Factors:
         return rewrite(opened(self.program, expr, self._note), rule, Op)
 
     def _note(self, load: Load) -> bool:
-        self.opened.add(load.buffer)
-        return True
+        if not self._is_of_row(load):
+            self.opened.add(load.buffer)
+        return not self._is_of_row(load)
 
     def _weight(self, exponential: Op, extreme: Extreme, tests: Tests) -> Expr:
         """`f(x)` is `f(x) / f(max)`, which cannot overflow and is the same whatever else f uses, times `f(max)`."""
