@@ -124,7 +124,7 @@ def assert_runs_as(function, text, sizes=({},), **inputs):
 
 def check_on(target, sch, text, sizes=({},), /, **inputs):
     """The kernel does what Python does with the text. If not, the plugin reports its source and the step to blame."""
-    return target.check(sch, lambda kernel: assert_runs_as(kernel, text, sizes, **inputs), original=tir.parse(text))
+    return target.check(sch, lambda kernel: assert_runs_as(kernel, text, sizes, **inputs))
 
 
 def check_program(text, sizes=({},), **inputs):

@@ -61,7 +61,7 @@ class _Emitter(Entry):
         """A function of its own. Inside a deep nest, GCC gives registers to the outer loops and spills in the hot one."""
         own, written = {alloc.buffer.name for alloc in find(first, Alloc)}, stored_to(first)
         params = {
-            load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* restrict"
+            load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* __restrict"
             for load in find(first, Load)
             if load.buffer not in own
         }

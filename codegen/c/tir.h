@@ -31,6 +31,7 @@ TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes 
   if (bytes == BYTES) {                                                            \
     typedef f32 F __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
     typedef i32 I __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
+    typedef f32 P __attribute__((vector_size(BYTES), unused));                     \
     const I m = *(const I*)mask;                                                   \
     if (is_store) store;                                                           \
     else *(F*)vector = load;                                                       \
@@ -38,12 +39,12 @@ TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes 
   }
 TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, const void* mask) {
 #if defined(__AVX__)
-  TIR_MASKED(16, __builtin_ia32_maskloadps(memory, m), __builtin_ia32_maskstoreps(memory, m, *(F*)vector))
-  TIR_MASKED(32, __builtin_ia32_maskloadps256(memory, m), __builtin_ia32_maskstoreps256(memory, m, *(F*)vector))
+  TIR_MASKED(16, __builtin_ia32_maskloadps((const P*)memory, m), __builtin_ia32_maskstoreps((P*)memory, m, *(F*)vector))
+  TIR_MASKED(32, __builtin_ia32_maskloadps256((const P*)memory, m), __builtin_ia32_maskstoreps256((P*)memory, m, *(F*)vector))
 #endif
 #if defined(__AVX512DQ__)
-  TIR_MASKED(64, __builtin_ia32_loadups512_mask(memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
-             __builtin_ia32_storeups512_mask(memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
+  TIR_MASKED(64, __builtin_ia32_loadups512_mask((const f32*)memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
+             __builtin_ia32_storeups512_mask((f32*)memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
 #endif
   (void)is_store, (void)bytes, (void)memory, (void)vector, (void)mask;
   return 0;
@@ -127,8 +128,14 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
 /* Threads */
 
 #ifdef _OPENMP
+#ifdef __cplusplus
+extern "C" {
+#endif
 int omp_get_max_threads(void), omp_get_thread_num(void), pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
 void omp_set_num_threads(int);
+#ifdef __cplusplus
+}
+#endif
 
 /* Chunks small enough to even out the threads' loads, and large enough that taking one costs little. */
 TIR_INLINE i64 tir_chunk(i64 iterations) { return tir_max(iterations / (16 * omp_get_max_threads()), 1); }

@@ -8,10 +8,7 @@ from tir.codegen.c.scalars import UNARY, Code, Names, Scalars
 from tir.dtypes import DType, index
 from tir.expr import Expr, Load, Op
 
-KEYWORDS = """and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
-co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq operator or or_eq
-private protected public reinterpret_cast requires static_cast template this throw try typeid typename using virtual wchar_t xor
-xor_eq threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC""".split()
+KEYWORDS = "threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC".split()
 MACROS = re.compile(r"cuda[A-Z]|CUDA(RT|_)|CU_|NV_")  # NVRTC defines hundreds
 
 

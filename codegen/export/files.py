@@ -75,7 +75,7 @@ def _c_flags(source: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
     flags = (*(flag for flag in FLAGS if flag != "-pipe"), *machine, *["-fopenmp"] * is_parallel)
     threads = "Link with -fopenmp too, or leave it out of both to run on one thread. Scratch memory may grow with the threads."
     return flags, [
-        "Compile it as C, with GCC or Clang, and link with -lm:",
+        "Compile it as C or C++, with GCC or Clang, and link with -lm:",
         f"  cc {' '.join(flags)} -c {stem}.c",
         "The results rely on -fwrapv and on the absence of -ffast-math. Name the CPU that will run it in -march or -mcpu.",
         *[threads] * is_parallel,

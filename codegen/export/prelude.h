@@ -1,6 +1,3 @@
-#if defined(__cplusplus) && !defined(__CUDACC__) && !defined(TIR_EMULATED)
-#error "compile this file as C (with `-x c` if the driver is c++); its header serves C++ too"
-#endif
 #if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
 #error "this kernel relies on IEEE arithmetic: compile it without -ffast-math, -Ofast and -ffinite-math-only"
 #endif

@@ -49,16 +49,17 @@ def validate(
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
     sanitize: bool = False,
+    emulate: bool = False,
 ) -> Report:
     """Raises ValidationError unless the program's kernel gives what the reference gives.
 
     `reference` is a program, or a NumPy function that takes the inputs and returns the outputs, or takes all arguments
     and writes to them. `sizes` lists the sizes to try; by default they are 0, 1 and each factor in the schedule, less and
     plus one. `inputs` replaces random data, by name, with an array, a number, or a function `(rng, shape, sizes)`.
-    `sanitize` runs the kernel under AddressSanitizer and UBSan, unless it runs on a card.
+    `sanitize` runs the kernel under AddressSanitizer and UBSan, unless it runs on a card. `emulate` keeps it off the card.
     """
     architecture = architecture_of(target, program) if isinstance(program, Program) else None
-    on_card = architecture is not None and can_run(architecture)
+    on_card = architecture is not None and not emulate and can_run(architecture)
     kernel, given = build(program, target, emulate=not on_card), dict(inputs or {})
     run = _run_on_card if on_card else functools.partial(run_guarded, sanitize=sanitize)
     signature = Signature(program)

@@ -143,6 +143,12 @@ def test_a_program_that_calls_them(compiled, exports, language, tmp_path):
     assert run(tmp_path / "main") == "all as expected\n"
 
 
+def test_the_source_is_cxx_too(compiled, exports):
+    for one in exports.values():
+        flags = [flag for flag in one.flags if flag.startswith("-m") or (flag, compiled[1]) == ("-fopenmp", "g++")]
+        run(compiled[1], *flags, *STRICT, "-fsyntax-only", "-x", "c++", one.source)
+
+
 def test_only_the_two_functions_are_public(compiled):
     symbols = run("nm", "-g", "--defined-only", compiled[2].with_name("matmul.o"))
     assert sorted(re.findall(r" T _?(\w+)", symbols)) == ["matmul_run", "matmul_scratch_bytes"]

@@ -27,9 +27,7 @@ def test_a_random_einsum(seed, target, monkeypatch):
     program = tir.einsum(spec, *(dtype[tuple(symbolic.get(one, extents[one]) for one in term)] for term in terms[:2]))
     inputs = dict.fromkeys("AB", lambda rng, shape, sizes: rng.integers(-3, 4, shape))
     sizes = [{size.name: extents[letter] for letter, size in symbolic.items()}]
-    target.validate(
-        auto_schedule(program), lambda a, b: np.einsum(spec, a, b, optimize=True), sizes, inputs=inputs, original=program
-    )
+    target.validate(auto_schedule(program), lambda a, b: np.einsum(spec, a, b, optimize=True), sizes, inputs=inputs)
 
 
 ROLES = ("ab", [0, 0, 0, 1, 2]), ("ipq", [0, 1, 1, 2, 3]), ("jxy", [1, 1, 2, 3]), ("klm", [1, 1, 2, 3])

@@ -60,7 +60,9 @@ def test_options_reach_validate(run, monkeypatch):
     monkeypatch.setattr(target_module, "validate", lambda _, __, where, sizes, **options: calls.append((where, options)))
     options = "--tir-target=emulated:sm_90a,c", "--tir-target=c", "--tir-seed=5", "--tir-sanitize"
     run("def test_it(target):\n target.validate(twice, twice)", *options).assert_outcomes(passed=2)
-    assert calls == [(where, {"inputs": None, "seed": 5, "sanitize": True}) for where in ("cuda:sm_90a", "c")]
+    assert calls == [
+        (where, {"inputs": None, "seed": 5, "sanitize": True, "emulate": where != "c"}) for where in ("cuda:sm_90a", "c")
+    ]
     run("", "--tir-target=gpu").stderr.fnmatch_lines(["*there is no target 'gpu'; try c, emulated, card*"])
     run("", "--tir-seed=-1").stderr.fnmatch_lines(["*a seed is a whole number*"])
 
@@ -71,9 +73,9 @@ def test_step(target): target.validate(wrong(), twice)
 def test_own_check(target):
     def test(kernel):
         assert kernel(__import__("numpy").ones(16, "f")).sum() == 32
-    target.check(wrong(), test, original=twice)
-def test_reference(target): target.validate(wrong(), lambda a: a, original=twice)
-def test_no_start(target): target.validate(wrong(), lambda a: 2 * a)
+    target.check(wrong(), test)
+def test_reference(target): target.validate(wrong(), lambda a: a)
+def test_function(target): target.validate(wrong(), lambda a: 2 * a)
 """
     result = run(WRONG + tests, "--tir-target=c")
     result.assert_outcomes(failed=4)
@@ -83,7 +85,7 @@ def test_no_start(target): target.validate(wrong(), lambda a: 2 * a)
             *("*_ test_step*", "E *but the reference gives*", *blame),
             *("*_ test_own_check*", "E *assert *48* == 32", *blame),
             *("*_ test_reference*", "*fails before any step*"),
-            *("*_ test_no_start*", "*as original=..."),
+            *("*_ test_function*", *blame),
         ]
     )
     result.stdout.no_fnmatch_line("*sch.unroll(*")

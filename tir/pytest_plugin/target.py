@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tir.codegen import Kernel, build, validate
-from tir.codegen.build import architecture_of, can_run
 from tir.codegen.cuda import driver
 from tir.codegen.harness.validate import Report
-from tir.errors import BuildError, Error, ScheduleError
-from tir.expr import Size
+from tir.errors import BuildError, Error
 from tir.schedule import Schedule, Trace
 from tir.stmt import Program
 
@@ -47,21 +45,17 @@ class Target(str):
         sizes: Sequence[Mapping[str, int]] | None = None,
         *,
         inputs: Mapping[str, Any] | None = None,
-        original: Program | None = None,
     ) -> Report:
-        """`tir.codegen.validate`, with this run's options. `original` is what the schedule began with, if not `reference`."""
+        """`tir.codegen.validate`, with this run's options."""
         __tracebackhide__ = True
-        if self.place == "emulated" and can_run(architecture_of(str(self), _program_of(sch)) or ""):
-            import pytest
-
-            pytest.skip("validate runs on the card where there is one")
+        options: dict[str, Any] = {"seed": self.seed, "sanitize": self.sanitize, "emulate": self.place == "emulated"}
 
         def test(program: Program) -> Report:
-            return validate(program, reference, str(self), sizes, inputs=inputs, seed=self.seed, sanitize=self.sanitize)
+            return validate(program, reference, str(self), sizes, inputs=inputs, **options)
 
-        return self._explained(test, sch, original or (reference if isinstance(reference, Program) else None))
+        return self._explained(test, sch)
 
-    def check(self, sch: Schedule | Program, test: Callable[[Kernel], object], *, original: Program | None = None) -> Kernel:
+    def check(self, sch: Schedule | Program, test: Callable[[Kernel], object]) -> Kernel:
         """Gives the kernel to a function that raises if it is wrong, and reports a failure as `validate` does."""
         __tracebackhide__ = True
 
@@ -69,26 +63,24 @@ class Target(str):
             test(kernel := self.build(program))
             return kernel
 
-        return self._explained(built_and_tested, sch, original)
+        return self._explained(built_and_tested, sch)
 
-    def _explained(self, test: Callable[[Program], T], sch: Schedule | Program, original: Program | None) -> T:
+    def _explained(self, test: Callable[[Program], T], sch: Schedule | Program) -> T:
         __tracebackhide__ = True
         try:
             return test(_program_of(sch))
         except (Error, AssertionError) as error:
             if not isinstance(error, BuildError):
-                vars(error)["tir_sections"] = functools.partial(self._sections, test, sch, original)
+                vars(error)["tir_sections"] = functools.partial(self._sections, test, sch)
             # The frames inside `validate` say nothing about the kernel.
             raise error.with_traceback(None if isinstance(error, Error) else error.__traceback__) from None
 
-    def _sections(
-        self, test: Callable[[Program], object], sch: Schedule | Program, original: Program | None
-    ) -> Iterator[tuple[str, str]]:
+    def _sections(self, test: Callable[[Program], object], sch: Schedule | Program) -> Iterator[tuple[str, str]]:
         """An exception from here would end pytest's whole run."""
         try:
             yield "generated source", self.build(sch).source
             if isinstance(sch, Schedule):
-                yield "first step that fails", _blame(test, sch, original)
+                yield "first step that fails", _blame(test, sch)
         except Exception as error:
             yield "no further report", f"{type(error).__name__}: {error}"
 
@@ -102,30 +94,12 @@ def _replayed(original: Program, trace: Trace, steps: int) -> Schedule:
     return sch
 
 
-def _start_of(sch: Schedule, original: Program) -> Program | None:
-    """`original`, with the sizes fixed that the schedule's program has fixed, if the trace leads from there to it."""
-    pairs = [
-        pair
-        for theirs, ours in zip(original.params, sch.program.params, strict=False)
-        for pair in zip(getattr(theirs, "shape", ()), getattr(ours, "shape", ()), strict=False)
-    ]
-    start = original.specialize(
-        **{size.name: fixed for size, fixed in pairs if isinstance(size, Size) and isinstance(fixed, int)}
-    )
-    try:
-        return start if _replayed(start, sch.trace, len(sch.trace)).program == sch.program else None
-    except ScheduleError:
-        return None
-
-
-def _blame(test: Callable[[Program], object], sch: Schedule, original: Program | None) -> str:
+def _blame(test: Callable[[Program], object], sch: Schedule) -> str:
     """Tests the program after each step in turn. A search by halves could miss a fault that a later step hides."""
     steps = sch.trace.steps
-    if (start := (original and _start_of(sch, original)) if steps else sch.program) is None:
-        return "To find it, pass the program that the schedule began with, as original=..."
     last, passed = None, 0
     for count in range(len(steps) + 1):
-        if (replay := _replayed(start, sch.trace, count)).program != last:
+        if (replay := _replayed(sch._original, sch.trace, count)).program != last:
             try:
                 test(last := replay.program)
             except BuildError:  # a schedule for CUDA may be halfway through binding its threads
