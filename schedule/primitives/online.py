@@ -11,8 +11,8 @@ from tir.analysis.factors import Extreme, Factors, Rate, Tests, base_of, repair_
 from tir.analysis.facts import Facts
 from tir.analysis.fills import writers
 from tir.analysis.order import early_read
-from tir.analysis.regions import inverse, somewhere, writes_once
-from tir.analysis.sites import element_vars, site_of
+from tir.analysis.regions import footprint, inverse, somewhere, writes_once
+from tir.analysis.sites import element_vars, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.arith import hull, is_affine, is_invariant, simplify
 from tir.draft import of_sizes
@@ -59,12 +59,12 @@ def fuse_reductions(program: Program, block: Block, loop: For) -> Program:
         raise ScheduleError(f"block {block.name} must be a whole sum of floats, as a factor can repair nothing else")
     if any(one is loop for one in path_to(program, block)):
         raise ScheduleError(f"block {block.name} is in loop {loop.var} already")
+    program = _with_inputs_first(program, upstream(program, touched(reads(block))) - _leader(program, block, loop)[1], loop)
     fusion = _Fusion(program, block, loop)
     after = well_formed(fusion.finished())
 
     # The terms are the same as long as all that they are made of is final wherever it is read.
     needed = upstream(after, touched([reads(one) for one in fusion.made])) - fusion.late - fusion.own
-    after = _with_inputs_first(after, needed, loop)
     for name in fusion.factors.opened:
         _require_final(program, writers(program, name)[0], None)
     _require_final(program, block, fusion.factors.opened | (touched(reads(block)) - fusion.late))
@@ -86,7 +86,7 @@ def _require_final(program: Program, block: Block, buffers: set[str] | None) -> 
 
 
 def _with_inputs_first(program: Program, needed: set[str], loop: For) -> Program:
-    """Nests that compute what the loop now reads go before it."""
+    """Nests that compute what the loop is to read go before it."""
     at = places(program, loop.id)[0]
     early = [stmt for stmt in program.body[at + 1 :] if written(stmt) <= needed]
     rest = [stmt for stmt in program.body[at:] if not any(stmt is one for one in early)]
@@ -159,7 +159,7 @@ class _Fusion:
         self.stored_term: Load | None = None
         self.weights: dict[Rate, Load] = {}
         self.finish = claim(f"{block.name}_finish", self.taken)
-        self.factors = Factors(program, self.facts, set(block.over), self.late, self._extreme())
+        self.factors = Factors(program, self.facts, self._wanted(), set(block.over), self.late, self._extreme())
 
     @property
     def made(self) -> list[Block]:
@@ -184,6 +184,15 @@ class _Fusion:
         ):
             raise ScheduleError(f"block {block.name} does not reduce along the rows that block {leader.name} does")
         return found
+
+    def _wanted(self) -> Tests:
+        target = self.block.target
+        uses = [one for site in sites(self.program, target.buffer) for one in site.accesses(target.buffer) if one.kind == "read"]
+        if not uses or not self.program.is_temporary(target.buffer) or not all(map(is_affine, target.indices)):
+            return ()
+        region = footprint(uses, [])
+        tests = substitute(region.guards(Facts.of(self.program)), dict(zip(region.names, target.indices, strict=True)))
+        return tuple(test for test in tests if not self.facts.proves(test))
 
     def _as_block(self, expr: Expr) -> Expr:
         return substitute(expr, {name: Var(axis) for name, axis in self.theirs.items()})
@@ -285,14 +294,12 @@ class _Fusion:
 
     def _has_term(self, tests: Tests) -> Expr:
         """Whether a row has a term for which the tests hold. If not, a factor that is inf or NaN must not reach its sum."""
+        rows = Facts.of(self.program).given(test for test in self.domain if not variables(test) & set(self.block.over))
+        possible = all_of(somewhere(rows, [*self.domain, *filter(is_affine, tests)], self.block.over))
         if all(map(is_affine, tests)):
-            return all_of(somewhere(self.facts_of_rows(), [*self.domain, *tests], self.block.over))
-        name = claim(f"{self.block.name}_any", self.taken)
-        self.taken.remove(name)
-        return self._running(name, name, "any", all_of(tests), [axis for axis in self.extra if axis in variables(tests)])
-
-    def facts_of_rows(self) -> Facts:
-        return Facts.of(self.program).given(test for test in self.domain if not variables(test) & set(self.block.over))
+            return possible
+        name, extra = fresh(f"{self.block.name}_any", self.taken), [axis for axis in self.extra if axis in variables(tests)]
+        return op("and", possible, self._running(name, name, "any", all_of(tests), extra))
 
     def _inside(self) -> Expr:
         """The term in the loop. What the block's own loops would compute again and again is stored first."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tir.analysis.regions import Region, all_instances, instances_needed, instances_ready
+from tir.analysis.regions import Region, instances_named, instances_needed, instances_ready
 from tir.analysis.sites import Site, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
@@ -20,7 +20,7 @@ def compute_at(
 
     The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
     computed again in each. A "shared" buffer covers what all threads of a block read.
-    With `whole_tiles` it computes all that it has in the box around those, padding included, and so needs fewer guards.
+    With `whole_tiles`, an element in the arm of a conditional counts as read even where a mask or padding takes the other.
     Refused if any read, or the caller, would get another value.
 
         for i in range(8):                  for io in range(2):
@@ -30,6 +30,8 @@ def compute_at(
     """
     path = _inside(program, block, loop)
     regions = instances_needed(program, block, path)
+    if whole_tiles and not regions[block.name].is_empty():
+        regions = {name: instances_named(program, name, path, region) for name, region in regions.items()}
     if program.buffers[block.target.buffer].scope == "shared":
         threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]
         regions = {name: region.over_all(threads) for name, region in regions.items()}
@@ -42,8 +44,6 @@ def compute_at(
         raise ScheduleError(
             f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at"
         )
-    if whole_tiles:
-        regions = {name: region.boxed(all_instances(program, name)) for name, region in regions.items()}
     spatial = regions.get(init_name(block.name), regions[block.name])
     moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
     return _moved(program, block, moved, path, users, after=False)

@@ -7,7 +7,8 @@ from tir.codegen.build import architecture_of
 from tir.codegen.c.host import host
 from tir.errors import ScheduleError
 from tir.schedule.rules import cpu_attention, cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
-from tir.schedule.rules.attention import Attention, Chain, candidates
+from tir.schedule.rules.attention import Chain
+from tir.schedule.rules.attention_search import Attention, candidates
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests

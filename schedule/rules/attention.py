@@ -1,78 +1,19 @@
-"""Finds attention by its structure, and fuses it into tiles. docs/attention.md describes both."""
+"""The steps that fuse attention into tiles, on any target. docs/attention.md describes them."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from tir.analysis.contraction import contraction_of
-from tir.analysis.definitions import downstream, opened
+from tir.analysis.definitions import definition, downstream, opened, upstream
 from tir.errors import ScheduleError
-from tir.expr import Load, Op, Var, all_of
+from tir.expr import Load, Var, all_of
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import (
-    blocks_in,
-    isolate,
-    likely,
-    likely_extent,
-    likely_work,
-    loops_by_axis,
-    succeeds,
-    untouched_nests,
-)
+from tir.schedule.rules.attention_search import Attention
+from tir.schedule.rules.steps import attempt, blocks_in, isolate, likely, likely_extent, loops_by_axis, succeeds, untouched_nests
 from tir.schedule.schedule import Schedule
-from tir.stmt import Block, Program
-from tir.tree import find, path_to, places, reads, touched, variables, written
-
-WIDEST_HEAD = 256  # past this, two products around a norm are a model's layers, and faster apart
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A contraction that reads a function of another one's result, by the names of their blocks."""
-
-    scores: str
-    normalisers: tuple[str, ...]  # the reductions in between
-    output: str
-    refusal: str | None = None  # why it is not fused
-
-    def __repr__(self) -> str:
-        chain = " -> ".join((self.scores, *self.normalisers, self.output))
-        return f"{chain}: " + (f"not fused, as {self.refusal}" if self.refusal else "fused")
-
-
-def candidates(program: Program) -> Iterator[Attention]:
-    """Each product with an operand that comes from an earlier product, through an exponential or a reduction."""
-    blocks = list(find(program.body, Block))
-    for output in filter(_is_product, blocks):
-        for operand in dict.fromkeys(reads(output)):
-            wanted, between, scores = {operand.buffer}, [output], []
-            for block in reversed(blocks[: blocks.index(output)]):
-                if block.target.buffer in wanted and program.is_temporary(block.target.buffer):
-                    if _is_product(block):
-                        scores.append(block)
-                    else:
-                        wanted |= touched(reads(block))
-                        between.insert(0, block)
-            # A divisor may be applied to the output, and so be computed beside it.
-            weights = wanted & downstream(program, written(scores))
-            beside = [block for block in blocks if block.over and not _is_product(block) and touched(block.value) & weights]
-            normalisers = tuple(
-                block.name for block in blocks if block is not output and block.reducer and block in between + beside
-            )
-            has_exponential = any(node.name in ("exp", "exp2") for node in find(between, Op))
-            if scores and (has_exponential or (normalisers and _depth(program, scores[-1]) <= WIDEST_HEAD)):
-                yield Attention(scores[-1].name, normalisers, output.name)
-                break
-
-
-def _is_product(block: Block) -> bool:
-    return bool(block.over and (roles := contraction_of(block)) and roles.left_operands)
-
-
-def _depth(program: Program, block: Block) -> int:
-    return likely_work(path_to(program, block)[-len(block.over)])
+from tir.stmt import Block
+from tir.tree import find, places, reads, touched, variables, written
 
 
 class Axes(NamedTuple):
@@ -99,7 +40,10 @@ class Chain:
             if not len(loops_by_axis(sch, name)) == len(sch.get(name).axes) == len(sch.get_loops(name)):
                 raise ScheduleError(f"the axes of block {name} are not plain loops")
         scores = sch.get(self.scores)
-        along = {name: self._along(name) for name in names[1:]}
+        for name in sorted(self._weights() & upstream(sch.program, touched(reads(sch.get(self.output))))):
+            if not sch.program.is_temporary(name):
+                raise ScheduleError(f"{name} is an output, so it must be stored whole")
+        along = {name: self._along(name, self.scores) for name in names[1:]}
         keys = {axis for name, own in along.items() for axis in own if (own[axis],) == sch.get(name).over}
         if len(keys) != 1 or any((own[min(keys)],) != sch.get(name).over for name, own in along.items()):
             raise ScheduleError(f"blocks {', '.join(names[1:])} do not all reduce along one axis of the scores")
@@ -112,6 +56,11 @@ class Chain:
             batch = [own[axis] for axis in scores.bindings if axis in own and axis not in (query, key)]
             rest = [axis for axis in sch.get(name).bindings if axis not in own.values()]
             self.axes[name] = Axes(batch, query and own[query], own[key], rest)
+        self.products = [self.scores]  # the scores may add several
+        for name in blocks_in(untouched_nests(sch)):
+            if name not in self.axes and sch.get(name).over and contraction_of(sch.get(name)):
+                with attempt(sch):
+                    self._add_product(name)
         self.pairs = self.extent(self.scores, query) * self.extent(self.scores, key)
         self.values = [load.buffer for load in reads(sch.get(self.output)) if load.buffer not in self._weights()]
         for name in [name for name in blocks_in(untouched_nests(sch)) if sch.get(name).target.buffer in self._weights()]:
@@ -119,12 +68,19 @@ class Chain:
             if name == self.output:
                 break
 
+    def _add_product(self, name: str) -> None:
+        theirs, axes = {mine: own for own, mine in self._along(self.leader, name).items()}, self.axes[self.leader]
+        if theirs.keys() >= {axes.query, axes.key} and len(loops_by_axis(self.sch, name)) == len(self.sch.get(name).axes):
+            isolate(self.sch, name)
+            self.axes[name] = Axes([], theirs[axes.query or ""], theirs[axes.key], list(self.sch.get(name).over))
+            self.products.append(name)
+
     def _weights(self) -> set[str]:
         return downstream(self.sch.program, {self.sch.get(self.scores).target.buffer})
 
-    def _along(self, name: str) -> dict[str, str]:
+    def _along(self, name: str, product: str) -> dict[str, str]:
         """For each axis of the scores, that of a later block."""
-        block, scores = self.sch.get(name), self.sch.get(self.scores).target
+        block, scores = self.sch.get(name), self.sch.get(product).target
         found = {
             load
             for load in find(opened(self.sch.program, all_of(block.when) * block.value), Load)
@@ -159,24 +115,23 @@ class Chain:
         for name in (*self.normalisers[1:], self.output):
             sch.fuse_reductions(name, keys)
         producers = [one.name for one in sch.get_producers(self.leader) if sch.get(one).target.buffer in self._weights()]
-        masked = next((name for name in producers if name != self.scores), self.scores)
+        masked = next((name for name in producers if name not in self.products), self.scores)
         while large := self._large_inputs([masked, *blocks_in(sch.get(keys))]):
             sch.compute_inline(large[0])
-        for name in (self.scores, masked):
+        for name in (*self.products, masked):
             if others := [one.name for one in sch.get_consumers(name) if one.name not in (masked, *blocks_in(sch.get(keys)))]:
                 raise ScheduleError(f"block {others[0]} needs the whole of {sch.get(name).target.buffer}")
         return masked
 
     def _large_inputs(self, names: list[str]) -> list[str]:
         """The other elementwise blocks that store as many values as there are scores, for these blocks to read."""
-        program, wanted = self.sch.program, touched([self.sch.get(name) for name in names if name != self.scores])
+        program, wanted = self.sch.program, touched([self.sch.get(name) for name in names if name not in self.products])
         wanted -= downstream(program, set(self.values))
         return [
             block.name
             for block in find(program.body, Block)
-            if block.target.buffer in wanted and block.name not in names and not block.reducer
-            if program.is_temporary(block.target.buffer)
-            and math.prod(map(likely, program.buffers[block.target.buffer].shape)) >= self.pairs
+            if block.target.buffer in wanted and block.name not in names and definition(program, block.target) is not None
+            if math.prod(map(likely, program.buffers[block.target.buffer].shape)) >= self.pairs
         ]
 
     def finish(self, queries: LoopHandle) -> list[str]:

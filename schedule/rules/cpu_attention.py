@@ -3,11 +3,12 @@
 from functools import partial
 
 from tir.codegen.c.host import host
+from tir.errors import ScheduleError
 from tir.expr import Var
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.cpu_loops import vectorize_block
-from tir.schedule.rules.steps import attempt, blocks_in, even_part, succeeds
+from tir.schedule.rules.steps import accesses, attempt, blocks_in, even_part, succeeds
 from tir.schedule.schedule import Schedule
 from tir.tree import reads, variables
 
@@ -30,7 +31,7 @@ def _for_few_queries(chain: Chain) -> tuple[list[LoopHandle], LoopHandle, LoopHa
     sch, axes = chain.sch, chain.axes[chain.leader]
     batch, (io, ko), _ = chain.tiled(chain.extent(chain.leader, axes.query), sch.sample_categorical([64, 32, 128], name="keys"))
     masked = chain.fuse(ko)
-    for name in dict.fromkeys((masked, chain.scores)):
+    for name in dict.fromkeys((masked, *chain.products)):
         sch.compute_at(name, ko)
     chain.finish(io)
     for name in blocks_in(sch.get(io)):
@@ -43,6 +44,7 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
     height, vectors = sch.sample_categorical([(registers // 4, 3), (registers * 3 // 8, 2)], name="register_tile")
     width = even_part(chain.extent(chain.leader, axes.query), vectors * lanes, lanes)
     length = even_part(chain.extent(chain.leader, axes.key), sch.sample_categorical([64, 32, 48, 128, 256], name="keys"), height)
+    stored = set(sch.program.buffers)
     chain.pad(lanes)
     batch, (io, ko), (ii, ki) = chain.tiled(width, length)
     sch.reorder(ki, ii)
@@ -51,42 +53,52 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
 
     # A few keys at a time: their scores stay in registers until they are masked, and the maximum is taken at once.
     few, _ = sch.split(ki, [None, height])
-    for name in dict.fromkeys((masked, chain.scores)):
-        sch.compute_at(name, few, preserve_unit_loops=True, whole_tiles=name == chain.scores)
-    for load in reads(sch.get(chain.scores)):
-        if Var(chain.axes[chain.scores].query or "") in load.indices:
-            is_padded = load.buffer.endswith("_pad") and sch.program.is_temporary(load.buffer)
-            sch.compute_at(load.buffer if is_padded else sch.cache_read(chain.scores, load.buffer, "local"), io, True)
+    queries = dict.fromkeys(blocks_in(sch.get(io)), axes.query or "")  # the name of that axis in each block
+    for name in dict.fromkeys((masked, *chain.products)):
+        queries[name] = _axis_behind(sch, name, queries)
+        sch.compute_at(name, few, preserve_unit_loops=True, whole_tiles=name in chain.products)
+    for name in chain.products:
+        for load in (load for load in dict.fromkeys(reads(sch.get(name))) if Var(queries[name]) in load.indices):
+            copy = load.buffer if load.buffer not in stored else sch.cache_read(name, load.buffer, "local").name
+            queries[copy] = _axis_behind(sch, copy, queries)
+            sch.compute_at(copy, io, preserve_unit_loops=True)
 
     for name in blocks_in(sch.get(io)):
-        if name not in results:
-            _along_queries(sch, name, io, few, height, is_output=name == chain.output)
-    for name in results:
-        succeeds(sch, partial(vectorize_block, sch, name))
+        if name in results:
+            succeeds(sch, partial(vectorize_block, sch, name))
+        else:
+            _along_queries(sch, name, queries[name], few, height * (name == chain.output))
     return batch, io, ko
 
 
-def _along_queries(sch: Schedule, name: str, queries: LoopHandle, few: LoopHandle, height: int, is_output: bool) -> None:
-    """Vectorizes a block along the queries, and stores its result with them last."""
+def _axis_behind(sch: Schedule, producer: str, axes: dict[str, str]) -> str:
+    """The axis of a block that one of these axes of its readers runs along."""
+    target = sch.get(producer).target
+    for name, axis in axes.items():
+        for load in reads(sch.get(name)):
+            if load.buffer == target.buffer and Var(axis) in load.indices:
+                return str(target.indices[load.indices.index(Var(axis))])
+    raise ScheduleError(f"block {producer} is not indexed plainly by the queries")
+
+
+def _along_queries(sch: Schedule, name: str, axis: str, few: LoopHandle, height: int) -> None:
+    """Vectorizes a block along an axis, and stores its result with that last. `height` rows of it may share the loads."""
     block, loops = sch.get(name), sch.get_loops(name)
     own = [loop for at, loop in enumerate(loops) if all(blocks_in(sch.get(one)) == [name] for one in loops[at:])]
-    (axis,) = [axis for axis in block.axes if queries.name in variables(axis.value)]
-    (along,) = [loop for loop in own if loop.name in variables(axis.value)]
-    target = [
-        loop
-        for loop in own
-        if loop != along and any(loop.name in variables(block.bindings[var]) for var in variables(block.target))
-    ]
-    terms, rows = [loop for loop in own if loop not in (along, *target)], []
-    if is_output and target:
-        target[-1], *rows = sch.split(target[-1], [None, height])
+    along = [loop for loop in own if loop.name in variables(block.bindings.get(axis, ()))]
+    if len(along) != 1 or Var(axis) not in block.target.indices:
+        raise ScheduleError(f"no one loop of block {name} runs along the queries")
+    spatial = variables(accesses(block)[0])
+    outer, terms = ([loop for loop in own if loop not in along and (loop.name in spatial) == side] for side in (True, False))
+    rows: list[LoopHandle] = []
+    if height and outer:
+        outer[-1], *rows = sch.split(outer[-1], [None, height])
     elif few in loops:
-        target, rows = [], target or terms
-        terms = [loop for loop in terms if loop not in rows]
-    sch.reorder(*target, *terms, *rows, along)
+        outer, terms, rows = ([], terms, outer) if outer else ([], [], terms)
+    sch.reorder(*outer, *terms, *rows, *along)
     for loop in rows:
         sch.unroll(loop)
-    sch.vectorize(along)
-    at = block.target.indices.index(Var(axis.name))
+    sch.vectorize(along[0])
+    at = block.target.indices.index(Var(axis))
     if at < len(block.target.indices) - 1 and not sch.program.buffers[block.target.buffer].layout:
         sch.transform_layout(block.target.buffer, lambda *i: (*i[:at], *i[at + 1 :], i[at]))

@@ -94,7 +94,7 @@ def test_a_spelling_is_fused_and_keeps_its_meaning(name):
     assert_no_matrix(kernel, 75, 150)
 
 
-@pytest.mark.parametrize("shape", [(1, 300), (3, 131), (48, 128, 8, 8), (9, 2), (30, 70, 1, 1)])
+@pytest.mark.parametrize("shape", [(1, 300), (3, 131), (48, 128, 8, 8), (9, 2), (30, 70, 2, 2)])
 def test_any_lengths(shape):
     sch, _ = check(SPELLINGS["select"], *shape)
     assert "fuse_reductions" in str(sch.trace)
@@ -142,8 +142,8 @@ def test_skipping_is_in_the_trace_and_can_be_turned_off():
     [
         (lambda q, k, v, keep: jax.nn.softmax(scores(q, k)) @ v, "dot -> reduce_max -> reduce_sum -> out: fused"),
         (lambda q, k, v, keep: jax.nn.softmax(scores(q, k), axis=1) @ v, "do not all reduce along one axis"),
-        (lambda q, k, v, keep: (p := jax.nn.softmax(scores(q, k)), p @ v), "needs the whole of"),
-        (lambda q, k, v, keep: jax.nn.standardize(scores(q, k)) @ v, "no factor repairs"),
+        (lambda q, k, v, keep: (p := jax.nn.softmax(scores(q, k)), p @ v), "must be stored whole"),
+        (lambda q, k, v, keep: jax.nn.standardize(scores(q, k), algorithm="stable") @ v, "no factor repairs"),
     ],
 )
 def test_users_can_ask_what_was_found(function, reason):

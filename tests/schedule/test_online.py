@@ -121,6 +121,10 @@ def test_refusals_say_why(parts, reason):
 
 
 def test_an_input_that_changes_in_between_is_refused():
-    sch = schedule(rows().replace("    for i in range(M):\n        Sum", "        A[i, 0] = 0\n    for i in range(M):\n        Sum").replace("M, N], V", "M, N + 1], V"))
+    sch = schedule(
+        rows()
+        .replace("    for i in range(M):\n        Sum", "        A[i, 0] = 0\n    for i in range(M):\n        Sum")
+        .replace("M, N], V", "M, N + 1], V")
+    )
     with refused(sch, r"final when they are read, but .*block A at .* writes A\[\d+, 0\], which block Top_weight"):
         sch.fuse_reductions("Sum", sch.get_loops("Top")[1])

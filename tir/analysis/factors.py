@@ -67,6 +67,7 @@ class Factors:
 
     program: Program
     facts: Facts
+    wanted: Tests  # hold for the rows that anything reads; the others, such as padding, may become anything
     keys: set[str]  # the axes that are summed over
     late: set[str]
     extreme: Extreme | None
@@ -80,7 +81,7 @@ class Factors:
         if not touched(expr) & self.late:
             return expr
         if self._is_of_row(expr):
-            self.after.append(("*", expr, tests))
+            self.after.append(("*", expr, conjuncts(*self.wanted, *tests)))
             return one
         match expr:
             case Load() if (found := self._definition(expr)) is not None:
@@ -94,7 +95,7 @@ class Factors:
                 return op("/", self.inside(top, tests), bottom)
             case Op("/", (top, bottom), dtype) if self._is_of_row(bottom):
                 top = cast(self.inside(top, tests), dtype)
-                self.after.append(("/", bottom, tests))
+                self.after.append(("/", bottom, conjuncts(*self.wanted, *tests)))
                 return top
             case Op("**", (base, power)) if is_const(power) and number(power) == 2:
                 return self.inside(op("*", base, base), tests)
@@ -126,7 +127,8 @@ class Factors:
         inner = self.inside(arm, (*tests, *conjuncts(test)))
         if self.extreme and is_const(fill := self._given(self.extreme.term, (*tests, negate(test)))):
             weights = {load: const(0, load.dtype) for load in map(self.extreme.weight, self.rates[known:])}
-            if number(fill) == -self.extreme.sign * math.inf and is_zero(fold(inner, weights)):
+            is_plain = set(find(inner, Load)) <= weights.keys()
+            if number(fill) == -self.extreme.sign * math.inf and is_plain and is_zero(fold(inner, weights)):
                 return inner  # the weights are 0 there already
         return select(test, inner, const(0, dtype_of(inner)))
 
@@ -152,13 +154,16 @@ class Factors:
 
     def _weight(self, exponential: Op, extreme: Extreme, tests: Tests) -> Expr:
         """`f(x)` is `f(x) / f(max)`, which cannot overflow and is the same whatever else f uses, times `f(max)`."""
-        wanted, variable = self._given(extreme.term, tests), Scalar("(term)", dtype_of(extreme.term))
+        known = conjuncts(*self.wanted, *tests)
+        term, variable = self._given(extreme.term, known), Scalar("(term)", dtype_of(extreme.term))
 
         def visit(node: Expr) -> Expr:
             if self._is_of_row(node):
                 return node
-            if self._given(node, tests) == wanted:
+            if self._given(node, known) == term:
                 return variable
+            if isinstance(node, Op) and node.name == "select" and self._given(node, known) == self._given(node.args[1], known):
+                return cast(visit(node.args[1]), node.dtype)
             if isinstance(node, Load):
                 return node if (found := self._definition(node)) is None else visit(found)
             return rebuild(node, visit)
@@ -174,6 +179,6 @@ class Factors:
         if rate * extreme.sign <= 0:
             raise ProgramError(f"`{exponential}` is not greatest at {extreme.result}, so it could overflow before that is final")
         final = cast(extreme.result, variable.dtype)
-        self.after.append(("*", rewrite(function, lambda one: final if one == variable else None, Scalar), tests))
+        self.after.append(("*", rewrite(function, lambda one: final if one == variable else None, Scalar), known))
         self.rates.append(Rate("exp2", round(rate / math.log(2), 15)) if exponential.name == "exp2" else Rate("exp", rate))
         return cast(extreme.weight(self.rates[-1]), exponential.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.analysis.facts import Facts
@@ -18,7 +18,6 @@ from tir.analysis.formula import (
     equal,
     expression,
     holds,
-    in_range,
     isl,
     named,
     only,
@@ -63,12 +62,6 @@ class Region:
         """The union over the iterations of some of the outer loops."""
         outer = [name for name in self.outer if name not in loops]
         return Region(only(self.formula, [*outer, *self.names]).coalesce(), self.names, outer)
-
-    def boxed(self, within: Formula) -> Region:
-        """All points of `within` that lie in the windows, in the iterations that have a point now."""
-        windows = [(name, *self.window(name)) for name in self.names]
-        tests = [test for name, start, extent in windows for test in in_range(Var(name), start, start + extent)]
-        return Region(all_hold(tests, within.intersect(only(self.formula, self.outer))), self.names, self.outer)
 
     def is_empty(self) -> bool:
         return bool(self.formula.is_empty())
@@ -143,6 +136,20 @@ def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Re
                     )
         found[name] = Region(union(parts), site.model.axis_vars, outer)
     return found
+
+
+def instances_named(program: Program, name: str, path: Path, needed: Region) -> Region:
+    """A block's instances whose elements are named in each iteration of `path` that needs any, whichever arms are selected."""
+    model, inside = (
+        site_of(program, name).model,
+        [site for site in sites(program, path[-1].id) if site.depth_of(path[-1].id) is not None],
+    )
+    target = model.block.target
+    uses = [replace(one, guards=()) for site in inside for one in site.accesses(target.buffer) if one.kind == "read"]
+    points = all_hold(
+        _at_element(model, target.indices), footprint(uses, needed.outer).formula.intersect(all_instances(program, name))
+    )
+    return replace(needed, formula=only(points, [*needed.outer, *needed.names]).intersect(only(needed.formula, needed.outer)))
 
 
 def instances_ready(program: Program, block: Block, path: Path) -> Region:
