@@ -45,12 +45,13 @@ from tir.tree import (
 )  # fmt: skip
 
 
-def fuse_reductions(program: Program, block: Block, loop: For) -> Program:
+def fuse_reductions(program: Program, block: Block, loop: For, *, base_two: bool = False) -> Program:
     """Moves a sum whose terms use another reduction's result into a loop of that reduction, so that both take one pass.
 
     Its exponentials are taken relative to the running maximum, and the running sum is repaired once in each iteration of
     `loop`. Factors that the whole row shares, such as a divisor, are applied at the end. This changes rounding by more than
     reordering does. The block keeps its name, and adds to `<buffer>_run`; `<block>_finish` stores the result.
+    With `base_two`, the exponentials in the loop are `exp2((x - maximum) * log2(e))`, for which a GPU has an instruction.
 
         Top = max(A[k] for k)                   for ko: Top_old = Top; Top = max(Top, A[ko, :])
         Sum = sum(exp(A[k] - Top) for k)   =>           Sum_run = Sum_run * exp(Top_old - Top) + sum(exp(A[ko, :] - Top))
@@ -60,7 +61,7 @@ def fuse_reductions(program: Program, block: Block, loop: For) -> Program:
     if any(one is loop for one in path_to(program, block)):
         raise ScheduleError(f"block {block.name} is in loop {loop.var} already")
     program = _with_inputs_first(program, upstream(program, touched(reads(block))) - _leader(program, block, loop)[1], loop)
-    fusion = _Fusion(program, block, loop)
+    fusion = _Fusion(program, block, loop, base_two)
     after = well_formed(fusion.finished())
 
     # The terms are the same as long as all that they are made of is final wherever it is read.
@@ -125,7 +126,7 @@ def _leader(program: Program, block: Block, loop: For) -> tuple[Block, set[str]]
 class _Fusion:
     """New blocks in the loop speak of the leader's axes, and run in copies of its loops."""
 
-    def __init__(self, program: Program, block: Block, loop: For) -> None:
+    def __init__(self, program: Program, block: Block, loop: For, base_two: bool) -> None:
         self.program, self.block, self.loop, self.taken = program, block, loop, all_names(program)
         self.leader, self.late = _leader(program, block, loop)
         self.running, self.path = self.leader.target, path_to(program, self.leader)
@@ -159,7 +160,7 @@ class _Fusion:
         self.stored_term: Load | None = None
         self.weights: dict[Rate, Load] = {}
         self.finish = claim(f"{block.name}_finish", self.taken)
-        self.factors = Factors(program, self.facts, self._wanted(), set(block.over), self.late, self._extreme())
+        self.factors = Factors(program, self.facts, self._wanted(), set(block.over), self.late, self._extreme(), base_two)
 
     @property
     def made(self) -> list[Block]:

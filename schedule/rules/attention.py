@@ -109,11 +109,11 @@ class Chain:
         sch.reorder(*batch, io, ko, ii, ki)
         return batch, [io, ko], [ii, ki]
 
-    def fuse(self, keys: LoopHandle) -> str:
+    def fuse(self, keys: LoopHandle, **options: bool) -> str:
         """Brings the other reductions into the loop over the tiles of keys. Gives the block that the leader reads."""
         sch = self.sch
         for name in (*self.normalisers[1:], self.output):
-            sch.fuse_reductions(name, keys)
+            sch.fuse_reductions(name, keys, **options)
         producers = [one.name for one in sch.get_producers(self.leader) if sch.get(one).target.buffer in self._weights()]
         masked = next((name for name in producers if name not in self.products), self.scores)
         while large := self._large_inputs([masked, *blocks_in(sch.get(keys))]):

@@ -71,6 +71,7 @@ class Factors:
     keys: set[str]  # the axes that are summed over
     late: set[str]
     extreme: Extreme | None
+    base_two: bool = False  # whether every weight is an exp2
     after: list[tuple[str, Expr, Tests]] = field(default_factory=list)  # "*" or "/", by what, and when a term has that factor
     rates: list[Rate] = field(default_factory=list)
     opened: set[str] = field(default_factory=set)  # the temporaries whose definitions were relied on
@@ -180,5 +181,6 @@ class Factors:
             raise ProgramError(f"`{exponential}` is not greatest at {extreme.result}, so it could overflow before that is final")
         final = cast(extreme.result, variable.dtype)
         self.after.append(("*", rewrite(function, lambda one: final if one == variable else None, Scalar), known))
-        self.rates.append(Rate("exp2", round(rate / math.log(2), 15)) if exponential.name == "exp2" else Rate("exp", rate))
+        is_binary = self.base_two or exponential.name == "exp2"
+        self.rates.append(Rate("exp2", round(rate / math.log(2), 15)) if is_binary else Rate("exp", rate))
         return cast(extreme.weight(self.rates[-1]), exponential.dtype)
