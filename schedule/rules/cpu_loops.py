@@ -26,10 +26,16 @@ def schedule(sch: Schedule, nest: For) -> None:
 
 def _share(sch: Schedule, loop: For) -> None:
     """The outermost loops that can, and that hold enough work, go to the threads."""
-    if likely_work(loop) < WORK_FOR_THREADS * (1 if isinstance(loop.extent, int) else 0) or likely_work(loop) < 2**10:
+    name, work = blocks_in(loop)[0], likely_work(loop)
+    is_worth_it = work >= WORK_FOR_THREADS or not isinstance(loop.extent, int)
+    if 2**10 <= work < 8 * WORK_FOR_THREADS:
+        is_worth_it = sch.sample_categorical([False, True], default=is_worth_it, name=f"{name}.threads")
+    if not is_worth_it or work < 2**10:
         return
     if not any(find(loop.body, For)):
-        succeeds(sch, lambda: sch.parallel(sch.split(handle(loop), [None, CHUNK])[0]))
+        with attempt(sch):
+            chunk = sch.sample_categorical([2**9, 2**11, CHUNK, 2**15, 2**17], default=CHUNK, name=f"{name}.chunk")
+            sch.parallel(sch.split(handle(loop), [None, chunk])[0])
     elif likely_extent(sch, handle(loop)) < host().threads or not succeeds(sch, lambda: sch.parallel(handle(loop))):
         for inner in loop.body:
             if isinstance(inner, For) and likely_work(inner) >= WORK_FOR_THREADS:
@@ -57,7 +63,7 @@ def vectorize_block(sch: Schedule, name: str) -> None:
         if loop not in (along, *reducing)
         and any(runs_along(load, loop.name) and along.name in variables(load) for load in sources)
     ]
-    if crossing and along in own and succeeds(sch, lambda: _transpose(sch, own, crossing[-1], along)):
+    if crossing and along in own and succeeds(sch, lambda: _transpose(sch, name, own, crossing[-1], along)):
         return None
     if along in own and own[own.index(along) + 1 :] != inside:
         succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop not in (along, *inside)), along, *inside))
@@ -68,8 +74,15 @@ def vectorize_block(sch: Schedule, name: str) -> None:
     if (at := loops.index(along)) and len(sch.get(loops[at - 1]).body) == 1 and _is_stencil(sources, loops[at - 1], inside):
         succeeds(sch, lambda: _jam(sch, name, loops[at - 1], along, inside))
     elif at and len(sch.get(loops[at - 1]).body) > 1:
-        succeeds(sch, lambda: _fetch_next_row(sch, along))
+        succeeds(sch, lambda: _fetch_next_row(sch, name, along))
+    elif likely_extent(sch, along) >= 8 * _lanes(block):
+        if (vectors := sch.sample_categorical([1, 2, 4, 8], name=f"{name}.vectors")) > 1:
+            succeeds(sch, lambda: sch.split(along, [None, vectors * _lanes(block)]))
     return None
+
+
+def _lanes(block: Block) -> int:
+    return host().vector_bytes // max(block.target.dtype.bytes, 4)
 
 
 def _is_stencil(sources: list[Load], rows: LoopHandle, inside: list[LoopHandle]) -> bool:
@@ -80,17 +93,17 @@ def _is_stencil(sources: list[Load], rows: LoopHandle, inside: list[LoopHandle])
 
 def _jam(sch: Schedule, name: str, rows: LoopHandle, along: LoopHandle, inside: list[LoopHandle]) -> None:
     """A few rows at once, and a partial result for each row read, so that the compiler finds what they have in common."""
-    if len(inside) > 1:
+    if len(inside) > 1 and sch.sample_categorical([True, False], name=f"{name}.partials"):
         with attempt(sch):
             sch.rfactor(inside[0])
             sch.reverse_compute_at(name, along)
             sch.unroll(sch.get_loops(name)[-1])
-    _, few = sch.split(rows, [None, JAMMED])
+    _, few = sch.split(rows, [None, sch.sample_categorical([1, 2, 3, 4, JAMMED, 8, 12], default=JAMMED, name=f"{name}.rows")])
     sch.reorder(along, few)
     sch.unroll(few)
 
 
-def _fetch_next_row(sch: Schedule, along: LoopHandle) -> None:
+def _fetch_next_row(sch: Schedule, name: str, along: LoopHandle) -> None:
     """Memory would sit idle through all but one of the passes over a row."""
     loop, program = sch.get(along), sch.program
     rows = {
@@ -99,21 +112,25 @@ def _fetch_next_row(sch: Schedule, along: LoopHandle) -> None:
         for load in accesses(block)
         if runs_along(load, along.name) and len(load.indices) > 1
     }
-    names = sorted(name for name in rows if not program.is_temporary(name))
+    buffers = sorted(buffer for buffer in rows if not program.is_temporary(buffer))
     if (
-        names
+        buffers
         and likely_work(sch.get(sch.get_loops(blocks_in(loop)[0])[0])) >= WORK_FOR_THREADS
         and likely_extent(sch, along) >= 4 * LINE
+        and (line := sch.sample_categorical([None, 16, LINE, 64, 128], default=LINE, name=f"{name}.prefetch_every"))
     ):
-        ahead = min(-(-likely_extent(sch, along) // LINE), 256)
-        lines, _ = sch.split(along, [None, LINE])
-        for name in names:
-            sch.prefetch(lines, name, ahead)
+        ahead = min(-(-likely_extent(sch, along) // line), 256)
+        lines, _ = sch.split(along, [None, line])
+        for buffer in buffers:
+            sch.prefetch(lines, buffer, ahead)
 
 
-def _transpose(sch: Schedule, own: list[LoopHandle], rows: LoopHandle, columns: LoopHandle) -> None:
+def _transpose(sch: Schedule, name: str, own: list[LoopHandle], rows: LoopHandle, columns: LoopHandle) -> None:
     """Tiles, so that both sides use each cache line whole."""
-    (io, ii), (jo, ji) = (sch.split(loop, [None, TILE]) for loop in (rows, columns))
+    (io, ii), (jo, ji) = (
+        sch.split(loop, [None, sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{side}")])
+        for loop, side in ((rows, "rows"), (columns, "columns"))
+    )
     sch.reorder(*({rows: io, columns: jo}.get(loop, loop) for loop in own), ii, ji)
     sch.vectorize(ji)
 
@@ -121,16 +138,18 @@ def _transpose(sch: Schedule, own: list[LoopHandle], rows: LoopHandle, columns: 
 def _reduce(sch: Schedule, block: Block, own: list[LoopHandle], terms: LoopHandle) -> None:
     if terms != own[-1]:
         succeeds(sch, lambda: sch.reorder(*(loop for loop in own if loop != terms), terms))
-    width = ACCUMULATORS * host().vector_bytes // max(block.target.dtype.bytes, 4)
+    is_long = likely_extent(sch, terms) >= 4 * ACCUMULATORS * _lanes(block)
+    counts = [count for count in (2, ACCUMULATORS, 8) if 2 * count * _lanes(block) <= likely_extent(sch, terms)]
+    count = sch.sample_categorical([1, *counts], default=ACCUMULATORS if is_long else 1, name=f"{block.name}.accumulators")
 
     def with_partials() -> None:
         around = [loop for loop in sch.get_loops(block.name) if loop.name in variables(accesses(block)[0])]
-        _, lanes = sch.split(terms, [None, width])
+        _, lanes = sch.split(terms, [None, count * _lanes(block)])
         sch.rfactor(lanes, -1)
         if around:
             sch.reverse_compute_at(block.name, around[-1])
         sch.vectorize(lanes)
         sch.vectorize(sch.get_loops(block.name)[-1])
 
-    if likely_extent(sch, terms) < 4 * width or not succeeds(sch, with_partials):
+    if count == 1 or not succeeds(sch, with_partials):
         sch.vectorize(terms)

@@ -19,11 +19,15 @@ def schedule(matmul: Matmul) -> None:
     cpu, right = host(), matmul.roles.right_operands[0]
     work = likely_extent(sch, *matmul.batch) * max(rows, 4) * columns * depth
     threads = max(min(cpu.threads, work // WORK_PER_THREAD), 1)
+    if cpu.threads > 1 and WORK_PER_THREAD // 8 <= work <= 8 * WORK_PER_THREAD * cpu.threads:
+        threads = matmul.choose("threads", sorted({1, threads, cpu.threads}), threads)
     is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in matmul.loops)
-    if is_fixed and max(rows, columns) <= TINY and depth <= 4 * TINY and runs_along(right, n):
-        rule = _tiny
-    else:
-        rule = packed if rows > FEW_ROWS else _dot_products if runs_along(right, k) and not runs_along(right, n) else _streamed
+    is_tiny = is_fixed and max(rows, columns) <= TINY and depth <= 4 * TINY and runs_along(right, n)
+    in_place = "dot products" if runs_along(right, k) and not runs_along(right, n) else "streamed"
+    form = "tiny" if is_tiny else "packed" if rows > FEW_ROWS else in_place
+    if not is_tiny and FEW_ROWS // 4 <= rows <= 4 * FEW_ROWS:
+        form = matmul.choose("form", ["packed", in_place], form)
+    rule = {"tiny": _tiny, "packed": packed, "dot products": _dot_products, "streamed": _streamed}[form]
     shared = matmul.batch if rule is packed else matmul.outer
     by_batch = (batch := likely_extent(sch, *shared)) % threads == 0 or batch >= 4 * threads
     tasks = rule(Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads))
@@ -32,11 +36,17 @@ def schedule(matmul: Matmul) -> None:
             sch.parallel(loop)
 
 
+def _height(job: Job, most: int) -> int:
+    """The rows of a tile, by default `most` or a little less."""
+    heights = {even_part(job.extents[0], size) for size in (2, 4, 6, 8, most)}
+    return job.matmul.choose("rows", sorted(heights), even_part(job.extents[0], most))
+
+
 def _tiny(job: Job) -> list[LoopHandle]:
     """All fits in the level-1 cache, so nothing is packed. With the tiles written out, each edge has just the code it needs."""
-    sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
+    sch, (i, j, k), columns = job.matmul.sch, job.matmul.loops, job.extents[1]
     vectors = math.ceil(even_part(columns, 3 * job.lanes, job.lanes) / job.lanes)
-    height, width = even_part(rows, (job.cpu.vector_registers - 2) // vectors - 1), vectors * job.lanes
+    height, width = _height(job, (job.cpu.vector_registers - 2) // vectors - 1), vectors * job.lanes
     padded, crop = job.matmul.pad(1, job.lanes, 1)
     for copy in sorted(padded):
         sch.compute_inline(copy)
@@ -52,12 +62,14 @@ def _tiny(job: Job) -> list[LoopHandle]:
 def _streamed(job: Job) -> list[LoopHandle]:
     """Few rows: the large operand is read once and in place, a few of its rows side by side."""
     sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
-    height = even_part(rows, job.cpu.vector_registers // 2)
-    width = job.lanes * max(min(8 // height, 4, columns // job.lanes), 1)
-    span = even_part(columns, job.cpu.cache_bytes[1] // 4 // (rows * job.itemsize), width, job.threads)
+    height = _height(job, job.cpu.vector_registers // 2)
+    fitting = [count for count in (2, 3, 4, 8) if count * height < job.cpu.vector_registers and count * job.lanes <= columns]
+    width = job.lanes * job.matmul.choose("vectors", [1, *fitting], max(min(8 // height, 4, columns // job.lanes), 1))
+    part = job.matmul.choose("l2_part", [2, 4, 16, 64], 4)  # of that cache, for the results that are being summed
+    span = even_part(columns, job.cpu.cache_bytes[1] // part // (rows * job.itemsize), width, job.threads)
     io, ii = sch.split(i, [None, height])
     no, jo, ji = sch.split(j, [None, span // width, width])
-    ko, ki = sch.split(k, [None, 8])
+    ko, ki = sch.split(k, [None, job.matmul.choose("k_step", [4, 8, 16, 32], 8)])
     sch.reorder(*job.matmul.outer, no, ko, jo, io, *job.matmul.others[2], ki, ii, ji)
     accumulate_in_registers(job, ko, io if job.matmul.axes[0] else jo, ii, ji, None)
     sch.unroll(ki)
@@ -66,10 +78,11 @@ def _streamed(job: Job) -> list[LoopHandle]:
 
 def _dot_products(job: Job) -> list[LoopHandle]:
     """Few rows, and the large operand runs along k: so do the vectors."""
-    sch, (i, j, k), rows = job.matmul.sch, job.matmul.loops, job.extents[0]
-    height = even_part(rows, 4)
+    sch, (i, j, k), height = job.matmul.sch, job.matmul.loops, _height(job, 4)
+    most = max((job.cpu.vector_registers - 1 - height) // height, 1)
+    width = job.matmul.choose("columns", [min(size, most) for size in (2, 4, 6, 8, 12)], min(most, 8))
     io, ii = sch.split(i, [None, height])
-    jo, ji = sch.split(j, [None, min((job.cpu.vector_registers - 1 - height) // height, 8)])
+    jo, ji = sch.split(j, [None, width])
     sch.reorder(*job.matmul.outer, jo, io, *job.matmul.others[2], k, ji, ii)
     sch.vectorize(k)
     sch.unroll(ji)

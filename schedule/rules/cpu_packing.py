@@ -80,10 +80,13 @@ def packed(job: Job) -> list[LoopHandle]:
     sch, k, (rows, columns, depth) = matmul.sch, matmul.loops[2], matmul.totals
     grids = [(down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0]
     down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])  # each thread packs what it uses
+    if len(grids) > 1:
+        down, across = matmul.choose("thread_grid", grids, (down, across))
     most = l1 * 3 // 64 // job.itemsize
     most *= 2 if matmul.others[2] and depth <= 2 * most else 1  # short axes have no even parts, so one part is better
     terms, _ = _by_contiguity(job, 2)
-    kc = even_part(job.extents[2], most)
+    depths = {even_part(job.extents[2], most * thirds // 3) for thirds in (1, 2, 3, 4, 6, 9)}
+    kc = matmul.choose("k_block", sorted(depths), even_part(job.extents[2], most))
     kc += 4 * (kc < job.extents[2] and kc * job.itemsize % 256 == 0)  # rows this far apart would contend for the same cache sets
 
     is_narrow = has_narrow_edge(job, width)
@@ -95,8 +98,10 @@ def packed(job: Job) -> list[LoopHandle]:
     symbolic = [loop for loop in (ko, *k_outer) if not isinstance(sch.get(loop).extent, int)]
     k_outer, k_inner = [*symbolic[:1], *(loop for loop in (*k_outer, ko) if loop not in symbolic)], [*symbolic[1:], *k_inner]
     block_depth = kc * likely_extent(sch, *k_inner)
-    m = _cut(job, 0, MOST_ROWS, height, down)
-    n = _cut(job, 1, l2 * 3 // 8 // (block_depth * job.itemsize), width, across)
+    heights = [size for size in (64, 128, 256, 512, 2048) if size < rows]
+    m = _cut(job, 0, matmul.choose("row_block", sorted([*heights, MOST_ROWS]), MOST_ROWS), height, down)
+    eighths = matmul.choose("l2_eighths", [1, 2, 3, 4, 6], 3)  # of that cache, for a block of the right operand
+    n = _cut(job, 1, l2 * eighths // 8 // (block_depth * job.itemsize), width, across)
     outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, *n.outer]
     tiles = [*m.inner, *n.inner]
     if depth <= FEW_TERMS:  # the stores set the pace, so they go in order
@@ -105,7 +110,7 @@ def packed(job: Job) -> list[LoopHandle]:
     sch.reorder(*outside, *tiles, *k_inner, ki, m.tile, n.tile)
     ko = functools.reduce(sch.fuse, k_outer)
     partial = accumulate_in_registers(job, ko, tiles[-1], m.tile, n.tile, crop)
-    if rows * columns * job.itemsize > l2 // 2 and depth > FEW_TERMS:
+    if matmul.choose("prefetch_result", [False, True], rows * columns * job.itemsize > l2 // 2 and depth > FEW_TERMS):
         sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
 
     def packed_at(load: Load, original: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
@@ -116,14 +121,18 @@ def packed(job: Job) -> list[LoopHandle]:
 
     for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
         with attempt(sch):
+            is_ready = load.buffer not in padded and runs_along(load, matmul.axes[1])
+            if is_ready and not matmul.choose("pack_right", [False, True], True):
+                continue
             copy, own = packed_at(load, original, n.outer[-1])
             panel = _as_panels(job, copy, own, load, matmul.axes[1], width, 1)
-            if depth * columns * job.itemsize > l2 and len(own) == 2 and original.buffer in sch.program.buffers:
+            is_plain = len(own) == 2 and original.buffer in sch.program.buffers
+            if is_plain and matmul.choose("prefetch_right", [False, True], depth * columns * job.itemsize > l2):
                 sch.prefetch(*((own[0], original.buffer, 8) if runs_along(load, matmul.axes[1]) else (panel, original.buffer, 1)))
     for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
         with attempt(sch):
             is_ready = runs_along(load, matmul.axes[2]) and not k_inner and not _is_computed_elementwise(sch, original.buffer)
-            if columns // across <= FEW_COLUMNS and is_ready:
+            if is_ready and not matmul.choose("pack_left", [False, True], columns // across > FEW_COLUMNS):
                 if load.buffer in padded:
                     sch.compute_inline(load.buffer)
                 continue

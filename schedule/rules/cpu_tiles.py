@@ -39,7 +39,8 @@ def register_tile(job: Job) -> tuple[int, int]:
         return rounded_up(rows, height) / height * sum(steps)
 
     tiles = [(height, vectors) for height in range(1, 15) for vectors in (1, 2, 3, 4)]
-    height, vectors = min((tile for tile in tiles if tile[0] * tile[1] + tile[1] + 2 <= job.cpu.vector_registers), key=cycles)
+    ranked = sorted((tile for tile in tiles if tile[0] * tile[1] + tile[1] + 2 <= job.cpu.vector_registers), key=cycles)
+    height, vectors = job.matmul.choose("tile", ranked[:12], ranked[0])
     return height, vectors * job.lanes
 
 

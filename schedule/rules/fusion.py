@@ -30,6 +30,8 @@ def inline_elementwise(sch: Schedule, recompute: bool) -> None:
         )
         is_costly = any(one in (*MATH, "/", "//", "%", "**") for one in operations)
         is_worth_it = not is_repeated and uses <= (2 if recompute else 1) + 2 * (not is_costly)
+        if operations and not is_repeated and uses > 1:
+            is_worth_it = sch.sample_categorical([False, True], default=is_worth_it, name=f"{name}.inline")
         size = max((len(list(find(other.value, Op))) for other in readers), default=0) + uses * len(list(find(block.value, Op)))
         if (is_worth_it or not operations) and size <= MOST_OPERATIONS and free >= {other.name for other in readers}:
             with attempt(sch):
@@ -69,7 +71,8 @@ def _rolled(sch: Schedule, first: For, second: For) -> bool:
         return False
 
     def steps() -> None:
-        _, rows = sch.split(handle(second), [None, STRIP])
+        strip = sch.sample_categorical([16, 32, STRIP, 128, 256], default=STRIP, name=f"{producer.name}.strip")
+        _, rows = sch.split(handle(second), [None, strip])
         sch.compute_at(producer.name, rows)
         if len({load.indices[0] for load in loads}) > 1:
             sch.rolling_buffer(producer.target.buffer)

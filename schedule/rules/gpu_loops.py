@@ -52,6 +52,12 @@ def _lanes(root: object) -> int:
     return VECTOR_BYTES // max(load.dtype.bytes for load in find(root, Load))
 
 
+def _threads(sch: Schedule, root: object, default: int) -> int:
+    return int(
+        sch.sample_categorical([WARP << power for power in range(6)], default=default, name=f"{blocks_in(root)[0]}.threads")
+    )
+
+
 def _bind_blocks(sch: Schedule, *groups: list[LoopHandle]) -> None:
     """Each group of loops, innermost first, along the next axis."""
     for group, axis in zip([group for group in groups if group], "xyz", strict=False):
@@ -62,7 +68,7 @@ def _by_rows(sch: Schedule, spine: list[LoopHandle], rows: list[For]) -> None:
     """A block for each row, whose threads share the loops along it."""
     lanes = min(map(_lanes, rows))
     longest = max(likely_extent(sch, handle(loop)) for loop in rows)
-    threads = min(max(longest // (2 * lanes * WARP), 1) * WARP, THREADS)
+    threads = _threads(sch, rows, min(max(longest // (2 * lanes * WARP), 1) * WARP, THREADS))
     if not sum(succeeds(sch, partial(_spread, sch, handle(loop), threads)) for loop in rows):
         raise ScheduleError("each row is serial")
     _bind_blocks(sch, spine)
@@ -86,7 +92,7 @@ def _elementwise(sch: Schedule, spine: list[LoopHandle]) -> None:
     sch.reorder(*others, last)
     while others and isinstance(sch.get(last).extent, int) and likely_extent(sch, last) < THREADS:
         last = sch.fuse(others.pop(), last)
-    threads = min(max(likely_extent(sch, last) // 4 // WARP, 1) * WARP, THREADS)
+    threads = _threads(sch, sch.get(last), min(max(likely_extent(sch, last) // 4 // WARP, 1) * WARP, THREADS))
     _bind_blocks(sch, [_spread(sch, last, threads)], others)
 
 
@@ -115,13 +121,15 @@ def _transposed(sch: Schedule, spine: list[LoopHandle]) -> None:
     if len({one for one in reads(block) if one.buffer == load.buffer}) > 1:
         raise ScheduleError("one tile would not hold what it reads")
     others = [loop for loop in spine if loop not in (rows, columns)]
-    (io, ii), (jo, ji) = (sch.split(loop, [None, 2 * WARP]) for loop in (rows, columns))
+    side = sch.sample_categorical([2 * WARP, WARP], name=f"{block.name}.tile")
+    count = sch.sample_categorical([THREADS // 2, THREADS, 2 * THREADS], default=THREADS, name=f"{block.name}.threads")
+    (io, ii), (jo, ji) = (sch.split(loop, [None, side]) for loop in (rows, columns))
     sch.reorder(*others, io, jo, ii, ji)
     copy = sch.cache_read(block.name, load.buffer, "shared").name
     sch.compute_at(copy, jo)
     for name in (copy, block.name):
         down, across = inner_loops(sch, name, 2)
-        again, threads = sch.split(down, [None, THREADS // (2 * WARP)])
+        again, threads = sch.split(down, [None, count // side])
         sch.unroll(again)
         sch.bind(threads, "threadIdx.y")
         sch.bind(across, "threadIdx.x")
@@ -142,9 +150,10 @@ def _whole_reduction(sch: Schedule, nest: For) -> None:
     ):
         raise ScheduleError("it is no reduction to one result")
     if len(loops) == 1:
-        loops = sch.split(loops[0], [None, LONG_REDUCTION])
+        terms = sch.sample_categorical([2**12, LONG_REDUCTION, 2**16], default=LONG_REDUCTION, name=f"{block.name}.terms")
+        loops = sch.split(loops[0], [None, terms])
     sch.rfactor(loops[0])
-    _spread(sch, loops[-1], THREADS)
+    _spread(sch, loops[-1], _threads(sch, block, THREADS))
     sch.bind(loops[0], "blockIdx.x")
     (parts,) = sch.get_loops(block.name)
     sch.bind(sch.add_unit_loop(parts), "blockIdx.x")

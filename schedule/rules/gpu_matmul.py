@@ -70,7 +70,12 @@ def _best_tile(matmul: Matmul, tiles: list[tuple[int, int]]) -> tuple[int, int]:
         blocks = likely_extent(matmul.sch, *matmul.outer) * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
         return math.ceil(blocks / _multiprocessors()) * (math.prod(tile) + 40 * sum(tile))
 
-    return min(tiles, key=time)
+    return matmul.choose("tile", tiles, min(tiles, key=time))
+
+
+def _stages(matmul: Matmul, room: int, default: int) -> int:
+    """`room` is how many fit into shared memory."""
+    return matmul.choose("stages", range(2, min(room, default + 2) + 1), min(room, default))
 
 
 def _multiprocessors() -> int:
@@ -148,7 +153,7 @@ def _copy_together(sch: Schedule, copy: str, loops: list[LoopHandle], threads: i
 
 def _grouped(matmul: Matmul, grid: _Grid, most: int) -> list[LoopHandle]:
     """Blocks that run at the same time cover a few rows of tiles, and so share operands in the L2 cache."""
-    count = matmul.sch.get(grid.io).extent
+    count, most = matmul.sch.get(grid.io).extent, matmul.choose("group", [1, 4, 8, 16, 32], most)
     size = max(one for one in range(1, most + 1) if not isinstance(count, int) or count % one == 0 or one == most < count // 4)
     group, row = matmul.sch.split(grid.io, [None, size])
     matmul.sch.reorder(group, grid.jo, row)
@@ -179,7 +184,7 @@ def _with_wgmma(matmul: Matmul) -> None:
         sch.tensorize(down, f"tma_{dtype}_{sch.get(down).extent}")
     sch.unroll(steps)
     sch.tensorize(rows, f"wgmma_{dtype}_{width}_{order}")
-    sch.pipeline(grid.ko, min((most_shared_bytes("sm_90a") - 2048) // ((height + width) * PANEL * 2), 6))
+    sch.pipeline(grid.ko, _stages(matmul, (most_shared_bytes("sm_90a") - 2048) // ((height + width) * PANEL * 2), 6))
     tiles = sch.fuse(*_grouped(matmul, grid, 8 * width // height))
     if not isinstance(count := sch.get(tiles).extent, int) or count > _multiprocessors():
         turn, tiles = sch.split(tiles, [None, _multiprocessors()])
@@ -210,7 +215,7 @@ def _with_mma(matmul: Matmul, architecture: str, repitches: bool) -> None:
         sch.tensorize(rows, f"ldmatrix_{dtype}_{form}")
     sch.unroll(steps)
     sch.tensorize(ii, f"mma_{dtype}_{order}")
-    sch.pipeline(grid.ko, min((most_shared_bytes(architecture) - 1024) // ((height + width) * PANEL * 2), 3))
+    sch.pipeline(grid.ko, _stages(matmul, (most_shared_bytes(architecture) - 1024) // ((height + width) * PANEL * 2), 3))
     _bind_tiles(matmul, grid)
 
 
@@ -220,7 +225,7 @@ def _with_registers(matmul: Matmul) -> None:
     operands = (*matmul.roles.left_operands, *matmul.roles.right_operands)
     height, width = _best_tile(matmul, [(128, 128), (64, 64), (32, 32), (16, 16)][size > 4 :])
     aligned = [_is_aligned(sch, load) and any(runs_along(load, axis) for axis in matmul.axes) for load in operands]
-    grid = _tiled(matmul, height, width, 16)
+    grid = _tiled(matmul, height, width, matmul.choose("k_step", [8, 16, 32], 16))
     (ty, rows), (tx, columns) = (sch.split(loop, [16, extent // 16]) for loop, extent in ((grid.i, height), (grid.j, width)))
     sch.reorder(ty, tx, *grid.terms, grid.ko, grid.k, rows, columns)
     sch.reverse_compute_at(grid.epilogue, tx, preserve_unit_loops=True)
@@ -236,5 +241,5 @@ def _with_registers(matmul: Matmul) -> None:
         own = loops[loops.index(grid.ko) + 1 :]
         if not (is_aligned and succeeds(sch, partial(_copy_together, sch, copy, list(own), 256, True))):
             _copy_together(sch, copy, own, 256, False)
-    sch.pipeline(grid.ko, 2)
+    sch.pipeline(grid.ko, matmul.choose("stages", [2, 3, 4], 2))
     _bind_tiles(matmul, grid)

@@ -1,6 +1,8 @@
 """Any contraction, seen as a batch of matmuls: `result[i, j] = reduce(left[i, k], right[k, j])`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tir.analysis.contraction import Contraction, contraction_dimensions, contraction_of
 from tir.errors import ScheduleError
@@ -12,6 +14,8 @@ from tir.tree import variables
 
 FEW_ROWS = 16  # up to here, a copy of the other operand costs more than it saves
 LEAST_DEPTH = 8  # with fewer terms and no rows to share them, it is a stencil
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Matmul:
         """The extents, with the other loops counted."""
         rows, columns, depth = (likely_extent(self.sch, loop, *more) for loop, more in zip(self.loops, self.others, strict=True))
         return rows, columns, depth
+
+    def choose(self, what: str, candidates: Iterable[Value], default: Value) -> Value:
+        chosen: Value = self.sch.sample_categorical(candidates, default=default, name=f"{self.block}.{what}")
+        return chosen
 
     def pad(self, *tile: int) -> tuple[set[str], str | None]:
         """Rounds i, j and k up. Gives the names of the copies in, and of the crop."""
