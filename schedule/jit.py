@@ -10,15 +10,18 @@ from tir.dtypes import STRONG, BufferType, DType
 from tir.errors import CallError, ProgramError
 from tir.frontend import einsum
 from tir.schedule.rules import auto_schedule
+from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 from tir.stmt import Program
+from tir.tree import size_names
 
 CUDA_DEVICES = (2, 13)  # DLPack's numbers for a card's memory, and for managed memory
 
 
-def jit(what: Program | str, *, out_dtype: DType | None = None) -> Callable[..., Any]:
+def jit(what: Program | str, *, out_dtype: DType | None = None, records: RecordsPath | None = None) -> Callable[..., Any]:
     """Wraps a program, or an einsum string. Each new combination of shapes, types and device gets a kernel of its own.
 
     It is called as a kernel is, and as a decorator it goes above `@tir.program`. `out_dtype` is for an einsum.
+    With `records`, a file that `tune` wrote, shapes that were tuned on this hardware get the schedule that won.
     """
     if not isinstance(what, Program | str) or (isinstance(what, Program) and out_dtype is not None):
         raise ProgramError("jit takes a program, or an einsum string and its out_dtype; put @tir.program under @jit")
@@ -31,21 +34,33 @@ def jit(what: Program | str, *, out_dtype: DType | None = None) -> Callable[...,
         if key not in kernels:
             with lock:
                 target = "cuda" if on_card else "c"
-                program = _einsum_for(what, args, out_dtype) if isinstance(what, str) else _specialized(what, args, sizes)
-                kernels[key] = build(auto_schedule(program, target).program, target)
+                if isinstance(what, str):
+                    program = auto_schedule(_einsum_for(what, args, out_dtype), target, records=records).program
+                else:
+                    program = _scheduled(what, _sizes(what, args, sizes), target, records)
+                kernels[key] = build(program, target)
         return kernels[key](*args)
 
     return call
 
 
-def _specialized(program: Program, args: tuple[Any, ...], sizes: dict[str, int]) -> Program:
+def _scheduled(program: Program, sizes: dict[str, int], target: str, records: RecordsPath | None) -> Program:
+    """The program may have been tuned with its sizes fixed, or symbolic and timed at these."""
+    fixed = program.specialize(**sizes)
+    if records is not None:
+        if tuned := recorded_schedule(records, fixed, target) or recorded_schedule(records, program, target, sizes):
+            return tuned.program.specialize(**{name: sizes[name] for name in size_names(tuned.program.params)})
+    return auto_schedule(fixed, target).program
+
+
+def _sizes(program: Program, args: tuple[Any, ...], sizes: dict[str, int]) -> dict[str, int]:
     signature = Signature(program)
     given = {param.name: arg for param, arg in zip(program.params, args, strict=False) if param.name in signature.shapes}
     if len(args) > len(program.params) or any(
         len(getattr(arg, "shape", [None] * 99)) != len(signature.shapes[name]) for name, arg in given.items()
     ):
         signature.bind(args, sizes)  # it says what is wrong
-    return program.specialize(**signature.solve({name: tuple(arg.shape) for name, arg in given.items()}, sizes))
+    return signature.solve({name: tuple(arg.shape) for name, arg in given.items()}, sizes)
 
 
 def _einsum_for(spec: str, args: tuple[Any, ...], out_dtype: DType | None) -> Program:

@@ -75,14 +75,15 @@ class Sharded:
                 array = np.pad(array.take(range(start, stop), axis), gaps)
             elif (how := self.combine.get(param.name)) in REDUCERS and not is_first:  # the old value counts once
                 array = np.full_like(array, identity(how or "", param.dtype))
-            arguments.append(array.copy() if param.name in self.combine else array)
+            arguments.append(array)
         return arguments
 
 
 def _run_shard(kernel: Kernel, arguments: list[Any], sizes: dict[str, int]) -> dict[str, Array]:
-    kernel(*arguments, **sizes)
-    outputs = written(kernel.program.body)
-    return {param.name: array for param, array in zip(kernel.program.params, arguments, strict=True) if param.name in outputs}
+    named = dict(zip((param.name for param in kernel.program.params), arguments, strict=True))
+    outputs = {name: named[name].copy() for name in written(kernel.program.body) if name in named}  # Ray's are read-only
+    kernel(*{**named, **outputs}.values(), **sizes)
+    return outputs
 
 
 def shard(program: Program, dimension: Any, count: int) -> Sharded:

@@ -32,9 +32,9 @@ class Choice:
     def has(self, value: Any) -> bool:
         return repr(value) in map(repr, self.candidates)
 
-    def nearest(self, wanted: Any) -> Any:
-        """The candidates may have changed with an earlier decision since the search saw them."""
-        if self.has(wanted):
+    def given(self, decisions: Mapping[str, Any], name: str) -> Any:
+        """The nearest to what is wanted: the candidates may have changed with an earlier decision since the search saw them."""
+        if self.has(wanted := decisions.get(name, self.default)):
             return wanted
         if all(type(value) is int and value > 0 for value in (wanted, *self.candidates)):
             return min(self.candidates, key=lambda value: abs(math.log(value / wanted)))
@@ -50,7 +50,13 @@ class Decisions:
 
     def decide(self, name: str, choice: Choice) -> Any:
         self.met[name] = choice
-        return choice.nearest(self.wanted[name]) if name in self.wanted else choice.default
+        return choice.given(self.wanted, name)
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The decisions made that are not the default."""
+        made = {name: choice.given(self.wanted, name) for name, choice in self.met.items()}
+        return {name: value for name, value in made.items() if repr(value) != repr(self.met[name].default)}
 
 
 def tile_sizes(extent: object, least: int, most: int, multiple: int) -> Sequence[int]:
