@@ -25,7 +25,8 @@ TABLES = (
     "winners (id INTEGER PRIMARY KEY, task INTEGER NOT NULL REFERENCES tasks, trace TEXT NOT NULL)",
 )
 TASKS = "SELECT id FROM tasks WHERE program = ?1 AND target = ?2 AND hardware = ?3 AND sizes = coalesce(?4, sizes)"
-NOT_FAILED = f"trace NOT IN (SELECT trace FROM trials WHERE task IN ({TASKS}) AND status != 'ok')"
+LATEST = f"SELECT max(id) FROM trials WHERE task IN ({TASKS}) GROUP BY trace"
+NOT_FAILED = f"trace NOT IN (SELECT trace FROM trials WHERE id IN ({LATEST}) AND status != 'ok')"
 
 RecordsPath = str | os.PathLike[str]
 
@@ -77,7 +78,7 @@ class Records:
         """The best first: the latest winners, then the fastest trials, which are all that a killed tuning leaves."""
         queries = (
             f"SELECT trace FROM winners WHERE task IN ({TASKS}) AND {NOT_FAILED} ORDER BY id DESC",
-            f"SELECT trace FROM trials WHERE task IN ({TASKS}) AND {NOT_FAILED} ORDER BY task DESC, seconds",
+            f"SELECT trace FROM trials WHERE task IN ({TASKS}) AND status = 'ok' AND {NOT_FAILED} ORDER BY task DESC, seconds",
         )
         with self._transaction() as db:
             return [] if self._is_empty else [trace for query in queries for (trace,) in db.execute(query, astuple(task))]

@@ -33,7 +33,9 @@ class Session:
         self.stations, self.task, self._records = stations, stations[0].task, records
         earlier = records.trials(self.task) if records else []
         self.trials: list[Trial] = []
-        self._known = {trial.digest: trial for trial in earlier if trial.digest}
+        # An earlier failure may have come from that run's reference, time limit or compiler, so it can be tried again.
+        latest = {trial.digest: trial for trial in earlier}
+        self._known = {digest: trial for digest, trial in latest.items() if trial.seconds}
         self._champion = records.traces(self.task)[:1] if records else []
         self._default: Trial | None = None
         self._search, self._start = Search(earlier, seed), time.monotonic()
@@ -90,7 +92,8 @@ class Session:
         """Times the best few again in turns with the default, since the fastest of many noisy times is partly luck."""
         if not (ranked := self.ranked):
             return self.unconfirmed()
-        best, default = ranked[0].seconds or 0, self._default_trace()
+        best, first = ranked[0].seconds or 0, self._default_trial()
+        default = first.trace if first and first.seconds else None
         near = [trial.trace for trial in ranked[:FINALISTS] if (trial.seconds or 0) <= NEAR * best]
         traces = list(dict.fromkeys([*filter(None, [default]), *self._champion, *near]))
         while self.stations:
@@ -104,7 +107,9 @@ class Session:
         if failed := {trace: result for trace, result in results.items() if isinstance(result, Trial)}:
             self._champion = [trace for trace in self._champion if trace not in failed]
             for trial in ranked:
-                if (fault := failed.get(trial.trace)) is not None:
+                if (fault := failed.get(trial.trace)) and fault.status == "refused":
+                    del self._known[trial.digest]  # a stored trace, which may still fit where its intrinsics are defined
+                elif fault:
                     self._keep(replace(trial, status=fault.status, message=fault.message, seconds=None))
             return self.finals()
         verdict = winner({trace: times for trace, times in results.items() if isinstance(times, list)}, default)
@@ -114,18 +119,15 @@ class Session:
 
     def unconfirmed(self) -> Verdict:
         """The fastest trial, when there can be no finals."""
+        default = self._default_trial()
         if not (ranked := self.ranked):
-            first = self._default and self._known.get(self._default.digest, self._default)
-            cause = (
-                f"the default {'is ' * (first.status in ('wrong', 'refused'))}{first.status}: {first.message}" if first else ""
-            )
-            raise TuningError(f"no candidate has been timed; {cause or 'the tuning ended before the first'}")
-        seconds, default = ranked[0].seconds or 0, self._default and self._known.get(self._default.digest)
+            cause = f"the default's trial is {default.status!r}: {default.message}" if default else "every worker was lost"
+            raise TuningError(f"no candidate has passed; {cause}")
+        seconds = ranked[0].seconds or 0
         return Verdict(ranked[0].trace, seconds, default.seconds / seconds if default and default.seconds else None)
 
-    def _default_trace(self) -> str | None:
-        known = self._default and self._known.get(self._default.digest)
-        return known.trace if known and known.seconds else None
+    def _default_trial(self) -> Trial | None:
+        return self._default and self._known.get(self._default.digest, self._default)
 
     def _take(self, outcome: Outcome) -> bool:
         """False if it is the twin of a candidate that is still in flight."""
@@ -134,6 +136,8 @@ class Session:
             if trial.status == "ok" and trial.seconds is None:
                 return False
             self._keep(trial)
+        elif not outcome.wanted:  # an earlier run may have reached the default's kernel by other steps
+            self._known[trial.digest] = replace(self._known[trial.digest], trace=trial.trace)
         if not outcome.wanted:
             self._default = trial
         self._search.tell(outcome, self._known.get(trial.digest, trial).seconds)

@@ -1,5 +1,6 @@
 """A long-lived process that holds a Bench. A candidate may kill it or hang it, and it then starts again."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -75,15 +76,15 @@ class Worker:
                     start_new_session=True,  # Ctrl-C is for the tuner alone
                 )
         try:
-            self._exchange(self._job, None)
+            self._exchange(self._job, math.inf)
         except Failed as failed:
             raise TuningError(f"a worker cannot start: {failed.trial.message}") from None
 
-    def _exchange(self, request: bytes, limit: float | None) -> Any:
+    def _exchange(self, request: bytes, limit: float) -> Any:
         try:
             self._pipe.send_bytes(request)
             is_paused = False
-            while self._pipe.poll(None if is_paused else limit):
+            while self._pipe.poll(None if is_paused or limit == math.inf else limit):
                 match self._pipe.recv():
                     case "paused", is_paused:
                         pass
