@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,7 +58,7 @@ class Bench:
         sch, search = Schedule(self.program), Decisions(wanted)
         sch._search = search
         try:
-            made = self.job.space(sch) if self.job.space else apply_rules(sch, self.job.target)
+            made = (self.job.space or partial(apply_rules, target=self.job.target))(sch)
             if isinstance(made, Schedule) and made is not sch:  # only its steps count, so that it cannot be another program's
                 made.trace.apply(sch := Schedule(self.program))
             trial = Trial("ok", trace=sch.trace.to_json(), digest=_digest(sch.program))
@@ -103,7 +105,7 @@ class Bench:
                 ) from None
             return b"".join(results[name].tobytes() for name in outputs)
 
-        def save(path: Any) -> None:
+        def save(path: Path) -> None:
             path.write_bytes(computed())
 
         if key not in self.expected:

@@ -14,7 +14,8 @@ from tir.schedule.tuning.worker import Failed, Worker
 
 TRIAL_SECONDS, TURN_SECONDS = 0.08, 0.025  # of calls, to time a candidate and a finalist's turn
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tir.arguments import Signature
 from tir.codegen.c.host import host
 from tir.errors import CallError, unknown
@@ -135,7 +137,7 @@ def _sizes(program: Program, given: Mapping[str, int], inputs: Mapping[str, Any]
     signature, names = Signature(program), [param.name for param in program.params]
     for name in inputs.keys() - set(names):
         raise TuningError(f"in inputs, {unknown('argument', name, names)}")
-    shapes = {name: one.shape for name, one in inputs.items() if name in signature.shapes and getattr(one, "shape", ())}
+    shapes = {name: np.shape(one) for name, one in inputs.items() if name in signature.shapes and np.ndim(one)}
     if not isinstance(given, Mapping) or set(signature.sizes) - {*given, *signature.partial_sizes(shapes)}:
         example = dict.fromkeys(signature.sizes, 512)
         raise TuningError(f"{program.name} needs sizes to be timed at, as in sizes={example}; specialize it to fix them for good")
