@@ -8,7 +8,7 @@ from tir.arith import at_least_zero, extreme, is_affine, slack, solve
 from tir.codegen.nodes import If, Store, bound_inside, descend, settle, transform
 from tir.expr import Expr, Op, all_of, conjuncts, negate, op, select
 from tir.stmt import Body, For, Program, Stmt
-from tir.tree import find, touched, variables
+from tir.tree import find, size_names, touched, variables
 
 
 def separate_full_tiles(program: Program) -> Program:
@@ -26,7 +26,19 @@ def _visit(stmt: Stmt, facts: Facts) -> Body:
             full.append(test)
             known = known.given([test])
     fast = tuple(part for loop in settle(stmt, known) for part in _unswitched(loop, known))
-    return (If(all_of(full), fast, settle(stmt, facts.given([negate(all_of(full))]))),) if full else fast
+    return (If(all_of(full), fast, _edges(stmt, full, facts.given([negate(all_of(full))]))),) if full else fast
+
+
+def _edges(tile: For, full: list[Expr], facts: Facts) -> Body:
+    """At fixed sizes, the edge that cuts the vectors gets its own version, in which it is known where each ends."""
+    lanes = {loop.var for loop in find(tile, For) if loop.kind == "vectorized"}
+    cutting = {
+        name for store in find(tile, Store) for test in store.guards if variables(test) & lanes for name in variables(test)
+    }
+    own = [test for test in full if variables(test) <= cutting]
+    if not own or own == full or size_names(full):
+        return settle(tile, facts)
+    return (If(all_of(own), settle(tile, facts.given(own)), settle(tile, facts.given([negate(all_of(own))]))),)
 
 
 def _wishes(stmt: Stmt, tile: tuple[For, ...]) -> Iterator[Expr]:

@@ -68,6 +68,10 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
             succeeds(sch, partial(vectorize_block, sch, name))
         else:
             _along_queries(sch, name, queries[name], few, height * (name == chain.output))
+    for name in chain.normalisers[1:]:  # the weights are summed as they are made
+        with attempt(sch):
+            for weights in [one for one in sch.get_producers(name) if axes.key in sch.get(one).bindings][:1]:
+                sch.merge(sch.get_loops(weights)[-2], sch.get_loops(name)[-2])
     return batch, io, ko
 
 

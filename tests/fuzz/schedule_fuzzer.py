@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 from counterexamples import DEPENDENCE, executions, replay
 from random_programs import random_program
+from random_softmaxes import random_softmax, take_softmax_steps
 from random_steps import Steps, step_names
 
 import tir
@@ -32,7 +33,7 @@ from tir.tree import rewrite, size_names
 
 PATIENCE, WAIT = 60, 900  # seconds for one schedule: of its process's own time, and by the clock
 CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE = 0.05, 0.05, 0.05, 0.3
-PER_PROGRAM = 4  # schedules
+PER_PROGRAM, SOFTMAX_EVERY = 4, 25  # schedules, and programs
 
 
 @contextlib.contextmanager
@@ -59,25 +60,38 @@ def replaying_refusals(counts):
         yield
 
 
-def random_inputs(program, has_specials):
-    """Small whole numbers, whose sums are exact in any order; perhaps with an inf or a NaN."""
+def random_inputs(program, has_specials, drawn):
+    """Small whole numbers, whose sums are exact in any order; perhaps with an inf or a NaN. `drawn` collects them."""
 
-    def values(rng, shape, sizes, is_float=False):
-        array = rng.integers(-2, 4, shape).astype(float if is_float else int)
-        if is_float and has_specials and array.size and rng.random() < 0.5:
+    def values(param, rng, shape, sizes):
+        is_float = param.dtype.is_float
+        array = rng.integers(*((0, 2) if param.name == "Index" else (-2, 4)), shape).astype(float if is_float else int)
+        if is_float and has_specials and param.name not in program.finite and array.size and rng.random() < 0.5:
             array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
-        return array
+        drawn[param.name] = np.asarray(array > 0 if param.dtype is tir.boolean and "Top" in program.buffers else array)
+        return drawn[param.name]
 
-    inputs = {param.name: lambda *args, param=param: values(*args, param.dtype.is_float) for param in program.params}
-    return inputs | ({"Index": lambda rng, shape, sizes: rng.integers(0, 2, shape)} if "Index" in inputs else {})
+    return {param.name: functools.partial(values, param) for param in program.params}
+
+
+def is_rounding_noise(program, drawn, fault):
+    """Whether the interpreter's own value for the wrong element changes by a tenth in float64, as where sums feed back."""
+    if not (found := re.search(r": (\w+)\[(.*?)\] is ", fault)) or program.buffers[found[1]].dtype is not tir.f32:
+        return False
+    results = []
+    for one in (program, tir.parse(str(program).replace("f32", "f64"))):
+        arrays = {param.name: drawn[param.name].astype(param.dtype.dtype) for param in one.params}
+        tir.interpret(one, *arrays.values())
+        results.append(arrays[found[1]][tuple(map(int, re.findall(r"\d+", found[2])))])
+    return bool(np.isfinite(results).all() and abs(results[0] - results[1]) > 0.1 * abs(results[1]))
 
 
 def take_steps(sch, rng, target, counts):
-    def take(name, *args):
+    def take(name, *args, **keywords):
         before = sch.program
         counts[name, "tried"] += 1
         try:
-            result = getattr(sch, name)(*args)
+            result = getattr(sch, name)(*args, **keywords)
         except tir.ScheduleError as error:
             assert sch.program is before
             if (
@@ -95,7 +109,9 @@ def take_steps(sch, rng, target, counts):
 
     steps, names = Steps(sch, rng, target, take), step_names(target)
     with replaying_refusals(counts):
-        for _ in range(rng.randint(2, 9)):
+        if is_softmax := "Top" in sch.program.buffers:
+            take_softmax_steps(sch, rng, take)
+        for _ in range(rng.randint(0, 3) if is_softmax else rng.randint(2, 9)):
             with contextlib.suppress(tir.ScheduleError):
                 getattr(steps, rng.choice(names))()
 
@@ -137,9 +153,21 @@ def fuzz_one(text, rng, counts):
         sizes = [
             {name: rng.choice(choices) for name in names} for choices in ([3, 4, 5, 8, 9], [0, 1, 2, 7, 17])[: 1 + bool(names)]
         ]
-        sanitize = rng.random() < SANITIZED_SHARE
+        sanitize, drawn = rng.random() < SANITIZED_SHARE, {}
         try:
-            validate(sch.program, program, target, sizes, inputs=random_inputs(program, rng.random() < 0.3), sanitize=sanitize)
+            validate(
+                sch.program,
+                program,
+                target,
+                sizes,
+                inputs=random_inputs(sch.program, rng.random() < 0.3, drawn),
+                sanitize=sanitize,
+            )
+        except tir.ValidationError as error:
+            if not is_rounding_noise(program, drawn, str(error)):
+                raise
+            counts["with no stable reference"] += 1
+            return
         except tir.BuildError as error:
             # Only the target knows about threads and memories, and so `build` may refuse what the steps could not.
             is_expected = target != "c" or "pair_c" in str(error) or "which is the limit" in str(error)
@@ -159,7 +187,8 @@ def _run_seed(seed):
     faulthandler.register(signal.SIGVTALRM, chain=True)
     signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE)
     try:
-        fuzz_one(random_program(random.Random(seed // PER_PROGRAM)), random.Random(-seed), counts)
+        draw = random_softmax if seed // PER_PROGRAM % SOFTMAX_EVERY == 0 else random_program
+        fuzz_one(draw(random.Random(seed // PER_PROGRAM)), random.Random(-seed), counts)
     except Exception:
         return counts, f"=== seed {seed}\n{traceback.format_exc(limit=-3)}"
     finally:

@@ -52,7 +52,7 @@ def dimension_of(program: Program, key: object) -> Dimension:
         if inner := next((one for one in find(loop.body, For) if loop.var in variables((one.start, one.stop))), None):
             raise ProgramError(f"loop {loop.var} runs along this dimension, but the range of loop {inner.var} depends on it")
     for name, loads in unproved_accesses(program).items():
-        if load := next((load for load in loads if any(load.buffer == buffer for buffer, _ in axes)), None):  # type: ignore[assignment]
+        for load in (load for load in loads if any(load.buffer == buffer for buffer, _ in axes)):
             raise ProgramError(f"block {name} checks the indices of {load} at run time, so {load.buffer} must keep its shape")
     return Dimension(extent, frozenset(axes), frozenset(loops))
 
