@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -22,7 +22,10 @@ BOUND = (*BLOCK_AXES, *THREAD_AXES, *THREAD_GROUPS)
 MOST_STAGES = 64
 SCOPES = ("global", "local", "shared")
 
-new_id = itertools.count().__next__
+
+def new_id() -> int:
+    """Not a counter: a program may have come, pickled, from a process that counted too."""
+    return int.from_bytes(os.urandom(8))
 
 
 class Stmt(Node):

@@ -95,7 +95,6 @@ def test_what_the_cluster_lacks(ray, lab, monkeypatch):
         lab.tune(None, ray=True)
 
 
-@pytest.mark.xfail(reason="an unpickled kernel's loop ids can collide with those of the new process")
 def test_shards(ray):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((30, 50), (50, 40)))
