@@ -126,7 +126,7 @@ class Chain:
     def _large_inputs(self, names: list[str]) -> list[str]:
         """The other elementwise blocks that store as many values as there are scores, for these blocks to read."""
         program, wanted = self.sch.program, touched([self.sch.get(name) for name in names if name not in self.products])
-        wanted -= downstream(program, set(self.values))
+        wanted -= downstream(program, set(self.values)) - self._weights()  # the keys may be the values
         return [
             block.name
             for block in find(program.body, Block)
