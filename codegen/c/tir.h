@@ -50,6 +50,21 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
   return 0;
 }
 
+/* `a > b ? a : b` or `a < b ? a : b` on floats in one instruction, which GCC does not find. Returns 0 if the machine has none. */
+#define TIR_CHOSEN(BYTES, greater, lesser)                                    \
+  if (bytes == BYTES) {                                                       \
+    typedef f32 F __attribute__((vector_size(BYTES), aligned(4), may_alias)); \
+    *(F*)a = is_greater ? greater(*(F*)a, *(const F*)b) : lesser(*(F*)a, *(const F*)b); \
+    return 1;                                                                 \
+  }
+TIR_INLINE int tir_chosen(int is_greater, int bytes, void* a, const void* b) {
+#if defined(__AVX__)
+  TIR_CHOSEN(32, __builtin_ia32_maxps256, __builtin_ia32_minps256)
+#endif
+  (void)is_greater, (void)bytes, (void)a, (void)b;
+  return 0;
+}
+
 #define TIR_VECTOR(T, I, N) TIR_VECTOR_(T, I, N, T##x##N, I##x##N)
 #define TIR_VECTOR_(T, I, N, V, M)                                                                      \
   typedef T V##_unaligned __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));              \
@@ -57,8 +72,13 @@ TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, c
   TIR_INLINE void V##_store(T* to, V value) { *(V##_unaligned*)to = value; }                            \
   TIR_INLINE V V##_splat(T value) { return value - (V){0}; } /* unlike +, this keeps -0.0 */            \
   TIR_INLINE V V##_select(M mask, V a, V b) { return (V)(((M)a & mask) | ((M)b & ~mask)); }             \
-  TIR_INLINE V V##_maximum(V a, V b) { return V##_select((M)(a != a) | (M)(a > b), a, b); }             \
-  TIR_INLINE V V##_minimum(V a, V b) { return V##_select((M)(a != a) | (M)(a < b), a, b); }             \
+  TIR_INLINE V V##_extreme(int is_greater, V a, V b) {                                                  \
+    const M is_nan = (M)(a != a); /* as a float, a mask is a NaN */                                     \
+    if (sizeof(T) == 4 && (T)0.5 != 0 && tir_chosen(is_greater, sizeof(V), &a, &b)) return (V)((M)a | is_nan); \
+    return V##_select(is_nan | (M)(is_greater ? a > b : a < b), a, b);                                  \
+  }                                                                                                     \
+  TIR_INLINE V V##_maximum(V a, V b) { return V##_extreme(1, a, b); }                                   \
+  TIR_INLINE V V##_minimum(V a, V b) { return V##_extreme(0, a, b); }                                   \
   TIR_INLINE V V##_lanes(void) {                                                                        \
     V lanes = {0};                                                                                      \
     TIR_UNROLL for (int lane = 0; lane < N; ++lane) lanes[lane] = (T)lane;                              \

@@ -1,5 +1,6 @@
 """Attention on a CPU. The vectors run along the queries, so the softmax needs no sum across lanes, and K and V no packing."""
 
+import math
 from functools import partial
 
 from tir.codegen.c.host import host
@@ -8,7 +9,7 @@ from tir.expr import Var
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.cpu_loops import vectorize_block
-from tir.schedule.rules.steps import accesses, attempt, blocks_in, even_part, succeeds
+from tir.schedule.rules.steps import accesses, attempt, blocks_in, even_part, likely_extent, succeeds
 from tir.schedule.schedule import Schedule
 from tir.tree import reads, variables
 
@@ -16,14 +17,25 @@ from tir.tree import reads, variables
 def schedule(chain: Chain, skips: bool) -> None:
     sch, cpu, axes = chain.sch, host(), chain.axes[chain.leader]
     lanes = cpu.vector_bytes // max(sch.get(chain.output).target.dtype.bytes, 4)
+    length = chain.extent(chain.leader, axes.key)
+    row_bytes = (
+        2 * math.prod(chain.extent(chain.output, axis) for axis in chain.axes[chain.output].own) * cpu.vector_bytes // lanes
+    )
     has_few_queries = chain.extent(chain.leader, axes.query) <= lanes // 2
     batch, queries, keys = _for_few_queries(chain) if has_few_queries else _in_panels(chain, lanes, cpu.vector_registers)
-    for loop in (*batch, queries) if cpu.threads > 1 else ():
-        with attempt(sch):
-            sch.parallel(loop)
     if skips:
         with attempt(sch):
             sch.skip_neutral(keys, assume_finite=chain.values)
+    # Several panels of queries take each tile of K and V in turn, unless those stay in the cache anyway.
+    is_long = row_bytes * length > cpu.cache_bytes[1] // 2 and likely_extent(sch, *batch, queries) >= 16 * cpu.threads
+    if not has_few_queries and (panels := sch.sample_categorical([1, 2, 4, 8], default=4 if is_long else 1, name="panels")) > 1:
+        with attempt(sch):
+            groups, panel = sch.split(queries, [None, panels])
+            sch.reorder(keys, panel)
+            queries = groups
+    for loop in (*batch, queries) if cpu.threads > 1 else ():
+        with attempt(sch):
+            sch.parallel(loop)
 
 
 def _for_few_queries(chain: Chain) -> tuple[list[LoopHandle], LoopHandle, LoopHandle]:
@@ -43,7 +55,7 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
     sch, axes = chain.sch, chain.axes[chain.leader]
     height, vectors = sch.sample_categorical([(registers // 4, 3), (registers * 3 // 8, 2)], name="register_tile")
     width = even_part(chain.extent(chain.leader, axes.query), vectors * lanes, lanes)
-    length = even_part(chain.extent(chain.leader, axes.key), sch.sample_categorical([64, 32, 48, 128, 256], name="keys"), height)
+    length = even_part(chain.extent(chain.leader, axes.key), sch.sample_categorical([128, 32, 64, 256], name="keys"), height)
     stored = set(sch.program.buffers)
     chain.pad(lanes)
     batch, (io, ko), (ii, ki) = chain.tiled(width, length)
@@ -51,9 +63,9 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
     masked = chain.fuse(ko)
     results = chain.finish(io)
 
-    # A few keys at a time: their scores stay in registers until they are masked, and the maximum is taken at once.
-    few, _ = sch.split(ki, [None, height])
+    # A few keys at a time: their scores stay in registers until they are masked.
     queries = dict.fromkeys(blocks_in(sch.get(io)), axes.query or "")  # the name of that axis in each block
+    few, _ = sch.split(ki, [None, height])
     for name in dict.fromkeys((masked, *chain.products)):
         queries[name] = _axis_behind(sch, name, queries)
         sch.compute_at(name, few, preserve_unit_loops=True, whole_tiles=name in chain.products)
@@ -68,6 +80,7 @@ def _in_panels(chain: Chain, lanes: int, registers: int) -> tuple[list[LoopHandl
             succeeds(sch, partial(vectorize_block, sch, name))
         else:
             _along_queries(sch, name, queries[name], few, height * (name == chain.output))
+    sch.fission(few, after=masked)  # the running maxima would take registers from the tile
     for name in chain.normalisers[1:]:  # the weights are summed as they are made
         with attempt(sch):
             for weights in [one for one in sch.get_producers(name) if axes.key in sch.get(one).bindings][:1]:
