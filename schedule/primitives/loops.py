@@ -11,7 +11,7 @@ from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_majo
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, op
 from tir.inits import reduction_vars
-from tir.schedule.primitives.nests import guarded, loop_with_id, names_around, rebound, require_reshapable
+from tir.schedule.primitives.nests import facts_around, guarded, loop_with_id, names_around, rebound, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import with_explicit_inits
 from tir.stmt import Block, Body, For, Program, Unravel
@@ -31,7 +31,7 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
     require_reshapable(loop)
     if not given:
         raise ScheduleError("there are no factors; give some, as in [None, 8]")
-    known, facts = math.prod(one for one in given if one is not None), Facts.of(program, path_to(program, loop))
+    known, facts = math.prod(one for one in given if one is not None), facts_around(program, loop)
     if known >= 2**40:
         raise ScheduleError(f"the factors multiply to {known}, and the limit is 2**40")
     if None not in given and not facts.proves(op("<=", loop.extent, known)):

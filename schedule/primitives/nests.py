@@ -10,6 +10,7 @@ from tir.analysis.unravel import is_piece
 from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var
+from tir.inits import reduction_vars
 from tir.schedule.primitives.proofs import prove_order
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
 from tir.tree import (
@@ -21,6 +22,7 @@ from tir.tree import (
     holding,
     inner_names,
     path_to,
+    paths,
     rewrite,
     rewrite_holding,
     substitute,
@@ -109,6 +111,16 @@ def without_buffer(program: Program, name: str) -> Program:
 
 def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
     return next(find(piece, Unravel)).pieces
+
+
+def facts_around(program: Program, *loops: For) -> Facts:
+    """What holds wherever these sibling loops run. An init copies them outside its reduction loops, which may be empty."""
+    path, left = path_to(program, loops[0]), set()
+    for loop in loops:
+        for block, own in paths((loop,), path):
+            if isinstance(block, Block) and loop.var not in (reducing := reduction_vars(block, own)):
+                left |= reducing
+    return Facts.of(program, tuple(one for one in path if not left & set(bound_by((one,)))))
 
 
 def facts_at(program: Program, path: Path) -> Facts:

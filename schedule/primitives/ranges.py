@@ -5,12 +5,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.analysis.facts import Facts
 from tir.analysis.unravel import is_piece
 from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, op
-from tir.schedule.primitives.nests import distribute, guarded, loop_with_id, names_around, rebound
+from tir.schedule.primitives.nests import distribute, facts_around, guarded, loop_with_id, names_around, rebound
 from tir.schedule.primitives.proofs import Counterexample, factor_list, prove_order, whole_number
 from tir.schedule.primitives.reductions import with_explicit_inits
 from tir.stmt import Block, Body, For, Program, Stmt, new_id
@@ -29,7 +28,7 @@ def loop_partition(program: Program, loop: For, sizes: Sequence[int | None]) -> 
     The blocks of the first keep their names; those of the others are `<name>_1` and so on.
     """
     _require_whole(loop)
-    given, facts = factor_list(sizes, inferred=True), Facts.of(program, path_to(program, loop))
+    given, facts = factor_list(sizes, inferred=True), facts_around(program, loop)
     total = sum(size or 0 for size in given)
     if isinstance(loop.extent, int) and total > max(loop.extent, 0):
         raise ScheduleError(f"the sizes add up to {total}, but loop {loop.var} has {max(loop.extent, 0)} iterations")
@@ -74,7 +73,7 @@ def merge(program: Program, *loops: For) -> tuple[Program, For]:
         raise ScheduleError("the loops' ranges differ, and depend on data or are not affine")
 
     taken = names_around(program, loops[0]) - {loops[0].var} | inner_names([loop.body for loop in loops])
-    var, facts = fresh(loops[0].var, taken), Facts.of(program, path)
+    var, facts = fresh(loops[0].var, taken), facts_around(program, *loops)
     renamed = {at: _renamed(stmt, var) for at, stmt in enumerate(siblings) if at in places and isinstance(stmt, For)}
     start = facts.decide(functools.reduce(functools.partial(op, "minimum"), dict.fromkeys(loop.start for loop in loops)))
     stop = facts.decide(functools.reduce(functools.partial(op, "maximum"), dict.fromkeys(loop.stop for loop in loops)))

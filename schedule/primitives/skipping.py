@@ -39,10 +39,10 @@ def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ())
         raise ScheduleError(f"loop {loop.var} must be serial, and no part of a symbolic fusion")
     program = with_explicit_inits(assuming_finite(program, assume_finite), loop, lambda reducing: loop.var in reducing)
     loop, outer = loop_with_id(program, loop), visible_vars(path)
-    found = neutrality(program, loop, outer, assume_finite)
     threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]  # they share copies and barriers
-    live = found.live.over_all(threads).guards(facts_at(program, path))
-    if not live:
+    facts_at(program, path)  # it refuses bounds that are not affine
+    found = neutrality(program, loop, outer, threads, assume_finite)
+    if not (live := found.live):
         advice = f": {found.doubt}, and inf or NaN would change it; see assume_finite" if found.doubt else ""
         raise ScheduleError(f"each iteration of loop {loop.var} may add something{advice}")
     if not found.checks:

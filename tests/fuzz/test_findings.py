@@ -82,6 +82,14 @@ def f(A: i32[N + 2], B: i32[N]):
 """,
         'sch.pad_einsum("B", [1, 4]); sch.split(sch.get_loops("B")[0], [None, 2])',
     ),
+    "an init's loop, cut where only a reduction loop says that it is not empty": (
+        """
+def f(A: f32[N], B: f32[N]):
+    for j in range(N):
+        B[j] = tir.sum(A[k] for k in range(N))
+""",
+        'j, k = sch.get_loops("B"); sch.reorder(k, j); sch.loop_partition(j, [1, None])',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tir.analysis.dataflow import is_private
-from tir.analysis.definitions import downstream, opened
+from tir.analysis.definitions import definition, downstream, opened
 from tir.analysis.factors import Tests, base_of, is_finite, is_zero
 from tir.analysis.fills import is_identity, writers
-from tir.analysis.formula import Formula, holds, named, only
+from tir.analysis.formula import Formula, conditions, holds, named, only
 from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
 from tir.analysis.sites import Site, sites
@@ -22,21 +22,24 @@ MOST_TESTS = 6  # in one term, each of which doubles its cases
 
 @dataclass(frozen=True)
 class Neutrality:
-    """`live` has the iterations that may change something whatever the data.
+    """`live` holds in the iterations that may change something whatever the data.
 
     Each other one changes nothing if each of `checks` holds at its start: a test, for the values of the variables in a region.
     """
 
-    live: Region
+    live: Tests
     checks: list[tuple[Expr, Region]]
     doubt: str  # an update that no fill makes neutral, if there is one
 
 
-def neutrality(program: Program, loop: For, outer: list[str], finite: Collection[str]) -> Neutrality:
-    """By induction: if nothing that outlives the iteration has changed so far, the next update changes nothing either."""
+def neutrality(program: Program, loop: For, outer: list[str], together: list[str], finite: Collection[str]) -> Neutrality:
+    """By induction: if nothing that outlives the iteration has changed so far, the next update changes nothing either.
+
+    The iterations of the outer loops named in `together` are all live or none.
+    """
     state = {name for name in written(loop) if not is_private(program, name, loop.id)}
     changing = downstream(program, state) - (written(loop) - state)  # but for the iteration's own, these may be from any time
-    live, doubt = [], ""
+    live, running, doubt = [], [], ""
     checks: dict[Expr, list[Formula]] = {}
 
     @functools.cache
@@ -52,17 +55,20 @@ def neutrality(program: Program, loop: For, outer: list[str], finite: Collection
             continue
         term = opened(program, block.value, is_steady)
         executions = named(site.model.instances, site.model.vars, site.model.axis_vars)
+        running.append(only(executions, outer))
         own = {name: Var(f"#{name}") for name in block.bindings}
         for where, case in _cases(substitute(term, own), executions, state, MOST_TESTS):
-            tests = _Case(state, finite).tests(site, case, substitute(block.target, own))
-            if tests is None:
+            folding = _Case(program, state, finite)
+            case = rewrite(case, folding.folded, Op)
+            if (tests := folding.tests(site, case, substitute(block.target, own))) is None:
                 live.append(only(where, outer))
                 doubt = f"block {block.name} has the term `{str(case).replace('#', '')}`" if _has_fill(case) else doubt
             for test in tests or ():
                 checks.setdefault(test, []).append(only(where, [*outer, *variables(test)]))
     rest = union(live)
     regions = {test: Region(union(parts).subtract(rest), sorted(variables(test)), outer) for test, parts in checks.items()}
-    return Neutrality(Region(rest, [], outer), [pair for pair in regions.items() if not pair[1].is_empty()], doubt)
+    some, rest = (only(one, set(outer) - set(together)).coalesce() for one in (union(running), rest))
+    return Neutrality(conditions(rest, some), [pair for pair in regions.items() if not pair[1].is_empty()], doubt)
 
 
 def _has_fill(expr: Expr) -> bool:
@@ -91,13 +97,13 @@ def _cases(expr: Expr, where: Formula, state: set[str], most: int) -> Iterator[t
 class _Case:
     """Folds a term whose selections have been made. Loads of `state` have the values that they had at the start."""
 
-    def __init__(self, state: set[str], finite: Collection[str]) -> None:
-        self.state, self.finite = state, finite
+    def __init__(self, program: Program, state: set[str], finite: Collection[str]) -> None:
+        self.program, self.state, self.finite = program, state, finite
         self.needs: list[Expr] = []
 
     def tests(self, site: Site, term: Expr, target: Load) -> Tests | None:
-        """What must hold at run time for an update to be neutral, or None if that cannot be said."""
-        block, term = site.model.block, cast(rewrite(term, self.folded, Op), target.dtype)
+        """What must hold at run time for an update with a folded term to be neutral, or None if that cannot be said."""
+        block, term = site.model.block, cast(term, target.dtype)
         if not is_const(term) or not block.reducer or not site.model.exact or touched(target.indices):
             return None
         if is_identity(block, term):
@@ -109,7 +115,10 @@ class _Case:
     def is_finite(self, expr: Expr) -> bool:
         match expr:
             case Load(name, _, dtype):
-                return name in self.finite or not dtype.is_float
+                found = definition(self.program, expr)  # a base is finite at whatever time it was computed
+                return (
+                    name in self.finite or not dtype.is_float or (isinstance(found, Op) and found == base_of(found.args[-2:][0]))
+                )
             case Op("cast", (operand,), dtype) if dtype.bytes > dtype_of(operand).bytes or dtype_of(operand).is_integer:
                 return not dtype.is_half and self.is_finite(operand)
             case Op("select", (_, then, _)):
