@@ -83,14 +83,17 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _headers() -> list[bytes]:
-    return [path.read_bytes() for path in sorted(HERE.parent.glob("*/*.*h"))]
+def _headers(folders: str) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.parent.glob(f"{folders}/*.*h")))).hexdigest()
 
 
-def cached(key: object, make: Callable[[Path], None]) -> Path:
-    """The file that `make` writes, in a folder of its own. It appears whole or not at all, however many processes build it."""
+def cached(key: object, make: Callable[[Path], None], headers: str = "*") -> Path:
+    """The file that `make` writes, in a folder of its own. It appears whole or not at all, however many processes build it.
+
+    `headers` names the folders whose headers it may include.
+    """
     folder = cache_folder()
-    path = folder / hashlib.sha256(repr((key, _headers())).encode()).hexdigest()[:40]
+    path = folder / hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:40]
     try:
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -112,7 +115,7 @@ def _compile(language: str, found: Compiler, source: str, before: Sequence[str],
         text.write_text(source, encoding="utf-8")
         _run([*found.command, *before, f"-I{HERE}", str(text), "-o", str(made), *after], language)
 
-    return cached((source, before, after, found), make)
+    return cached((source, before, after, found), make, "c" if source.startswith('#include "tir.h"') else "*")
 
 
 def compile_cached(source: str, *flags: str) -> Path:

@@ -201,6 +201,7 @@ def main():
     parser.add_argument("schedules", type=int)
     parser.add_argument("--seed", type=int, default=0, help="the first; each schedule has its own")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--cache", help="a folder that keeps the kernels, so that the same seeds run faster the next time")
     options = parser.parse_args()
     total, findings, seeds = collections.Counter(), 0, itertools.count(options.seed)
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
@@ -208,7 +209,8 @@ def main():
     gc.freeze()
     gc.set_threshold(50_000)
     while missing := max(options.schedules - total["schedules"], 0):
-        with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"], multiprocessing.Pool(options.jobs) as pool:
+        cache = contextlib.nullcontext(options.cache) if options.cache else tempfile.TemporaryDirectory()
+        with cache as os.environ["TIR_CACHE_DIR"], multiprocessing.Pool(options.jobs) as pool:
             results = {seed: pool.apply_async(_run_seed, [seed]) for seed in itertools.islice(seeds, min(missing, 2000))}
             for seed, result in results.items():
                 try:
