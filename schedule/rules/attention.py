@@ -155,4 +155,10 @@ class Chain:
             isolate(sch, name)
             sch.reverse_compute_at(name, queries, preserve_unit_loops=True)
 
-        return [name for name in following if succeeds(sch, partial(move, name))]
+        moved = []
+        for name in following:
+            if succeeds(sch, partial(move, name)):
+                moved.append(name)
+            elif all(one.name in following for one in sch.get_consumers(name)):  # with no keys, a divisor waits for no tile
+                succeeds(sch, partial(sch.compute_inline, name))
+        return moved
