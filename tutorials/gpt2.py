@@ -18,6 +18,7 @@ from tir.schedule import Schedule, auto_schedule
 
 MODEL = "openai-community/gpt2"
 HEAD_TILE = 64  # 50257 is 29 x 1733, so no useful tile divides the vocabulary
+ROWS, LANES = 6, 16  # the part of a tile that is summed at once: 12 of the 16 vector registers of AVX2
 TOLERANCE = 1e-3
 
 
@@ -56,13 +57,21 @@ def padded_head(w, x):
     *rows, _, _ = sch.get_loops("out")  # a single token has no loop over the rows
     stages = sch.pad_einsum("out", [*[1] * len(rows), HEAD_TILE, 1])
     *rows, words, depth = sch.get_loops("out")
-    tiles, lanes = sch.split(words, [None, HEAD_TILE])
-    sch.reorder(tiles, *rows, depth, lanes)
+    tiles, panels, lanes = sch.split(words, [None, HEAD_TILE // LANES, LANES])
+    if rows:
+        strips, row = sch.split(rows[0], [None, min(len(x), ROWS)])
+        sch.reorder(tiles, panels, strips, depth, row, lanes)
+        sch.unroll(row)
+    else:
+        sch.reorder(tiles, panels, depth, lanes)
     for copy in stages.reads:
-        sch.compute_at(copy, tiles)
-        sch.transform_layout(copy.name, lambda word, k: (word // HEAD_TILE, k, word % HEAD_TILE))
+        sch.compute_at(copy, panels)
+        sch.transform_layout(copy.name, lambda word, k: (word // LANES, k, word % LANES))
+        word, k = sch.get_loops(copy)[-2:]
+        sch.reorder(k, word)
+        sch.vectorize(word)
     if stages.write:
-        sch.reverse_compute_at(stages.write, tiles)
+        sch.reverse_compute_at(stages.write, panels)
     sch.vectorize(lanes)
     sch.parallel(tiles)
     return sch
@@ -76,6 +85,8 @@ def callable_on_pytrees(sch):
 
 def compile_model(weights, length, heads):
     """A function from `length` tokens to their logits. `weights` has the names that the checkpoint has."""
+    # Arrays that are mapped from a checkpoint's file may be misaligned, and a kernel would copy those at every call.
+    weights = {name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in weights.items()}
     outer = {name: array for name, array in weights.items() if not name.startswith("h.")}
     layers = {}
     for name in weights.keys() - outer.keys():
