@@ -36,7 +36,7 @@ def build(program: Program, target: str = "c", emulate: bool = False) -> Kernel:
     """Compiles a program. With `emulate`, CUDA runs on the CPU; it has no effect on C."""
     if not isinstance(program, Program):
         advice = "; pass its .program" * hasattr(program, "program")
-        raise BuildError(f"build takes a program, not a {type(program).__name__}{advice}")
+        raise BuildError(f"a kernel is built from a program, not a {type(program).__name__}{advice}")
     architecture = architecture_of(target, program)
     if target == "cuda" and not emulate and not card():
         raise BuildError('there is no GPU; run on the CPU with `emulate=True`, or compile for one by name, as in "cuda:sm_80"')

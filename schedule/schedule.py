@@ -78,7 +78,8 @@ class Schedule:
 
     def __init__(self, program: Program) -> None:
         if not isinstance(program, Program):
-            raise ScheduleError(f"a Schedule takes a program, from @tir.program or tir.parse, not a {type(program).__name__}")
+            advice = "pass its .program" if hasattr(program, "program") else "make one with @tir.program or tir.parse"
+            raise ScheduleError(f"a Schedule takes a program, not a {type(program).__name__}; {advice}")
         self._original, self._program, self._trace = program, program, Trace()
         self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
         self._search: Decisions | None = None

@@ -54,6 +54,10 @@ class Signature:
             raise CallError(
                 f"{self.program.name} takes {len(params)} arguments ({', '.join(one.name for one in params)}), not {len(args)}"
             )
+        if by_name := [param.name for param in params if param.name in given_sizes and param.name not in self.sizes]:
+            raise CallError(
+                f"argument {by_name[0]} is given by name, as only a size can be; numbers and arrays are passed by position"
+            )
         if needed := [param.name for param in missing if param.name not in self.pure_outputs]:
             raise CallError(
                 f"argument {needed[0]} is missing; only outputs at the end, whose old values are not used, may be left out"

@@ -163,7 +163,14 @@ class _Reference:
                 one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD) for one in parameters
             )
         takes_all = required == len(values)
-        result = function(*(value for name, value in values.items() if takes_all or name not in signature.pure_outputs))
+        passed = {name: value for name, value in values.items() if takes_all or name not in signature.pure_outputs}
+        try:
+            result = function(*passed.values())
+        except Exception as error:
+            shapes = ", ".join(f"{name} of shape {value.shape}" for name, value in passed.items())
+            advice = " If it takes no empty array, list the `sizes` to try." * any(not one.size for one in passed.values())
+            error.add_note(f"validate called the reference with {shapes or 'no arguments'}.{advice}")
+            raise
         if result is None and takes_all:
             return arrays
         outputs, results = (
@@ -266,7 +273,8 @@ def _compare(
                     wrong = wrong & wrong_elements(got[name], one[name], relative)
             if wrong.any():
                 at = tuple(int(index) for index in np.argwhere(wrong)[0])
+                allowed = f"the relative tolerance is {relative:.1e}" if relative else "they must match exactly"
                 raise ValidationError(
                     f"{name}[{', '.join(map(str, at)) or '()'}] is {got[name][at]!s}, but the reference gives {want[at]!s} "
-                    f"({wrong.sum()} of {wrong.size} elements are wrong; the relative tolerance is {relative:.1e})"
+                    f"({wrong.sum()} of {wrong.size} elements are wrong; {allowed})"
                 )

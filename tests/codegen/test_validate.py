@@ -169,3 +169,13 @@ def test_sanitizers_see_what_changes_no_result(target):
     validate(tir.parse(text), tir.parse(text), target, sanitize=True)
     with pytest.raises(tir.ValidationError, match="shift exponent 40"):
         validate(sch.program, tir.parse(text), target, sanitize=True)
+
+
+def test_integers_are_given_no_tolerance():
+    with pytest.raises(tir.ValidationError, match=r"are wrong; they must match exactly\)"):
+        validate(tir.einsum("i->i", tir.i32[4]), lambda a: a + 1)
+
+
+def test_a_reference_that_raises_is_told_what_it_was_given():
+    with pytest.raises(ValueError, match=r"(?s)zero-size.*reference with A of shape \(0,\).*list the `sizes`"):
+        validate(tir.parse("def f(A: f32[N], S: f32[()]):\n S[()] = tir.min(A[k] for k in range(N))"), lambda a: a.min())

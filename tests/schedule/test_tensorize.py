@@ -5,6 +5,7 @@ from on_cuda import assert_unbuildable, bind, check_cuda, matmul_text
 from plain_python import check_schedule, refused, schedule
 
 import tir
+from tir.codegen import build
 
 OUTER = tir.parse("def outer(X: f32[2], Y: f32[4], Z: f32[2, 4]):\n for i, j in tir.grid(2, 4):\n  Z[i, j] += X[i] * Y[j]")
 CODE = "for (int r = 0; r < 2; ++r) add_row($Z + r * $Z.stride0, $X[r], $Y);"
@@ -97,3 +98,27 @@ def test_a_strided_operand_is_a_build_error():
 def test_bad_definitions(name, program, code, message):
     with pytest.raises(tir.ProgramError, match=message):
         tir.define_intrinsic(name, program, code)
+
+
+def bit_count(term, clause):
+    ones = tir.parse("def ones(X: i32[()], C: i32[()]):\n for b in range(8):\n  C[()] += X[()] >> b & 1")
+    tir.define_intrinsic("ones", ones, "*$C += __builtin_popcount(*$X & 255);")
+    return f"def f(A: i32[N], D: i32[N]):\n for i in range(N):\n  D[i] = tir.sum(A[i] >> {term} & 1 for {clause})"
+
+
+@pytest.mark.parametrize(("term", "clause"), [("b", "b in range(8)"), ("k", "k in range(8)"), ("(k - 3)", "k in range(3, 11)")])
+def test_a_loop_variable_as_a_value(term, clause):
+    sch = schedule(text := bit_count(term, clause))
+    sch.tensorize(sch.get_loops("D")[-1], "ones")
+    check_schedule(sch, text, [{"N": 37}])
+    assert "popcount" in build(sch.program).source
+
+
+@pytest.mark.parametrize(
+    ("term", "clause"), [("b", "b in range(1, 9)"), ("(7 - b)", "b in range(8)"), ("i", "b in range(8)"), ("b", "b in range(16)")]
+)
+def test_a_loop_variable_with_other_values(term, clause):
+    sch = schedule(bit_count(term, clause))
+    _, inner = sch.split(sch.get_loops("D")[-1], [None, 8])
+    with refused(sch, r"is refused: .* has `b`, its own has `.*`, which takes other values\.\n\nThe intrinsic is:\ndef ones"):
+        sch.tensorize(inner, "ones")

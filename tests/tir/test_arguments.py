@@ -189,3 +189,8 @@ def test_jax_does_not_narrow_an_output():
     jax = pytest.importorskip("jax")
     made = kernel_of("def f(A: i32[1], B: i64[1]):\n B[0] = i64(A[0]) << 40")(jax.numpy.asarray(np.ones(1, np.int32)))
     assert np.asarray(made).tolist() == [2**40]
+
+
+def test_an_array_given_by_name():
+    with pytest.raises(tir.CallError, match="argument A is given by name.*by position"):
+        tir.interpret(tir.einsum("i->i", tir.f32[2]), A=np.ones(2, np.float32))

@@ -8,15 +8,16 @@ from tir.analysis.facts import Facts
 from tir.analysis.formula import in_range
 from tir.analysis.order import race
 from tir.arith import is_affine, simplify
+from tir.dtypes import index as index_type
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Op, Var, all_of, const, negate, op
+from tir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op
 from tir.inits import init_of
 from tir.intrinsic import Intrinsic, intrinsic_named
 from tir.stmt import Block, Body, For, Program
 from tir.tree import Path, bound_by, find, paths, substitute, touched, variables
 
 COMMUTATIVE = ("+", "*", "&", "|", "^", "==", "!=")
-Pairs = list[tuple[Load, Load]]  # the intrinsic's access, and the block's
+Pairs = list[tuple[Expr, Expr]]  # the intrinsic's access or loop variable, and what the block has in its place
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def _match(program: Program, loop: For, around: Path) -> Match:
     try:
         return _matched(program, loop, around, intrinsic)
     except ProgramError as error:
-        raise ProgramError(f"loop {loop.var} does not compute {intrinsic.name}: {error}. That is:\n{intrinsic.program}") from None
+        raise ProgramError(
+            f"loop {loop.var} does not compute {intrinsic.name}: {error}.\n\nThe intrinsic is:\n{intrinsic.program}"
+        ) from None
 
 
 def _matched(program: Program, top: For, around: Path, intrinsic: Intrinsic) -> Match:
@@ -82,15 +85,21 @@ def _matched(program: Program, top: For, around: Path, intrinsic: Intrinsic) -> 
     assert isinstance(target, Load) and isinstance(wanted[0], Load)
     fault = f"its term is `{block.value}`, not `{theirs.value}`"
     for pairs in _unified(wanted[1], value, intrinsic, program, facts.given(guards)):
+        accesses = [
+            (one, mine) for one, mine in [(wanted[0], target), *pairs] if isinstance(one, Load) and isinstance(mine, Load)
+        ]
+        numbers = [(one, mine) for one, mine in pairs if not isinstance(one, Load)]
         for order in itertools.permutations(own):
             if [loop.extent for loop in order] == list(tile.values()):
                 values = starts | {loop.var: loop.start + Var(tile_var(var)) for loop, var in zip(order, tile, strict=True)}
-                found = [(one, simplify(substitute(mine, values))) for one, mine in dict.fromkeys([(wanted[0], target), *pairs])]
-                if len(operands := {one.buffer: mine for one, mine in found}) == len(found) and all(
-                    _lies_alike(*pair) for pair in found
-                ):
+                found = [(one, simplify(substitute(mine, values))) for one, mine in dict.fromkeys(accesses)]
+                operands = {one.buffer: mine for one, mine in found}
+                if len(operands) < len(found) or not all(_lies_alike(*pair) for pair in found):
+                    fault = f"its loops index {', '.join(str(mine) for _, mine in accesses)}, which is another pattern"
+                elif odd := [(one, mine) for one, mine in numbers if simplify(substitute(mine, values)) != _in_tile(one)]:
+                    fault = "where the intrinsic's term has `{}`, its own has `{}`, which takes other values".format(*odd[0])
+                else:
                     return Match(intrinsic, block, {tile_var(var): extent for var, extent in tile.items()}, operands, guards)
-                fault = f"its loops index {', '.join(str(mine) for _, mine in [(0, target), *pairs])}, which is another pattern"
     raise ProgramError(fault)
 
 
@@ -109,7 +118,7 @@ def _box(top: For) -> tuple[For, ...]:
 
 
 def _unified(theirs: Expr, mine: Expr, intrinsic: Intrinsic, program: Program, facts: Facts) -> Iterator[Pairs]:
-    """Each way in which two expressions are the same but for their loads."""
+    """Each way in which two expressions are the same but for their loads and loop variables."""
     match theirs, mine:
         case Load(), Load() if theirs.dtype is mine.dtype:
             yield [(theirs, mine)]
@@ -119,6 +128,8 @@ def _unified(theirs: Expr, mine: Expr, intrinsic: Intrinsic, program: Program, f
             is_exact = is_affine(test) and facts.proves(op("or", op("and", test, inside), negate(op("or", test, inside))))
             if is_exact and load.dtype is mine.dtype is dtype and fill in (0, const(0, dtype)):
                 yield [(theirs, load)]
+        case Var() | int(), _ if dtype_of(theirs) is dtype_of(mine) is index_type and variables(mine) and not touched(mine):
+            yield [(theirs, mine)]
         case Op(), Op() if (theirs.name, theirs.dtype, len(theirs.args)) == (mine.name, mine.dtype, len(mine.args)):
             for args in (mine.args, mine.args[::-1])[: 1 + (theirs.name in COMMUTATIVE)]:
                 ways = [list(_unified(a, b, intrinsic, program, facts)) for a, b in zip(theirs.args, args, strict=True)]
@@ -127,9 +138,13 @@ def _unified(theirs: Expr, mine: Expr, intrinsic: Intrinsic, program: Program, f
             yield []
 
 
+def _in_tile(theirs: Expr) -> Expr:
+    return substitute(theirs, {name: Var(tile_var(name)) for name in variables(theirs)})
+
+
 def _lies_alike(theirs: Load, mine: Load) -> bool:
     """Whether an access is the intrinsic's, moved to some origin, perhaps in a buffer with more dimensions."""
-    wanted = substitute(theirs.indices, {name: Var(tile_var(name)) for name in variables(theirs)})
+    wanted = [_in_tile(index) for index in theirs.indices]
     origin = substitute(mine.indices, {name: 0 for name in variables(mine) if name.endswith(tile_var(""))})
     steps = [simplify(index - start) for index, start in zip(mine.indices, origin, strict=True)]
-    return [step for step in steps if step != 0] == [index for index in simplify(wanted) if index != 0]
+    return [step for step in steps if step != 0] == [index for index in map(simplify, wanted) if index != 0]

@@ -21,7 +21,10 @@ MAX_UNROLLED, MOST_LOOPS = 4096, 48
 
 
 def broken_promise(program: Program, before: Program | None = None) -> str | None:
-    """An annotation on a loop that does not hold, in words. Those of the program `before` a step are known to."""
+    """An annotation on a loop that does not hold, in words. Those of the program `before` a step are known to.
+
+    A nest that differs from its intrinsic raises a ProgramError instead, as no execution shows that fault.
+    """
     if fault := malformation(program):
         return fault
     nests = program.body
@@ -29,10 +32,7 @@ def broken_promise(program: Program, before: Program | None = None) -> str | Non
         # Whether a temporary is private to a loop depends on all its uses.
         changed = changed_nests(before, program) + changed_nests(program, before)
         nests = holding(program, *filter(program.is_temporary, touched(changed)), *(Identity(id(nest)) for nest in changed))
-    try:
-        matches(program, nests)
-    except ProgramError as error:
-        return str(error)
+    matches(program, nests)
     around = (loop for site in sites(program, (), *(Identity(id(nest)) for nest in nests)) for loop in site.loops)
     annotated = {loop.id: loop for loop in around if loop.kind not in ("serial", "unrolled")}
     races = (race(program, loop, updates_commute=loop.kind in ("vectorized", *THREAD_AXES)) for loop in annotated.values())
