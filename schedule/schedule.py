@@ -9,16 +9,13 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
-import numpy as np
-
 from tir import printer
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
 from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
-from tir.expr import Size
-from tir.intrinsic import Intrinsic
 from tir.layout import stored_shape, trace_layout
+from tir.schedule.arguments import Given, as_handles, as_plain, as_traced, by_position_and_name
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
     caches,
@@ -135,8 +132,8 @@ class Schedule:
         The default is the first candidate unless it is given, and counts as one. `decision` fixes the result, as a trace does.
         """
         is_listed = isinstance(candidates, Iterable) and not isinstance(candidates, str | set | frozenset)  # sets have no order
-        choice = Choice.among(_plain(list(candidates)) if is_listed else candidates, _plain(default))
-        name, decision = self._decided(choice, name, _plain(decision))
+        choice = Choice.among(as_plain(list(candidates)) if is_listed else candidates, as_plain(default))
+        name, decision = self._decided(choice, name, as_plain(decision))
         step = Step("sample_categorical", (choice.candidates,), (("name", name), ("decision", decision)))
         self._trace = Trace((*self._trace.steps, step))
         return decision
@@ -156,7 +153,7 @@ class Schedule:
 
         The default is the largest size unless it is given. `decision` fixes the result, as a trace does.
         """
-        found, limits = self._loop(loop), {"least": _plain(least), "most": _plain(most), "multiple": _plain(multiple)}
+        found, limits = self._loop(loop), {"least": as_plain(least), "most": as_plain(most), "multiple": as_plain(multiple)}
         sizes = tile_sizes(found.extent, **limits)
         given = [whole_number(one, "a tile's size") for one in (default, decision) if one is not UNSET]
         choice = Choice.among(tuple(sorted({*sizes, *given})), sizes[-1] if default is UNSET else given[0])
@@ -235,9 +232,6 @@ class Schedule:
             )
         return blocks[name]
 
-    def _statement(self, handle: LoopHandle | BlockHandle | str) -> For | Block:
-        return self.get(handle)
-
     def _buffer(self, handle: Any) -> Buffer:
         name = self._block(handle).target.buffer if isinstance(handle, BlockHandle) else handle
         if not isinstance(name, str) or name not in self._program.buffers:
@@ -249,37 +243,34 @@ class Schedule:
             return (
                 value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
             )
-        finder = {For: self._loop, Block | For: self._statement, Block: self._block, Buffer: self._buffer}.get(kind)
-        return finder(value) if finder else _plain(value)
+        finders: dict[Any, Any] = {For: self._loop, Block | For: self.get, Block: self._block, Buffer: self._buffer}
+        return finders.get(kind, as_plain)(value)
 
-    def _step(self, function: Callable[..., Any], given: list[tuple[str, Any, Any]], named: set[str]) -> Any:
+    def _step(self, function: Callable[..., Any], given: Given, named: set[str]) -> Any:
         values: list[Any] = []
-        shown = [_plain(value) for _, _, value in given]
+        shown = [as_plain(value) for _, _, value in given]
         try:
             for at, (_, kind, value) in enumerate(given):
                 values.append(self._resolve(kind, value, values))
-                shown[at] = _shown(values[-1], shown[at])
+                shown[at] = as_traced(values[-1], shown[at])
             with proof_budget(ScheduleError):
                 program, made = self._proved(function, given, values, named)
         except (ScheduleError, ProgramError) as error:
             verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
             listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
-            raise ScheduleError(
-                f"{Step(function.__name__, *_sorted(given, shown, named)).call()} {verdict}: {error}\n\n{listing}"
-            ) from None
+            call = Step(function.__name__, *by_position_and_name(given, shown, named)).call()
+            raise ScheduleError(f"{call} {verdict}: {error}\n\n{listing}") from None
 
-        result = _handles(made)
+        result = as_handles(made)
         new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
-        step = Step(function.__name__, *_sorted(given, shown, named), new_loops)
+        step = Step(function.__name__, *by_position_and_name(given, shown, named), new_loops)
         gone = _identities(changed_nests(program, self._program)) - _identities(changed_nests(self._program, program))
         self._gone = {**self._gone, **dict.fromkeys(gone, step.call())}
         self._program, self._trace = program, Trace((*self._traced(value for value in values if isinstance(value, For)), step))
         return result
 
-    def _proved(
-        self, function: Callable[..., Any], given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]
-    ) -> tuple[Program, Any]:
-        positional, keywords = _sorted(given, values, named)
+    def _proved(self, function: Callable[..., Any], given: Given, values: list[Any], named: set[str]) -> tuple[Program, Any]:
+        positional, keywords = by_position_and_name(given, values, named)
         try:
             outcome = function(self._program, *positional, **dict(keywords))
             program, made = outcome if isinstance(outcome, tuple) else (outcome, None)
@@ -310,46 +301,3 @@ class Schedule:
 
 def _identities(body: Body) -> set[int | str]:
     return {loop.id for loop in find(body, For)} | {block.name for block in find(body, Block)}
-
-
-def _sorted(
-    given: list[tuple[str, Any, Any]], values: list[Any], named: set[str]
-) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
-    """The values to pass by position, and those to pass by name."""
-    pairs = [(name, value) for (name, _, _), value in zip(given, values, strict=True)]
-    return tuple(value for name, value in pairs if name not in named), tuple(pair for pair in pairs if pair[0] in named)
-
-
-def _shown(value: Any, otherwise: Any) -> Any:
-    """An argument as the trace holds it."""
-    if isinstance(value, IndexMap):
-        return str(value.xla) if value.xla else value
-    return value.name if isinstance(value, Buffer) else otherwise
-
-
-def _plain(value: Any) -> Any:
-    """An argument as immutable Python values."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        value = tuple(value.items())
-    return (
-        value.name
-        if isinstance(value, BlockHandle | Intrinsic | Size)
-        else tuple(map(_plain, value))
-        if isinstance(value, list | tuple)
-        else value
-    )
-
-
-def _handles(made: Any) -> Any:
-    match made:
-        case For():
-            return LoopHandle(made.var, made.id)
-        case Block():
-            return BlockHandle(made.name)
-        case list():
-            return list(map(_handles, made))
-        case padding.PadStages():
-            return padding.PadStages(*map(_handles, made))
-    return made

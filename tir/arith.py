@@ -218,6 +218,16 @@ def row_major(indices: Iterable[Expr], extents: Iterable[Expr]) -> Expr:
     return simplify(position)
 
 
+def unravelled(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """The inverse of `row_major`. Where an extent is empty there is no position, and any divisor will do."""
+    parts = []
+    for extent in reversed(extents[1:]):
+        divisor = max(extent, 1) if isinstance(extent, int) else extent
+        parts.append(position % divisor)
+        position = position // divisor
+    return [position, *reversed(parts)]
+
+
 def stride(expr: Expr, var: str) -> int | None:
     """By how much an index grows when `var` grows by one, if that is a constant."""
     terms = dict(linear(expr).terms)

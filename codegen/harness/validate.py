@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tir.arguments import Array, Signature, evaluate
+from tir.arguments import Array, Signature
 from tir.codegen.build import architecture_of, build, can_run
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.c.sandbox import run_guarded
-from tir.codegen.harness.compare import holds_floats, jittered, tolerance, wrong_elements
+from tir.codegen.harness.compare import jittered, tolerance, wrong_elements
+from tir.codegen.harness.inputs import Arrays, packed, random_arguments, unpacked, with_specials
+from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.sizes import hurtful_sizes
-from tir.dtypes import DType
 from tir.errors import CallError, ValidationError, unknown
-from tir.expr import Scalar
-from tir.interpreter import Interpreter, placement
-from tir.layout import stored_shape
-from tir.stmt import Buffer, Program
+from tir.stmt import Program
 
-Arrays = dict[str, Array]
 SECOND_OPINIONS = 4
 
 
@@ -71,7 +66,7 @@ def validate(
     chosen: list[Any] = hurtful_sizes(program, fixed) if sizes is None else [sizes] if isinstance(sizes, Mapping) else list(sizes)
     if not chosen:
         raise ValidationError("there are no sizes to try; pass some that the program's asserts allow, as in sizes=[{'N': 8}]")
-    oracle, runs = _Reference(reference, signature), 0
+    oracle, runs = Reference(reference, signature), 0
     for wanted in chosen:
         try:
             own = signature.solve(
@@ -80,8 +75,8 @@ def validate(
         except CallError as error:
             raise ValidationError(f"the sizes {dict(wanted)} do not fit the program: {error}") from None
         rng = np.random.default_rng([seed, *own.values()])
-        plain = _arguments(signature, own, given, rng)
-        special = _with_specials(plain, {*given, *signature.pure_outputs, *program.finite}, rng)
+        plain = random_arguments(signature, own, given, rng)
+        special = with_specials(plain, {*given, *signature.pure_outputs, *program.finite}, rng)
         for args, placements, data in [
             (plain, (True, False), "random data"),
             *((one, (True,), "infs and NaNs") for one in special),
@@ -92,7 +87,7 @@ def validate(
             try:
                 expected = oracle.run(args, own)
                 for at_end in placements:
-                    got = _unpacked(program, run(kernel, _packed(program, args, own), own, at_end), own)
+                    got = unpacked(program, run(kernel, packed(program, args, own), own, at_end), own)
                     _compare({**args, **got}, expected, args, oracle, own, rng)
                     runs += 1
             except ValidationError as error:
@@ -111,148 +106,8 @@ def _run_on_card(kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, 
     return arrays
 
 
-class _Reference:
-    """Runs on arrays in their logical shapes, whatever their layouts."""
-
-    def __init__(self, reference: Program | Callable[..., Any], signature: Signature) -> None:
-        self.reference, self.signature, self.extra_sizes = reference, signature, set()
-        params = signature.program.params
-        if isinstance(reference, Program):
-            kinds = [[(type(param), param.dtype) for param in one] for one in (reference.params, params)]
-            if kinds[0] != kinds[1]:
-                raise ValidationError(
-                    f"the program and the reference take different arguments:\n{_head(signature.program)}\n{_head(reference)}"
-                )
-            bare = replace(
-                reference, params=tuple(replace(one, layout=None) if isinstance(one, Buffer) else one for one in reference.params)
-            )
-            self.interpreter, self.theirs = Interpreter(bare), Signature(bare)
-            self.extra_sizes = set(self.theirs.sizes) - set(signature.sizes)
-        elif not callable(reference):
-            raise ValidationError(f"the reference must be a program or a function, not a {type(reference).__name__}")
-
-    def run(self, args: Arrays, sizes: Mapping[str, int]) -> Arrays:
-        arrays = {name: array.copy() for name, array in args.items()}
-        if not isinstance(self.reference, Program):
-            with np.errstate(all="ignore"):
-                return self._call(self.reference, arrays)
-        theirs = {param.name: array for param, array in zip(self.reference.params, arrays.values(), strict=True)}
-        try:
-            shapes = {name: theirs[name].shape for name in self.theirs.shapes}
-            known = self.theirs.partial_sizes(shapes)
-            self.interpreter.run(
-                theirs,
-                self.theirs.solve(shapes, {name: sizes[name] for name in self.theirs.sizes if name in sizes.keys() - known}),
-            )
-        except CallError as error:
-            raise ValidationError(
-                f"the reference cannot run: {error}. If random data does not suit it, pass inputs={{...}}."
-            ) from None
-        return arrays
-
-    def _call(self, function: Callable[..., Any], arrays: Arrays) -> Arrays:
-        signature = self.signature
-        values = {
-            param.name: arrays[param.name][()] if isinstance(param, Scalar) else arrays[param.name]
-            for param in signature.program.params
-        }
-        required = None
-        with suppress(ValueError, TypeError):  # a function written in C may have no signature
-            parameters = inspect.signature(function).parameters.values()
-            required = sum(
-                one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD) for one in parameters
-            )
-        takes_all = required == len(values)
-        passed = {name: value for name, value in values.items() if takes_all or name not in signature.pure_outputs}
-        try:
-            result = function(*passed.values())
-        except Exception as error:
-            shapes = ", ".join(f"{name} of shape {value.shape}" for name, value in passed.items())
-            advice = " If it takes no empty array, list the `sizes` to try." * any(not one.size for one in passed.values())
-            error.add_note(f"validate called the reference with {shapes or 'no arguments'}.{advice}")
-            raise
-        if result is None and takes_all:
-            return arrays
-        outputs, results = (
-            [name for name in arrays if name in signature.written],
-            result if isinstance(result, tuple | list) else (result,),
-        )
-        if result is None or len(results) != len(outputs):
-            raise ValidationError(
-                f"the reference must return {', '.join(outputs)}, or take all {len(arrays)} arguments and write to them"
-            )
-        for name, one in zip(outputs, results, strict=True):
-            if np.shape(one) != arrays[name].shape:
-                raise ValidationError(
-                    f"the reference gives shape {np.shape(one)} for {name}, which has shape {arrays[name].shape}"
-                )
-            arrays[name] = np.asarray(one).astype(arrays[name].dtype)
-        return arrays
-
-
-def _head(program: Program) -> str:
-    return str(program).partition("\n")[0]
-
-
-def _random(dtype: DType, shape: tuple[int, ...], rng: np.random.Generator, least: int) -> Array:
-    values = (
-        rng.standard_normal(shape)
-        if dtype.is_float
-        else rng.integers(max(least, dtype.limits[0]), min(9, dtype.limits[1]) + 1, shape)
-    )
-    return np.asarray(values).astype(dtype.dtype)
-
-
-def _arguments(signature: Signature, sizes: Mapping[str, int], given: Mapping[str, Any], rng: np.random.Generator) -> Arrays:
-    args = {}
-    for param in signature.program.params:
-        dtype, shape = param.dtype, tuple(evaluate(extent, sizes) for extent in getattr(param, "shape", ()))
-        if param.name in given:
-            value = np.asarray(one(rng, shape, dict(sizes)) if callable(one := given[param.name]) else one)
-            if value.ndim and value.shape != shape:
-                raise ValidationError(
-                    f"the input for {param.name} has shape {value.shape}, but at the sizes {dict(sizes)} it needs {shape}"
-                )
-            args[param.name] = np.broadcast_to(value, shape).astype(dtype.dtype, order="C")
-        elif param.name in signature.pure_outputs and dtype.kind != "b":
-            args[param.name] = np.full(shape, np.nan if dtype.is_float else dtype.limits[1] // 3 * 2, dtype.dtype)
-        else:
-            args[param.name] = _random(dtype, shape, rng, least=-9 if isinstance(param, Buffer) else 0)
-    return args
-
-
-def _with_specials(args: Arrays, kept: set[str], rng: np.random.Generator) -> list[Arrays]:
-    """Runs with a few infs, and a few NaNs: few, or all results would be NaN. The corners are where padding meets data."""
-    floats = [name for name, array in args.items() if name not in kept and array.size > 1 and holds_floats(array)]
-    runs = []
-    for values in ((np.inf, -np.inf), (-np.inf, np.nan)) if floats else ():
-        runs.append(changed := {name: array.copy() for name, array in args.items()})
-        for name in floats:
-            flat = changed[name].reshape(-1)
-            flat[[rng.choice([0, flat.size - 1]), rng.integers(flat.size)]] = values
-    return runs
-
-
-def _packed(program: Program, args: Arrays, sizes: Mapping[str, int]) -> Arrays:
-    packed = dict(args)
-    for name, buffer in program.buffers.items():
-        if name in args and buffer.layout:
-            hole = np.nan if buffer.dtype.is_float else 1
-            packed[name] = np.full([evaluate(extent, sizes) for extent in stored_shape(buffer)], hole, buffer.dtype.dtype)
-            packed[name][placement(buffer, sizes)] = args[name]
-    return packed
-
-
-def _unpacked(program: Program, results: Arrays, sizes: Mapping[str, int]) -> Arrays:
-    buffers = program.buffers
-    return {
-        name: np.asarray(array[placement(buffers[name], sizes)]) if buffers[name].layout else array
-        for name, array in results.items()
-    }
-
-
 def _compare(
-    got: Arrays, expected: Arrays, args: Arrays, oracle: _Reference, sizes: Mapping[str, int], rng: np.random.Generator
+    got: Arrays, expected: Arrays, args: Arrays, oracle: Reference, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> None:
     with np.errstate(all="ignore"):
         for name, want in expected.items():

@@ -10,7 +10,7 @@ from tir.analysis.matching import Match
 from tir.analysis.promises import is_same_throughout
 from tir.analysis.regions import image
 from tir.analysis.sites import element_vars, sites
-from tir.arith import is_affine, product, row_major, simplify
+from tir.arith import is_affine, product, row_major, simplify, unravelled
 from tir.codegen.nodes import Alloc, Call, Let, Prefetch, Store, under
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.dtypes import index, truth
@@ -64,9 +64,9 @@ class _Opener:
                 return (self.store(stmt, scope, named),)
             case Unravel(pieces, names, extents, body):
                 position = row_major(map(Var, pieces), [self.extents[piece] for piece in pieces])
-                result, rest = self.body(body, stmt.id, scope, named), position
-                for name, extent in reversed(list(zip(names, extents, strict=True))):
-                    result, rest = (Let(name, rest if name == names[0] else rest % extent, result),), rest // extent
+                result = self.body(body, stmt.id, scope, named)
+                for name, value in reversed(list(zip(names, unravelled(position, extents), strict=True))):
+                    result = (Let(name, value, result),)
                 return under([op("<", position, product(extents))], result)
         assert isinstance(stmt, For)
         if match := self.matches.get(stmt.id):

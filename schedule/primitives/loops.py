@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.analysis.unravel import is_piece
-from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify
+from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify, unravelled
 from tir.errors import ScheduleError
-from tir.expr import Expr, Var, op
+from tir.expr import Var, op
 from tir.inits import reduction_vars
 from tir.schedule.primitives.nests import facts_around, guarded, loop_with_id, names_around, rebound, require_reshapable
 from tir.schedule.primitives.proofs import factor_list, prove_order
@@ -110,7 +110,7 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
     # Proofs about a deep nest under several remainders can take minutes, and under its original loops, milliseconds.
     is_heavy = len(loops) > 2 and len(list(find(loops[-1].body, For))) > 2 and kinds <= {"parallel"} and is_invariant(extents[0])
     if all(isinstance(extent, int) for extent in extents[1:]) and not is_heavy:
-        parts = _unravelled(Var(name), extents)
+        parts = unravelled(Var(name), extents)
         body = rebound(loops[-1].body, {loop.var: loop.start + part for loop, part in zip(loops, parts, strict=True)})
     elif all(map(is_invariant, extents)):
         shifted = rebound(loops[-1].body, {loop.var: loop.start + Var(loop.var) for loop in loops})
@@ -123,14 +123,6 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
     return swap(program, loops[0], fused), fused
 
 
-def _unravelled(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
-    parts = []
-    for extent in reversed(extents[1:]):
-        parts.append(position % max(int(extent), 1))
-        position = position // max(int(extent), 1)
-    return [position, *reversed(parts)]
-
-
 def with_remainders(program: Program) -> Program:
     """Writes out the indices of each fusion that is kept as its original loops although they are affine."""
     for unravel, path in paths(program.body):
@@ -139,7 +131,7 @@ def with_remainders(program: Program) -> Program:
             extents = [stops[piece] for piece in unravel.pieces]
             if all(isinstance(extent, int) for extent in (*extents[1:], *unravel.extents[1:])):
                 position = row_major(map(Var, unravel.pieces), extents)
-                body = rebound(unravel.body, dict(zip(unravel.vars, _unravelled(position, unravel.extents), strict=True)))
+                body = rebound(unravel.body, dict(zip(unravel.vars, unravelled(position, unravel.extents), strict=True)))
                 inside = op("<", position, product(unravel.extents))
                 return with_remainders(
                     swap(program, unravel, body if Facts.of(program, path).proves(inside) else guarded(body, inside))

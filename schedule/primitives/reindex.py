@@ -7,7 +7,7 @@ from typing import Any
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import unwritten_read
 from tir.analysis.regions import writes_once
-from tir.arith import is_affine, is_invariant, product, simplify
+from tir.arith import is_affine, is_invariant, product, simplify, unravelled
 from tir.errors import ScheduleError, unknown
 from tir.expr import Expr, Load, Op, Var, is_const
 from tir.inits import init_name
@@ -58,13 +58,8 @@ def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> 
             max(one, 0) if isinstance(one, int) else one for one in (loops[axis].extent for axis in group)
         )
         over += [name] * (group[0] in whole.over)
-        rest: Expr = Var(name)
-        for axis in reversed(group):
-            divisor = 1 if axis == group[0] else max(int(loops[axis].extent), 1)
-            axes[axis], rest = (
-                simplify(loops[axis].start + (rest if axis == group[0] else rest % divisor)),
-                simplify(rest // divisor),
-            )
+        parts = unravelled(Var(name), [loops[axis].extent for axis in group])
+        axes |= {axis: simplify(loops[axis].start + part) for axis, part in zip(group, parts, strict=True)}
 
     taken |= all_names(program)
     copies: dict[Expr, Load] = {}

@@ -17,7 +17,8 @@ from tir.codegen import Kernel, build, validate
 from tir.codegen.build import architecture_of, can_run
 from tir.codegen.c.toolchain import cached
 from tir.codegen.cuda.driver import card
-from tir.codegen.harness.validate import _arguments, _packed, _Reference
+from tir.codegen.harness.inputs import packed, random_arguments
+from tir.codegen.harness.reference import Reference
 from tir.errors import BuildError, CallError, Error, ValidationError
 from tir.intrinsic import _DEFINED
 from tir.parser import parse
@@ -77,10 +78,10 @@ class Bench:
 
     def time(self, trace: str, duration: float) -> float:
         kernel, sizes = self._kernel(trace), self.job.sizes
-        self.data = self.data or _arguments(self.signature, sizes, self.job.inputs, np.random.default_rng(0))
+        self.data = self.data or random_arguments(self.signature, sizes, self.job.inputs, np.random.default_rng(0))
         updated = set(self.signature.written) - set(self.signature.pure_outputs)
         args = {name: array.copy() if name in updated else array for name, array in self.data.items()}
-        return seconds_per_call(kernel, _packed(kernel.program, args, sizes), sizes, duration)
+        return seconds_per_call(kernel, packed(kernel.program, args, sizes), sizes, duration)
 
     def _kernel(self, trace: str) -> Kernel:
         if trace not in self.kernels:
@@ -98,7 +99,7 @@ class Bench:
 
         def computed() -> bytes:
             try:
-                results = _Reference(job.reference or self.program, self.signature).run(named, job.sizes)
+                results = Reference(job.reference or self.program, self.signature).run(named, job.sizes)
             except Exception as error:
                 raise TuningError(
                     f"no candidate can be validated: {error if isinstance(error, Error) else repr(error)}"

@@ -2,25 +2,14 @@
 
 import pytest
 from on_cuda import AMPERE, HOPPER, assert_all_in_registers, assert_multiplies, check_cuda, matmul_text, runnable, threads_of
+from programs import SOFTMAX
 
 import tir
 from tir.schedule import auto_schedule
 
 SIZES = [{"M": 3, "N": 261}, {"M": 37, "N": 40}, {"M": 0, "N": 2}, {"M": 2, "N": 1}]
 PARALLEL = {
-    "softmax": """
-def f(A: f32[M, N], B: f32[M, N]):
-    X = tir.alloc(f32[M])
-    E = tir.alloc(f32[M, N])
-    S = tir.alloc(f32[M])
-    for i in range(M):
-        X[i] = tir.max(A[i, k] for k in range(N))
-    for i, j in tir.grid(M, N):
-        E[i, j] = tir.exp(A[i, j] - X[i])
-    for i in range(M):
-        S[i] = tir.sum(E[i, k] for k in range(N))
-    for i, j in tir.grid(M, N):
-        B[i, j] = E[i, j] / S[i]""",
+    "softmax": SOFTMAX,
     "layer norm": """
 def f(A: f32[M, N], G: f32[N], B: f32[M, N]):
     for i in range(M):

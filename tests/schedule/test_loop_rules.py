@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 from plain_python import assert_runs_as, check_schedule, schedule
+from programs import SOFTMAX
 
 import tir
 from tir.codegen import build
@@ -18,20 +19,7 @@ def f(A: f32[M, N], B: f32[M, N]):
     for i, j in tir.grid(M, N):
         B[i, j] = tir.maximum(T[i, j], 0) + 1
 """,
-    "softmax": """
-def f(A: f32[M, N], B: f32[M, N]):
-    Top = tir.alloc(f32[M])
-    E = tir.alloc(f32[M, N])
-    S = tir.alloc(f32[M])
-    for i in range(M):
-        Top[i] = tir.max(A[i, k] for k in range(N))
-    for i, j in tir.grid(M, N):
-        E[i, j] = tir.exp(A[i, j] - Top[i])
-    for i in range(M):
-        S[i] = tir.sum(E[i, k] for k in range(N))
-    for i, j in tir.grid(M, N):
-        B[i, j] = E[i, j] / S[i] * 64
-""",
+    "softmax": SOFTMAX,
     "layer norm": """
 def f(A: f32[M, N], G: f32[N], B: f32[M, N]):
     for i in range(M):

@@ -19,6 +19,7 @@ from tir.codegen.cuda.kernel import CudaKernel
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import compile_cubin
 from tir.errors import BuildError, CallError
+from tir.schedule.tuning.timing import seconds_per_call
 
 cu = pytest.importorskip("cuda.bindings.driver")
 needs_card = pytest.mark.skipif(driver.card() is None, reason="there is no card")
@@ -183,6 +184,14 @@ def test_a_benchmark_reads_the_clock_only_when_the_card_is_idle(mock, cupy, monk
     assert set(readings) == {("cuStreamSynchronize", 77)} and not y.any()
     assert len(mock.named("cuMemcpyHtoDAsync")) == 1 and not mock.named("cuMemcpyDtoHAsync")
     assert len(mock.named("cuLaunchKernel")) == 2 * len(mock.named("cuMemcpyDtoDAsync")) == 14
+
+
+def test_the_tuner_keeps_the_arguments_on_the_card(mock):
+    updating = CudaKernel(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    args = {"X": X, "at": AT, "alpha": np.array(2, np.float32), "Y": np.zeros_like(X)}
+    assert seconds_per_call(updating, args, {"N": len(X)}, duration=0) > 0
+    assert [len(mock.named(f"cuMemcpy{way}Async")) for way in ("HtoD", "DtoD", "DtoH")] == [3, 1, 0]
+    assert len(mock.named("cuLaunchKernel")) == 4
 
 
 def test_compiling_needs_no_card():
