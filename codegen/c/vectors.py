@@ -65,6 +65,9 @@ class Vectors:
         return self.bound.get(code, code)
 
     def _as(self, code: Code, dtype: DType) -> Code:
+        source = code.dtype
+        if source.is_integer and source.bytes < 4 and dtype.bytes > source.bytes * (1 if dtype.is_float else 2):
+            return self._as(self._as(code, SIGNED[2 * source.bytes]), dtype)  # in one step, GCC converts lane by lane
         return code if code.dtype is dtype else Code(f"__builtin_convertvector({code.text}, {self._type(dtype)})", dtype)
 
     def _bits(self, code: Code, dtype: DType) -> Code:
