@@ -77,7 +77,9 @@ def _as_selection(node: Op) -> tuple[Expr, Expr, Expr] | None:
 def _as_addition(program: Program, node: Op) -> tuple[Expr, Expr, Expr] | None:
     """One operand is a function of a single test, such as `(1 - keep) * fill`."""
     for score, added in (node.args, node.args[::-1]) if node.name in ("+", "-") else ():
-        added = opened(program, -added if node.name == "-" else added, lambda load: _is_of_inputs(program, load))
+        added = opened(
+            program, -cast(added, node.dtype) if node.name == "-" else added, lambda load: _is_of_inputs(program, load)
+        )
         tests = (part for kind in (Op, Load) for part in find(added, kind) if dtype_of(part).kind == "b")
         if (test := next(tests, None)) is None or is_const(score) or (node.name == "-" and score is not node.args[0]):
             continue

@@ -15,7 +15,7 @@ from tir.arith import hull, is_affine, is_invariant, simplify
 from tir.draft import of_sizes
 from tir.dtypes import DType, boolean, promote
 from tir.errors import ScheduleError
-from tir.expr import Expr, Load, Op, Var, all_of, cast, const, dtype_of, is_const, op, select
+from tir.expr import Expr, Load, Op, Var, all_of, cast, const, dtype_of, op, select
 from tir.inits import init_name, init_of, reduction_vars
 from tir.operators import identity
 from tir.schedule.primitives.nests import isolated, loop_with_id
@@ -150,11 +150,12 @@ class Fusion:
             if rate not in self.weights:
                 stored = term if self.stored_term is None else self.stored_term
                 base = self._temporary("base", base_of(self.running))
-                self.weights[rate] = self._temporary("weight", rate.of(cast(stored, dtype) - base), per_term=True)
+                self.weights[rate] = self._temporary("weight", rate.of(stored, base), per_term=True)
             return replace(self.weights[rate], indices=tuple(map(self._as_block, self.weights[rate].indices)))
 
         result = replace(self.running, indices=tuple(map(self._as_block, self.running.indices)))
-        return Extreme(self._as_block(term), result, 1 if leader.reducer == "max" else -1, weight)
+        has_more = bool(variables(self._guards()) & self.reducing)
+        return Extreme(self._as_block(term), result, 1 if leader.reducer == "max" else -1, has_more, weight)
 
     def _buffer(self, name: str, dtype: DType, axes: Sequence[Axis], extra: Sequence[str] = ()) -> Load:
         """An element of a new temporary: for the leader's row, some more of its axes, and some of the block's own."""
@@ -261,13 +262,13 @@ class Fusion:
         rate = functools.reduce(Rate.times, self.factors.rates) if self.factors.rates else None
         total = self._running(block.name, f"{block.target.buffer}_run", "sum", term, list(self.extra), rate)
         applies = {tests: self._has_term(tests) for tests in dict.fromkeys(tests for _, _, tests in self.factors.after)}
-        scale = one = const(1, dtype)
-        for name, factor, tests in self.factors.after:
-            factor = select(applies[tests], cast(factor, dtype), one)
-            scale = factor if is_const(scale) and scale == one and name == "*" else op(name, scale, factor)
-        return self._assembled(self._with_finish(total, scale))
+        factors = [(how, select(applies[tests], cast(one, dtype), const(1, dtype))) for how, one, tests in self.factors.after]
+        (first, scale), *others = sorted(factors, key=lambda pair: pair[0] == "/") or [("*", const(1, dtype))]
+        for how, factor in others:  # a lone divisor stays one, as its reciprocal might overflow
+            scale = op(how, scale, factor)
+        return self._assembled(self._with_finish(total, first, scale))
 
-    def _with_finish(self, total: Load, scale: Expr) -> Program:
+    def _with_finish(self, total: Load, how: str, scale: Expr) -> Program:
         """The block gives way to one that stores its result, and if many elements share a scale, to one that computes that."""
         block, path = self.block, path_to(self.program, self.block)
         init = init_of(block, path)[2]
@@ -287,7 +288,7 @@ class Fusion:
                 (Block(held.buffer, axes, held, scale, where=init.where),),
             )
             scale = held
-        new += nest([one for one in loops if one.var in used], (replace(init, name=self.finish, value=total * scale),))
+        new += nest([one for one in loops if one.var in used], (replace(init, name=self.finish, value=op(how, total, scale)),))
         return swap(program, loops[0], new)
 
     def _back(self) -> dict[str, Expr]:

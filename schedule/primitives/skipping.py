@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tir.analysis.definitions import upstream
 from tir.analysis.neutral import neutrality
 from tir.analysis.unravel import is_piece, visible_vars
@@ -22,6 +24,9 @@ def assuming_finite(program: Program, names: Sequence[str]) -> Program:
     for name in names:
         if not isinstance(name, str) or name not in program.buffers:
             raise ScheduleError(unknown("buffer", name, program.buffers))
+        buffer = program.buffers[name]
+        if not np.isfinite(np.frombuffer(buffer.data, buffer.dtype.dtype)).all():
+            raise ScheduleError(f"the constant {name} is not finite")
     sources = upstream(program, set(names))
     floats = {param.name for param in program.params if param.name in sources and param.dtype.is_float}
     return replace(program, finite=tuple(sorted({*program.finite, *floats})))

@@ -31,7 +31,7 @@ def auto_schedule(
     """
     sch = Schedule(program)
     if records is not None and (tuned := recorded_schedule(records, program, target)):
-        if skip_neutral or tuned.program.finite == program.finite:
+        if skip_neutral or all(step.name != "skip_neutral" for step in tuned.trace):
             return tuned
     apply_rules(sch, target, skip_neutral)
     return sch

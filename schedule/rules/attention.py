@@ -32,6 +32,7 @@ class Chain:
         self.sch, self.scores, self.output, self.normalisers = sch, found.scores, found.output, list(found.normalisers)
         if not self.normalisers:
             raise ScheduleError("no reduction normalises the scores")
+        self.normalisers.sort(key=lambda name: sch.get(name).reducer not in ("max", "min"))
         self.leader = self.normalisers[0]
         names = [self.scores, *self.normalisers, self.output]
         if not set(names) <= set(blocks_in(untouched_nests(sch))):
@@ -62,7 +63,8 @@ class Chain:
                 with attempt(sch):
                     self._add_product(name)
         self.pairs = self.extent(self.scores, query) * self.extent(self.scores, key)
-        self.values = [load.buffer for load in reads(sch.get(self.output)) if load.buffer not in self._weights()]
+        operands = (load for load in reads(sch.get(self.output)) if variables(load) & set(self.axes[self.output].own))
+        self.values = [load.buffer for load in operands if load.buffer not in self._weights()]
         for name in [name for name in blocks_in(untouched_nests(sch)) if sch.get(name).target.buffer in self._weights()]:
             isolate(sch, name)
             if name == self.output:

@@ -66,6 +66,8 @@ def inner_loops(sch: Schedule, block: str, count: int) -> list[LoopHandle]:
 
 def isolate(sch: Schedule, block: str) -> None:
     """Gives a block a nest of its own."""
+    if not sch.get_loops(block):
+        return
     names = blocks_in(sch.get(sch.get_loops(block)[0]))
     at = names.index(block)
     for after in (*names[at - 1 : at], *names[at:-1][:1]):

@@ -100,6 +100,11 @@ def test_any_lengths(shape):
     assert "fuse_reductions" in str(sch.trace)
 
 
+def test_one_query_of_one_head():
+    sch, _ = check(lambda q, k, v, keep: jax.nn.softmax(k[0] @ q[0, 0]) @ v[0], 1, 70)
+    assert "fuse_reductions" in str(sch.trace)
+
+
 HANDWRITTEN = """
 def attention(Q: f32[N, D], K: f32[N, D], V: f32[N, D], Out: f32[N, D]):
     S = tir.alloc(f32[N, N])

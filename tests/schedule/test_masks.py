@@ -101,6 +101,7 @@ def f(A: i32[N, N], V: i32[N], B: i32[N]):
         ("S[i, j] if Keep[i, j] else -tir.inf", "f32", "add", {"assume_finite": ["S"]}, "S[i, j] + (f32(0.0) if Keep"),
         ("-1e30 if Keep[i, j] else f32(S[i, j]) / 8", "i32", "add", {}, "if not Keep[i, j]"),
         ("f32(S[i, j]) + (1 - f32(Keep[i, j])) * -1e30", "i8", "select", {}, "f32(S[i, j]) if Keep[i, j] else f32(-1e+30)"),
+        ("f32(S[i, j]) + (1.0 - Keep[i, j]) * -1e30", "i8", "select", {}, "if Keep[i, j] else"),
         ("3 * tir.tanh(S[i, j]) - (0 if j <= i else 1e9)", "f32", "select", {"assume_finite": ["S"]}, "if j <= i else f32(-1"),
     ],
 )

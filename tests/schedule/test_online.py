@@ -76,6 +76,19 @@ def test_the_fused_form_gives_what_was_written_on_infs_nans_and_empty_rows(form)
         np.testing.assert_allclose(kernel(a, v, keep), tir.interpret(program, a, v, keep), rtol=2e-5, atol=2e-6, err_msg=f"N={n}")
 
 
+def test_weights_have_the_precision_of_the_exponential_as_written():
+    text = rows(term="tir.exp2((f64(A[i, k]) - f64(Top[i])) / 3)").replace("(f32[M])\n    for", "(f64[M])\n    for")
+    text, args = text.replace("Out: f32", "Out: f64"), hostile(11)
+    np.testing.assert_allclose(build(fused(text).program)(*args), tir.interpret(tir.parse(text), *args), rtol=1e-12)
+
+
+def test_a_tiny_divisor_is_not_inverted():
+    sch = schedule(rows(top="tir.sum(A[i, k] for k in range(N))", weighted="A[i, k] / Top[i] * V[k, d]"))
+    sch.fuse_reductions("Out", sch.get_loops("Top")[1])
+    args = np.full((1, 4), 2.0**-140, np.float32), np.ones((4, 3), np.float32), np.ones((1, 4), bool)
+    assert (build(sch.program)(*args) == 1).all()
+
+
 def test_the_exponential_runs_once_for_each_term():
     assert str(fused(rows())).count("tir.exp(A[") == 1
 
@@ -109,6 +122,7 @@ def test_a_norm_joins_the_product_that_follows_it():
         ({"term": "tir.exp(V[k, 0] - Top[i])"}, r"is not a function of `A\[i, k\]`.*could overflow"),
         ({"term": "tir.exp(Top[i] - A[i, k])"}, "is not greatest at Top"),
         ({"term": "(A[i, k] / Top[i]) ** 2"}, "the running sum could overflow"),
+        ({"term": "(tir.exp(A[i, k] - Top[i] / 2) if k < 3 else 0)"}, "may be none of the sum's terms"),
         ({"term": "A[i, k]"}, "uses no result of a whole reduction over loop k"),
         ({"term": "tir.exp(A[i, k] - Top[0])"}, "does not reduce along the rows"),
         ({"top": "tir.max(A[i, k] for k in range(N - 1))"}, "has terms where block Top has none"),

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tir.analysis.definitions import definition, opened
-from tir.analysis.exponentials import growth_rate
+from tir.analysis.exponentials import growth_rate, is_at_most_one
 from tir.analysis.facts import Facts
 from tir.analysis.padding import fold
 from tir.arith import is_affine
+from tir.dtypes import DType, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Op, Scalar, cast, conjuncts, const, dtype_of, is_const, negate, number, op, select
+from tir.expr import Expr, Load, Op, Scalar, all_of, cast, conjuncts, const, dtype_of, is_const, negate, number, op, select
 from tir.stmt import Program
 from tir.tree import find, rebuild, remake, rewrite, touched, variables
 
@@ -20,17 +21,19 @@ Tests = tuple[Expr, ...]
 
 @dataclass(frozen=True)
 class Rate:
-    """The function `exp(factor * x)`, or the same with exp2."""
+    """The function `exp(factor * (value - base))`, or the same with exp2."""
 
     function: str
     factor: float
+    dtype: DType
 
-    def of(self, value: Expr) -> Expr:
-        return op(self.function, value if self.factor == 1 else value * const(self.factor, dtype_of(value)))
+    def of(self, value: Expr, base: Expr) -> Expr:
+        gap = cast(value, self.dtype) - cast(base, self.dtype)
+        return op(self.function, gap if self.factor == 1 else gap * const(self.factor, self.dtype))
 
     def times(self, other: "Rate") -> "Rate":
         scale = math.log(2) ** ((other.function == "exp2") - (self.function == "exp2"))
-        return Rate(self.function, self.factor + other.factor * scale)
+        return Rate(self.function, self.factor + other.factor * scale, promote(self.dtype, other.dtype))
 
 
 def base_of(extreme: Expr) -> Expr:
@@ -40,7 +43,7 @@ def base_of(extreme: Expr) -> Expr:
 
 def repair_of(rate: Rate, old: Expr, base: Expr) -> Expr:
     """By what a running sum is multiplied when the extreme was `old`, and the weights are now relative to `base`."""
-    return select(is_finite(old), rate.of(old - base), const(1, dtype_of(old)))
+    return select(is_finite(old), rate.of(old, base), const(1, rate.dtype))
 
 
 def is_finite(value: Expr) -> Expr:
@@ -58,6 +61,7 @@ class Extreme:
     term: Expr
     result: Load
     sign: int  # 1 for a maximum
+    has_more: bool  # terms than the sum's loops
     weight: Callable[[Rate], Load]  # gives the element that holds the exponential of the term, less the running result
 
 
@@ -126,15 +130,18 @@ class Factors:
     def _masked(self, test: Expr, arm: Expr, tests: Tests) -> Expr:
         known = len(self.rates)
         inner = self.inside(arm, (*tests, *conjuncts(test)))
-        if self.extreme and is_const(fill := self._given(self.extreme.term, (*tests, negate(test)))):
+        if self.extreme and self._is_masked_too(self.extreme, (*tests, negate(test))):
             weights = {load: const(0, load.dtype) for load in map(self.extreme.weight, self.rates[known:])}
             is_plain = set(find(inner, Load)) <= weights.keys()
-            if number(fill) == -self.extreme.sign * math.inf and is_plain and is_zero(fold(inner, weights)):
+            if is_plain and is_zero(fold(inner, weights)):
                 return inner  # the weights are 0 there already
         return select(test, inner, const(0, dtype_of(inner)))
 
+    def _is_masked_too(self, extreme: Extreme, tests: Tests) -> bool:
+        return is_const(fill := self._given(extreme.term, tests)) and number(fill) == -extreme.sign * math.inf
+
     def _given(self, expr: Expr, tests: Tests) -> Expr:
-        """An expression, opened, with the selections that the tests decide made."""
+        """An expression, opened but for the row's own values, with the selections that the tests decide made."""
         known = conjuncts(*(opened(self.program, test, self._note) for test in tests))
         facts = self.facts.given(known)
 
@@ -180,7 +187,14 @@ class Factors:
         if rate * extreme.sign <= 0:
             raise ProgramError(f"`{exponential}` is not greatest at {extreme.result}, so it could overflow before that is final")
         final = cast(extreme.result, variable.dtype)
-        self.after.append(("*", rewrite(function, lambda one: final if one == variable else None, Scalar), known))
-        is_binary = self.base_two or exponential.name == "exp2"
-        self.rates.append(Rate("exp2", round(rate / math.log(2), 15)) if is_binary else Rate("exp", rate))
+        greatest = rewrite(function, lambda one: final if one == variable else None, Scalar)
+        hiding = all_of(test for test in tests if not self._is_of_row(test))
+        if extreme.has_more or not (is_const(hiding) or self._is_masked_too(extreme, (*self.wanted, negate(hiding)))):
+            plain = self._given(opened(self.program, greatest), known)
+            plain = rewrite(plain, lambda node: extreme.result if node == base_of(extreme.result) else None, Op)
+            if not isinstance(plain, Op) or not is_at_most_one(plain, extreme.result):
+                raise ProgramError(f"{extreme.result} may be none of the sum's terms, and `{greatest}` could then overflow")
+        self.after.append(("*", greatest, known))
+        own = Rate("exp2" if exponential.name == "exp2" else "exp", rate, promote(extreme.result.dtype, exponential.dtype))
+        self.rates.append(Rate("exp2", 0, own.dtype).times(own) if self.base_two else own)
         return cast(extreme.weight(self.rates[-1]), exponential.dtype)

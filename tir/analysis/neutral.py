@@ -147,6 +147,8 @@ class _Case:
         match power:
             case Op("*", (inner, factor)) if is_const(factor) and self.is_finite(factor):
                 return self.gap(inner)
-            case Op("-", (Load() as extreme, base)) if base == base_of(extreme) and touched(extreme) <= self.state:
-                return extreme
+            case Op("-", (value, base), dtype):
+                extreme = value.args[0] if isinstance(value, Op) and value.name == "cast" else value
+                if isinstance(extreme, Load) and extreme.buffer in self.state and base == cast(base_of(extreme), dtype):
+                    return extreme
         return None
