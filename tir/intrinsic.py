@@ -16,11 +16,15 @@ PLACEHOLDER = re.compile(r"\$(\w+)(?:\.(stride\d|swizzle|valid|map|origin)\b)?")
 
 @dataclass(frozen=True)
 class Fragment:
-    """How a 2-D tile is spread over threads: `element(thread, register)` is a row and a column."""
+    """How a 2-D tile is spread over threads: `element(thread, register)` is a row and a column.
+
+    With `row_threads`, that many neighbours share two rows, and their pairs of registers lie in the one and the other by turns.
+    """
 
     shape: tuple[int, int]
     threads: int
     element: Callable[[Expr, Expr], tuple[Expr, Expr]]
+    row_threads: int = 0
 
     @property
     def registers(self) -> int:
@@ -37,6 +41,7 @@ class Operand:
     panel: int | None = None  # the last dimension lies in contiguous runs of this length, which are dimension 0 of the strides
     zero_filled: bool = False  # elements outside the buffer read as 0
     fragment: Fragment | None = None  # it is in registers
+    transposed: bool = False  # its second index runs down the fragment's rows
 
 
 @dataclass(frozen=True)

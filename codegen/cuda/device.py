@@ -6,7 +6,7 @@ from dataclasses import replace
 from tir.arith import Ranges, interval, row_major, simplify, within
 from tir.codegen.c.scalars import Code, Names, computed_as
 from tir.codegen.c.statements import Statements, braced
-from tir.codegen.cuda.nodes import Across, Atomic, Barrier
+from tir.codegen.cuda.nodes import Across, Atomic, Barrier, Shuffle
 from tir.codegen.cuda.passes.memory import size_in_bytes
 from tir.codegen.cuda.scalars import CudaScalars, fits_32_bits
 from tir.codegen.nodes import Alloc, Raw, TensorMap, bound_inside, stored_to
@@ -31,12 +31,13 @@ class Device(Statements):
         self.threads = math.prod(int(self.extents[axis]) for axis in THREAD_AXES)
         self.chunked = [axis for axis, most in MOST_BLOCKS.items() if interval(self.extents[axis], ranges)[1] > most]
         own = [alloc.buffer for alloc in find(body, Alloc)]
+        self.temporaries = {buffer.name for buffer in own}
         self.variables = {buffer.name for buffer in own if buffer.scope == "local" and not buffer.shape}
         self.swizzles = {buffer.name: buffer.swizzle for buffer in own if buffer.scope == "shared"}
         self.maps = {one: f"tir_map{at}" for at, one in enumerate(dict.fromkeys(find(body, TensorMap)))}
         self.shared: dict[str, int] = {}  # the bytes of each part of shared memory
 
-        written, inner = stored_to(body), {buffer.name for buffer in own}
+        written, inner = stored_to(body), self.temporaries
         loads = {load.buffer: load.dtype for load in find(body, Load) if load.buffer not in inner}
         params = {names[one]: f"{dtype}*" if one in written else f"const {dtype}* __restrict__" for one, dtype in loads.items()}
         params |= {names[scalar.name]: str(scalar.dtype) for scalar in find(body, Scalar)}
@@ -65,7 +66,7 @@ class Device(Statements):
         return sum(self.shared.values()) + SHARED_ALIGNMENT * bool(self.shared)
 
     def scalars(self, ranges: Ranges) -> CudaScalars:
-        return CudaScalars(self.names, ranges, self.variables, self.swizzles)
+        return CudaScalars(self.names, ranges, self.variables, self.swizzles, self.temporaries)
 
     def index_type(self, *bounds: Expr, ranges: Ranges) -> str:
         return "i32" if all(fits_32_bits(bound, ranges) for bound in bounds) else "i64"
@@ -99,6 +100,9 @@ class Device(Statements):
                 term = self.scalars(ranges).converted(value, target.dtype).text
                 line = f"tir_atomic(&{self.scalars(ranges).element(target)}, ({target.dtype})({term}), {self.combiner(stmt)});"
                 return self.guarded(guards, [line], ranges)
+            case Shuffle(target, value):
+                other = Code(f"tir_shuffled({self.scalars(ranges).code(value).text}, {stmt.distance})", target.dtype)
+                return super().statement(replace(stmt, value=other), ranges)
             case Across():
                 return braced("", self.across(stmt, ranges))
             case For():

@@ -28,6 +28,10 @@ TIR_BINARY(pow) TIR_BINARY(fmod) TIR_BINARY(copysign) TIR_BINARY(fmax) TIR_BINAR
 extern "C" f64 fma(f64, f64, f64) noexcept;
 extern "C" f32 fmaf(f32, f32, f32) noexcept;
 static inline f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }
+static inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
+static inline f64 __dmul_rn(f64 a, f64 b) { return a * b; }
+static inline f32 tir_exp2(f32 power) { return power < -126 ? 0 : exp2f(power); }
+static inline f32 tir_greater(f32 a, f32 b) { return a != a || a > b || (a == b && __builtin_signbit(b)) ? a : b; }
 
 template <class To, class From>
 To tir_bits(From from) {
@@ -89,12 +93,17 @@ void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Res
 template <int N, bool IS_BF16, bool A_MN_MAJOR, bool B_MN_MAJOR>
 void tir_wgmma(f32* d, u64 a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
-  tir_wgmma_issue(N, IS_BF16, A_MN_MAJOR, B_MN_MAJOR, d, a, b);
+  tir_wgmma_issue(N, IS_BF16, A_MN_MAJOR, B_MN_MAJOR, d, a, b, nullptr);
+}
+template <int N, bool IS_BF16, bool B_MN_MAJOR>
+void tir_wgmma(f32* d, const u16* a, u64 b) {
+  static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  tir_wgmma_issue(N, IS_BF16, false, B_MN_MAJOR, d, 0, b, a);
 }
 template <int PENDING>
 void tir_wgmma_wait() { tir_wgmma_wait_for(PENDING); }
-template <int N>
-void tir_pin(f32 (&)[N]) {}
+template <class T, int N>
+void tir_pin(T (&)[N]) {}
 template <int N>
 void tir_release_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0, "setmaxnreg takes 24, 32, ... 256"); }
 template <int N>

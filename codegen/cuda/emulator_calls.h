@@ -52,6 +52,6 @@ void tir_load_matrices(bool transposed, u32* registers, u32 address);
 void tir_multiply(bool is_bf16, f32* d, const u32* a, u32 b0, u32 b1);
 
 void tir_wgmma_fence();
-void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b);
+void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b, const u16* held_a);
 void tir_wgmma_commit();
 void tir_wgmma_wait_for(int pending);

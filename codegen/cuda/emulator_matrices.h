@@ -40,13 +40,14 @@ static void read_operand(std::vector<u16>& values, u64 descriptor, bool is_mn_ma
 
 static void read_operands(std::vector<u16>& values, const Product& product) {
   settle_fence();
-  read_operand(values, product.a, product.a_mn_major, 64);
+  if (product.held_a) values.resize(64 * 16);
+  else read_operand(values, product.a, product.a_mn_major, 64);
   read_operand(values, product.b, product.b_mn_major, product.columns);
 }
 
 static bool same_instruction(const Product& x, const Product& y) {
   return x.columns == y.columns && x.is_bf16 == y.is_bf16 && x.a_mn_major == y.a_mn_major && x.b_mn_major == y.b_mn_major &&
-         x.a == y.a && x.b == y.b;
+         x.a == y.a && x.b == y.b && !x.held_a == !y.held_a;
 }
 
 // The card may read an operand at any time from the issue to the wait, so one that changed in between is poison.
@@ -61,6 +62,13 @@ static void finish_product(Warpgroup& group, Thread* threads, size_t number) {
   for (size_t at = 0; at < halves.size(); ++at)
     operands[at] = widen(product.is_bf16, halves[at] == at_issue[at] ? halves[at] : 0xffff);
   group.operands.pop_front();
+  for (int at = 0; at < 128 && product.held_a; ++at) {
+    const Product& own = threads[at].products.operations[number].second;
+    for (int e = 0; e < 8; ++e) {
+      const u16 half = own.held_a[e] == own.held_at_issue[e] ? own.held_a[e] : 0xffff;
+      operands[column_of(at, e) * 64 + row_of(at, e)] = widen(product.is_bf16, half);
+    }
+  }
   const f32 *a = operands, *b = operands + 64 * 16;
   for (int row = 0; row < 64; ++row)
     for (int column = 0; column < columns; ++column) {
@@ -150,11 +158,12 @@ void tir_multiply(bool is_bf16, f32* d, const u32* a, u32 b0, u32 b1) {
 
 void tir_wgmma_fence() { call->thread->has_fenced = true; }
 
-void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b) {
+void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b, const u16* held_a) {
   Thread& thread = *call->thread;
   Warpgroup& group = warpgroup();
   if (!thread.has_fenced) fail("wgmma needs a tir_wgmma_fence before it");
-  const Product product = {columns, is_bf16, a_mn_major, b_mn_major, a, b, d};
+  Product product = {columns, is_bf16, a_mn_major, b_mn_major, a, b, d, held_a, {}};
+  if (held_a) std::memcpy(product.held_at_issue.data(), held_a, sizeof product.held_at_issue);
   if (++thread.products_issued > group.products_issued) {
     ++group.products_issued;
     read_operands(group.operands.emplace_back(), product);

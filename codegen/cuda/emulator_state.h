@@ -47,6 +47,8 @@ struct Product {
   bool is_bf16, a_mn_major, b_mn_major;
   u64 a, b;
   f32* d;
+  const u16* held_a;  // the thread's part of a, if that is in registers
+  std::array<u16, 8> held_at_issue;
 };
 
 // The values of registers that wgmma holds.

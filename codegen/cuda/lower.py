@@ -8,7 +8,8 @@ from tir.analysis.unravel import pieces
 from tir.codegen.cuda.nodes import derived_from, runs_on_threads
 from tir.codegen.cuda.passes.fragments import spread_fragments
 from tir.codegen.cuda.passes.kernels import split_kernels
-from tir.codegen.cuda.passes.pipelines import place_pipelines
+from tir.codegen.cuda.passes.pipelines import await_products, place_pipelines
+from tir.codegen.cuda.passes.tiles import separate_full_fragments
 from tir.codegen.cuda.passes.units import fold_unit_variables
 from tir.codegen.cuda.passes.vectors import vectorize_accesses
 from tir.codegen.passes.blocks import open_blocks
@@ -34,6 +35,8 @@ def lower(program: Program, architecture: str) -> Program:
     program = place_pipelines(program)
     program = split_kernels(program, pieces(blocks.body))
     program = hoist_guards(program)  # the rest, as far as the barriers let them
+    program = await_products(program)
+    program = separate_full_fragments(program)
     program = vectorize_accesses(program)
     program = unroll_loops(program, most=1)  # NVRTC unrolls the others, and faster
     program = spell_calls(program)

@@ -38,6 +38,13 @@ class Across(Store):
 
 
 @dataclass(frozen=True, slots=True)
+class Shuffle(Store):
+    """An update by the value that another lane has: this one's number XOR `distance`. The whole warp runs it."""
+
+    distance: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Producer(Stmt):
     """TMA loads into the next slot of a ring, which a warpgroup of their own issues."""
 

@@ -38,6 +38,17 @@ TIR_INLINE bf16 bf16_narrow(f32 value) {
   return half;
 }
 
+// Within 2 ulp. A denormal result is 0.
+TIR_INLINE f32 tir_exp2(f32 power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+// NaN if either is; -0 is less than 0.
+TIR_INLINE f32 tir_greater(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // One aligned access of 4, 8 or 16 bytes to global or shared memory
 
 template <int BYTES> struct tir_Vector;
@@ -144,10 +155,9 @@ TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, 
 #define TIR_HELD_32(d) TIR_HELD_8(d), TIR_HELD_8(d + 8), TIR_HELD_8(d + 16), TIR_HELD_8(d + 24)
 #define TIR_HELD_64(d) TIR_HELD_32(d), TIR_HELD_32(d + 32)
 #define TIR_HELD_128(d) TIR_HELD_64(d), TIR_HELD_64(d + 64)
-#define TIR_WGMMA_OF(types, columns, count, descriptors, orders)                                                \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" types " {" TIR_TEXT_##count "}, "         \
-               descriptors ", 1, 1, 1, " orders ";"                                                             \
-               : TIR_HELD_##count(d) : "l"(a), "l"(b), "n"((int)A_MN_MAJOR), "n"((int)B_MN_MAJOR))
+#define TIR_WGMMA_OF(types, columns, count, operands, ...)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" types " {" TIR_TEXT_##count "}, " operands ";" \
+               : TIR_HELD_##count(d) : __VA_ARGS__)
 #define TIR_WGMMA(columns, ...)                                                          \
   if constexpr (N == columns && IS_BF16) TIR_WGMMA_OF(".bf16.bf16", columns, __VA_ARGS__); \
   if constexpr (N == columns && !IS_BF16) TIR_WGMMA_OF(".f16.f16", columns, __VA_ARGS__)
@@ -160,11 +170,23 @@ TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, 
 template <int N, bool IS_BF16, bool A_MN_MAJOR, bool B_MN_MAJOR>
 TIR_INLINE void tir_wgmma(f32* d, u64 a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
-  TIR_WGMMA(64, 32, "%32, %33", "%34, %35");
-  TIR_WGMMA(128, 64, "%64, %65", "%66, %67");
-  TIR_WGMMA(256, 128, "%128, %129", "%130, %131");
+#define TIR_SHARED_A "l"(a), "l"(b), "n"((int)A_MN_MAJOR), "n"((int)B_MN_MAJOR)
+  TIR_WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", TIR_SHARED_A);
+  TIR_WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67", TIR_SHARED_A);
+  TIR_WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131", TIR_SHARED_A);
 }
-// Comes before the first wgmma, and between any other use of an accumulator and the next wgmma on it.
+// The same with a in registers, where a[e] has the row and the column of d[e]. They must not change until the wait.
+template <int N, bool IS_BF16, bool B_MN_MAJOR>
+TIR_INLINE void tir_wgmma(f32* d, const u16* a, u64 b) {
+  static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  u32 pairs[4];
+  memcpy(pairs, a, sizeof pairs);
+#define TIR_HELD_A "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "l"(b), "n"((int)B_MN_MAJOR)
+  TIR_WGMMA(64, 32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", TIR_HELD_A);
+  TIR_WGMMA(128, 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", TIR_HELD_A);
+  TIR_WGMMA(256, 128, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133", TIR_HELD_A);
+}
+// Comes before the first wgmma, and between any other use of its registers and the next wgmma on them.
 TIR_INLINE void tir_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TIR_INLINE void tir_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
@@ -174,6 +196,16 @@ template <int N>
 TIR_INLINE void tir_pin(f32 (&d)[N]) {
 #pragma unroll
   for (int e = 0; e < N; ++e) asm volatile("" : "+f"(d[e])::"memory");
+}
+template <int N>
+TIR_INLINE void tir_pin(u16 (&a)[N]) {
+#pragma unroll
+  for (int e = 0; e < N; e += 2) {
+    u32 pair;
+    memcpy(&pair, a + e, sizeof pair);
+    asm volatile("" : "+r"(pair)::"memory");
+    memcpy(a + e, &pair, sizeof pair);
+  }
 }
 
 // A whole warpgroup lowers or raises its registers a thread to N.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 
 from tir.arith import Ranges, interval
-from tir.codegen.c.scalars import UNARY, Code, Names, Scalars
-from tir.dtypes import DType, index
+from tir.codegen.c.scalars import ATOM, UNARY, Code, Names, Scalars, call
+from tir.dtypes import DType, f32, f64, index
 from tir.expr import Expr, Load, Op
 
 KEYWORDS = "threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC".split()
@@ -38,19 +38,46 @@ class CudaScalars(Scalars):
 
     math = "::"
 
-    def __init__(self, names: Names, ranges: Ranges, variables: Collection[str], swizzles: Mapping[str, int]) -> None:
+    def __init__(
+        self, names: Names, ranges: Ranges, variables: Collection[str], swizzles: Mapping[str, int], own: Collection[str] = ()
+    ) -> None:
+        """`own` are the kernel's temporaries."""
         super().__init__(names, ranges, variables)
-        self.swizzles = swizzles
+        self.swizzles, self.own = swizzles, own
 
     def element(self, load: Load) -> str:
         if not (span := self.swizzles.get(load.buffer)):
             return super().element(load)
         return f"{self.names[load.buffer]}[tir_swizzle<{span}, {load.dtype.bytes}>({self.code(load.indices[0]).text})]"
 
+    def stored(self, value: Expr, dtype: DType) -> Code:
+        """A value that has been rounded to 16 bits is not widened only to be rounded again."""
+        if dtype.is_half and isinstance(value, Op) and value.dtype is dtype:
+            if value.name == "select" and any(isinstance(arm, Op) for arm in value.args[1:]):
+                then, otherwise = (self.stored(arm, dtype).within(1) for arm in value.args[1:])
+                return Code(f"{self.code(value.args[0]).within(1)} ? {then} : {otherwise}", dtype, 0)
+            if (code := self.code(value)).level == ATOM and (found := re.fullmatch(rf"{dtype}_widen\((.*)\)", code.text)):
+                return Code(found[1], dtype)
+        return super().stored(value, dtype)
+
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
         if reducer in ("sum", "prod") and target.dtype.kind == "i":
             value, reducer = Op("+" if reducer == "sum" else "*", (target, value), target.dtype), None
-        return super().assignment(target, value, reducer)
+        if reducer == "max" and target.dtype is f32:  # one instruction; a reduction's zeros have no order to keep
+            value, reducer = call("tir_greater", f32, self.code(target), self.converted(value, f32)), None
+        return super().assignment(target, value if reducer or target.buffer not in self.own else self._kept_apart(value), reducer)
+
+    def _kept_apart(self, value: Expr) -> Expr:
+        """A product that is stored has one value. NVRTC would fuse it into a sum that reads it, and not into the other reads."""
+        match value:
+            case Op("select", (test, *arms), dtype):
+                return Op("select", (test, *map(self._kept_apart, arms)), dtype)
+            case Op("*", args, dtype) if dtype is f32 or dtype is f64:
+                return call("__fmul_rn" if dtype is f32 else "__dmul_rn", dtype, *(self.converted(arg, dtype) for arg in args))
+        return value
+
+    def _float(self, expr: Op, args: list[Code], dtype: DType) -> Code:
+        return call("tir_exp2", f32, *args) if expr.name == "exp2" and dtype is f32 else super()._float(expr, args, dtype)
 
     def _half(self, dtype: DType) -> DType:
         return dtype

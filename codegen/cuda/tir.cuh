@@ -39,6 +39,12 @@ TIR_INLINE void tir_atomic(T* element, T term, Combine combine) {
   }
 }
 
+// The value of the lane whose number is this one's XOR `distance`. The whole warp calls it.
+template <class T>
+TIR_INLINE T tir_shuffled(T value, int distance) {
+  return tir_as<T>(__shfl_xor_sync(~0u, tir_as<typename tir_word<sizeof(T)>::type>(value), distance));
+}
+
 // THREADS threads form groups of MEMBERS, by `position`; the first of each gets its group's total.
 // IN_ORDER says that a position is the thread's number. WAITING is as in tir_barrier.
 template <int WAITING>
@@ -53,8 +59,7 @@ TIR_INLINE T tir_reduce(T value, Combine combine, T* room, int position) {
   constexpr int lowest_bit = MEMBERS & -MEMBERS, near = !IN_ORDER || THREADS % 32 ? 1 : lowest_bit < 32 ? lowest_bit : 32;
   constexpr int parts = MEMBERS / near;
 #pragma unroll
-  for (int distance = near / 2; distance; distance /= 2)
-    value = combine(value, tir_as<T>(__shfl_xor_sync(~0u, tir_as<typename tir_word<sizeof(T)>::type>(value), distance)));
+  for (int distance = near / 2; distance; distance /= 2) value = combine(value, tir_shuffled(value, distance));
   if constexpr (parts > 1) {
     const bool holds_part = position % near == 0;
     const int slot = position / near, part = slot % parts;

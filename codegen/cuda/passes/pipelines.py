@@ -22,21 +22,33 @@ def place_pipelines(program: Program) -> Program:
         match _completions(stmt):
             case ["copy"]:
                 return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
-            case ["wgmma"]:
-                return *_issued((stmt,)), *_awaited((stmt,))
             case ["tma"]:
                 raise BuildError(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
         if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
             allocs, copies, rest = parts
             filled = stored_to(copies)
             if _completions(copies) == ["tma"]:
-                consumer = rest if _completions(rest) == ["wgmma"] else rebuild(rest, visit)
-                body = _with_tma(stmt, next(rings), copies, consumer, filled, overlaps=consumer is rest)
+                overlaps = _completions(rest) == ["wgmma"]
+                body = _with_tma(stmt, next(rings), copies, rest if overlaps else rebuild(rest, visit), filled, overlaps)
             else:
                 body = _with_threads(stmt, copies, rebuild(rest, visit), filled)
             for buffer in reversed([buffer for buffer in allocs if buffer.name in filled]):
                 body = (Alloc(replace(buffer, shape=(stmt.stages, *buffer.shape)), body),)
             return body
+        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+
+    return replace(program, body=rebuild(program.body, visit))
+
+
+def await_products(program: Program) -> Program:
+    """Puts a fence before each nest of wgmma that no pipeline overlaps, and a wait after it.
+
+    Both go inside the nest's guards. With a test between them and the products, ptxas serializes all those of the kernel.
+    """
+
+    def visit(stmt: Stmt) -> Stmt | Body:
+        if isinstance(stmt, For | Call) and _completions(stmt) == ["wgmma"] and not any(call.ring for call in find(stmt, Call)):
+            return *_issued((stmt,)), *_awaited((stmt,))
         return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
 
     return replace(program, body=rebuild(program.body, visit))
@@ -94,7 +106,7 @@ def _with_tma(loop: For, ring: str, copies: Body, rest: Body, filled: set[str], 
     release = Raw((f"{ring}.release();",))
     after: Body = ()
     if overlaps:
-        after = *_awaited(rest), release
+        rest, after = rewrite(rest, lambda call: replace(call, ring=ring), Call), (*_awaited(rest), release)
         rest = *_issued(rest), Raw(("tir_wgmma_wait<1>();",)), release, Raw((f"{ring}.advance();",))
     else:
         rest = *rest, Raw((f"{ring}.advance();",)), release
@@ -102,9 +114,13 @@ def _with_tma(loop: For, ring: str, copies: Body, rest: Body, filled: set[str], 
 
 
 def _pinned(body: Body) -> Body:
-    return tuple(
-        Raw(("tir_pin(", Var(name), ");")) for name in sorted(stored_to(body) - {one.buffer.name for one in find(body, Alloc)})
-    )
+    held = {
+        load.buffer
+        for call in find(body, Call)
+        for role, load in zip(call.roles, (call.target, *call.sources), strict=True)
+        if intrinsic_named(call.intrinsic).operand(role).fragment
+    }
+    return tuple(Raw(("tir_pin(", Var(name), ");")) for name in sorted(held - {one.buffer.name for one in find(body, Alloc)}))
 
 
 def _issued(body: Body) -> Body:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.arith import is_affine, simplify
-from tir.codegen.nodes import Let, descend, transform
+from tir.codegen.nodes import Let, Store, descend, transform
 from tir.expr import op
 from tir.stmt import Body, For, Program, Stmt
 from tir.tree import substitute
@@ -17,6 +17,8 @@ def fold_unit_variables(program: Program) -> Program:
                 stmt = replace(stmt, body=simplify(substitute(body, {var: start})))
             case Let(var, value, body) if is_affine(value) and facts.proves(op("==", value, 0)):
                 stmt = replace(stmt, body=simplify(substitute(body, {var: 0})))
+            case Store():  # a reshape's `(8 * h + d) % 8` runs along a fragment only once it is `d`
+                stmt = simplify(stmt, facts.ranges)
         return descend(stmt, facts, visit)
 
     return transform(program, visit)

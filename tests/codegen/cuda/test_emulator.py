@@ -174,8 +174,9 @@ def test_tma_from_an_empty_array(make):
     assert not y.any()
 
 
-def wgmma(n=64, half="f16", a_mn=0, b_mn=0):
-    """X holds A[64, 64] and B[n, 64]. Each 64 x 64 box is stored as it is, or transposed."""
+def wgmma(n=64, half="f16", a_mn=0, b_mn=0, a_held=False):
+    """X holds A[64, 64] and B[n, 64]. Each 64 x 64 box is stored as it is, or transposed. A may come from registers."""
+    flags, a = (b_mn, "a + 8 * k") if a_held else (f"{a_mn}, {b_mn}", f"at(s + k * {2048 if a_mn else 32})")
     body = f"""
       for (int i = t; i < {(64 + n) * 64}; i += 128) {{
         const int is_mn = i < 4096 ? {a_mn} : {b_mn}, row = is_mn ? i % 64 : i / 64 % 64, column = is_mn ? i / 64 % 64 : i % 64;
@@ -185,10 +186,11 @@ def wgmma(n=64, half="f16", a_mn=0, b_mn=0):
       const auto at = [](u32 address) {{ return address / 16 | 512ull << 16 | 64ull << 32 | 1ull << 62; }};
       f32 d[{n // 2}];
       for (f32& sum : d) sum = 1;
-      tir_pin(d); tir_wgmma_fence();
+      __align__(16) u16 a[32];
+      for (int e = 0; e < 32; ++e) a[e] = X[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * 64 + e / 4 * 8 + t % 4 * 2 + e % 2];
+      tir_pin(a); tir_pin(d); tir_wgmma_fence();
       for (int k = 0; k < 4; ++k)
-        tir_wgmma<{n}, {int(half == "bf16")}, {a_mn}, {b_mn}>(
-            d, at(s + k * {2048 if a_mn else 32}), at(s + 8192 + k * {2048 if b_mn else 32}));
+        tir_wgmma<{n}, {int(half == "bf16")}, {flags}>(d, {a}, at(s + 8192 + k * {2048 if b_mn else 32}));
       tir_wgmma_commit(); tir_wgmma_wait<0>(); tir_pin(d);
       #pragma unroll
       for (int e = 0; e < {n // 2}; ++e)
@@ -198,7 +200,10 @@ def wgmma(n=64, half="f16", a_mn=0, b_mn=0):
     return body, options, x.astype(HALVES[half]).ravel(), (x[:64] @ x[64:].T + 1).ravel()
 
 
-@pytest.mark.parametrize("form", [(64, "f16", 0, 0), (128, "bf16", 1, 0), (256, "f16", 0, 1), (256, "bf16", 1, 1)], ids=str)
+FROM_SHARED = [(64, "f16", 0, 0), (128, "bf16", 1, 0), (256, "f16", 0, 1), (256, "bf16", 1, 1)]
+
+
+@pytest.mark.parametrize("form", [*FROM_SHARED, (64, "bf16", 0, 0, True), (256, "f16", 0, 1, True)], ids=str)
 def test_wgmma(make, form):
     body, options, x, expected = wgmma(*form)
     np.testing.assert_array_equal(result(make(body, **options), x, len(expected)), expected)
@@ -221,6 +226,7 @@ def test_handing_registers_over_compiles():
         (WHOLE_TMA, HOPPER, RANGE, RANGE, "tir_mbarrier_wait(s + 4096, 0);", "tir_mbarrier_wait(s + 4096, 1);"),
         (*wgmma(), "tir_wgmma_wait<0>();", "__syncthreads();"),
         (*wgmma(), "tir_wgmma_commit();", ""),
+        (*wgmma(a_held=True), "tir_wgmma_commit();", "tir_wgmma_commit(); a[9] ^= 1 << 15;"),
         (*wgmma(), "tir_fence_async(); __syncthreads();", "tir_fence_async();"),
         (*wgmma(), "tir_wgmma_commit();", "tir_wgmma_commit(); __syncthreads(); S[t] = 0; tir_fence_async();"),
     ],

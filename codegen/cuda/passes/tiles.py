@@ -1,0 +1,25 @@
+"""Gives a nest that fills fragments a second version, for the tiles in which none of its tests on indices can fail."""
+
+from dataclasses import replace
+
+from tir.codegen.nodes import Alloc, Store
+from tir.codegen.passes.tiles import separate_full_tiles
+from tir.stmt import Body, For, Program, Stmt
+from tir.tree import find, rebuild
+
+
+def separate_full_fragments(program: Program) -> Program:
+    """Threads may take different versions, so a nest must hold nothing that they do together."""
+    held = {alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "fragment"}
+
+    def is_plain(stmt: Stmt) -> bool:
+        if isinstance(stmt, For):
+            return stmt.kind in ("unrolled", "vectorized") and all(map(is_plain, stmt.body))
+        return type(stmt) is Store and stmt.target.buffer in held
+
+    def visit(stmt: Stmt) -> Stmt | Body:
+        if is_plain(stmt):
+            return separate_full_tiles(replace(program, body=(stmt,))).body
+        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+
+    return replace(program, body=rebuild(program.body, visit)) if held else program
