@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cuda.bindings import nvrtc
 from plain_python import TYPES, check_on, random_array
 
 import tir
 from tir.codegen import build
 from tir.codegen.build import can_run
 from tir.codegen.cuda.emulator import EmulatedKernel
-from tir.codegen.cuda.nvrtc import compile_cubin
+from tir.codegen.cuda.nvrtc import HERE, OPTIONS, compile_cubin
 from tir.pytest_plugin.target import Target
 
 AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
@@ -34,6 +35,15 @@ def _compiling(kernel):
 
 def cubin_of(kernel):
     return compile_cubin(kernel.source, kernel.module.architecture)
+
+
+def ptx_of(kernel):
+    options = [f"--gpu-architecture={kernel.module.architecture}", f"--include-path={HERE}", *OPTIONS]
+    _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"device.cu", 0, [], [])
+    assert not nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]
+    nvrtc.nvrtcGetPTX(program, text := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
+    nvrtc.nvrtcDestroyProgram(program)
+    return text.decode()
 
 
 def check_cuda(sch, text, sizes=({},), target=AMPERE, **inputs):

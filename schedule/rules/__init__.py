@@ -6,7 +6,7 @@ from tir.analysis.limits import proof_budget
 from tir.codegen.build import architecture_of
 from tir.codegen.c.host import host
 from tir.errors import ScheduleError
-from tir.schedule.rules import cpu_attention, cpu_loops, cpu_matmul, gpu_loops, gpu_matmul
+from tir.schedule.rules import cpu_attention, cpu_loops, cpu_matmul, gpu_attention, gpu_loops, gpu_matmul
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.attention_search import Attention, candidates
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
@@ -47,9 +47,10 @@ def _fuse_attention(sch: Schedule, architecture: str | None, skip_neutral: bool)
     for at, one in enumerate(found):
         with attempt(sch):
             try:
-                if architecture:
-                    raise ScheduleError("there is no rule for a GPU")
-                cpu_attention.schedule(Chain(sch, one), skip_neutral)
+                chain = Chain(sch, one)
+                gpu_attention.schedule(chain, architecture, skip_neutral) if architecture else cpu_attention.schedule(
+                    chain, skip_neutral
+                )
             except ScheduleError as error:
                 found[at] = replace(one, refusal=str(error).partition("\n")[0])
                 raise

@@ -11,13 +11,13 @@ from tir.dtypes import f32
 from tir.errors import ScheduleError
 from tir.expr import Load, Op, Var, op
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
 from tir.schedule.rules.matmul import Matmul
 from tir.schedule.rules.steps import attempt, inner_loops, isolate, likely_extent, runs_along, succeeds
 from tir.schedule.schedule import Schedule
 from tir.tree import reads
 
 MULTIPROCESSORS = 132  # an H100's, if there is no card to ask
-PANEL = 64  # 16-bit elements in a swizzled row
 SMALL = 2**28  # multiply-adds; under this, another launch costs more than asynchronous loads save
 FEW_ROWS = 4  # up to here, it is bound by memory, and is scheduled as any reduction
 
@@ -134,21 +134,9 @@ def _is_elementwise(sch: Schedule, consumer: str, producer: str) -> bool:
 def _swizzled(sch: Schedule, copy: str, ko: LoopHandle) -> tuple[LoopHandle, LoopHandle]:
     """Puts an operand's tile into shared memory in panels of 128-byte rows. Gives the loops over its rows and its columns."""
     sch.compute_at(copy, ko)
-    sch.transform_layout(copy, lambda *i: (*i[:-2], i[-1] // PANEL, i[-2], i[-1] % PANEL))
-    sch.swizzle(copy, 128)
+    swizzle_in_panels(sch, copy)
     rows, columns = inner_loops(sch, copy, 2)
     return rows, columns
-
-
-def _copy_together(sch: Schedule, copy: str, loops: list[LoopHandle], threads: int, is_async: bool) -> None:
-    dtype, run = sch.get(copy).target.dtype, None
-    if is_async:
-        loops[-1], run = sch.split(loops[-1], [None, 16 // dtype.bytes])
-    turns, own = sch.split(sch.fuse(*loops), [None, threads])
-    sch.bind(own, "threadIdx.x")
-    sch.unroll(turns)
-    if run:
-        sch.tensorize(run, f"cp_async_{dtype}")
 
 
 def _grouped(matmul: Matmul, grid: _Grid, most: int) -> list[LoopHandle]:
@@ -177,11 +165,7 @@ def _with_wgmma(matmul: Matmul) -> None:
     sch.bind(group, "warpgroup")
     sch.reverse_compute_at(grid.epilogue, group)
     for copy in grid.copies:
-        down, across = _swizzled(sch, copy, grid.ko)
-        panel, _ = sch.split(across, [None, PANEL])
-        sch.reorder(panel, down)
-        sch.unroll(panel)
-        sch.tensorize(down, f"tma_{dtype}_{sch.get(down).extent}")
+        copy_by_tma(sch, copy, *_swizzled(sch, copy, grid.ko))
     sch.unroll(steps)
     sch.tensorize(rows, f"wgmma_{dtype}_{width}_{order}")
     sch.pipeline(grid.ko, _stages(matmul, (most_shared_bytes("sm_90a") - 2048) // ((height + width) * PANEL * 2), 6))
@@ -209,7 +193,7 @@ def _with_mma(matmul: Matmul, architecture: str, repitches: bool) -> None:
     for copy, form, asynchronous in zip(grid.copies, forms, is_async, strict=True):
         fragments = sch.cache_read(matmul.block, copy, "local").name
         sch.compute_at(fragments, steps)
-        _copy_together(sch, copy, list(_swizzled(sch, copy, grid.ko)), 128, asynchronous)
+        copy_together(sch, copy, list(_swizzled(sch, copy, grid.ko)), 128, asynchronous)
         (down, rows), (across, _) = (sch.split(loop, [None, 16]) for loop in inner_loops(sch, fragments, 2))
         sch.reorder(down, across, rows)
         sch.tensorize(rows, f"ldmatrix_{dtype}_{form}")
@@ -239,7 +223,7 @@ def _with_registers(matmul: Matmul) -> None:
         sch.compute_at(copy, grid.ko)
         loops = sch.get_loops(copy)
         own = loops[loops.index(grid.ko) + 1 :]
-        if not (is_aligned and succeeds(sch, partial(_copy_together, sch, copy, list(own), 256, True))):
-            _copy_together(sch, copy, own, 256, False)
+        if not (is_aligned and succeeds(sch, partial(copy_together, sch, copy, list(own), 256, True))):
+            copy_together(sch, copy, own, 256, False)
     sch.pipeline(grid.ko, matmul.choose("stages", [2, 3, 4], 2))
     _bind_tiles(matmul, grid)

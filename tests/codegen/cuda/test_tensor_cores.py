@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from cuda.bindings import nvrtc
 from on_cuda import (
     AMPERE,
     HOPPER,
@@ -11,12 +10,12 @@ from on_cuda import (
     assert_unbuildable,
     matmul_text,
     operands,
+    ptx_of,
     runnable,
     without,
 )
 
 import tir
-from tir.codegen.cuda.nvrtc import HERE, OPTIONS
 from tir.schedule import auto_schedule
 
 CALLS = {AMPERE: "tir_mma_sync<", HOPPER: "tir_wgmma<"}
@@ -28,15 +27,6 @@ def kernel_of(text, target, **sizes):
     assert CALLS[target] in kernel.source
     assert_all_in_registers(kernel)
     return kernel
-
-
-def ptx_of(kernel):
-    options = [f"--gpu-architecture={kernel.module.architecture}", f"--include-path={HERE}", *OPTIONS]
-    _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"device.cu", 0, [], [])
-    assert not nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]
-    nvrtc.nvrtcGetPTX(program, text := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
-    nvrtc.nvrtcDestroyProgram(program)
-    return text.decode()
 
 
 @both
