@@ -47,10 +47,10 @@ def _fuse_attention(sch: Schedule, architecture: str | None, skip_neutral: bool)
     for at, one in enumerate(found):
         with attempt(sch):
             try:
-                chain = Chain(sch, one)
-                gpu_attention.schedule(chain, architecture, skip_neutral) if architecture else cpu_attention.schedule(
-                    chain, skip_neutral
-                )
+                if architecture:
+                    gpu_attention.schedule(Chain(sch, one), architecture, skip_neutral)
+                else:
+                    cpu_attention.schedule(Chain(sch, one), skip_neutral)
             except ScheduleError as error:
                 found[at] = replace(one, refusal=str(error).partition("\n")[0])
                 raise

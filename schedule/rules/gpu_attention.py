@@ -14,7 +14,7 @@ from tir.codegen.cuda.lower import lower
 from tir.codegen.cuda.module import most_shared_bytes
 from tir.dtypes import f32
 from tir.errors import BuildError, ScheduleError
-from tir.expr import Load, Op, op
+from tir.expr import Load, Op, Var, dtype_of, op
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
@@ -86,9 +86,10 @@ def schedule(chain: Chain, architecture: str, skips: bool) -> None:
 
 
 def _suits_tensor_cores(sch: Schedule, name: str) -> bool:
-    block, loads = sch.get(name), reads(sch.get(name))
-    is_product = block.value == Op("*", tuple(map(f32, loads)), f32) and len({load.buffer for load in loads}) == 2
-    return is_product and block.target.dtype is f32 and loads[0].dtype is loads[1].dtype and loads[0].dtype.is_half
+    match sch.get(name).value:
+        case Op("*", (Op("cast", (left,)), Op("cast", (right,))), dtype):
+            return dtype is f32 and dtype_of(left) is dtype_of(right) and dtype_of(left).is_half
+    return False
 
 
 def _require_buildable(sch: Schedule, loop: LoopHandle, architecture: str) -> None:
@@ -125,29 +126,33 @@ def _is_aligned(sch: Schedule, load: Load, axis: str) -> bool:
     return is_run and all(Facts.of(sch.program).proves(op("==", one % count, 0)) for one in starts)
 
 
-def _operand(sch: Schedule, name: str, load: Load, axes: tuple[str, str], pads: set[str]) -> _Operand:
+def _operand(sch: Schedule, name: str, load: Load, axes: tuple[str, str], pads: set[str], made: set[str]) -> _Operand:
+    """`pads` are the buffers that padding made, and `made` those that `_own_buffers` did."""
     found = sorted((at, axis) for at, index in enumerate(load.indices) for axis in axes if axis in variables(index))
     if sorted(axis for _, axis in found) != sorted(axes) or found[0][0] == found[1][0]:
         raise ScheduleError(f"the part of {load.buffer} that a tile reads is no matrix")
     copy = load.buffer if load.buffer in pads else sch.cache_read(name, load.buffer, "shared").name
     sch.set_scope(copy, "shared")
-    source = next(one for one in reads(sch.get(copy)))
-    is_aligned = _is_aligned(sch, replace(source, indices=load.indices), found[1][1])
+    source, buffers = reads(sch.get(copy))[0].buffer, sch.program.buffers
+    if source in made and buffers[source].shape[-1] == buffers[copy].shape[-1]:  # no row grew, so it can be read where it is
+        sch.compute_inline(source)
+    block = sch.get(copy)
+    is_aligned = _is_aligned(sch, reads(block)[0], str(block.target.indices[found[1][0]]))
     return _Operand(copy, tuple(axis for _, axis in found), tuple(at for at, _ in found), is_aligned)
 
 
-def _product(chain: Chain, name: str, pads: set[str]) -> _Product:
+def _product(chain: Chain, name: str, pads: set[str], made: set[str]) -> _Product:
     sch, axes, block = chain.sch, chain.axes[name], chain.sch.get(name)
     i, j, k = axes.query or "", axes.key, axes.own[0]
     if name == chain.output:  # it has taken the leader's axes
         rows = chain.axes[chain.leader]
         i, j, k = rows.query or "", block.axes[-1].name, rows.key
     sides = [[load for load in dict.fromkeys(reads(block)) if axis in variables(load)] for axis in (i, j)]
-    if list(map(len, sides)) != [1, 1] or sides[0][0].buffer == sides[1][0].buffer:
-        raise ScheduleError(f"block {name} is no product of two buffers")
-    left = _operand(sch, name, sides[0][0], (i, k), pads) if name != chain.output else None
+    if list(map(len, sides)) != [1, 1]:
+        raise ScheduleError(f"block {name} is no product of two operands")
+    left = _operand(sch, name, sides[0][0], (i, k), pads, made) if name != chain.output else None
     places = [[axis in variables(index) for index in block.target.indices].index(True) for axis in (i, j)]
-    return _Product(name, (i, j, k), left, _operand(sch, name, sides[1][0], (k, j), pads), "t" * (places[0] > places[1]))
+    return _Product(name, (i, j, k), left, _operand(sch, name, sides[1][0], (k, j), pads, made), "t" * (places[0] > places[1]))
 
 
 def _fused(chain: Chain, keys: LoopHandle, rows: LoopHandle) -> None:
@@ -157,9 +162,21 @@ def _fused(chain: Chain, keys: LoopHandle, rows: LoopHandle) -> None:
     chain.finish(rows)
 
 
+def _own_buffers(chain: Chain, depth: int) -> set[str]:
+    """Copies operands that are slices of one buffer, or whose heads lie side by side with no room for padding."""
+    made: set[str] = set()
+    for name in (*chain.products, chain.output):
+        loads, axes = set(reads(chain.sch.get(name))), chain.axes[name]
+        is_packed = any(axes.own[0] in variables(index) and index != Var(axes.own[0]) for load in loads for index in load.indices)
+        if len(touched(list(loads))) < len(loads) or (is_packed and _head(chain, name) % depth):
+            made |= {stage.name for stage in chain.sch.reindex(name, [[axes.key], axes.own]).reads}
+    return made
+
+
 def _in_groups(chain: Chain, axis: str, groups: int, rows: int, keys: int, depth: int) -> _Tiles:
     """Each of a block's groups of threads has some rows to itself, and all their values are local. Operands are shared."""
-    sch, before = chain.sch, set(chain.sch.program.buffers)
+    sch, made = chain.sch, _own_buffers(chain, depth)
+    before = set(sch.program.buffers)
     chain.pad(groups * rows, keys, depth)
     pads = set(sch.program.buffers) - before
     batch, (io, ko), (ii, _) = chain.tiled(groups * rows, keys)
@@ -169,7 +186,7 @@ def _in_groups(chain: Chain, axis: str, groups: int, rows: int, keys: int, depth
     for name in sorted(filter(sch.program.is_temporary, written(sch.get(group)))):
         if len(holding(sch.program, name)) == 1:
             sch.set_scope(name, "local")
-    products = tuple(_product(chain, name, pads) for name in (*chain.products, chain.output))
+    products = tuple(_product(chain, name, pads, made) for name in (*chain.products, chain.output))
     sch.bind(group, axis)
     ko, _ = sch.split(ko, [None, 1])  # the inner loop holds all the work, so that every copy lands before it
     for product in products:

@@ -42,9 +42,9 @@ def grouped_and_keys_first(q, k, v, keep):
 
 
 def heads_side_by_side(q, k, v, keep):
-    """As a model has them: its heads are slices of each token's row, before and after."""
-    q, k, v = (x[0].reshape(x.shape[1], 2, -1).swapaxes(0, 1) for x in (q, k, v))
-    return weigh(jnp.where(keep, scores(q * 0.5, k), -1e4), v).swapaxes(0, 1).reshape(q.shape[1], -1)
+    """As a model has them: all are slices of each token's one row, and so are the results."""
+    q, k, v = (x.reshape(len(x), 2, -1).swapaxes(0, 1) for x in jnp.split(q[0], 3, axis=1))
+    return weigh(jnp.where(keep, scores(q, k), -1e4), v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
 def arrays(dtype, queries, keys, depth, width):
@@ -60,7 +60,7 @@ def check(function, target, args, **options):
     kernel, tolerance = runnable(sch.program, target), max(4 * float(jnp.finfo(args[0].dtype).eps), 1e-5)
     got, want = (np.asarray(one, float) for one in (kernel(*args), function(*map(jnp.asarray, args))))
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
-    assert "fuse_reductions" in str(sch.trace) and kernel.scratch_bytes() <= args[0].nbytes
+    assert "fuse_reductions" in str(sch.trace) and kernel.scratch_bytes() < args[0].nbytes
     return kernel
 
 
@@ -71,7 +71,8 @@ def check(function, target, args, **options):
         (capped_with_a_finite_fill, HOPPER, "bfloat16", (131, 141, 72, 24), (WGMMA, "tir_ring0.load")),
         (grouped_and_keys_first, HOPPER, "float16", (9, 141, 16, 136), (WGMMA,)),
         (grouped_and_keys_first, HOPPER, "bfloat16", (17, 75, 5, 7), (MMA,)),  # TMA cannot load such rows
-        (heads_side_by_side, HOPPER, "float16", (70, 70, 128, 128), (WGMMA,)),
+        (heads_side_by_side, HOPPER, "float16", (70, 70, 6 * 64, 1), (WGMMA,)),
+        (heads_side_by_side, AMPERE, "float16", (9, 9, 6 * 24, 1), (MMA,)),
         (all_in_half, AMPERE, "float32", (70, 37, 5, 7), ()),
         (capped_with_a_finite_fill, HOPPER, "float16", (1, 300, 24, 40), ()),
         (all_in_half, AMPERE, "float16", (5, 131, 3, 260), ()),
