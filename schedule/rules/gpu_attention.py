@@ -95,7 +95,7 @@ def _suits_tensor_cores(sch: Schedule, name: str) -> bool:
 def _require_buildable(sch: Schedule, loop: LoopHandle, architecture: str) -> None:
     """Lowers a loop's nest, with just those others that decide how its temporaries are stored."""
     program, own = sch.program, set(filter(sch.program.is_temporary, touched(holding(sch.program, loop.id))))
-    body = tuple(nest for nest in program.body if written(nest) & own or nest in holding(program, loop.id))
+    body = holding(program, loop.id, *own)
     given = tuple(replace(one, scope="global") for one in program.temporaries if one.name in touched(body) - own)
     temporaries = tuple(one for one in program.temporaries if one.name in own)
     part = replace(program, params=(*program.params, *given), temporaries=temporaries, body=body)

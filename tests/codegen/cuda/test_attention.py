@@ -98,6 +98,14 @@ def test_tiles_outside_a_window_are_not_read(target):
         np.testing.assert_array_equal(kernel(q, k, spoiled, keep)[:, unharmed], kernel(q, k, v, keep)[:, unharmed])
 
 
+def test_between_other_kernels_it_stays_on_the_tensor_cores():
+    def layer(q, k, v, keep):
+        return weigh(scores(q * 2, k), v).max(1)
+
+    sch = auto_schedule(tir.from_jax(layer, *arrays(np.float16, 9, 20, 8, 8)), HOPPER)
+    assert "wgmma_f16_64_rn" in str(sch.trace)
+
+
 def test_without_skipping_every_value_counts():
     q, k, v, keep = arrays(np.float32, 5, 70, 4, 4)
     v[0, -1, 0] = np.inf
