@@ -23,7 +23,7 @@ from tir.schedule.schedule import Schedule
 from tir.stmt import For
 from tir.tree import find, holding, reads, size_names, substitute, touched, variables, written
 
-FEW_QUERIES = 4  # up to here, a tile of them would be mostly padding
+FEW_ROWS = 4  # queries or keys; up to here, a tile of them would be mostly padding
 WIDEST_HEAD = 256  # whose running sums a thread's registers hold
 
 
@@ -65,7 +65,8 @@ def schedule(chain: Chain, architecture: str, skips: bool) -> None:
     names = [*chain.products, chain.output]
     heads = [[sch.get(loops_by_axis(sch, name)[axis]).extent for axis in chain.axes[name].own] for name in names]
     is_narrow = all(len(head) == 1 and isinstance(head[0], int) and 1 < head[0] <= WIDEST_HEAD for head in heads)
-    if is_narrow and chain.extent(chain.leader, chain.axes[chain.leader].query) > FEW_QUERIES:
+    rows = chain.axes[chain.leader]
+    if is_narrow and min(chain.extent(chain.leader, axis) for axis in (rows.query, rows.key)) > FEW_ROWS:
         if all(_suits_tensor_cores(sch, name) for name in names):
             ways += [_with_wgmma] * (architecture == "sm_90a") + [_with_mma]
         ways.append(_with_a_thread_for_each_query)
@@ -310,7 +311,7 @@ def _own_loops(sch: Schedule, name: str) -> list[LoopHandle]:
 def _with_threads_along_the_head(chain: Chain, architecture: str) -> _Tiles:
     """K and V are read once, where they are. This takes any shape, and suits a few queries."""
     sch, queries = chain.sch, chain.extent(chain.leader, chain.axes[chain.leader].query)
-    batch, (io, ko), _ = chain.tiled(min(queries, FEW_QUERIES), sch.sample_categorical([128, 64, 256], name="keys"))
+    batch, (io, ko), _ = chain.tiled(min(queries, FEW_ROWS), sch.sample_categorical([128, 64, 256], name="keys"))
     _fused(chain, ko, io)
     for name in blocks_in(sch.get(io)):
         block, parts = sch.get(name), []
