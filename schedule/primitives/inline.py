@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tir.analysis.bounds import out_of_bounds, unproved_accesses
 from tir.analysis.dataflow import stale_input
+from tir.analysis.fills import block_facts
 from tir.analysis.regions import inverse, source_instance
 from tir.analysis.sites import element_vars, site_of
 from tir.arith import simplify
@@ -83,6 +84,8 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
     where = (*producer.where, *simplify(substitute((*tests, *(() if producer.reducer else producer.when)), producer.bindings)))
 
     if not producer.reducer:
+        facts = block_facts(program, producer)
+        where = (*producer.where, *(test for test in where if not facts.proves(test)))
         moved = replace(
             block,
             axes=tuple(Axis(axis, simplify(substitute(axes[axis], producer.bindings))) for axis in block.bindings),

@@ -149,3 +149,18 @@ def f(A: i32[3], B: i32[8]):
     sch.compute_at(sch.cache_read("B", "A", "local"), sch.get_loops("B")[1])
     with refused(sch, "isl cannot solve these indices"):
         sch.rolling_buffer("A_local")
+
+
+def test_an_execution_that_only_data_could_make_is_said_to_be_assumed():
+    sch = schedule("""
+def f(Count: i32[6], A: f32[N], B: f32[2]):
+    for i in range(6):
+        for j in range(Count[i]):
+            for n in range(j + 1):
+                B[(n + j) % 2] = tir.sum(A[k] for k in range(N))
+""")
+    i, j, n, k = sch.get_loops("B")
+    sch.skew(k, i, 2)
+    sch.skew(n, i)
+    with refused(sch, "assumes the worst"):
+        sch.reorder(k, j)

@@ -93,7 +93,7 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str], 
             model = site.model
             if not (extra := model.instances.subtract_range(old[name].model.instances.range())).is_empty():
                 witness = Witness(named(extra, model.vars, model.axis_vars))
-                return f"{witness.sizes()}{witness.execution(model)} would run, which it did not."
+                return f"{witness.sizes()}{witness.execution(model)} would run, which it did not.{caveat(model.accesses[-1])}"
     return None
 
 

@@ -43,7 +43,7 @@ def changed_order(before: Program, after: Program, blocks: Collection[str], move
         becomes[site.name] = pairs
         if not (lost := model.instances.subtract(pairs.apply_range(other.instances))).is_empty():
             witness = Witness(named(lost, model.vars, model.axis_vars))
-            return f"{witness.sizes()}{witness.execution(model)} would no longer run."
+            return f"{witness.sizes()}{witness.execution(model)} would no longer run.{caveat(model.accesses[-1])}"
 
     excused: set[str] = set()
     for first, a, second, b in _access_pairs(old, updates_commute=True):
