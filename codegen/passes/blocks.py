@@ -88,7 +88,11 @@ class _Opener:
                     or len(storage.stored.shape) != len(limits)
                 ):
                     raise BuildError(f"{name} needs {load.buffer} stored whole and row by row, to know where it ends")
-        target, *sources = (simplify(scope[load.buffer].element(load.indices), ranges) for load in match.operands.values())
+        places = {role: scope[load.buffer].element(load.indices) for role, load in match.operands.items()}
+        for role, load in match.operands.items():
+            if match.intrinsic.operand(role).zero_filled:  # it may run past an extent of 1, so no index may be taken for 0
+                places[role] = replace(places[role], indices=load.indices)
+        target, *sources = simplify(tuple(places.values()), ranges)
         along, roles, tile = self.same_along[match.block.name], tuple(match.operands), tuple(match.tile.items())
         return Call(target, 0, match.block.reducer, match.guards, along, name, roles, tuple(sources), tile, limits)
 

@@ -47,7 +47,7 @@ def is_multiple(indices: Sequence[Expr], shape: Sequence[Expr], of: int, facts: 
         if facts.proves(op("==", position % of, 0)) or facts.proves(op("==", extent % of, 0)):
             position = index
         elif not is_affine(position := simplify(position * extent + index)):
-            return False
+            position = Var("(position)")  # any number will do if a later extent is a multiple
     return facts.proves(op("==", position % of, 0))
 
 

@@ -13,7 +13,7 @@ from tir.schedule.rules.attention_search import Attention
 from tir.schedule.rules.steps import attempt, blocks_in, isolate, likely, likely_extent, loops_by_axis, succeeds, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block
-from tir.tree import find, places, reads, touched, variables, written
+from tir.tree import block_named, find, places, reads, touched, variables, written
 
 
 class Axes(NamedTuple):
@@ -32,7 +32,7 @@ class Chain:
         self.sch, self.scores, self.output, self.normalisers = sch, found.scores, found.output, list(found.normalisers)
         if not self.normalisers:
             raise ScheduleError("no reduction normalises the scores")
-        self.normalisers.sort(key=lambda name: sch.get(name).reducer not in ("max", "min"))
+        self.normalisers.sort(key=lambda name: block_named(sch.program, name).reducer not in ("max", "min"))
         self.leader = self.normalisers[0]
         names = [self.scores, *self.normalisers, self.output]
         if not set(names) <= set(blocks_in(untouched_nests(sch))):

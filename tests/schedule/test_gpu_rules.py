@@ -5,6 +5,7 @@ from on_cuda import AMPERE, HOPPER, assert_all_in_registers, assert_multiplies, 
 from programs import SOFTMAX
 
 import tir
+from tir.codegen import validate
 from tir.schedule import auto_schedule
 
 SIZES = [{"M": 3, "N": 261}, {"M": 37, "N": 40}, {"M": 0, "N": 2}, {"M": 2, "N": 1}]
@@ -102,3 +103,15 @@ def test_the_largest_register_tile():
     assert_all_in_registers(kernel)
     for shape in ((130, 131, 35), (2, 2, 0)):
         assert_multiplies(kernel, "f32", "nn", *shape)
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER])
+def test_a_zero_filled_copy_runs_past_an_extent_of_one(target):
+    program = tir.parse(matmul_text("f16", "tn")).specialize(M=64, N=64, K=1)
+    assert_multiplies(runnable(auto_schedule(program, target).program, target), "f16", "tn", 64, 64, 1)
+
+
+def test_rows_are_aligned_whatever_the_extents_outside_them():
+    batch, rows = tir.sizes("B", "M")
+    program = tir.einsum("bik,bkj->bij", tir.f16[batch, rows, 64], tir.f16[batch, 64, 64])
+    validate(auto_schedule(program, AMPERE).program, program, AMPERE, [{"B": 2, "M": 5}])

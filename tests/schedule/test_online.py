@@ -29,6 +29,7 @@ FORMS = {
     "a floor under the maximum": {"term": "tir.exp(A[i, k] - tir.maximum(Top[i], 2))"},
     "an infinite maximum taken as 0": {"term": "tir.exp(A[i, k] - (Top[i] if abs(Top[i]) < tir.inf else 0))"},
     "masked terms": {"top": MASKED, "term": "(tir.exp(A[i, k] - Top[i]) if Keep[i, k] else 0)"},
+    "a mask inside the exponential": {"top": MASKED, "term": "tir.exp(A[i, k] - Top[i] if Keep[i, k] else -tir.inf)"},
     "masked weights": {
         "top": MASKED,
         "term": "(tir.exp(A[i, k] - Top[i]) if Keep[i, k] else 0)",

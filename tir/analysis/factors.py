@@ -107,7 +107,10 @@ class Factors:
             case Op("select", (test, then, otherwise), dtype) if not touched(test) & self.late:
                 if is_zero(then) or is_zero(otherwise):
                     return cast(self._masked(*((test, then) if is_zero(otherwise) else (negate(test), otherwise)), tests), dtype)
-            case Op("exp" | "exp2", _) if self.extreme:
+            case Op("exp" | "exp2" as name, (power,)) if self.extreme:
+                match self._definition(power) if isinstance(power, Load) else power:
+                    case Op("select", (test, real, fill)) if is_const(fill) and number(fill) == -math.inf:  # as padding makes it
+                        return self.inside(select(test, op(name, real), const(0, expr.dtype)), tests)
                 return self._weight(expr, self.extreme, tests)
             case Op("**", (base, _)) if self.extreme and is_const(base) and number(base) > 0:
                 return self._weight(expr, self.extreme, tests)

@@ -220,7 +220,9 @@ def _term(node: Node, operand: Formula) -> tuple[Expr, Shape]:
 def _product(node: Node, operands: Sequence[Formula]) -> tuple[Expr, Shape]:
     """The same for dot_general, whose result has the batch dimensions, then the left operand's others, then the right's."""
     (contracted, batches), precision = node.params["dimension_numbers"], node.params["precision"]
-    if not (precision is None or isinstance(precision, tuple) and all(hasattr(one, "name") for one in precision)):
+    # An algorithm such as F16_F16_F32 may only repeat the types, as that of jax.nn.dot_product_attention does.
+    is_as_typed = getattr(precision, "name", "") == "_".join(one.dtype.name for one in (*node.inputs, node)).upper()
+    if not (precision is None or is_as_typed or isinstance(precision, tuple) and all(hasattr(one, "name") for one in precision)):
         raise ProgramError(f"the JAX primitive dot_general is not supported with the algorithm {precision}")
     if not node.dtype.is_float and any(one.dtype.is_float for one in node.inputs):
         raise ProgramError(f"the JAX primitive dot_general is not supported from floats to {node.dtype}")

@@ -296,3 +296,11 @@ def test_a_layout_constraint_keeps_its_tiling():
 def test_refusals(fn, example, message):
     with pytest.raises(tir.ProgramError, match=message):
         tir.from_jax(fn, example)
+
+
+def test_an_algorithm_that_only_repeats_the_types_is_no_obstacle():
+    q = np.random.default_rng(0).standard_normal((5, 2, 8)).astype(np.float16)
+    program = tir.from_jax(jax.nn.dot_product_attention, q, q, q)
+    np.testing.assert_allclose(
+        tir.interpret(program, q, q, q), jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3), atol=5e-3
+    )
