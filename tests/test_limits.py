@@ -189,7 +189,7 @@ def test_steps_stop_adding_blocks():
 def test_rules_give_up_on_a_nest(monkeypatch):
     program, spent = tir.parse(CROWD.replace("8", "9")), []
     allow(monkeypatch, 20_000)
-    vectorize = rules.cpu_loops._vectorize
-    monkeypatch.setattr(rules.cpu_loops, "_vectorize", lambda *args: (spent.append(limits._is_spent()), vectorize(*args)))
+    vectorize = rules.cpu_loops.vectorize_block
+    monkeypatch.setattr(rules.cpu_loops, "vectorize_block", lambda *args: (spent.append(limits._is_spent()), vectorize(*args)))
     assert auto_schedule(program).program == program
     assert spent.count(False) == 1
