@@ -118,8 +118,12 @@ class Vectors:
         )
         return result
 
-    def _address(self, load: Load) -> Code:
-        return Code(f"&{self.scalars.element(simplify(substitute(load, {self.lane: 0})))}", index)
+    def _address(self, load: Load, mask: Mask | None = None) -> Code:
+        first = simplify(substitute(load, {self.lane: 0}))
+        if mask is None or mask.count is not None or load.buffer in self.scalars.variables:
+            return Code(f"&{self.scalars.element(first)}", index)
+        offset = self.scalars.code(first.indices[0]).within(UNARY)  # it may lie before the array, where C has no pointers
+        return Code(f"({load.dtype}*)((u64){self.names[load.buffer]} + {offset} * {load.dtype.bytes})", index)
 
     def _read(self, load: Load, mask: Mask | None) -> Code:
         dtype = held_as(load.dtype)
@@ -127,7 +131,10 @@ class Vectors:
             stored = Code(self.names[load.buffer], dtype)
         else:
             stored = self._call(
-                "load" if mask is None else "load_if", dtype, self._address(load), *([self._for(mask, dtype)] if mask else [])
+                "load" if mask is None else "load_if",
+                dtype,
+                self._address(load, mask),
+                *([self._for(mask, dtype)] if mask else []),
             )
         if load.dtype.is_half:
             return self._half("widen", load.dtype, stored)
@@ -150,7 +157,7 @@ class Vectors:
             self.lines.append(f"{self._call('store_first', dtype, self._address(target), value, mask.count).text};")
         else:
             value = self._name(value)
-            masked = f"{self._call('store_if', dtype, self._address(target), value, self._for(mask, dtype)).text};"
+            masked = f"{self._call('store_if', dtype, self._address(target, mask), value, self._for(mask, dtype)).text};"
             if mask.count is not None:  # a masked store is slow on some CPUs even when it stores all lanes or none
                 whole = self._call("store", dtype, self._address(target), value).text
                 self.lines.append(f"if ({mask.count.within(SUM)} >= {self.lanes}) {whole};")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import is_private, needs_initial_value, unwritten_read
+from tir.analysis.dataflow import is_private, may_read_unwritten, needs_initial_value, unwritten_read
 from tir.analysis.dimensions import Dimension, dimension_of
 from tir.analysis.facts import Facts
 from tir.analysis.fills import block_facts, held, in_padding, is_identity, leaks, padded_axes, value_given, writers
@@ -72,6 +72,9 @@ def pad_for_divisibility(program: Program, factors: Mapping[Any, int]) -> Progra
     unwritten = (unwritten_read(padded, buffer.name) for buffer in padded.temporaries)
     if fault := out_of_bounds(padded) or next(filter(None, unwritten), None):
         raise ScheduleError(f"in the extra iterations, {fault}")
+    for name in (buffer.name for buffer in program.temporaries):
+        if may_read_unwritten(padded, name) and not may_read_unwritten(program, name):
+            raise ScheduleError(f"data decides whether the extra iterations read padding of {name} that nothing has written")
     return padded
 
 

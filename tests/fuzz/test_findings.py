@@ -90,6 +90,17 @@ def f(A: f32[N], B: f32[N]):
 """,
         'j, k = sch.get_loops("B"); sch.reorder(k, j); sch.loop_partition(j, [1, None])',
     ),
+    "a masked vector that starts before its array": (
+        """
+def f(A: f32[N], B: f32[N], C: f32[8]):
+    T = tir.alloc(f32[8])
+    for i in range(8):
+        T[i] = i
+    for i in range(8):
+        C[i] = T[i - 3] if i >= 3 else 0
+""",
+        'sch.vectorize(sch.get_loops("C")[0])',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):
@@ -164,3 +175,17 @@ def f(Count: i32[6], A: f32[N], B: f32[2]):
     sch.skew(n, i)
     with refused(sch, "assumes the worst"):
         sch.reorder(k, j)
+
+
+def test_padding_that_only_data_reads_must_be_written_too():
+    sch = schedule("""
+def f(A: i32[10], B: i32[10]):
+    T = tir.alloc(i32[10])
+    for i in range(10):
+        T[i] = A[i] + 1
+    for i in range(10):
+        B[i] = T[i] if A[i] > 0 else 0
+""")
+    sch.split(sch.get_loops("T")[0], [None, 2])
+    with refused(sch, "padding of T that nothing has written"):
+        sch.pad_for_divisibility({("B", 0): 4})
