@@ -60,6 +60,14 @@ def test_only_tiles_that_add_nothing_are_skipped(score, finite, read):
     assert build(sch.program).scratch_bytes(N=1000) < 20_000
 
 
+def test_the_hidden_rest_of_a_tile_is_skipped_too():
+    sch, _, original = tiled("S[i, j] if j <= i else -tir.inf")
+    sch.skip_neutral(sch.get_loops("Out")[-1], assume_finite=["V"])
+    scores, v = np.zeros((4, 4), np.float32), np.array([1, 1, np.nan, 1], np.float32)
+    assert np.isnan(build(sch.program)(scores, v, scores > 0)).tolist() == [False, False, True, True]
+    validate(sch.program, original, sizes=[{"N": 7}])
+
+
 def test_a_row_with_nothing_but_a_finite_fill_still_sees_all_keys():
     sch, keys, _ = tiled("S[i, j] if j <= i and Keep[i, j] else -1e30")
     sch.skip_neutral(keys, assume_finite=["V"])

@@ -29,13 +29,19 @@ def _defined(program: Program, load: Load) -> Expr | None:
     return value if UNKNOWN.name in variables(value) else simplify(value)  # two unknowns must not cancel
 
 
-def opened(program: Program, expr: Expr, wanted: Callable[[Load], bool] = lambda _: True, depth: int = MOST_OPENED) -> Expr:
-    """An expression with the `wanted` loads replaced by their definitions, and so on in those."""
+def opened(
+    program: Program,
+    expr: Expr,
+    wanted: Callable[[Load], bool] = lambda _: True,
+    otherwise: Callable[[Load], Expr | None] = lambda _: None,
+    depth: int = MOST_OPENED,
+) -> Expr:
+    """An expression with the `wanted` loads replaced by their definitions, and so on in those. `otherwise` may replace others."""
 
     def rule(load: Load) -> Expr | None:
         if (found := _defined(program, load)) is None or not wanted(load):
-            return None
-        found = opened(program, found, wanted, depth - 1)
+            return otherwise(load)
+        found = opened(program, found, wanted, otherwise, depth - 1)
         return None if UNKNOWN.name in variables(found) else found
 
     return rewrite(expr, rule, Load) if depth else expr

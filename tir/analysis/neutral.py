@@ -1,22 +1,24 @@
 """Which iterations of a loop change nothing that outlives them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tir.analysis.dataflow import is_private
-from tir.analysis.definitions import definition, downstream, opened
+from tir.analysis.definitions import downstream, opened
 from tir.analysis.factors import Tests, base_of, is_finite, is_zero
 from tir.analysis.fills import is_identity, writers
 from tir.analysis.formula import Formula, conditions, holds, named, only
 from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
 from tir.analysis.sites import Site, sites
-from tir.expr import FALSE, TRUE, Expr, Load, Op, Var, cast, const, dtype_of, is_const, number, op, select
+from tir.expr import FALSE, TRUE, Expr, Load, Op, Scalar, Var, cast, const, dtype_of, is_const, number, op, select
 from tir.stmt import For, Program
 from tir.tree import find, rewrite, substitute, touched, variables, written
 
+FINITE = "(finite)"  # a scalar that stands for any finite value, and for another at each use
 MOST_TESTS = 6  # in one term, each of which doubles its cases
 
 
@@ -49,16 +51,24 @@ def neutrality(program: Program, loop: For, outer: list[str], together: list[str
         (writer,) = writers(program, load.buffer)
         return not early_read(program, writer.name, touched(writer.value) - state)
 
+    def as_finite(load: Load) -> Expr | None:
+        """A base is finite at whatever time it was computed."""
+        block, *others = writers(program, load.buffer) or [None]
+        is_base = (
+            block and not others and not block.reducer and block.target.dtype is dtype_of(block.value) and _is_base(block.value)
+        )
+        return Scalar(FINITE, load.dtype) if is_base and program.is_temporary(load.buffer) else None
+
     for site in sites(program, loop.id):
         block = site.model.block
         if site.depth_of(loop.id) is None or block.target.buffer not in state:
             continue
-        term = opened(program, block.value, is_steady)
+        term = opened(program, block.value, is_steady, as_finite)
         executions = named(site.model.instances, site.model.vars, site.model.axis_vars)
         running.append(only(executions, outer))
         own = {name: Var(f"#{name}") for name in block.bindings}
         for where, case in _cases(substitute(term, own), executions, state, MOST_TESTS):
-            folding = _Case(program, state, finite)
+            folding = _Case(state, finite)
             case = rewrite(case, folding.folded, Op)
             if (tests := folding.tests(site, case, substitute(block.target, own))) is None:
                 live.append(only(where, outer))
@@ -69,6 +79,14 @@ def neutrality(program: Program, loop: For, outer: list[str], together: list[str
     regions = {test: Region(union(parts).subtract(rest), sorted(variables(test)), outer) for test, parts in checks.items()}
     some, rest = (only(one, set(outer) - set(together)).coalesce() for one in (union(running), rest))
     return Neutrality(conditions(rest, some), [pair for pair in regions.items() if not pair[1].is_empty()], doubt)
+
+
+def _is_base(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name == "select" and expr == base_of(expr.args[1])
+
+
+def _is_vague(expr: Expr) -> bool:
+    return any(scalar.name == FINITE for scalar in find(expr, Scalar))
 
 
 def _has_fill(expr: Expr) -> bool:
@@ -82,7 +100,7 @@ def _is_infinite(expr: Expr) -> bool:
 def _cases(expr: Expr, where: Formula, state: set[str], most: int) -> Iterator[tuple[Formula, Expr]]:
     """The expression with its selections made in each possible way, and where each way may be taken."""
     tests = (node.args[0] for node in find(expr, Op) if node.name == "select" and not touched(node.args[0]) & state)
-    if (test := next(tests, None)) is None or not most:
+    if (test := next(itertools.filterfalse(_is_vague, tests), None)) is None or not most:
         yield where, expr
         return
     for outcome in (TRUE, FALSE):
@@ -97,8 +115,8 @@ def _cases(expr: Expr, where: Formula, state: set[str], most: int) -> Iterator[t
 class _Case:
     """Folds a term whose selections have been made. Loads of `state` have the values that they had at the start."""
 
-    def __init__(self, program: Program, state: set[str], finite: Collection[str]) -> None:
-        self.program, self.state, self.finite = program, state, finite
+    def __init__(self, state: set[str], finite: Collection[str]) -> None:
+        self.state, self.finite = state, finite
         self.needs: list[Expr] = []
 
     def tests(self, site: Site, term: Expr, target: Load) -> Tests | None:
@@ -115,15 +133,12 @@ class _Case:
     def is_finite(self, expr: Expr) -> bool:
         match expr:
             case Load(name, _, dtype):
-                found = definition(self.program, expr)  # a base is finite at whatever time it was computed
-                return (
-                    name in self.finite or not dtype.is_float or (isinstance(found, Op) and found == base_of(found.args[-2:][0]))
-                )
+                return name in self.finite or not dtype.is_float
             case Op("cast", (operand,), dtype) if dtype.bytes > dtype_of(operand).bytes or dtype_of(operand).is_integer:
                 return not dtype.is_half and self.is_finite(operand)
-            case Op("select", (_, then, _)):
-                return expr == base_of(then)
-        return is_const(expr) and math.isfinite(number(expr))
+            case Scalar(name):
+                return name == FINITE
+        return _is_base(expr) or (is_const(expr) and math.isfinite(number(expr)))
 
     def folded(self, node: Op) -> Expr | None:
         match node:
@@ -134,7 +149,7 @@ class _Case:
             case Op("+", (b, a), dtype) if _is_infinite(a) and self.is_finite(b):
                 return cast(a, dtype)
             case Op("exp" | "exp2", (power,), dtype) if touched(power) and touched(power) <= self.state:
-                if self.gap(power) is None:
+                if self.gap(power) is None and not _is_vague(power):
                     self.needs.append(op("==", node, 0))
                     return const(0, dtype)
             case Op("select", (test, Op("exp" | "exp2", (power,)), one)) if is_const(one) and number(one) == 1:
