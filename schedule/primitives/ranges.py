@@ -124,8 +124,12 @@ def skew(program: Program, loop: For, by: For, factor: int = 1) -> Program:
         raise ScheduleError(f"loop {by.var} is not around loop {loop.var}")
     if (factor := whole_number(factor, "the factor", -(2**31))) == 0:
         return program
-    program = with_explicit_inits(program, loop, lambda reducing: len(reducing & {loop.var, by.var}) == 1)
-    loop, shift = loop_with_id(program, loop), Var(by.var) * factor
+    shift = Var(by.var) * factor
+    # An axis such as `outer + inner` becomes just `inner`, and an init would no longer know that `outer` is a reduction loop.
+    values = [axis.value for block in find(loop, Block) for axis in block.axes if by.var in variables(axis)]
+    cancels = any(by.var not in variables(simplify(substitute(value, {loop.var: Var(loop.var) - shift}))) for value in values)
+    program = with_explicit_inits(program, loop, lambda reducing: len(reducing & {loop.var, by.var}) in (1, 1 + cancels))
+    loop = loop_with_id(program, loop)
     body = rebound(loop.body, {loop.var: Var(loop.var) - shift})
     return swap(program, loop, replace(loop, start=simplify(loop.start + shift), stop=simplify(loop.stop + shift), body=body))
 

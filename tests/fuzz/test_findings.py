@@ -101,6 +101,14 @@ def f(A: f32[N], B: f32[N], C: f32[8]):
 """,
         'sch.vectorize(sch.get_loops("C")[0])',
     ),
+    "a reduction loop that a skew cancels from its axis": (
+        """
+def f(A: i32[N], B: i32[N]):
+    for i in range(N):
+        B[i] = tir.sum(A[i] + k for k in range(3))
+""",
+        'ko, ki = sch.split(sch.get_loops("B")[1], [3, 1]); sch.skew(ki, ko)',
+    ),
     "a scalar for each lane, whose index is not plainly 0": (
         """
 def f(A: i32[N], B: i32[N]):
@@ -151,15 +159,16 @@ def f(A: i32[4, 4], B: i32[4]):
         sch.reverse_compute_inline("B")
 
 
-def test_a_fault_of_isl_is_a_refusal():
+def test_isl_finds_the_sources_of_a_ring_with_remainders():
     sch = schedule("""
 def f(A: i32[3], B: i32[8]):
     for i in range(8):
         B[i] = tir.min(A[i % 3] + A[k % 3] for k in range(8))
 """)
     sch.compute_at(sch.cache_read("B", "A", "local"), sch.get_loops("B")[1])
-    with refused(sch, "isl cannot solve these indices"):
-        sch.rolling_buffer("A_local")
+    original = sch.program
+    sch.rolling_buffer("A_local")
+    validate(sch.program, original)
 
 
 def test_an_execution_that_only_data_could_make_is_said_to_be_assumed():
@@ -189,3 +198,20 @@ def f(A: i32[10], B: i32[10]):
     sch.split(sch.get_loops("T")[0], [None, 2])
     with refused(sch, "padding of T that nothing has written"):
         sch.pad_for_divisibility({("B", 0): 4})
+
+
+def test_the_last_write_is_found_under_a_guard_with_a_remainder():
+    text = """
+def f(A: i32[N], B: i32[N + 2, N + 2]):
+    for i, j in tir.grid(N, N):
+        B[j + 2, i] = tir.sum(A[j] for k in range(N) if k % 2 == 0) + 1
+    for i, n in tir.grid(N, 2):
+        B[i, i] = tir.maximum(B[i, i], A[i])
+        B[i, i] = tir.min(A[k] for k in range(N))
+"""
+    sch = schedule(text)
+    _, j, k = sch.get_loops("B_sum")
+    sch.split(j, [None, 4])
+    sch.pad_einsum("B_sum", [1, 1, 4])
+    sch.reverse_compute_at("B", k)
+    check_schedule(sch, text, [{"N": 5}, {"N": 9}])

@@ -118,7 +118,8 @@ def _any_writes(uses: list[tuple[Site, Access]], whole: Relation, is_argument: b
     reads, writes, updates = [whole.set_tuple_name(IN, EXIT)] * is_argument, [whole.set_tuple_name(IN, ENTRY)], []
     one_reducer = len({site.model.block.reducer for site, access in uses if access.kind == "update"}) <= 1
     for site, access in uses:
-        elements = access.elements.set_tuple_name(IN, site.name)
+        # Left to find the equalities itself, isl's search for the last write can miss one, or fail.
+        elements = access.elements.detect_equalities().set_tuple_name(IN, site.name)
         if access.kind == "update" and one_reducer:
             updates.append(elements)
         else:  # a write that may not happen is a read of the old value and a write of that or of the new one
