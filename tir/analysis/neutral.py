@@ -53,11 +53,9 @@ def neutrality(program: Program, loop: For, outer: list[str], together: list[str
 
     def as_finite(load: Load) -> Expr | None:
         """A base is finite at whatever time it was computed."""
-        block, *others = writers(program, load.buffer) or [None]
-        is_base = (
-            block and not others and not block.reducer and block.target.dtype is dtype_of(block.value) and _is_base(block.value)
-        )
-        return Scalar(FINITE, load.dtype) if is_base and program.is_temporary(load.buffer) else None
+        found = writers(program, load.buffer) if program.is_temporary(load.buffer) else []
+        is_base = len(found) == 1 and not found[0].reducer and load.dtype is dtype_of(found[0].value) and _is_base(found[0].value)
+        return Scalar(FINITE, load.dtype) if is_base else None
 
     for site in sites(program, loop.id):
         block = site.model.block
