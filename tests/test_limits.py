@@ -193,3 +193,10 @@ def test_rules_give_up_on_a_nest(monkeypatch):
     monkeypatch.setattr(rules.cpu_loops, "vectorize_block", lambda *args: (spent.append(limits._is_spent()), vectorize(*args)))
     assert auto_schedule(program).program == program
     assert spent.count(False) == 1
+
+
+def test_a_fault_inside_isl_is_a_refusal_and_any_other_is_not_hidden():
+    with pytest.raises(tir.ScheduleError, match="isl cannot solve"), limits.proof_budget(tir.ScheduleError):
+        raise limits.isl.Error("compute_flow failed: affine expression involves some of the domain dimensions")
+    with pytest.raises(limits.isl.Error), limits.proof_budget(tir.ScheduleError):
+        raise limits.isl.Error("spaces don't match")

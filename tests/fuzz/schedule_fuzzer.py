@@ -170,7 +170,7 @@ def fuzz_one(text, rng, counts):
             return
         except tir.BuildError as error:
             # Only the target knows about threads and memories, and so `build` may refuse what the steps could not.
-            is_expected = target != "c" or "pair_c" in str(error) or "which is the limit" in str(error)
+            is_expected = target != "c" or re.search("pair_c|which is the limit|isl cannot solve", str(error))
             if by_rules or "compiler failed" in str(error) or not is_expected:
                 raise
             counts["refused by build"] += 1

@@ -24,6 +24,8 @@ MOST_BRACKETS = 150  # Python reads no more than 200
 MOST_CASES = 128  # of an index, from abs, minimum, maximum and conditionals
 FRAMES_PER_LEVEL, PLAIN_DEPTH = 12, 32  # Python's default stack has room for the latter
 
+ISL_FAULT = "involves some of the domain dimensions"  # its lexmax says so of a few valid sets with several remainders
+
 _budgets: dict[int, int] = {}  # by thread; all share isl's one counter
 
 
@@ -43,6 +45,8 @@ def proof_budget(error: type[Error], loops: int = 0) -> Iterator[None]:
             if not _is_spent():
                 if isinstance(cause, RecursionError):
                     raise error("its expressions nest too deeply; keep some of their parts in temporaries") from None
+                if isinstance(cause, isl.Error) and ISL_FAULT in str(cause):
+                    raise error("isl cannot solve these indices, so nothing is proved; use fewer // and %") from None
                 raise
         if _is_spent():
             raise error(
