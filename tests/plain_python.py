@@ -57,6 +57,7 @@ WORDS = SimpleNamespace(
     alloc=lambda of: np.zeros([max(extent, 0) for extent in of.shape], of.type),
     block=lambda name: contextlib.nullcontext(),
     rsqrt=lambda x: 1 / np.sqrt(x),
+    rounded=lambda x: x,
     erf=lambda x: np.vectorize(math.erf)(x.astype(float)).astype(x.dtype),
     sum=sum,
     prod=math.prod,

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (
         _WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split()
     )
+    rounded = _WORDS["rounded"]
     parallel, vectorized, unrolled, unravel = (_WORDS[name] for name in "parallel vectorized unrolled unravel".split())
     constant, assume_finite = _WORDS["constant"], _WORDS["assume_finite"]
     prefetch, bind, pipeline, tensorize = (_WORDS[name] for name in "prefetch bind pipeline tensorize".split())
@@ -45,7 +46,7 @@ _MODULES = {
     "parse": "parser",
     "program": "parser",
 }
-_WORD_NAMES = """alloc block grid inf sum prod max min any all argmax argmin maximum minimum floor ceil round
+_WORD_NAMES = """alloc block grid inf sum prod max min any all argmax argmin maximum minimum floor ceil round rounded
 exp exp2 log tanh erf sqrt rsqrt sin cos parallel vectorized unrolled unravel constant assume_finite
 prefetch bind pipeline tensorize""".split()
 

@@ -143,7 +143,7 @@ class Load(Value):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Op(Value):
-    """An operator of `tir.operators`, "cast", or "select" (condition, then, else)."""
+    """An operator of `tir.operators`, "cast", "rounded", or "select" (condition, then, else)."""
 
     name: str
     args: tuple[Expr, ...]
@@ -214,6 +214,75 @@ def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
     return Op("select", (test, then, otherwise), dtype)
 
 
+def factors_of(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The factors of a product that could be fused with an addition. Python's floats and those of 16 bits never are."""
+    if not isinstance(expr, Op) or not expr.dtype.is_float or expr.dtype.weak or expr.dtype.is_half:
+        return None
+    if expr.name == "**" and is_const(expr.args[1]) and number(expr.args[1]) == 2:
+        return expr.args[0], expr.args[0]
+    return (expr.args[0], expr.args[1]) if expr.name == "*" else None
+
+
+@memoized
+def rounded(expr: Expr) -> Expr:
+    """The same value, which no addition around it is fused with. The operator only ever stands directly on a product."""
+    if not dtype_of(expr).is_float:
+        return expr
+    match expr:
+        case Op("neg", (operand,)):
+            return op("neg", rounded(operand))
+        case Op("select", (test, then, otherwise)):
+            return select(test, rounded(then), rounded(otherwise))
+    return Op("rounded", (expr,), dtype_of(expr)) if factors_of(expr) else expr
+
+
+def as_stored(value: Expr, dtype: DType) -> Expr:
+    """What an element of this type reads back as after a store of `value`. Call it before substituting for any variable."""
+    return rounded(cast(settled(value), dtype))
+
+
+@memoized
+def settled(expr: Expr) -> Expr:
+    """The same expression, in which the same products are fused however many of its variables become known.
+
+    Knowing them can remove a selection between a product and a sum, or make a product constant. Such products are never fused.
+    """
+    if not isinstance(expr, Op):
+        return expr
+    args = tuple(map(settled, expr.args))
+    if expr.name in ("+", "-"):
+        args = tuple(arg if _is_lasting_product(arg) else rounded(arg) for arg in args)
+    return expr if args == expr.args else Op(expr.name, args, expr.dtype)
+
+
+def _is_lasting_product(expr: Expr) -> bool:
+    if isinstance(expr, Op) and expr.name == "neg":
+        return _is_lasting_product(expr.args[0])
+    return factors_of(expr) is not None and _needs_data(expr)
+
+
+@memoized
+def _needs_data(expr: Expr) -> bool:
+    """Whether no values of the variables and sizes make an expression constant."""
+    match expr:
+        case Op("select", (test, then, otherwise)):
+            return _needs_data(test) or (_needs_data(then) and _needs_data(otherwise))
+        case Op("and" | "or", args):
+            return all(map(_needs_data, args))
+        case Op(_, args):
+            return any(map(_needs_data, args))
+    return isinstance(expr, Load | Scalar)
+
+
+@memoized
+def unrounded(expr: Expr) -> Expr:
+    """An expression without its `rounded` operators, for matching it against a pattern."""
+    if not isinstance(expr, Op):
+        return expr
+    args = tuple(map(unrounded, expr.args))
+    return args[0] if expr.name == "rounded" else Op(expr.name, args, expr.dtype)
+
+
 # Python's integers have no width, so they fold without NumPy.
 _EXACT: dict[str, Callable[..., int]] = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "neg": operator.neg, "maximum": max, "minimum": min,
@@ -227,6 +296,8 @@ def op(name: str, *args: Expr) -> Expr:
     """Types an operator, and folds it if its operands are constant. Nothing else is simplified: `x * 0` is not 0."""
     if name == "select":
         return select(*args)
+    if name == "rounded":
+        return rounded(*args)
     if name in operators.LOGIC:
         return _logic(name, tuple(map(condition, args)))
     if name == "**" and dtype_of(args[0]) is index and isinstance(args[1], int) and args[1] < 0:

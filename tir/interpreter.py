@@ -169,7 +169,7 @@ class _State:
                 return np.int64(self.sizes[name])
             case Scalar(name):
                 return self.arrays[name]
-            case Op("cast", (operand,), dtype):
+            case Op("cast" | "rounded", (operand,), dtype):
                 return operators.convert(self.value(operand), dtype)
             case Op("select" | "and" | "or" as name, (first, *rest), dtype):
                 test = self.value(first)

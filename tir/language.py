@@ -36,7 +36,7 @@ REDUCTIONS = (*REDUCERS, "argmax", "argmin")
 LOOPS = ("parallel", "vectorized", "unrolled")
 ANNOTATIONS = ("prefetch", "bind", "pipeline", "tensorize")  # statements that speak of the loop they stand in
 WORDS: dict[str, Any] = {
-    **{name: Function(name) for name in (*MATH, *ROUNDING, "maximum", "minimum")},
+    **{name: Function(name) for name in (*MATH, *ROUNDING, "rounded", "maximum", "minimum")},
     **{name: Form(name) for name in (*REDUCTIONS, *LOOPS, "grid", "unravel", "alloc", "block", *ANNOTATIONS)},
     **{name: Form(name) for name in ("constant", "assume_finite")},
     "inf": float("inf"),

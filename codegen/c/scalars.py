@@ -153,7 +153,7 @@ class Scalars:
                 return self.loaded(Code(self.names[name], dtype))
             case Load():
                 return self.loaded(Code(self.element(expr), expr.dtype))
-            case Op("cast", (operand,), dtype):
+            case Op("cast" | "rounded", (operand,), dtype):
                 return self.converted(operand, dtype)
             case Op("check", args):
                 return call("tir_check", boolean, *map(self.code, args), Code("&tir_fault", index))

@@ -236,7 +236,7 @@ class Vectors:
                 return self._read(expr, mask)
             case Load() | Op("check"):
                 return self._lanewise(expr, mask)
-            case Op("cast", (operand,)):
+            case Op("cast" | "rounded", (operand,)):
                 return self.converted(operand, dtype, mask)
             case Op("select", (test, then, otherwise)):
                 return self._select(test, then, otherwise, dtype, mask)

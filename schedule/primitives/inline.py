@@ -9,7 +9,7 @@ from tir.analysis.regions import inverse, source_instance
 from tir.analysis.sites import element_vars, site_of
 from tir.arith import simplify
 from tir.errors import ScheduleError
-from tir.expr import Expr, Load, cast
+from tir.expr import Expr, Load, as_stored
 from tir.inits import init_name
 from tir.schedule.primitives.nests import without_buffer
 from tir.schedule.primitives.proofs import Counterexample, prove_dataflow, well_formed
@@ -19,11 +19,11 @@ from tir.tree import block_named, find, holding, reads, rewrite_holding, substit
 
 
 def compute_inline(program: Program, block: Block) -> Program:
-    """Replaces each read of a temporary by the expression that computed it, the store's cast included.
+    """Replaces each read of a temporary by the expression that computed it, the store's cast and rounding included.
 
     The block must be the only writer of a temporary, and no reduction. Refused if one of its inputs changes in between.
 
-        T[i] = A[i] * 2; B[i] = T[i] + 1    =>    B[i] = A[i] * 2 + 1
+        T[i] = A[i] * 2; B[i] = T[i] + 1    =>    B[i] = tir.rounded(A[i] * 2) + 1
     """
     name = _sole_result(program, block)
     if block.reducer or name in touched(reads(block)):
@@ -46,7 +46,7 @@ def compute_inline(program: Program, block: Block) -> Program:
             raise ScheduleError(
                 f"which instance of block {block.name} a read in block {reader.name} sees is not a function of its axes"
             )
-        value = cast(substitute(block.value, axes), block.target.dtype)
+        value = substitute(as_stored(block.value, block.target.dtype), axes)
         return redirected(reader, lambda load: simplify(substitute(value, _at(load))) if load.buffer == name else None)
 
     inlined = well_formed(without_buffer(rewrite_holding(swap(program, block, ()), name, rule, Block), name))

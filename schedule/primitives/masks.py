@@ -118,7 +118,7 @@ def _magnitude(expr: Expr, finite: Sequence[str]) -> float:
     match expr.name:
         case "tanh" | "erf":
             size = math.nan if math.isnan(sizes[0]) else 1
-        case "cast" | "neg" | "abs":
+        case "cast" | "rounded" | "neg" | "abs":
             size = sizes[0]
         case "select" | "maximum" | "minimum":
             size = float(np.max(sizes[-2:]))

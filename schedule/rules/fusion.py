@@ -23,7 +23,7 @@ def inline_elementwise(sch: Schedule, recompute: bool) -> None:
             continue
         readers = [other for other in find(sch.program.body, Block) if block.target.buffer in touched(reads(other))]
         uses = sum(len({load for load in reads(other) if load.buffer == block.target.buffer}) for other in readers)
-        operations = [node.name for node in find(block.value, Op) if not node.dtype.weak and node.name != "cast"]
+        operations = [node.name for node in find(block.value, Op) if not node.dtype.weak and node.name not in ("cast", "rounded")]
         runs = likely_extent(sch, *sch.get_loops(name))
         is_repeated = any(
             likely_extent(sch, *sch.get_loops(other.name)) > 1.5 * runs or contraction_of(other) for other in readers

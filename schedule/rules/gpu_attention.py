@@ -14,7 +14,7 @@ from tir.codegen.cuda.lower import lower
 from tir.codegen.cuda.module import most_shared_bytes
 from tir.dtypes import f32
 from tir.errors import BuildError, ScheduleError
-from tir.expr import Load, Op, Var, dtype_of, op
+from tir.expr import Load, Op, Var, dtype_of, op, unrounded
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
@@ -87,7 +87,7 @@ def schedule(chain: Chain, architecture: str, skips: bool) -> None:
 
 
 def _suits_tensor_cores(sch: Schedule, name: str) -> bool:
-    match sch.get(name).value:
+    match unrounded(sch.get(name).value):
         case Op("*", (Op("cast", (left,)), Op("cast", (right,))), dtype):
             return dtype is f32 and dtype_of(left) is dtype_of(right) and dtype_of(left).is_half
     return False

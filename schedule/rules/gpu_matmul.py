@@ -9,7 +9,7 @@ from tir.codegen.cuda.driver import card
 from tir.codegen.cuda.module import most_shared_bytes
 from tir.dtypes import f32
 from tir.errors import ScheduleError
-from tir.expr import Load, Op, Var, op
+from tir.expr import Load, Op, Var, op, unrounded
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
 from tir.schedule.rules.matmul import Matmul
@@ -42,7 +42,7 @@ def schedule(matmul: Matmul, architecture: str) -> None:
     operands = (*matmul.roles.left_operands, *matmul.roles.right_operands)
     if matmul.axes[0] is None or rows <= FEW_ROWS or len({load.buffer for load in operands}) != len(operands):
         raise ScheduleError("no tile shares enough")
-    is_product = block.value in [Op("*", tuple(map(f32, pair)), f32) for pair in (operands, operands[::-1])]
+    is_product = unrounded(block.value) in [Op("*", tuple(map(f32, pair)), f32) for pair in (operands, operands[::-1])]
     if is_product and block.reducer == "sum" and len({load.dtype for load in operands}) == 1 and operands[0].dtype.is_half:
         is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in (*matmul.outer, *matmul.loops))
         is_small = is_fixed and likely_extent(sch, *matmul.outer) * rows * columns * depth < SMALL

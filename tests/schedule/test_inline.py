@@ -62,3 +62,22 @@ def test_refusals(step, block, text, message):
     sch = schedule(text)
     with refused(sch, message):
         getattr(sch, step)(block)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "inlined"),
+    [
+        ("A[i, j] * 3", "f32", "tir.rounded(A[i, j] * 3) + 1"),
+        ("-A[i, j] ** 2", "f32", "-tir.rounded(A[i, j] ** 2) + 1"),
+        ("A[i, j] * 3 if i < j else A[j, i]", "f32", "(tir.rounded(A[i, j] * 3) if i < j else A[j, i]) + 1"),
+        ("(A[i, j] * 3 if i < j else 0) + A[j, i]", "f32", "(tir.rounded(A[i, j] * 3) if i < j else 0) + A[j, i] + 1"),
+        ("f32(i) * 0.1 + A[j, i]", "f32", "tir.rounded(f32(i) * 0.1) + A[j, i] + 1"),
+        ("A[i, j] * 3 + A[j, i]", "f32", "A[i, j] * 3 + A[j, i] + 1"),
+        ("A[i, j] * 3", "f64", "f64(A[i, j] * 3) + 1"),
+    ],
+)
+def test_a_stored_product_stays_rounded(value, dtype, inlined):
+    sch = schedule(text := chain(f"T[i, j] = {value}", "B[i, j] = T[i, j] + 1", dtype))
+    sch.compute_inline("T")
+    assert str(sch.get("B").value) == inlined
+    check_schedule(sch, text, SIZES)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tir.analysis.fills import writers
 from tir.arith import simplify
-from tir.expr import Expr, Load, Var, cast
+from tir.expr import Expr, Load, Var, as_stored
 from tir.stmt import Block, Program
 from tir.tree import find, reads, rewrite, substitute, touched, variables
 
@@ -25,7 +25,7 @@ def _defined(program: Program, load: Load) -> Expr | None:
     if block.reducer or load.buffer in touched(reads(block)):
         return None
     axes = {own.name: index for own, index in zip(block.target.indices, load.indices, strict=True) if isinstance(own, Var)}
-    value = cast(substitute(block.value, dict.fromkeys(block.bindings, UNKNOWN) | axes), load.dtype)
+    value = substitute(as_stored(block.value, load.dtype), dict.fromkeys(block.bindings, UNKNOWN) | axes)
     return value if UNKNOWN.name in variables(value) else simplify(value)  # two unknowns must not cancel
 
 

@@ -33,7 +33,7 @@ def _exponent(exponential: Op, known: Mapping[Expr, Any]) -> Any:
                 return known[part]
             case _ if is_const(part) and math.isfinite(number(part)):
                 return sympy.Rational(float(number(part)))
-            case Op("cast" | "neg" as name, (operand,), dtype) if dtype.is_float and dtype_of(operand).is_float:
+            case Op("cast" | "rounded" | "neg" as name, (operand,), dtype) if dtype.is_float and dtype_of(operand).is_float:
                 return convert(operand) * (-1 if name == "neg" else 1)
             case Op("+" | "-" | "*" | "/" as name, args, dtype) if dtype.is_float:
                 a, b = map(convert, args)

@@ -12,7 +12,23 @@ from tir.analysis.padding import fold
 from tir.arith import is_affine
 from tir.dtypes import DType, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Op, Scalar, all_of, cast, conjuncts, const, dtype_of, is_const, negate, number, op, select
+from tir.expr import (
+    Expr,
+    Load,
+    Op,
+    Scalar,
+    all_of,
+    cast,
+    conjuncts,
+    const,
+    dtype_of,
+    is_const,
+    negate,
+    number,
+    op,
+    select,
+    unrounded,
+)
 from tir.stmt import Program
 from tir.tree import find, rebuild, remake, rewrite, touched, variables
 
@@ -93,6 +109,8 @@ class Factors:
                 return self.inside(found, tests)
             case Op("cast" | "neg", (operand,), dtype) if dtype.is_float and dtype_of(operand).is_float:
                 return remake(expr, (self.inside(operand, tests),))
+            case Op("rounded", (product,)):  # it loses a factor, so it is no longer the value that was stored
+                return self.inside(product, tests)
             case Op("*", args, dtype) if dtype.is_float:
                 parts = [part for arg in args if not is_const(part := self.inside(arg, tests)) or number(part) != 1]
                 return functools.reduce(functools.partial(op, "*"), [cast(part, dtype) for part in parts or [one]])
@@ -145,7 +163,7 @@ class Factors:
 
     def _given(self, expr: Expr, tests: Tests) -> Expr:
         """An expression, opened but for the row's own values, with the selections that the tests decide made."""
-        known = conjuncts(*(opened(self.program, test, self._note) for test in tests))
+        known = conjuncts(*(unrounded(opened(self.program, test, self._note)) for test in tests))
         facts = self.facts.given(known)
 
         def is_sure(test: Expr) -> bool:
@@ -156,7 +174,7 @@ class Factors:
                 return cast(node.args[1 if is_sure(node.args[0]) else 2], node.dtype)
             return None
 
-        return rewrite(opened(self.program, expr, self._note), rule, Op)
+        return rewrite(unrounded(opened(self.program, expr, self._note)), rule, Op)
 
     def _note(self, load: Load) -> bool:
         if not self._is_of_row(load):

@@ -10,7 +10,7 @@ from tir.analysis.order import race
 from tir.arith import is_affine, simplify
 from tir.dtypes import index as index_type
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op
+from tir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op, unrounded
 from tir.inits import init_of
 from tir.intrinsic import Intrinsic, intrinsic_named
 from tir.stmt import Block, Body, For, Program
@@ -84,7 +84,7 @@ def _matched(program: Program, top: For, around: Path, intrinsic: Intrinsic) -> 
     )
     assert isinstance(target, Load) and isinstance(wanted[0], Load)
     fault = f"its term is `{block.value}`, not `{theirs.value}`"
-    for pairs in _unified(wanted[1], value, intrinsic, program, facts.given(guards)):
+    for pairs in _unified(unrounded(wanted[1]), unrounded(value), intrinsic, program, facts.given(guards)):
         accesses = [
             (one, mine) for one, mine in [(wanted[0], target), *pairs] if isinstance(one, Load) and isinstance(mine, Load)
         ]
