@@ -9,6 +9,7 @@ from tir.codegen.passes.guards import hoist_guards
 from tir.codegen.passes.inits import place_inits
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
 from tir.codegen.passes.registers import promote_to_registers
+from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.tiles import separate_full_tiles
 from tir.codegen.passes.unroll import unroll_loops
 from tir.codegen.passes.vectors import split_vectors
@@ -18,6 +19,7 @@ from tir.tree import rewrite
 
 def lower(program: Program, vector_bytes: int) -> Program:
     check_intrinsics(program, "c")
+    program = settle_rounding(program)  # before any pass that simplifies
     program = rewrite(program, lambda loop: replace(loop, kind="serial") if loop.axis else None, For)
     program = open_blocks(place_inits(program), matches(program))  # the last pass that sees blocks, and can ask about dataflow
     program = split_vectors(program, vector_bytes)  # a tail is one more guard for the next two passes

@@ -258,7 +258,14 @@ def settled(expr: Expr) -> Expr:
 def _is_lasting_product(expr: Expr) -> bool:
     if isinstance(expr, Op) and expr.name == "neg":
         return _is_lasting_product(expr.args[0])
-    return factors_of(expr) is not None and _needs_data(expr)
+    return any(map(_is_data_or_zero, factors_of(expr) or ()))
+
+
+def _is_data_or_zero(factor: Expr) -> bool:
+    """A product with 0, as at a padded border, is exact: whether it is fused makes no difference."""
+    if isinstance(factor, Op) and factor.name == "select" and all(map(_is_data_or_zero, factor.args[1:])):
+        return True
+    return number(factor) == 0 if is_const(factor) else _needs_data(factor)
 
 
 @memoized

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from tir.arith import Ranges, interval, is_affine, product, within
 from tir.codegen.c.entry import Entry
-from tir.codegen.c.scalars import Names
+from tir.codegen.c.scalars import POLYNOMIALS, Names, computed_as
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors, held_as
 from tir.codegen.nodes import Alloc, Prefetch, Store, bound_inside, stored_to
-from tir.expr import Load, Scalar
+from tir.dtypes import DType
+from tir.expr import Load, Op, Scalar
 from tir.stmt import Buffer, For, Program, Stmt
 from tir.tree import find, size_names, touched, variables
 
@@ -24,9 +25,16 @@ def emit(program: Program, sizes: Collection[str]) -> str:
     return _Emitter(program, sizes).file()
 
 
+def _polynomials(program: Program) -> set[tuple[str, DType]]:
+    vectorized = [loop for loop in find(program.body, For) if loop.kind == "vectorized"]
+    used = {(node.name, computed_as(node.dtype)) for node in find(vectorized, Op)}
+    return {(name, dtype) for name, dtype in used if name in POLYNOMIALS.get(dtype, ())}
+
+
 class _Emitter(Entry):
     def __init__(self, program: Program, sizes: Collection[str]) -> None:
         super().__init__(program, sizes, Names())
+        self.names.polynomials = _polynomials(program)
         buffers = [alloc.buffer for alloc in find(program.body, Alloc)]
         self.registers = {buffer.name for buffer in buffers if buffer.scope == "register"}
         self.variables = {buffer.name for buffer in buffers if all(extent == 1 for extent in buffer.shape)}

@@ -40,12 +40,42 @@ TIR_INLINE u64 u64_pow(u64 base, u64 exponent) {
 }
 TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base == 1 || base == -1 ? (i64)u64_pow(base, exponent) : 0; }
 
+/* Products. The compiler must fuse none with an addition on its own, or one stored value could get two roundings.
+ * A machine that has no fused multiply-add rounds twice, everywhere, as the library's fma would be far slower. */
+
+#if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA) || defined(__CUDACC__) || defined(TIR_EMULATED)
+#define TIR_HAS_FMA
+#endif
+
+/* A product that is stored, or that an addition may meet. An exported file defines it for a compiler that needs telling. */
+#ifndef tir_rounded
+#define tir_rounded(product) (product)
+#endif
+
+#ifdef __CUDA_ARCH__ /* these two are never fused, whatever the flags */
+TIR_INLINE f32 f32_mul(f32 a, f32 b) { return __fmul_rn(a, b); }
+TIR_INLINE f64 f64_mul(f64 a, f64 b) { return __dmul_rn(a, b); }
+#else
+TIR_INLINE f32 f32_mul(f32 a, f32 b) { return a * b; }
+TIR_INLINE f64 f64_mul(f64 a, f64 b) { return a * b; }
+#endif
+
+#ifdef TIR_HAS_FMA
+TIR_INLINE f32 f32_fma(f32 a, f32 b, f32 c) { return TIR_MATH(fmaf)(a, b, c); }
+TIR_INLINE f64 f64_fma(f64 a, f64 b, f64 c) { return TIR_MATH(fma)(a, b, c); }
+#else
+TIR_INLINE f32 f32_fma(f32 a, f32 b, f32 c) { return tir_rounded(a * b) + c; }
+TIR_INLINE f64 f64_fma(f64 a, f64 b, f64 c) { return tir_rounded(a * b) + c; }
+#endif
+
 /* Floats. NaN goes through maximum and minimum. One that no integer holds converts to the least integer. */
 
 #define TIR_FLOAT(T, f)                                                                         \
   TIR_INLINE T T##_maximum(T a, T b) { return a != a || a > b ? a : b; }                        \
   TIR_INLINE T T##_minimum(T a, T b) { return a != a || a < b ? a : b; }                        \
-  TIR_INLINE T T##_square(T a) { return a * a; }                                                \
+  TIR_INLINE T T##_square(T a) { return T##_mul(a, a); }                                        \
+  TIR_INLINE T T##_plus_square(T c, T a) { return T##_fma(a, a, c); }                           \
+  TIR_INLINE T T##_minus_square(T c, T a) { return T##_fma(-a, a, c); }                         \
   TIR_INLINE T T##_rsqrt(T a) { return 1 / TIR_MATH(sqrt##f)(a); }                              \
   TIR_INLINE T T##_mod(T a, T b) {                                                              \
     T rest = TIR_MATH(fmod##f)(a, b);                                                           \

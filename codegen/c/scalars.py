@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tir.arith import Ranges, interval
+from tir.codegen.c.fusing import multiply_add
 from tir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
-from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number
+from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number, rounded
 from tir.operators import COMPARISONS, REDUCERS, working_type
 from tir.tree import claim
 
@@ -42,6 +43,8 @@ LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 UNARY, ATOM = len(LEVELS), len(LEVELS) + 1
 HELPERS = {"//": "div", "%": "mod", "**": "pow", "<<": "left", ">>": "right"}
 ON_BOOLEANS = {"+": "|", "maximum": "|", "*": "&", "minimum": "&"}
+# The functions that vector_math.h approximates, by the type in which they are computed.
+POLYNOMIALS = {f32: ("exp", "exp2", "log", "tanh", "erf"), f64: ("exp",)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,7 @@ class Names:
         self.given: dict[str, str] = {}
         self.taken = set(KEYWORDS)
         self.support: dict[str, None] = {}  # the macros of tir.h that the code needs, in order
+        self.polynomials: set[tuple[str, DType]] = set()  # the functions that some vector computes
 
     def __getitem__(self, name: str) -> str:
         if name not in self.given:
@@ -98,6 +102,19 @@ class Names:
         for dtype in (f32, i32, u16):
             self.vector(dtype, lanes)
         self.support[f"TIR_HALVES({lanes})"] = None
+
+    def fusing(self, dtype: DType, lanes: int) -> str:
+        """The name of a vector type, whose fused multiply-adds are now declared."""
+        vector = self.vector(dtype, lanes)
+        self.support[f"TIR_FUSING({dtype}, {lanes})"] = None
+        return vector
+
+    def function(self, name: str, dtype: DType, lanes: int) -> str:
+        """The name of a function of vector_math.h, now declared."""
+        vector = self.fusing(dtype, lanes)
+        self.vector(i32 if dtype is f32 else i64, lanes)
+        self.support[f"TIR_EXP_{dtype}({lanes})" if name == "exp" else f"TIR_FUNCTIONS({lanes})"] = None
+        return f"{vector}_{name}"
 
 
 class Scalars:
@@ -131,10 +148,11 @@ class Scalars:
         return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, via))
 
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
-        if reducer in ("sum", "prod") and target.dtype.bytes >= 4:
-            return f"{self.element(target)} {REDUCERS[reducer]}= {self.converted(value, target.dtype).text};"
-        value = Op(REDUCERS[reducer], (target, value), target.dtype) if reducer else value
-        return f"{self.element(target)} = {self.stored(value, target.dtype).text};"
+        dtype = target.dtype
+        result = rounded(Op(REDUCERS[reducer], (target, value), dtype) if reducer else value)
+        if reducer and dtype.bytes >= 4 and isinstance(result, Op) and result.name in ("+", "*") and not multiply_add(result):
+            return f"{self.element(target)} {result.name}= {self.converted(value, dtype).text};"
+        return f"{self.element(target)} = {self.stored(result, dtype).text};"
 
     def _half(self, dtype: DType) -> DType:
         self.names.halves(1)
@@ -153,8 +171,10 @@ class Scalars:
                 return self.loaded(Code(self.names[name], dtype))
             case Load():
                 return self.loaded(Code(self.element(expr), expr.dtype))
-            case Op("cast" | "rounded", (operand,), dtype):
+            case Op("cast", (operand,), dtype):
                 return self.converted(operand, dtype)
+            case Op("rounded", (product,)):
+                return self._unfused(self.code(product))
             case Op("check", args):
                 return call("tir_check", boolean, *map(self.code, args), Code("&tir_fault", index))
             case Op("select", (test, *arms), dtype):
@@ -166,7 +186,12 @@ class Scalars:
             case Op("and" | "or" as name, (a, b)):
                 return binary(self.code(a), "&&" if name == "and" else "||", self.code(b), boolean)
         assert isinstance(expr, Op)
+        if fused := multiply_add(expr):
+            return call(f"{fused.dtype}_{fused.function}", fused.dtype, *map(self.code, fused.operands))
         return self._operator(expr)
+
+    def _unfused(self, product: Code) -> Code:
+        return call("tir_rounded", product.dtype, product)
 
     def converted(self, expr: Expr, dtype: DType) -> Code:
         source = dtype_of(expr)
@@ -178,15 +203,15 @@ class Scalars:
         if dtype.kind == "b":
             return binary(code, "!=", Code("0", index), boolean)
         if dtype is f16 and source.strong is f64:
-            return self._rounded(call("f32_odd", f32, code), dtype)
+            return self._to_half(call("f32_odd", f32, code), dtype)
         if dtype.is_half:
-            return self._rounded(code if source.is_half or source is f32 else _cast(code, f32, f32), dtype)
+            return self._to_half(code if source.is_half or source is f32 else _cast(code, f32, f32), dtype)
         if source.is_float and dtype.is_integer:
             via = u64 if dtype is u64 else i32 if dtype.limits[1] < 2**31 else i64
             code = call(f"{via}_from_float", via, code)
         return _cast(code, dtype.strong, dtype)
 
-    def _rounded(self, code: Code, dtype: DType) -> Code:
+    def _to_half(self, code: Code, dtype: DType) -> Code:
         return call(f"{self._half(dtype)}_widen", dtype, call(f"{dtype}_narrow", dtype, code))
 
     def _operator(self, expr: Op) -> Code:
@@ -205,7 +230,9 @@ class Scalars:
             return binary(args[0], ON_BOOLEANS.get(name, name), args[1], working)
         if working.is_float:
             code = self._float(expr, args, computed_as(working))
-            return self._rounded(code, working) if working.is_half and name not in ("neg", "abs", "maximum", "minimum") else code
+            if working.weak and name in ("*", "**"):
+                return self._unfused(code)
+            return self._to_half(code, working) if working.is_half and name not in ("neg", "abs", "maximum", "minimum") else code
         code = self._integer(expr, args, working)
         # C computes in int at least, and the helpers in 64 bits.
         return _cast(code, working, working) if working.bytes < 4 or (working.bytes < 8 and code.level == ATOM) else code
@@ -220,6 +247,10 @@ class Scalars:
             return call(f"{dtype}_square", dtype, args[0])
         if name in ("//", "%", "maximum", "minimum", "rsqrt"):
             return call(f"{dtype}_{HELPERS.get(name, name)}", dtype, *args)
+        if (name, dtype) in self.names.polynomials:  # math.h's would give a second value for the same argument
+            lanes = 16 // dtype.bytes
+            vector = call(f"{self.names.vector(dtype, lanes)}_splat", dtype, args[0])
+            return Code(f"{self.names.function(name, dtype, lanes)}({vector.text})[0]", dtype)
         function = {"**": "pow", "abs": "fabs", "round": "nearbyint"}.get(name, name)
         return call(f"{self.math}{function}{'f' * (dtype is f32)}", dtype, *args)
 

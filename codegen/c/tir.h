@@ -7,6 +7,7 @@
 #define TIR_MATH(name) __builtin_##name
 
 #include "scalars.h"
+#include "vector_fma.h"
 #include "vector_math.h"
 
 TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {

@@ -16,9 +16,9 @@ import platformdirs
 from tir.errors import BuildError
 
 HERE = Path(__file__).parent
-# Integers wrap and multiply-adds may fuse; nothing else of IEEE arithmetic is given up.
-FLAGS = ("-std=gnu11", "-pipe", "-O2", "-fwrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
-CXX_FLAGS = ("-std=c++17", "-fno-math-errno", "-Wno-psabi")
+# Integers wrap. Floats follow IEEE arithmetic, and only the multiply-adds that the source spells out are fused.
+FLAGS = ("-std=gnu11", "-pipe", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
+CXX_FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 INSTALL = {
     "C": "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang.",
     "C++": "Install one (apt install g++, dnf install gcc-c++ or brew install gcc), or set $CXX to GCC or Clang.",

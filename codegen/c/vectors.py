@@ -6,16 +6,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tir.arith import is_affine, simplify, solve, stride
-from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, UNARY, Code, Scalars, binary, call, computed_as
+from tir.codegen.c.fusing import multiply_add
+from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, POLYNOMIALS, UNARY, Code, Scalars, binary, call, computed_as
 from tir.codegen.nodes import Store
 from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
-from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, is_const, negate, number, op
+from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, factors_of, is_const, negate, number, op, rounded
 from tir.operators import COMPARISONS, REDUCERS, identity, working_type
 from tir.tree import find, substitute, touched, variables
 
 SUM = LEVEL["+"]
 SIGNED = {dtype.bytes: dtype for dtype in (i8, i16, i32, i64)}
-FUNCTIONS = ("exp2", "log", "tanh", "erf", "sqrt", "rsqrt")  # that vector_math.h has for f32; it has exp for f64 too
+FUNCTIONS = {f32: (*POLYNOMIALS[f32], "sqrt", "rsqrt"), f64: POLYNOMIALS[f64]}  # all that vector_math.h has
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,24 @@ class Vectors:
             self._reduce(store, mask)
         elif step == 1:
             value = op(REDUCERS[store.reducer], target, store.value) if store.reducer else store.value
-            self._write(target, self._stored(value, target.dtype, mask), mask)
+            self._write(target, self._stored(rounded(value), target.dtype, mask), mask)
         else:  # one lane after another, so that updates of one element all count
-            value = self._lane_of(self._name(self.converted(store.value, target.dtype, mask)), target.dtype)
+            value = cast(store.value, target.dtype)
+            value = self._term_of_lane(value, mask) if store.reducer == "sum" else self._of_lane(rounded(value), mask)
             self._each_lane(self.scalars.assignment(target, value, store.reducer), mask)
         return self.lines
+
+    def _of_lane(self, expr: Expr, mask: Mask | None) -> Code:
+        """One lane of a value that is computed for all at once."""
+        return self._lane_of(self._name(self.value(expr, mask)), dtype_of(expr))
+
+    def _term_of_lane(self, term: Expr, mask: Mask | None) -> Expr:
+        """One lane of a sum's term. A product is left to the lane's own addition, to be fused as it is in scalar code."""
+        if isinstance(term, Op) and term.name == "neg":
+            return op("neg", self._term_of_lane(term.args[0], mask))
+        if factors := factors_of(term):
+            return op("*", *(self._of_lane(cast(factor, dtype_of(term)), mask) for factor in factors))
+        return self._of_lane(term, mask)
 
     def _type(self, dtype: DType) -> str:
         return self.names.vector(dtype, self.lanes)
@@ -166,7 +180,7 @@ class Vectors:
     def _reduce(self, store: Store, mask: Mask | None) -> None:
         assert store.reducer is not None
         dtype, combine = store.target.dtype, REDUCERS[store.reducer]
-        total = self.converted(store.value, dtype, mask)
+        total = self.converted(rounded(store.value), dtype, mask)
         if mask is not None:
             neutral = self._as(self.value(const(identity(store.reducer, dtype), dtype), None), total.dtype)
             total = self._call("select", total.dtype, self._for(mask, total.dtype), total, neutral)
@@ -236,8 +250,10 @@ class Vectors:
                 return self._read(expr, mask)
             case Load() | Op("check"):
                 return self._lanewise(expr, mask)
-            case Op("cast" | "rounded", (operand,)):
+            case Op("cast", (operand,)):
                 return self.converted(operand, dtype, mask)
+            case Op("rounded", (product,)):
+                return call("tir_rounded", dtype, self.value(product, mask))
             case Op("select", (test, then, otherwise)):
                 return self._select(test, then, otherwise, dtype, mask)
             case Op("and" | "or" as name, (first, second)):
@@ -253,6 +269,9 @@ class Vectors:
                 below = self._call("below", i32, self.scalars.code(bound[1]))
                 return below if bound[0] else Code(f"~{below.text}", i32, UNARY)
         assert isinstance(expr, Op)
+        if fused := multiply_add(expr):
+            operands = [self.value(operand, mask) for operand in fused.operands]
+            return call(f"{self.names.fusing(dtype, self.lanes)}_{fused.function}", dtype, *operands)
         return self._operator(expr, mask)
 
     def _select(self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None) -> Code:
@@ -283,22 +302,17 @@ class Vectors:
         if name in COMPARISONS:
             is_native = working.kind != "b" and not (working is u64 and any(dtype.kind == "i" for dtype in types))
         else:
-            is_native = name in ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum", "exp") or is_shift or is_square
+            is_native = name in ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum") or is_shift or is_square
             is_native |= name == "abs" and working.kind in "fi"
-            is_native |= name in FUNCTIONS and computed_as(working) is f32
+            is_native |= name in FUNCTIONS.get(computed_as(working), ())
         if not is_native:
             return self._generic(expr, mask)
         args = [self.converted(arg, working, mask) for arg in expr.args]
         dtype = args[0].dtype
         if name in COMPARISONS:
             return self._compare(args[0], name, args[1])
-        if name == "exp":
-            self.names.vector(SIGNED[dtype.bytes], self.lanes)
-            code = self._call("exp", dtype, args[0])
-            self.names.support[f"TIR_EXP_{dtype}({self.lanes})"] = None
-        elif name in FUNCTIONS:
-            code = self._call(name, dtype, args[0])
-            self.names.support[f"TIR_FUNCTIONS({self.lanes})"] = None
+        if name in FUNCTIONS.get(dtype, ()):
+            code = call(self.names.function(name, dtype, self.lanes), dtype, args[0])
         elif name == "neg":
             code = Code(f"-{args[0].within(ATOM)}", dtype, UNARY)
         elif name == "abs" and working.is_float:
@@ -313,15 +327,15 @@ class Vectors:
             )
         else:
             code = self._native(ON_BOOLEANS.get(name, name) if working.kind == "b" else name, args)
+        if working.weak and working.is_float and name in ("*", "**"):
+            return call("tir_rounded", dtype, code)
         return self._half("widen", working, self._half("narrow", working, code)) if working.is_half else code
 
     def _generic(self, expr: Op, mask: Mask | None) -> Code:
         """An operator that has no vector form, on vector operands. No operator traps, so all lanes may run."""
         if is_affine(expr):
             return self._lanewise(expr, None)
-        args = tuple(
-            arg if is_const(arg) else self._lane_of(self._name(self.value(arg, mask)), dtype_of(arg)) for arg in expr.args
-        )
+        args = tuple(arg if is_const(arg) else self._of_lane(arg, mask) for arg in expr.args)
         return self._lanewise(replace(expr, args=args), None)
 
 

@@ -31,13 +31,12 @@ class Device(Statements):
         self.threads = math.prod(int(self.extents[axis]) for axis in THREAD_AXES)
         self.chunked = [axis for axis, most in MOST_BLOCKS.items() if interval(self.extents[axis], ranges)[1] > most]
         own = [alloc.buffer for alloc in find(body, Alloc)]
-        self.temporaries = {buffer.name for buffer in own}
         self.variables = {buffer.name for buffer in own if buffer.scope == "local" and not buffer.shape}
         self.swizzles = {buffer.name: buffer.swizzle for buffer in own if buffer.scope == "shared"}
         self.maps = {one: f"tir_map{at}" for at, one in enumerate(dict.fromkeys(find(body, TensorMap)))}
         self.shared: dict[str, int] = {}  # the bytes of each part of shared memory
 
-        written, inner = stored_to(body), self.temporaries
+        written, inner = stored_to(body), {buffer.name for buffer in own}
         loads = {load.buffer: load.dtype for load in find(body, Load) if load.buffer not in inner}
         params = {names[one]: f"{dtype}*" if one in written else f"const {dtype}* __restrict__" for one, dtype in loads.items()}
         params |= {names[scalar.name]: str(scalar.dtype) for scalar in find(body, Scalar)}
@@ -66,7 +65,7 @@ class Device(Statements):
         return sum(self.shared.values()) + SHARED_ALIGNMENT * bool(self.shared)
 
     def scalars(self, ranges: Ranges) -> CudaScalars:
-        return CudaScalars(self.names, ranges, self.variables, self.swizzles, self.temporaries)
+        return CudaScalars(self.names, ranges, self.variables, self.swizzles)
 
     def index_type(self, *bounds: Expr, ranges: Ranges) -> str:
         return "i32" if all(fits_32_bits(bound, ranges) for bound in bounds) else "i64"

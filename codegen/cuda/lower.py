@@ -16,6 +16,7 @@ from tir.codegen.passes.blocks import open_blocks
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.guards import hoist_guards
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
+from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.unroll import unroll_loops
 from tir.inits import expand
 from tir.stmt import For, Program
@@ -24,6 +25,7 @@ from tir.tree import find, rewrite
 
 def lower(program: Program, architecture: str) -> Program:
     check_intrinsics(program, f"cuda:{architecture}")
+    program = settle_rounding(program)  # before any pass that simplifies
     program = rewrite(program, lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")), For)
     blocks = replace(program, body=expand(program.body))
     program = open_blocks(blocks, matches(program))

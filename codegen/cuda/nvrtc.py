@@ -11,7 +11,8 @@ from tir.errors import BuildError
 
 HERE = Path(__file__).parent
 INSTALL = "Install the extra [cuda] (in a clone: pip install '.[cuda]'), or run on the CPU with `emulate=True`."
-OPTIONS = ("--std=c++17", "--device-int128", "--ptxas-options=-v", "--diag-suppress=177")  # 177: a name is never used
+# Diagnostic 177 says that a name is never used.
+OPTIONS = ("--std=c++17", "--device-int128", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177")
 REPORT = re.compile(
     r"Function properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n.*?Used (\d+) registers"
 )

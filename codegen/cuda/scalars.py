@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from tir.arith import Ranges, interval
 from tir.codegen.c.scalars import ATOM, UNARY, Code, Names, Scalars, call
-from tir.dtypes import DType, f32, f64, index
+from tir.dtypes import DType, f32, index
 from tir.expr import Expr, Load, Op
 
 KEYWORDS = "threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC".split()
@@ -38,12 +38,9 @@ class CudaScalars(Scalars):
 
     math = "::"
 
-    def __init__(
-        self, names: Names, ranges: Ranges, variables: Collection[str], swizzles: Mapping[str, int], own: Collection[str] = ()
-    ) -> None:
-        """`own` are the kernel's temporaries."""
+    def __init__(self, names: Names, ranges: Ranges, variables: Collection[str], swizzles: Mapping[str, int]) -> None:
         super().__init__(names, ranges, variables)
-        self.swizzles, self.own = swizzles, own
+        self.swizzles = swizzles
 
     def element(self, load: Load) -> str:
         if not (span := self.swizzles.get(load.buffer)):
@@ -65,19 +62,17 @@ class CudaScalars(Scalars):
             value, reducer = Op("+" if reducer == "sum" else "*", (target, value), target.dtype), None
         if reducer == "max" and target.dtype is f32:  # one instruction; a reduction's zeros have no order to keep
             value, reducer = call("tir_greater", f32, self.code(target), self.converted(value, f32)), None
-        return super().assignment(target, value if reducer or target.buffer not in self.own else self._kept_apart(value), reducer)
+        return super().assignment(target, value, reducer)
 
-    def _kept_apart(self, value: Expr) -> Expr:
-        """A product that is stored has one value. NVRTC would fuse it into a sum that reads it, and not into the other reads."""
-        match value:
-            case Op("select", (test, *arms), dtype):
-                return Op("select", (test, *map(self._kept_apart, arms)), dtype)
-            case Op("*", args, dtype) if dtype is f32 or dtype is f64:
-                return call("__fmul_rn" if dtype is f32 else "__dmul_rn", dtype, *(self.converted(arg, dtype) for arg in args))
-        return value
+    def _unfused(self, product: Code) -> Code:
+        return product
 
     def _float(self, expr: Op, args: list[Code], dtype: DType) -> Code:
-        return call("tir_exp2", f32, *args) if expr.name == "exp2" and dtype is f32 else super()._float(expr, args, dtype)
+        if expr.name == "*":
+            return call(f"{dtype}_mul", dtype, *args)
+        if expr.name == "exp2" and dtype is f32:
+            return call("tir_exp2", f32, *args)
+        return super()._float(expr, args, dtype)
 
     def _half(self, dtype: DType) -> DType:
         return dtype

@@ -84,7 +84,7 @@ def _c_flags(source: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
 
 def _cuda_flags(architecture: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
     # With a plain -arch=sm_90a, nvcc would also make code for sm_90, which lacks its instructions.
-    flags = ("-std=c++17", "-O2", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}")
+    flags = ("-std=c++17", "-O2", "--fmad=false", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}")
     return flags, ["Compile it with CUDA 12.5 or later, and without --use_fast_math:", f"  nvcc {' '.join(flags)} -c {stem}.cu"]
 
 

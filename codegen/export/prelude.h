@@ -2,6 +2,17 @@
 #error "this kernel relies on IEEE arithmetic: compile it without -ffast-math, -Ofast and -ffinite-math-only"
 #endif
 
+/* Only the multiply-adds that this file spells out are fused, whatever the flags. */
+#if defined(__CUDACC__)
+#elif defined(__clang__)
+#pragma clang fp contract(off)
+/* -ffp-contract=fast overrides the pragma. A product that is fused with the subtraction of 0 is rounded all the same. */
+static float tir_unknown_zero __attribute__((used));
+#define tir_rounded(product) ((product) - tir_unknown_zero)
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+
 /* A program may leave a name unused, or compare a value with a number that its type cannot reach. */
 #pragma GCC diagnostic ignored "-Wunused"
 #pragma GCC diagnostic ignored "-Wunused-parameter"

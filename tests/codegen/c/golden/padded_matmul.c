@@ -2,6 +2,7 @@
 TIR_TYPE(i32, 8)
 TIR_TYPE(f32, 8)
 TIR_VECTOR(f32, i32, 8)
+TIR_FUSING(f32, 8)
 
 static int matmul_kernel(const f32* __restrict A, const f32* __restrict B, f32* __restrict C, char* tir_scratch) {
   for (i64 jo = 0; jo < 2; ++jo) {
@@ -33,10 +34,10 @@ static int matmul_kernel(const f32* __restrict A, const f32* __restrict B, f32* 
         C_pad_3 = f32x8_load(&C_pad[16]);
         C_pad_4 = f32x8_load(&C_pad[24]);
         for (i64 k = 0; k < 20; ++k) {
-          C_pad_1 = C_pad_1 + f32x8_splat(A_pad[k]) * f32x8_load(&B_pad[k * 16]);
-          C_pad_2 = C_pad_2 + f32x8_splat(A_pad[k]) * f32x8_load(&B_pad[k * 16 + 8]);
-          C_pad_3 = C_pad_3 + f32x8_splat(A_pad[k + 20]) * f32x8_load(&B_pad[k * 16]);
-          C_pad_4 = C_pad_4 + f32x8_splat(A_pad[k + 20]) * f32x8_load(&B_pad[k * 16 + 8]);
+          C_pad_1 = f32x8_fma(f32x8_splat(A_pad[k]), f32x8_load(&B_pad[k * 16]), C_pad_1);
+          C_pad_2 = f32x8_fma(f32x8_splat(A_pad[k]), f32x8_load(&B_pad[k * 16 + 8]), C_pad_2);
+          C_pad_3 = f32x8_fma(f32x8_splat(A_pad[k + 20]), f32x8_load(&B_pad[k * 16]), C_pad_3);
+          C_pad_4 = f32x8_fma(f32x8_splat(A_pad[k + 20]), f32x8_load(&B_pad[k * 16 + 8]), C_pad_4);
         }
         f32x8_store(&C_pad[0], C_pad_1);
         f32x8_store(&C_pad[8], C_pad_2);

@@ -1,0 +1,54 @@
+/* Fused multiply-adds on the vectors of tir.h. Each lane gets just what f32_fma or f64_fma would give. */
+#pragma once
+
+/* `c = a * b + c` on a vector of `bytes`, with one instruction for each register. Returns 0 if the machine has none that fits. */
+#define TIR_FUSED(T, BYTES, instruction)                                            \
+  if (lane_bytes == sizeof(T) && bytes >= BYTES) {                                  \
+    typedef T F __attribute__((vector_size(BYTES), aligned(sizeof(T)), may_alias)); \
+    TIR_UNROLL for (int part = 0; part < bytes / BYTES; ++part) {                   \
+      const F x = ((const F*)a)[part], y = ((const F*)b)[part], z = ((F*)c)[part];  \
+      ((F*)c)[part] = instruction;                                                  \
+    }                                                                               \
+    return 1;                                                                       \
+  }
+TIR_INLINE int tir_fused(int lane_bytes, int bytes, const void* a, const void* b, void* c) {
+#if defined(__AVX512F__) /* with every lane, and the current rounding mode */
+  TIR_FUSED(f32, 64, __builtin_ia32_vfmaddps512_mask(x, y, z, -1, 4))
+  TIR_FUSED(f64, 64, __builtin_ia32_vfmaddpd512_mask(x, y, z, -1, 4))
+#endif
+#if defined(__FMA__)
+  TIR_FUSED(f32, 32, __builtin_ia32_vfmaddps256(x, y, z))
+  TIR_FUSED(f64, 32, __builtin_ia32_vfmaddpd256(x, y, z))
+  TIR_FUSED(f32, 16, __builtin_ia32_vfmaddps(x, y, z))
+  TIR_FUSED(f64, 16, __builtin_ia32_vfmaddpd(x, y, z))
+#endif
+  (void)lane_bytes, (void)bytes, (void)a, (void)b, (void)c;
+  return 0;
+}
+
+/* On other machines, compilers make one instruction of the loop over the lanes. */
+#ifdef TIR_HAS_FMA
+#define TIR_VECTOR_FMA(T, N, V)                                                                     \
+  TIR_INLINE V V##_fma(V a, V b, V c) {                                                             \
+    if (tir_fused(sizeof(T), sizeof(V), &a, &b, &c)) return c;                                      \
+    V sum = {0};                                                                                    \
+    TIR_UNROLL for (int lane = 0; lane < N; ++lane) sum[lane] = T##_fma(a[lane], b[lane], c[lane]); \
+    return sum;                                                                                     \
+  }
+#else
+#define TIR_VECTOR_FMA(T, N, V) \
+  TIR_INLINE V V##_fma(V a, V b, V c) { return tir_rounded(a * b) + c; }
+#endif
+
+#define TIR_FUSING(T, N) TIR_FUSING_(T, N, T##x##N)
+#define TIR_FUSING_(T, N, V)                                                                 \
+  TIR_VECTOR_FMA(T, N, V)                                                                    \
+  TIR_INLINE V V##_fma_by(V a, T b, V c) { return V##_fma(a, V##_splat(b), c); }             \
+  TIR_INLINE V V##_plus_square(V c, V a) { return V##_fma(a, a, c); }                        \
+  TIR_INLINE V V##_minus_square(V c, V a) { return V##_fma(-a, a, c); }                      \
+  /* A polynomial, whose factors start at the highest power. */                              \
+  TIR_INLINE V V##_horner(V x, int count, const T* factors) {                                \
+    V sum = V##_splat(factors[0]);                                                           \
+    TIR_UNROLL for (int k = 1; k < count; ++k) sum = V##_fma(sum, x, V##_splat(factors[k])); \
+    return sum;                                                                              \
+  }
