@@ -21,6 +21,7 @@ from tir.inits import reduction_vars
 from tir.operators import FUNCTIONS, REDUCERS, identity
 from tir.schedule.primitives.proofs import whole_number
 from tir.schedule.rules import auto_schedule
+from tir.stack import recursive
 from tir.stmt import Block, Buffer, For, Program
 from tir.tree import all_names, block_named, claim, find, paths, reads, rewrite, size_names, substitute, swap, touched, written
 
@@ -133,6 +134,7 @@ def _sharded(program: Program, dimension: Dimension, count: int) -> Sharded:
     )
 
 
+@recursive
 def _bare_variables(exprs: Iterable[Any]) -> set[str]:
     """Those that are not part of an index."""
     return {

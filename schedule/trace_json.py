@@ -9,6 +9,7 @@ from tir.errors import ProgramError, ScheduleError
 from tir.expr import Const, Expr, Op, Size, Var, op
 from tir.language import identifier, literal
 from tir.schedule.handles import LoopHandle
+from tir.stack import recursive
 from tir.stmt import IndexMap, new_id
 
 FORMAT, VERSION = "tir-trace", 1
@@ -41,6 +42,7 @@ def encode(steps: list[Fields]) -> str:
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [\n' + ",\n".join(rows) + "\n]}\n"
 
 
+@recursive
 def _index_to_json(index: Expr) -> Any:
     match index:
         case Var(name) | Size(name):
@@ -113,6 +115,7 @@ def _distinct(given: Iterable[Any]) -> tuple[str, ...]:
     return names
 
 
+@recursive
 def _index_from_json(item: Any) -> Expr:
     match item:
         case int():

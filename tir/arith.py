@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from tir.dtypes import index
 from tir.expr import FALSE, TRUE, Const, Expr, Load, Op, Size, Var, dtype_of, memoized, op
 from tir.operators import COMPARISONS, LOGIC
+from tir.stack import recursive
 from tir.stmt import For, Unravel
 from tir.tree import find, rebuild, variables
 
@@ -46,6 +47,7 @@ class Linear:
 
 
 @memoized
+@recursive
 def linear(expr: Expr) -> Linear:
     match expr:
         case int():
@@ -59,6 +61,7 @@ def linear(expr: Expr) -> Linear:
     return Linear({expr: 1})
 
 
+@recursive
 def interval(expr: Expr, ranges: Ranges = NO_RANGES) -> Interval:
     """Bounds on an integer expression."""
     match expr:
@@ -148,6 +151,7 @@ def simplify_op(node: Op, ranges: Ranges) -> Expr | None:
     return None
 
 
+@recursive
 def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Expr, Expr]:
     """The quotient and the remainder."""
     whole = Linear({atom: factor // divisor for atom, factor in value.terms.items() if factor % divisor == 0})
@@ -170,6 +174,7 @@ def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Expr, Expr]:
     return whole.plus(linear(rest.expr() // divisor)).expr(), remainder
 
 
+@recursive
 def _rejoin(value: Linear) -> Linear:
     """`x // d * d + x % d` is `x`."""
     for atom, factor in value.terms.items():
@@ -265,6 +270,7 @@ def solve(test: Expr, var: str) -> tuple[bool, Expr] | None:
     return (False, simplify(-(rest // factor))) if factor > 0 else (True, simplify((rest - factor) // -factor))
 
 
+@recursive
 def extreme(expr: Expr, var: str, start: Expr, stop: Expr, greatest: bool) -> Expr | None:
     """A bound on an index while `var` runs through its range, or None if there is no plain one."""
     total: Expr = (form := linear(expr)).constant
@@ -308,6 +314,7 @@ def is_invariant(expr: Expr) -> bool:
 
 
 @memoized
+@recursive
 def is_affine(expr: Expr) -> bool:
     """Whether isl can express this index or condition exactly."""
     match expr:

@@ -13,6 +13,7 @@ import numpy as np
 from tir import operators
 from tir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
 from tir.errors import ProgramError
+from tir.stack import recursive
 
 N = TypeVar("N")
 T = TypeVar("T")
@@ -29,8 +30,13 @@ def remembered_hash(node: Any) -> int:
     try:
         return node._hash  # type: ignore[no-any-return]
     except AttributeError:
-        object.__setattr__(node, "_hash", found := hash(tuple([getattr(node, name) for name in node.__match_args__])))
+        object.__setattr__(node, "_hash", found := _hash_of_fields(node))
         return found
+
+
+@recursive
+def _hash_of_fields(node: Any) -> int:
+    return hash(tuple([getattr(node, name) for name in node.__match_args__]))
 
 
 def per_node(function: Callable[[N], T]) -> Callable[[N], T]:
@@ -140,6 +146,14 @@ class Load(Value):
 
     __hash__ = remembered_hash
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Load):
+            return NotImplemented
+        return self.buffer == other.buffer and self.dtype is other.dtype and _are_equal(self.indices, other.indices)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_rows, (_as_rows(self),)
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Op(Value):
@@ -150,6 +164,50 @@ class Op(Value):
     dtype: DType
 
     __hash__ = remembered_hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Op):
+            return NotImplemented
+        return self.name == other.name and self.dtype is other.dtype and _are_equal(self.args, other.args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_rows, (_as_rows(self),)
+
+
+@recursive
+def _are_equal(some: tuple[Expr, ...], others: tuple[Expr, ...]) -> bool:
+    return some == others
+
+
+def _as_rows(root: Expr) -> list[Any]:
+    """An expression as a flat list, since pickle recurses. A row is a leaf, or a node with its parts as earlier rows' numbers."""
+    rows: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    @recursive
+    def row_of(node: Expr) -> int:
+        if id(node) not in numbers:
+            match node:
+                case Op(name, parts, dtype) | Load(name, parts, dtype):
+                    rows.append((type(node), name, tuple(map(row_of, parts)), dtype))
+                case _:
+                    rows.append(node)
+            numbers[id(node)] = len(rows) - 1
+        return numbers[id(node)]
+
+    row_of(root)
+    return rows
+
+
+def _from_rows(rows: list[Any]) -> Expr:
+    nodes: list[Expr] = []
+    for row in rows:
+        if isinstance(row, tuple):
+            kind, name, parts, dtype = row
+            nodes.append(kind(name, tuple(nodes[at] for at in parts), dtype))
+        else:
+            nodes.append(row)
+    return nodes[-1]
 
 
 def dtype_of(expr: Expr) -> DType:
@@ -224,6 +282,7 @@ def factors_of(expr: Expr) -> tuple[Expr, Expr] | None:
 
 
 @memoized
+@recursive
 def rounded(expr: Expr) -> Expr:
     """The same value, which no addition around it is fused with. The operator only ever stands directly on a product."""
     if not dtype_of(expr).is_float:
@@ -242,6 +301,7 @@ def as_stored(value: Expr, dtype: DType) -> Expr:
 
 
 @memoized
+@recursive
 def settled(expr: Expr) -> Expr:
     """The same expression, in which the same products are fused however many of its variables become known.
 
@@ -255,6 +315,7 @@ def settled(expr: Expr) -> Expr:
     return expr if args == expr.args else Op(expr.name, args, expr.dtype)
 
 
+@recursive
 def _is_lasting_product(expr: Expr) -> bool:
     if isinstance(expr, Op) and expr.name == "neg":
         return _is_lasting_product(expr.args[0])
@@ -269,6 +330,7 @@ def _is_data_or_zero(factor: Expr) -> bool:
 
 
 @memoized
+@recursive
 def _needs_data(expr: Expr) -> bool:
     """Whether no values of the variables and sizes make an expression constant."""
     match expr:
@@ -282,6 +344,7 @@ def _needs_data(expr: Expr) -> bool:
 
 
 @memoized
+@recursive
 def unrounded(expr: Expr) -> Expr:
     """An expression without its `rounded` operators, for matching it against a pattern."""
     if not isinstance(expr, Op):
@@ -344,6 +407,7 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr:
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
+@recursive
 def negate(test: Expr) -> Expr:
     match test:
         case Op("not", (inner,)):
@@ -355,6 +419,7 @@ def negate(test: Expr) -> Expr:
     return op("not", test)
 
 
+@recursive
 def conjuncts(*tests: Expr) -> tuple[Expr, ...]:
     """The conditions with every `and` opened, in order, less repeats and those that are plainly true."""
     found: list[Expr] = []

@@ -21,6 +21,7 @@ from tir.errors import CallError, ProgramError
 from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, dtype_of, to_numpy
 from tir.inits import expand
 from tir.operators import Array
+from tir.stack import recursive
 from tir.stmt import Block, Body, Buffer, For, Program
 from tir.tree import entry_guards, find, written
 
@@ -157,6 +158,7 @@ class _State:
         copies = {name: (offset, *self.copies.get(name, ())) for name in private}
         return replace(self, arrays={**self.arrays, **arrays}, shape=shape, copies={**self.copies, **copies}), offset
 
+    @recursive
     def value(self, expr: Expr) -> Array:
         match expr:
             case Var(name):

@@ -9,6 +9,7 @@ from typing import Any
 from tir.arith import is_affine
 from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, const, dtype_of
 from tir.operators import COMPARISONS, REDUCERS
+from tir.stack import recursive
 from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt, Unravel, plain_axes
 from tir.tree import fresh, touched, variables
 
@@ -18,6 +19,7 @@ PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in nam
 ATOM = len(_LEVELS)
 
 
+@recursive
 def expression(expr: Expr, least: int = 0) -> str:
     """The text, in parentheses if it binds less tightly than `least`."""
     level = ATOM

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tir.expr import Expr, Load, Node, Op, Size, Value, Var, cast, memoized, op, per_node
+from tir.stack import recursive
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
     return found
 
 
+@recursive
 def _found_under(node: Any, kind: type[N]) -> list[N]:
     return [node] * isinstance(node, kind) + _found_in([getattr(node, name) for name in node.__match_args__], kind)
 
@@ -54,14 +57,9 @@ def rebuild(node: T, change: Callable[[Any], Any]) -> T:
     """The node with `change` applied to each child. In a body, a statement may become a tuple of statements."""
     result: Any = node
     if isinstance(node, tuple):
-        parts: list[Any] = []
-        for item in node:
-            new = change(item) if isinstance(item, Node) else item
-            parts += new if isinstance(item, Stmt) and isinstance(new, tuple) else [new]
-        if len(parts) != len(node) or any(new is not old for new, old in zip(parts, node, strict=True)):
-            result = tuple(parts)
+        result = _rebuilt_items(node, change) if node else node
     elif isinstance(node, Op):
-        if (args := rebuild(node.args, change)) is not node.args:
+        if (args := _rebuilt_items(node.args, change)) is not node.args:
             result = remake(node, args)
     elif isinstance(node, Node):
         changed = {}
@@ -72,6 +70,16 @@ def rebuild(node: T, change: Callable[[Any], Any]) -> T:
                 changed[name] = new
         result = replace(result, **changed) if changed else node
     return result  # type: ignore[no-any-return]
+
+
+@recursive
+def _rebuilt_items(items: tuple[Any, ...], change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    parts: list[Any] = []
+    for item in items:
+        new = change(item) if isinstance(item, Node) else item
+        parts += new if isinstance(item, Stmt) and isinstance(new, tuple) else [new]
+    is_same = len(parts) == len(items) and all(map(operator.is_, parts, items))
+    return items if is_same else tuple(parts)
 
 
 def remake(node: Op, args: tuple[Expr, ...]) -> Expr:

@@ -14,6 +14,7 @@ from tir.codegen.c.fusing import multiply_add
 from tir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
 from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number, rounded
 from tir.operators import COMPARISONS, REDUCERS, working_type
+from tir.stack import recursive
 from tir.tree import claim
 
 KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long register
@@ -159,6 +160,7 @@ class Scalars:
         self.names.support[f"TIR_HALF({dtype})"] = None
         return dtype
 
+    @recursive
     def code(self, expr: Expr) -> Code:
         match expr:
             case Code():

@@ -12,6 +12,7 @@ from tir.codegen.nodes import Store
 from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
 from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, factors_of, is_const, negate, number, op, rounded
 from tir.operators import COMPARISONS, REDUCERS, identity, working_type
+from tir.stack import recursive
 from tir.tree import find, substitute, touched, variables
 
 SUM = LEVEL["+"]
@@ -231,6 +232,7 @@ class Vectors:
         code = self._as(code, computed_as(dtype))
         return self._half("widen", dtype, self._half("narrow", dtype, code)) if dtype.is_half and source is not dtype else code
 
+    @recursive
     def value(self, expr: Expr, mask: Mask | None) -> Code:
         """Lanes outside the mask may hold anything, but they read no memory and fail no check."""
         dtype = dtype_of(expr)

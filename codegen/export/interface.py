@@ -12,6 +12,7 @@ from tir.codegen.cuda.scalars import CudaNames
 from tir.dtypes import DType
 from tir.expr import Expr, Op, Scalar, Size, is_const, op
 from tir.printer import layout_text
+from tir.stack import recursive
 from tir.stmt import Buffer
 from tir.tree import claim, find
 
@@ -157,6 +158,7 @@ def _standard(dtype: DType) -> str:
 def _safe_bits(nodes: list[Op]) -> int:
     """How many bits the sizes may have, so that no sum or product of them in a shape or an assert overflows."""
 
+    @recursive
     def bound(expr: Expr, limit: int) -> int:
         match expr:
             case Op("+" | "-", (a, b)):

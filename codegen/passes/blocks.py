@@ -16,6 +16,7 @@ from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, wh
 from tir.dtypes import index, truth
 from tir.errors import BuildError
 from tir.expr import Expr, Load, Op, Var, all_of, conjuncts, const, dtype_of, negate, op, select
+from tir.stack import recursive
 from tir.stmt import Block, Body, Buffer, For, Program, Stmt, Unravel, new_id
 from tir.tree import all_names, block_named, claim, entry_guards, find, nest, paths, rebuild, rewrite, substitute, swap, written
 
@@ -152,6 +153,7 @@ class _Opener:
                 yield Prefetch(scope[name].at(later), scope[name].box(tuple(extent for _, extent in windows)))
 
 
+@recursive
 def _not_affine(expr: Expr) -> list[Expr]:
     """The smallest indices in an index that keep it from being affine."""
     if is_affine(expr):

@@ -15,6 +15,7 @@ from tir.errors import ScheduleError, unknown
 from tir.expr import FALSE, TRUE, Expr, Load, Op, cast, const, dtype_of, is_const, negate, number, select
 from tir.schedule.primitives.proofs import Counterexample
 from tir.schedule.primitives.skipping import assuming_finite
+from tir.stack import recursive
 from tir.stmt import Block, Program
 from tir.tree import find, reads, rewrite, swap, touched, written
 
@@ -106,6 +107,7 @@ def _greatest(dtype: DType) -> float:
     return float(max(map(abs, dtype.limits)))
 
 
+@recursive
 def _magnitude(expr: Expr, finite: Sequence[str]) -> float:
     """A bound on a value's size. It is NaN if the value may be."""
     dtype = dtype_of(expr)

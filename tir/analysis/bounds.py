@@ -7,6 +7,7 @@ from tir.analysis.sites import Access, sites
 from tir.analysis.witness import VERBS, Witness, element
 from tir.arith import is_affine
 from tir.expr import Expr, Load, Op, Size, Var, all_of
+from tir.stack import recursive
 from tir.stmt import Program
 from tir.tree import find
 
@@ -28,6 +29,7 @@ def _compares_indices(test: Expr) -> bool:
     return any(node.dtype.kind == "b" and not is_affine(node) and any(map(_bare_index, node.args)) for node in find(test, Op))
 
 
+@recursive
 def _bare_index(expr: Expr) -> bool:
     """Whether a loop variable or a size counts in an expression other than as an index of a load."""
     return any(map(_bare_index, expr.args)) if isinstance(expr, Op) else isinstance(expr, Var | Size)

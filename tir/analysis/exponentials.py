@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tir.expr import Expr, Op, dtype_of, is_const, number
+from tir.stack import recursive
 
 
 def growth_rate(exponential: Op, variable: Expr) -> float | None:
@@ -27,6 +28,7 @@ def is_at_most_one(exponential: Op, extreme: Expr) -> bool:
 def _exponent(exponential: Op, known: Mapping[Expr, Any]) -> Any:
     import sympy
 
+    @recursive
     def convert(part: Expr) -> Any:
         match part:
             case _ if part in known:

@@ -29,6 +29,7 @@ from tir.expr import (
     select,
     unrounded,
 )
+from tir.stack import recursive
 from tir.stmt import Program
 from tir.tree import find, rebuild, remake, rewrite, touched, variables
 
@@ -96,6 +97,7 @@ class Factors:
     rates: list[Rate] = field(default_factory=list)
     opened: set[str] = field(default_factory=set)  # the temporaries whose definitions were relied on
 
+    @recursive
     def inside(self, expr: Expr, tests: Tests = ()) -> Expr:
         """The part of an expression that stays in the loop. It is evaluated only where the tests hold."""
         one = const(1, dtype_of(expr))

@@ -15,6 +15,7 @@ from tir.analysis.polynomial import multiplied_out
 from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
 from tir.dtypes import index
 from tir.expr import FALSE, Const, Expr, Op, Var, all_of, as_expr, conjuncts, dtype_of, negate, op, select
+from tir.stack import recursive
 
 isl: Any = islpy  # its stubs lack the methods that it adds at import
 Formula: TypeAlias = Any  # an isl.Set of parameters
@@ -50,6 +51,7 @@ def _val(number: int) -> Any:
 
 
 @functools.lru_cache(maxsize=8192)
+@recursive
 def affine(expr: Expr) -> Any:
     """An index for which `is_affine` holds, as an isl.PwAff."""
     match expr:
@@ -84,6 +86,7 @@ _SETS = {"<": ("lt", "ge"), "<=": ("le", "gt"), ">": ("gt", "le"), ">=": ("ge", 
 
 
 @functools.lru_cache(maxsize=8192)
+@recursive
 def holds(test: Expr, outcome: bool = True) -> Formula:
     """Where a condition may have this outcome. It is exact if `is_affine(test)`."""
     match test:

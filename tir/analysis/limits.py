@@ -1,7 +1,6 @@
-"""Keeps a proof from running for ever, and an expression from outgrowing the stack. docs/primitives.md lists the limits."""
+"""Keeps a proof from running for ever, and an expression from growing too large. docs/primitives.md lists the limits."""
 
 import math
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ MOST_REDUCTIONS = 5  # in one another's terms; each level multiplies the times t
 MOST_DEPTH, MOST_NODES = 500, 10_000  # of one expression, written out
 MOST_BRACKETS = 150  # Python reads no more than 200
 MOST_CASES = 128  # of an index, from abs, minimum, maximum and conditionals
-FRAMES_PER_LEVEL, PLAIN_DEPTH = 12, 32  # Python's default stack has room for the latter
+MOST_HELPERS = 200  # that call one another
 
 ISL_FAULT = "involves some of the domain dimensions"  # its lexmax says so of a few valid sets with several remainders
 
@@ -68,12 +67,6 @@ def _is_spent() -> bool:
     return False
 
 
-def make_room(depth: int) -> None:
-    """Raises Python's limit on recursion for a deep expression. It stays raised, as even `==` on the program recurses."""
-    if depth > PLAIN_DEPTH:
-        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + FRAMES_PER_LEVEL * MOST_DEPTH))
-
-
 class _Measure(NamedTuple):
     depth: int
     nodes: int
@@ -107,7 +100,6 @@ def check_size(*exprs: Expr) -> None:
         ):
             if found > most:
                 raise ProgramError(f"an expression {what.format(most)}, which is the limit; keep parts of it in temporaries")
-    make_room(max((measures[id(expr)].depth for expr in exprs), default=0))
 
 
 def _is_bracketed(node: Expr, at: int) -> bool:

@@ -15,6 +15,7 @@ from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
 from tir.analysis.sites import Site, sites
 from tir.expr import FALSE, TRUE, Expr, Load, Op, Scalar, Var, cast, const, dtype_of, is_const, number, op, select
+from tir.stack import recursive
 from tir.stmt import For, Program
 from tir.tree import find, rewrite, substitute, touched, variables, written
 
@@ -128,6 +129,7 @@ class _Case:
             (*self.needs, op(">=" if block.reducer == "max" else "<=", target, term)) if block.reducer in ("max", "min") else None
         )
 
+    @recursive
     def is_finite(self, expr: Expr) -> bool:
         match expr:
             case Load(name, _, dtype):
@@ -155,6 +157,7 @@ class _Case:
                     return one  # nothing to repair
         return None
 
+    @recursive
     def gap(self, power: Expr) -> Expr | None:
         """The running extreme, if an exponent is a multiple of that less its own base: 0, where that is finite."""
         match power:

@@ -6,6 +6,7 @@ from typing import Any
 from tir.arith import Linear, product
 from tir.dtypes import index
 from tir.expr import Expr, Op, dtype_of
+from tir.stack import recursive
 
 
 @functools.lru_cache(maxsize=1024)
@@ -15,6 +16,7 @@ def multiplied_out(expr: Expr) -> Linear:
 
     atoms: dict[Any, Expr] = {}
 
+    @recursive
     def convert(part: Expr) -> Any:
         match part:
             case int():

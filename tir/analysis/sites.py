@@ -13,6 +13,7 @@ from tir.analysis.unravel import original_loops
 from tir.arith import is_affine
 from tir.expr import Expr, Load, Op, Var, negate, per_node
 from tir.inits import expand, init_name
+from tir.stack import recursive
 from tir.stmt import Block, Body, For, Program, Stmt
 from tir.tree import contents, places, substitute, touched
 
@@ -25,7 +26,8 @@ def box(names: Sequence[str], shape: Sequence[Expr]) -> list[Expr]:
     return [test for name, extent in zip(names, shape, strict=True) for test in in_range(Var(name), 0, extent)]
 
 
-def guarded_loads(root: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Load, tuple[Expr, ...]]]:
+@recursive
+def guarded_loads(root: Expr, guards: tuple[Expr, ...] = ()) -> list[tuple[Load, tuple[Expr, ...]]]:
     """Each load in an expression, with the conditions under which it is evaluated."""
     match root:
         case Op("select", (test, then, otherwise)):
@@ -36,10 +38,8 @@ def guarded_loads(root: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[L
             parts = [(arg, guards) for arg in args]
         case _:
             parts = []
-    for part, known in parts:
-        yield from guarded_loads(part, known)
-    if isinstance(root, Load):
-        yield root, guards
+    found = [pair for part, known in parts for pair in guarded_loads(part, known)]
+    return [*found, (root, guards)] if isinstance(root, Load) else found
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from tir.arith import is_affine
 from tir.expr import Expr, Load, Op, Scalar, is_const, negate
 from tir.inits import init_name
 from tir.operators import ARITHMETIC, BITWISE, MATH, ROUNDING
+from tir.stack import recursive
 from tir.stmt import Program
 from tir.tree import find, substitute
 
@@ -75,6 +76,7 @@ def _fill_tests(model: Model) -> list[Expr]:
     return [test for test in substitute(tuple(tests), model.block.bindings) if is_affine(test)]
 
 
+@recursive
 def _on_data(expr: Expr) -> list[Op]:
     """The distinct operators that see data. Those in an index do not count."""
     if not isinstance(expr, Op) or (expr.dtype.weak and not list(find(expr, Load))):

@@ -9,6 +9,7 @@ import numpy as np
 
 from tir.dtypes import DType, f32, f64, from_numpy
 from tir.errors import ProgramError
+from tir.stack import recursive
 
 # Each primitive that only calls a jaxpr, and the parameter that holds it.
 CALLS = {
@@ -47,6 +48,7 @@ def converted(node: Node, numpy_type: Any) -> Node:
     return node if node.numpy_type == numpy_type else Node("convert_element_type", node.shape, numpy_type, (node,))
 
 
+@recursive
 def results(called: Any, arguments: Sequence[Node]) -> list[Node]:
     """The results of a jaxpr, closed or not."""
     jaxpr = getattr(called, "jaxpr", called)

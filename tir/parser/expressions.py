@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tir import reductions
-from tir.analysis.limits import check_size
+from tir.analysis.limits import MOST_HELPERS, check_size
 from tir.arith import ceil_div, row_major, simplify
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, real, truth
@@ -41,6 +41,7 @@ from tir.expr import (
 from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function, literal
 from tir.layout import index_map
 from tir.parser.source import Source, from_function, surroundings, unquoted
+from tir.stack import recursive
 from tir.stmt import Buffer
 from tir.tiling import Layout
 from tir.tree import touched
@@ -78,6 +79,7 @@ class Reader:
     names: ChainMap[str, Any]  # the names in it, innermost scope first
     stem: str = "value"  # names the temporaries of reductions
     declares_sizes: bool = False  # whether a free name is a size
+    helpers: int = 0  # calls of helper functions that are being inlined
 
     def scope(self, **changes: Any) -> Reader:
         return replace(self, names=self.names.new_child(), **changes)
@@ -117,6 +119,7 @@ class Reader:
             found |= items
         return found
 
+    @recursive
     def _value(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
@@ -309,6 +312,8 @@ class Reader:
         raise ProgramError("this call is not part of the language")
 
     def _inline(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        if self.helpers >= MOST_HELPERS:
+            raise ProgramError(f"a helper function calls itself, or helpers call one another more than {MOST_HELPERS} deep")
         source, node = from_function(function)
         body: Any = node.body
         if isinstance(node, ast.FunctionDef):
@@ -323,7 +328,8 @@ class Reader:
             raise ProgramError(f"{function.__name__}: {error}") from None
         bound.apply_defaults()
         check_size(*(one for one in bound.arguments.values() if isinstance(one, Value)))
-        return replace(self, source=source, outside=surroundings(function), names=ChainMap(dict(bound.arguments))).value(body)
+        names = ChainMap(dict(bound.arguments))
+        return replace(self, source=source, outside=surroundings(function), names=names, helpers=self.helpers + 1).value(body)
 
 
 def _compare(operator: ast.cmpop, left: Any, right: Any) -> Expr:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tir.analysis.limits import MOST_DEPTH, make_room
+from tir.analysis.limits import MOST_DEPTH
 from tir.errors import ProgramError
 
 TOO_DEEP = f"the text nests too deeply: an expression may be {MOST_DEPTH} deep at most; use a reduction, or temporaries"
@@ -31,14 +31,13 @@ class Source:
         return LocatedError(f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{'^' * max(width, 1)}")
 
     def check_depth(self, function: ast.FunctionDef) -> None:
-        """Makes room to read the syntax, or refuses it. The limit on expressions is finer, and is checked as they are read."""
+        """Refuses syntax that nests too deeply. The limit on expressions is finer, and is checked as they are read."""
         level: list[ast.AST] = [function]
         depth = 0
         while level := [child for node in level for child in ast.iter_child_nodes(node)]:
             if (depth := depth + 1) > MOST_DEPTH + 128:  # the statements around an expression count too
                 line, column = getattr(level[0], "lineno", function.lineno), getattr(level[0], "col_offset", 0)
                 raise self.error(TOO_DEEP, line, column)
-        make_room(depth)
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:

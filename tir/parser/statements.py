@@ -23,6 +23,7 @@ from tir.language import ANNOTATIONS, Form
 from tir.operators import REDUCERS
 from tir.parser.expressions import BINARY, Reader, Variable, mentions
 from tir.parser.source import Source
+from tir.stack import recursive
 from tir.stmt import BOUND, MOST_STAGES, Axis, Block, Buffer, For, Program, Unravel
 from tir.tree import touched, variables
 
@@ -205,6 +206,7 @@ class Statements:
         else:
             names[name] = Variable(value, target)
 
+    @recursive
     def _branch(self, node: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt]) -> None:
         test = condition(self.reader.expr(node))
         if is_const(test) and not isinstance(node, ast.Constant):  # a setting; a printed `if False` keeps its block
