@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tir.arith import Ranges, interval, is_affine, product, within
 from tir.codegen.c.entry import Entry
+from tir.codegen.c.scalar_loops import must_stay_scalar
 from tir.codegen.c.scalars import POLYNOMIALS, Names, computed_as
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors, held_as
@@ -39,6 +40,7 @@ class _Emitter(Entry):
         self.registers = {buffer.name for buffer in buffers if buffer.scope == "register"}
         self.variables = {buffer.name for buffer in buffers if all(extent == 1 for extent in buffer.shape)}
         self.stack: dict[str, int] = {}
+        self.local = set(self.registers)  # and those on the stack, as they are declared
         self.in_tile = False
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
@@ -93,7 +95,8 @@ class _Emitter(Entry):
             before, head = self.head(loop, ranges, can_break=True)
             is_hot = self.in_tile and all(inner.kind == "vectorized" for inner in find(loop.body, For))
             before += ["#pragma GCC unroll 4"] * is_hot
-            return [*before, *braced(head, self.body(loop.body, within(ranges, loop.var, loop.start, loop.stop)))]
+            lines = self.body(loop.body, within(ranges, loop.var, loop.start, loop.stop))
+            return [*before, *braced(head, self.protected(lines, loop))]
         loops = [loop]
         while isinstance(inner := loops[-1].body[0], For) and len(loops[-1].body) == 1 and inner.kind == "parallel":
             if variables((inner.start, inner.stop)) & {one.var for one in loops}:
@@ -104,12 +107,18 @@ class _Emitter(Entry):
         for one in loops:
             ranges = within(ranges, one.var, one.start, one.stop)
         self.in_threads = True
-        lines = self.body(loops[-1].body, ranges)
+        lines = self.protected(self.body(loops[-1].body, ranges), *loops)
         self.in_threads = False
         for _, head in reversed(heads):
             lines = braced(head, lines)
         pragma = f"#pragma omp parallel for{f' collapse({len(loops)})' * (len(loops) > 1)} schedule(dynamic, tir_chunk({count}))"
         return [*(line for before, _ in heads for line in before), pragma + f" if ({count} > 1)" * (not count.isdigit()), *lines]
+
+    def protected(self, body: list[str], *loops: For) -> list[str]:
+        """The body of these loops, after what keeps the compiler from vectorizing them if it must not."""
+        if any(must_stay_scalar(loop, self.local) for loop in loops):
+            return ["tir_stay_scalar();", *body]
+        return body
 
     def declaration(self, buffer: Buffer) -> str:
         name, dtype, shape = self.names[buffer.name], buffer.dtype, buffer.shape
@@ -121,5 +130,6 @@ class _Emitter(Entry):
         size = count * dtype.bytes
         if name in self.stack or (size <= MOST_ON_STACK and sum(self.stack.values()) + size <= STACK_BUDGET):
             self.stack[name] = size
+            self.local.add(buffer.name)
             return f"{dtype} {name}[{max(count, 1)}] __attribute__((aligned(64)));"
         return super().declaration(buffer)

@@ -8,6 +8,7 @@
 
 #include "scalars.h"
 #include "vector_fma.h"
+#include "vector_masks.h"
 #include "vector_math.h"
 
 TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
@@ -26,30 +27,6 @@ TIR_INLINE f64 tir_lines(f64 bytes) { return bytes < 0x1p52 ? (f64)(((i64)bytes 
 /* Vectors. V is N lanes of T; M is N lanes of the signed integer I of the same width, each 0 or -1. */
 
 #define TIR_TYPE(T, N) typedef T T##x##N __attribute__((vector_size(sizeof(T) * N)));
-
-/* Masked access to lanes of 4 or 8 bytes in one instruction. Each returns 0 if the machine has none for this size. */
-#define TIR_MASKED(BYTES, load, store)                                             \
-  if (bytes == BYTES) {                                                            \
-    typedef f32 F __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
-    typedef i32 I __attribute__((vector_size(BYTES), aligned(4), may_alias));      \
-    typedef f32 P __attribute__((vector_size(BYTES), unused));                     \
-    const I m = *(const I*)mask;                                                   \
-    if (is_store) store;                                                           \
-    else *(F*)vector = load;                                                       \
-    return 1;                                                                      \
-  }
-TIR_INLINE int tir_masked(int is_store, int bytes, void* memory, void* vector, const void* mask) {
-#if defined(__AVX__)
-  TIR_MASKED(16, __builtin_ia32_maskloadps((const P*)memory, m), __builtin_ia32_maskstoreps((P*)memory, m, *(F*)vector))
-  TIR_MASKED(32, __builtin_ia32_maskloadps256((const P*)memory, m), __builtin_ia32_maskstoreps256((P*)memory, m, *(F*)vector))
-#endif
-#if defined(__AVX512DQ__)
-  TIR_MASKED(64, __builtin_ia32_loadups512_mask((const f32*)memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
-             __builtin_ia32_storeups512_mask((f32*)memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
-#endif
-  (void)is_store, (void)bytes, (void)memory, (void)vector, (void)mask;
-  return 0;
-}
 
 /* `a > b ? a : b` or `a < b ? a : b` on floats in one instruction, which GCC does not find. Returns 0 if the machine has none. */
 #define TIR_CHOSEN(BYTES, greater, lesser)                                    \
@@ -87,14 +64,19 @@ TIR_INLINE int tir_chosen(int is_greater, int bytes, void* a, const void* b) {
   }                                                                                                     \
   TIR_INLINE V V##_load_if(const T* from, M mask) {                                                     \
     V value = {0};                                                                                      \
-    if (sizeof(T) < 4 || !tir_masked(0, sizeof(V), (void*)from, &value, &mask))                         \
-      for (int lane = 0; lane < N; ++lane) value[lane] = mask[lane] ? from[lane] : 0;                   \
+    if (tir_masked(0, sizeof(T), sizeof(V), (void*)from, &value, &mask)) return value;                  \
+    for (int lane = 0; lane < N; ++lane) {                                                              \
+      tir_stay_scalar();                                                                                \
+      value[lane] = mask[lane] ? from[lane] : 0;                                                        \
+    }                                                                                                   \
     return value;                                                                                       \
   }                                                                                                     \
   TIR_INLINE void V##_store_if(T* to, V value, M mask) {                                                \
-    if (sizeof(T) < 4 || !tir_masked(1, sizeof(V), to, &value, &mask))                                  \
-      for (int lane = 0; lane < N; ++lane)                                                              \
-        if (mask[lane]) to[lane] = value[lane];                                                         \
+    if (tir_masked(1, sizeof(T), sizeof(V), to, &value, &mask)) return;                                 \
+    for (int lane = 0; lane < N; ++lane) {                                                              \
+      tir_stay_scalar();                                                                                \
+      if (mask[lane]) to[lane] = value[lane];                                                           \
+    }                                                                                                   \
   }                                                                                                     \
   /* The lanes before `count`, which may be any number. */                                              \
   TIR_INLINE V V##_below(i64 count) { return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N)); }     \

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tir.arith import is_affine, simplify, solve, stride
 from tir.codegen.c.fusing import multiply_add
+from tir.codegen.c.scalar_loops import access_tests
 from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, POLYNOMIALS, UNARY, Code, Scalars, binary, call, computed_as
 from tir.codegen.nodes import Store
 from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
@@ -51,7 +52,7 @@ class Vectors:
         else:  # one lane after another, so that updates of one element all count
             value = cast(store.value, target.dtype)
             value = self._term_of_lane(value, mask) if store.reducer == "sum" else self._of_lane(rounded(value), mask)
-            self._each_lane(self.scalars.assignment(target, value, store.reducer), mask)
+            self._each_lane(self.scalars.assignment(target, value, store.reducer), mask, bool(access_tests(target)))
         return self.lines
 
     def _of_lane(self, expr: Expr, mask: Mask | None) -> Code:
@@ -108,16 +109,17 @@ class Vectors:
     def _any(self, mask: Mask) -> str:
         return f"{mask.count.within(SUM)} > 0" if mask.count is not None else self._call("any", mask.code.dtype, mask.code).text
 
-    def _each_lane(self, line: str, mask: Mask | None) -> None:
-        lane = self.names[self.lane]
-        test = (
-            ""
-            if mask is None
-            else f"if ({lane} < {mask.count.within(SUM)}) "
-            if mask.count is not None
-            else f"if ({mask.code.text}[{lane}]) "
-        )
-        self.lines.append(f"TIR_UNROLL for (i64 {lane} = 0; {lane} < {self.lanes}; ++{lane}) {test}{line}")
+    def _each_lane(self, line: str, mask: Mask | None, chooses: bool = False) -> None:
+        """`chooses` says that the line itself has an access that only some lanes make."""
+        lane, lanes = self.names[self.lane], self.lanes
+        if mask is not None and mask.count is not None and mask.count.text.isdigit():
+            lanes, mask = min(int(mask.count.text), lanes), None
+        if mask is not None:
+            test = f"{mask.code.text}[{lane}]" if mask.count is None else f"{lane} < {mask.count.within(SUM)}"
+            line = f"if ({test}) {line}"
+        if mask is not None or chooses:
+            line = f"{{ tir_stay_scalar(); {line} }}"
+        self.lines.append(f"TIR_UNROLL for (i64 {lane} = 0; {lane} < {lanes}; ++{lane}) {line}")
 
     def _lane_of(self, vector: Code, dtype: DType) -> Code:
         text = f"{vector.text}[{self.names[self.lane]}]"
@@ -128,9 +130,8 @@ class Vectors:
         is_boolean, scalar = dtype_of(expr).kind == "b", self.scalars.code(expr)
         result = Code(f"tir_{len(self.lines)}", i32 if is_boolean else computed_as(dtype_of(expr)))
         self.lines.append(f"{self._type(result.dtype)} {result.text} = {{0}};")
-        self._each_lane(
-            f"{result.text}[{self.names[self.lane]}] = {f'-{scalar.within(ATOM)}' if is_boolean else scalar.text};", mask
-        )
+        value = f"-{scalar.within(ATOM)}" if is_boolean else scalar.text
+        self._each_lane(f"{result.text}[{self.names[self.lane]}] = {value};", mask, chooses=bool(access_tests(expr)))
         return result
 
     def _address(self, load: Load, mask: Mask | None = None) -> Code:

@@ -9,6 +9,7 @@ static int matmul_kernel(const f32* __restrict A, const f32* __restrict B, f32* 
     f32 B_pad[320] __attribute__((aligned(64)));
     for (i64 k = 0; k < 20; ++k) {
       for (i64 j = 0; j < 16; ++j) {
+        tir_stay_scalar();
         B_pad[k * 16 + j] = jo * 16 + j < 31 ? B[k * 31 + jo * 16 + j] : 0.0f;
       }
     }
@@ -16,6 +17,7 @@ static int matmul_kernel(const f32* __restrict A, const f32* __restrict B, f32* 
       f32 A_pad[40] __attribute__((aligned(64)));
       f32 C_pad[32] __attribute__((aligned(64)));
       for (i64 i = 0; i < 2; ++i) {
+        tir_stay_scalar();
         for (i64 k = 0; k < 20; ++k) {
           A_pad[i * 20 + k] = io * 2 + i < 15 ? A[io * 40 + i * 20 + k] : 0.0f;
         }

@@ -1,0 +1,56 @@
+"""Which loops the C compiler must not vectorize on its own. `tir_stay_scalar` in vector_masks.h says why."""
+
+from collections.abc import Collection, Iterator
+
+from tir.arith import stride
+from tir.codegen.nodes import If, Let, Store
+from tir.expr import Expr, Op, Var
+from tir.stmt import For
+from tir.tree import find, touched, variables
+
+
+def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
+    """Whether the loop's variable decides if an access happens: in the other iterations, it may lie outside its buffer.
+
+    `local` are the buffers in registers or on the stack.
+    """
+    if _has_vectors(loop, local):
+        return False  # no compiler vectorizes such a loop again
+    moving = {loop.var}
+    for let in find(loop.body, Let):
+        if variables(let.value) & moving:
+            moving.add(let.var)
+    return any(_indices_in(test) & moving for test in _tests(loop))
+
+
+def access_tests(root: object) -> list[Expr]:
+    """The tests inside expressions that decide whether a buffer is read."""
+    return [node.args[0] for node in find(root, Op) if node.name in ("select", "and", "or") and touched(node.args[1:])]
+
+
+def _has_vectors(loop: For, local: Collection[str]) -> bool:
+    """Whether it stores whole vectors to memory, or accumulates them. Compilers may make scalars of all other vectors."""
+    for vector in find(loop.body, For):
+        for store in find(vector, Store) if vector.kind == "vectorized" else ():
+            is_whole = stride(store.target.indices[0], vector.var) == 1 and vector.var not in variables(store.guards)
+            if is_whole and (store.reducer or store.target.buffer not in local):
+                return True
+    return False
+
+
+def _tests(loop: For) -> Iterator[Expr]:
+    """All that an access in the loop may depend on. The bounds of a short inner loop become tests when it is unrolled."""
+    for inner in find(loop.body, For):
+        yield from (inner.start, inner.stop)
+    for branch in find(loop.body, If):
+        yield branch.test
+    for store in find(loop.body, Store):
+        yield from store.guards
+    yield from access_tests(loop.body)
+
+
+def _indices_in(test: Expr) -> set[str]:
+    """The variables of a test, but for those that only say which data it reads."""
+    if isinstance(test, Op):
+        return set() if test.name == "check" else set().union(*map(_indices_in, test.args))
+    return {test.name} if isinstance(test, Var) else set()
