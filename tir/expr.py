@@ -322,6 +322,7 @@ def _is_lasting_product(expr: Expr) -> bool:
     return any(map(_is_data_or_zero, factors_of(expr) or ()))
 
 
+@recursive
 def _is_data_or_zero(factor: Expr) -> bool:
     """A product with 0, as at a padded border, is exact: whether it is fused makes no difference."""
     if isinstance(factor, Op) and factor.name == "select" and all(map(_is_data_or_zero, factor.args[1:])):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from tir.arith import stride
 from tir.codegen.nodes import If, Let, Store
 from tir.expr import Expr, Op, Var
+from tir.stack import recursive
 from tir.stmt import For
 from tir.tree import find, touched, variables
 
@@ -49,6 +50,7 @@ def _tests(loop: For) -> Iterator[Expr]:
     yield from access_tests(loop.body)
 
 
+@recursive
 def _indices_in(test: Expr) -> set[str]:
     """The variables of a test, but for those that only say which data it reads."""
     if isinstance(test, Op):

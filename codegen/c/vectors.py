@@ -59,6 +59,7 @@ class Vectors:
         """One lane of a value that is computed for all at once."""
         return self._lane_of(self._name(self.value(expr, mask)), dtype_of(expr))
 
+    @recursive
     def _term_of_lane(self, term: Expr, mask: Mask | None) -> Expr:
         """One lane of a sum's term. A product is left to the lane's own addition, to be fused as it is in scalar code."""
         if isinstance(term, Op) and term.name == "neg":

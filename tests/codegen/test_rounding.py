@@ -6,12 +6,14 @@ import re
 import shutil
 import subprocess
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from plain_python import MATMUL, schedule
 
 import tir
+from tir import f32
 from tir.codegen import build
 from tir.schedule import Schedule, auto_schedule
 
@@ -79,6 +81,36 @@ def test_nvcc_fuses_just_what_the_source_does(tmp_path, text, is_fused):
     ptx = (tmp_path / "kernel.ptx").read_text()
     assert ("fma.rn.f32" in ptx) == is_fused
     assert "mul.f32" not in ptx  # with no rounding mode, ptxas may fuse it
+
+
+def test_a_named_product_of_scalars_is_rounded():
+    text = "def f(a: f32, b: f32, C: f32[1], Y: f32[1]):\n product = a * b\n Y[0] = product + C[0]"
+    assert_array_equal(build(tir.parse(text))(A[0], B[0], MINUS_PRODUCT[:1]), 0)
+
+
+def test_all_uses_of_a_helpers_argument_are_the_same():
+    def above_floor(score):
+        return score - tir.maximum(score, -9)
+
+    @tir.program
+    def f(A: f32[COUNT], B: f32[COUNT], Y: f32[COUNT]):
+        for i in range(COUNT):
+            Y[i] = above_floor(A[i] * B[i])
+
+    assert_array_equal(build(f)(A, B), 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda a, b: (product := a * b) - product, (A, B)),
+        (lambda a, b: (product := a * b) - jax.numpy.maximum(product, -9), (A[0], B[0])),
+        (lambda a, b: jax.lax.round(a * b) - 3, (np.float32([2.5]) / np.float32(7), np.float32([7]))),
+    ],
+    ids=["twice in one operator", "of scalars", "twice in a formula"],
+)
+def test_all_uses_of_a_value_from_jax_are_the_same(function, args):
+    assert_array_equal(build(tir.from_jax(function, *args))(*args), 0)
 
 
 VALUES = [

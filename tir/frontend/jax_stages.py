@@ -14,7 +14,7 @@ from tir.arith import simplify
 from tir.draft import Draft
 from tir.dtypes import BufferType
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Op, Var, cast, is_const, op, per_node
+from tir.expr import Expr, Load, Op, Var, as_stored, cast, dtype_of, is_const, op, per_node
 from tir.frontend.jax_elements import ELEMENTWISE, element, fitted, literal
 from tir.frontend.jax_graph import Node, Shape, in_order
 from tir.frontend.jax_indexing import (
@@ -133,9 +133,11 @@ class _Plan:
                 value = SELECTIONS[name](node, inputs, at)
                 value = fitted(value, node.dtype, ranges) if node.dtype.is_integer else value
             case _:
-                value = element(node, [self._formulas[one][broadcast(at, one.shape)] for one in node.inputs], ranges)
+                value = _elementwise(node, [self._formulas[one][broadcast(at, one.shape)] for one in node.inputs])
         value = simplify(value, ranges)
-        return self._store(node, value) if self._is_worth_storing(node, value) else value
+        if self._is_worth_storing(node, value):
+            return self._store(node, value)
+        return as_stored(value, dtype_of(value)) if len(self._readers[node]) > 1 else value
 
     def _is_worth_storing(self, node: Node, value: Expr) -> bool:
         if is_const(value) or (isinstance(value, Load) and not touched(value.indices)):
@@ -195,6 +197,15 @@ def _size(value: Expr) -> int:
 @per_node
 def _nodes_in(value: Expr) -> int:
     return 1 + sum(map(_size, value.args if isinstance(value, Op) else value.indices if isinstance(value, Load) else ()))
+
+
+def _elementwise(node: Node, args: list[Expr]) -> Expr:
+    """An operand that the formula has several times gets one rounding, as if it had been stored."""
+    ranges = ranges_of(node.shape)
+    value = element(node, args, ranges)
+    parts = list(find(value, Op))
+    kept = [as_stored(arg, dtype_of(arg)) if parts.count(arg) > 1 else arg for arg in args]  # type: ignore[arg-type]
+    return value if kept == args else element(node, kept, ranges)
 
 
 def _layout(layout: Any) -> Layout:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -28,6 +28,7 @@ from tir.expr import (
     Var,
     all_of,
     as_expr,
+    as_stored,
     cast,
     condition,
     const,
@@ -329,6 +330,10 @@ class Reader:
         bound.apply_defaults()
         check_size(*(one for one in bound.arguments.values() if isinstance(one, Value)))
         names = ChainMap(dict(bound.arguments))
+        uses = Counter(part.id for part in ast.walk(body) if isinstance(part, ast.Name))
+        for name, given in bound.arguments.items():
+            if isinstance(given, Value) and uses[name] > 1:  # each use must see the same rounding
+                names[name] = as_stored(given, dtype_of(given))
         return replace(self, source=source, outside=surroundings(function), names=names, helpers=self.helpers + 1).value(body)
 
 

@@ -17,7 +17,7 @@ from tir.arith import is_affine
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Var, all_of, as_expr, condition, conjuncts, dtype_of, is_const, negate, number, op
+from tir.expr import Expr, Load, Var, all_of, as_expr, as_stored, condition, conjuncts, dtype_of, is_const, negate, number, op
 from tir.intrinsic import intrinsic_named
 from tir.language import ANNOTATIONS, Form
 from tir.operators import REDUCERS
@@ -204,7 +204,7 @@ class Statements:
             buffer = self.draft.define(name, self.mutable.get(target, dtype_of(value)), value)
             names[name] = Variable(buffer[()], target, target in self.mutable)
         else:
-            names[name] = Variable(value, target)
+            names[name] = Variable(as_stored(value, dtype_of(value)), target)
 
     @recursive
     def _branch(self, node: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt]) -> None:
