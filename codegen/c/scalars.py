@@ -20,11 +20,11 @@ from tir.tree import claim
 KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long register
 restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof alignas alignof
 bool true false constexpr nullptr static_assert thread_local boolean main linux unix defined pthread_atfork""".split()
-# Those of C++, as which an exported file may be compiled.
+# Those of C++ and C23, as which an exported file may be compiled.
 KEYWORDS += """and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
 co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq operator or or_eq
 private protected public reinterpret_cast requires static_cast template this throw try typeid typename using virtual wchar_t xor
-xor_eq""".split()
+xor_eq typeof_unqual contract_assert""".split()
 RESERVED = re.compile(r"_|tir_|TIR_|omp_|(b?f|[iu])(8|16|32|64)($|[x_])")
 
 LEVELS = [

@@ -146,4 +146,7 @@ TIR_INLINE i64 tir_chunk(i64 iterations) { return tir_max(iterations / (16 * omp
 /* A forked child has none of its parent's threads, and GNU's runtime would wait for them forever. */
 static void tir_go_serial(void) { omp_set_num_threads(1); }
 __attribute__((constructor)) static void tir_watch_forks(void) { pthread_atfork(0, 0, tir_go_serial); }
+#else
+#define omp_get_max_threads() 1
+#define omp_get_thread_num() 0
 #endif

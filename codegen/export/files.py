@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tir.arguments import Signature
-from tir.codegen.c.toolchain import FLAGS, compiler
+from tir.codegen.c.toolchain import FLAGS, compiler, is_parallel, thread_flags
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.export.interface import Interface, PublicNames
@@ -20,7 +20,6 @@ MARK = "// Exported by tir-scheduler"
 INCLUDE = re.compile(r'(?m)^#include "(.+)".*\n')
 # The frame that `Entry` writes for Python's calls.
 ENTRY = re.compile(r"(?m)^(?:TIR_EXPORT )?int tir_entry\(.*\n  return (\w+)\(.*\n}\n\n(?:TIR_EXPORT )?(?=f64 tir_scratch_bytes)")
-MACRO = re.compile(r"[A-Z]+_\w+|[A-Z]{3,}|errno|std(in|out|err)")  # nvcc includes much of the C library, unasked
 
 
 class Exported(NamedTuple):
@@ -48,7 +47,8 @@ def export(signature: Signature, code: str | Module, folder: str | os.PathLike[s
     else:
         source, (flags, compiling) = place / f"{stem}.cu", _cuda_flags(code.architecture, stem)
         kernels = ", ".join(f"(const void*){kernel}" for kernel in code.kernels)
-        macros = [one for one in sorted(all_names(signature.program)) if MACRO.fullmatch(one) and CudaNames()[one] == one]
+        # nvcc includes much of the C library, unasked, and any name of the program may be one of its macros.
+        macros = [one for one in sorted(all_names(signature.program)) if one.isidentifier() and CudaNames()[one] == one]
         parts = [
             ('#include "prelude.cuh"\n', HERE),
             ("".join(f"#undef {one}\n" for one in macros), HERE),
@@ -71,15 +71,15 @@ def export(signature: Signature, code: str | Module, folder: str | os.PathLike[s
 
 def _c_flags(source: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
     machine = [word for word in compiler().command[1:] if word.startswith("-m")]
-    is_parallel = "#pragma omp" in source
-    flags = (*(flag for flag in FLAGS if flag != "-pipe"), *machine, *["-fopenmp"] * is_parallel)
-    threads = "Link with -fopenmp too, or leave it out of both to run on one thread. Scratch memory may grow with the threads."
-    return flags, [
+    flags = (*(flag for flag in FLAGS if flag != "-pipe"), *machine, *thread_flags(source))
+    compiling = [
         "Compile it as C or C++, with GCC or Clang, and link with -lm:",
         f"  cc {' '.join(flags)} -c {stem}.c",
         "The results rely on -fwrapv and on the absence of -ffast-math. Name the CPU that will run it in -march or -mcpu.",
-        *[threads] * is_parallel,
     ]
+    if is_parallel(source):
+        compiling.append("It runs on threads if it is compiled and linked with -fopenmp. Scratch memory may grow with them.")
+    return flags, compiling
 
 
 def _cuda_flags(architecture: str, stem: str) -> tuple[tuple[str, ...], list[str]]:

@@ -16,17 +16,14 @@ from tir.stack import recursive
 from tir.stmt import Buffer
 from tir.tree import claim, find
 
-# What the standard headers define, and so may mean something else where the header is included.
-STANDARD = re.compile(
-    r"u?int\w+_t|(U?INT\w*|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)_(MIN|MAX|WIDTH)|I|complex|EOF|NAN|INFINITY|errno|std(in|out|err)"
-)
+STANDARD_TYPE = re.compile(r"u?int\d+_t")  # a parameter with such a name would hide the type from those after it
 
 
 class PublicNames(CudaNames):
     """Names that C, C++ and CUDA all allow."""
 
     def __getitem__(self, name: str) -> str:
-        self.taken |= {name} if STANDARD.fullmatch(name) else set()
+        self.taken |= {name} if STANDARD_TYPE.fullmatch(name) else set()
         return super().__getitem__(name)
 
 
@@ -42,6 +39,9 @@ class Interface:
         sizes = [f"int64_t {size}" for size in self.sizes]
         self.scratch, self.room, self.stream = (claim(own, names.taken) for own in ("scratch", "scratch_bytes", "stream"))
         last = [f"void* {self.scratch}", f"int64_t {self.room}", *[f"void* {self.stream}"] * is_cuda]
+        self.parameters = [*(names[one.name] for one in self.program.params), *self.sizes, self.scratch, self.room]
+        if is_cuda:
+            self.parameters.append(self.stream)
         self.measure = f"int64_t {stem}_scratch_bytes({', '.join(sizes) or 'void'})"
         self.run = f"int {stem}_run({', '.join([*params, *sizes, *last])})"
         self.tests = [test for test in context(self.program) if not is_const(test)]
@@ -76,12 +76,17 @@ class Interface:
         return [
             *(f"// {line}" for line in compiling),
             *(f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""),
+            "// A parameter's name may be a macro where this file is included. Such macros are set aside until its end.",
+            *(f'#pragma push_macro("{name}")' for name in self.parameters),
+            *self._undefine_parameters(),
             *("#ifdef __cplusplus", 'extern "C" {', "#endif", ""),
             "// The scratch memory that a call needs, or -1 if the sizes are not allowed.",
             *(f"{self.measure};", ""),
             *(f"// {line}" for line in about),
             *(f"{self.run};", ""),
-            *("#ifdef __cplusplus", "}", "#endif", "", "#endif"),
+            *("#ifdef __cplusplus", "}", "#endif", ""),
+            *(f'#pragma pop_macro("{name}")' for name in self.parameters),
+            *("", "#endif"),
         ]
 
     def definitions(self) -> list[str]:
@@ -118,7 +123,10 @@ class Interface:
             "if (tir_refusal) return tir_refusal;",
             *(on_stream if self.is_cuda else [f"return {call};"]),
         ]
-        return [*braced(self.measure, measure), "", *braced(self.run, run)]
+        return [*self._undefine_parameters(), *braced(self.measure, measure), "", *braced(self.run, run)]
+
+    def _undefine_parameters(self) -> list[str]:
+        return [*(f"#undef {name}" for name in self.parameters), ""]
 
     def _code(self, expr: Expr, level: int = 0) -> str:
         return Scalars(self.names, {}, ()).code(expr).within(level)

@@ -25,8 +25,3 @@ static float tir_unknown_zero __attribute__((used));
 #pragma GCC diagnostic ignored "-Wparentheses"
 /* No vector crosses the edge of this file. */
 #pragma GCC diagnostic ignored "-Wpsabi"
-
-#ifndef _OPENMP
-#define omp_get_max_threads() 1
-#define omp_get_thread_num() 0
-#endif

@@ -168,6 +168,24 @@ def test_the_header(exports):
     assert re.findall(r"#include.*", exports["matmul"].source.read_text()) == ['#include "matmul.h"']
 
 
+MACROS = """M_PI M_PIf I errno stdin EOF NULL SIZE_MAX INT8_C EDOM L_tmpnam SIGINT si_pid math_errhandling complex noreturn bool
+offsetof isnan size_t FILE uint8_t typeof_unqual xor restrict linux""".split()
+STANDARD_HEADERS = "assert complex errno iso646 limits math signal stdbool stddef stdint stdio stdlib string time".split()
+
+
+@pytest.mark.parametrize("compilers", COMPILERS)
+def test_names_that_are_macros_or_keywords(compilers, tmp_path):
+    buffers = ", ".join(f"{name}: u8[M_E]" for name in MACROS)
+    text = f"def errno({buffers}, N: f32):\n for INT_MAX in range(M_E):\n  M_PI[INT_MAX] = I[INT_MAX] + SIZE_MAX[INT_MAX]"
+    exported = build(tir.parse(text)).export(tmp_path)
+    includes = "".join(f"#include <{name}.h>\n" for name in STANDARD_HEADERS)
+    uses_macros = "int main(void) { errno = EDOM; return errno_scratch_bytes(N) + (M_PI < M_E) + (SIZE_MAX < N); }"
+    (main := tmp_path / "main.c").write_text(f'{includes}#define N 3\n#include "errno.h"\n{uses_macros}\n')
+    for compiler, language in zip(compilers, ("c", "c++"), strict=True):
+        run(compiler, *STRICT, "-fwrapv", "-x", language, main, exported.source, "-o", tmp_path / "main")
+        run(tmp_path / "main")
+
+
 def test_another_cpu_and_fast_math(exports, tmp_path):
     run("cc", "-fwrapv", "-Wno-psabi", *STRICT, "-c", exports["softmax"].source, "-o", tmp_path / "plain.o")
     with pytest.raises(AssertionError, match="relies on IEEE arithmetic"):
