@@ -1,7 +1,6 @@
 """What this machine has for building and running kernels. Each finding comes from trying the thing."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.metadata
 import os
@@ -38,7 +37,7 @@ def examine() -> bool:
     with _empty_cache():
         if works := _report("C compiler", _c_compiler, toolchain.INSTALL["C"]):
             _report("Vectors", _vectors)
-            _report("OpenMP", _openmp, "`parallel` and the CPU's rules need it. Use GCC, or for Clang: apt install libomp-dev")
+            _report("OpenMP", _openmp, f"Without it, `parallel` loops run on one thread. {toolchain.INSTALL_OPENMP}")
             _report("Sanitizers", _sanitizers, "`sanitize=True` needs them. Use GCC, or for Clang: apt install libclang-rt-dev")
         _report("C++ compiler", _cxx_compiler, f"Emulated CUDA needs it. {toolchain.INSTALL['C++']}")
         _report("NVRTC", _nvrtc, "Kernels for a card need it: pip install '.[cuda]', or '.[cuda12]' for a driver older than 580")
@@ -99,8 +98,9 @@ def _vectors() -> str:
 
 
 def _openmp() -> str:
-    source = "int threads(void) {\n  int count = 0;\n#pragma omp parallel reduction(+ : count)\n  count += 1;\n  return count;\n}"
-    count = ctypes.CDLL(str(toolchain.compile_library(source))).threads()
+    if (probe := toolchain.openmp_probe(toolchain.compiler())) is None:
+        raise BuildError("the C compiler refuses -fopenmp, or its OpenMP runtime cannot be loaded")
+    count = probe.threads()
     return f"{count} thread{'s' * (count != 1)} ($OMP_NUM_THREADS sets them)"
 
 

@@ -1,6 +1,8 @@
 """The errors that users see."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 
@@ -33,3 +35,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     names = list(known)
     near = difflib.get_close_matches(str(name), names) or names[:12]
     return f"there is no {kind} named {name!r}" + (f"; did you mean {', '.join(near)}?" if near else "")
+
+
+def warn(message: str) -> None:
+    """A UserWarning that points at the nearest caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("tir."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

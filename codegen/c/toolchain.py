@@ -1,10 +1,13 @@
 """Finds the C and C++ compilers, asks about the CPU, and keeps what is built on disk."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 import os
 import platform
 import shlex
+import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -13,7 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tir.errors import BuildError
+from tir.errors import BuildError, warn
 
 HERE = Path(__file__).parent
 # Integers wrap. Floats follow IEEE arithmetic, and only the multiply-adds that the source spells out are fused.
@@ -23,6 +26,24 @@ INSTALL = {
     "C": "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang.",
     "C++": "Install one (apt install g++, dnf install gcc-c++ or brew install gcc), or set $CXX to GCC or Clang.",
 }
+INSTALL_OPENMP = (
+    "For Clang, install libomp (apt install libomp-dev, or dnf install libomp-devel). "
+    "On macOS, brew install gcc and set $CC to it, as in CC=gcc-15."
+)
+# It makes the compiler link its OpenMP runtime. `threads` counts those of a parallel region.
+OPENMP_PROBE = """int threads(void) {
+  int count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += 1;
+  return count;
+}
+"""
+LIBRARY_FLAGS = ("-shared", "-fPIC")
+NAME_LENGTH = 40  # of a file in the cache, in hexadecimal digits
+
+
+class _CompilerError(BuildError):
+    """The compiler ran, and refused its input or its flags."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +92,7 @@ def _run(command: Sequence[str], language: str = "C") -> str:
             f"there is no {language} compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL[language]}"
         ) from None
     if done.returncode:
-        hint = "\n`parallel` needs OpenMP: use GCC, or install Clang's libomp." * (
-            "-fopenmp" in command and "omp" in done.stderr.replace("ompil", "")
-        )
-        raise BuildError(f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}{hint}")
+        raise _CompilerError(f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}")
     return done.stdout
 
 
@@ -87,21 +105,39 @@ def _headers(folders: str) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.parent.glob(f"{folders}/*.*h")))).hexdigest()
 
 
+def _name_by_contents(entry: Path, file: Path) -> str:
+    """The name that a file must have in the cache. Damage changes it, as does the loss of the right to run the file."""
+    is_executable = bool(file.stat().st_mode & stat.S_IXUSR)
+    return hashlib.sha256(f"{entry.name} {is_executable} ".encode() + file.read_bytes()).hexdigest()[:NAME_LENGTH]
+
+
+def _intact_file(entry: Path) -> Path | None:
+    """The file that an entry of the cache names, unless either is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError):
+        name = entry.read_text(encoding="ascii")
+        if name.isalnum() and _name_by_contents(entry, entry.with_name(name)) == name:
+            return entry.with_name(name)
+    return None
+
+
 def cached(key: object, make: Callable[[Path], None], headers: str = "*") -> Path:
     """The file that `make` writes, in a folder of its own. It appears whole or not at all, however many processes build it.
 
-    `headers` names the folders whose headers it may include.
+    A file is named by a hash of its contents, and the key's entry holds that name. So a damaged one is noticed and made
+    again; loading a truncated library would kill the process. `headers` names the folders whose headers it may include.
     """
     folder = cache_folder()
-    path = folder / hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:40]
+    entry = folder / f"{hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:NAME_LENGTH]}.entry"
+    if path := _intact_file(entry):
+        return path
     try:
-        if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
-                make(made := Path(work, "made"))
-                with made.open("rb") as file:
-                    os.fsync(file.fileno())
-                made.replace(path)
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
+            made, new_entry = Path(work, "made"), Path(work, "entry")
+            make(made)
+            path = made.replace(folder / _name_by_contents(entry, made))
+            new_entry.write_text(path.name, encoding="ascii")
+            new_entry.replace(entry)
     except OSError as error:
         raise BuildError(
             f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can"
@@ -128,5 +164,27 @@ def compile_cxx(source: str, *flags: str) -> Path:
     return _compile("C++", _probe_cxx(os.environ.get("CXX", "").strip() or "c++"), source, CXX_FLAGS, flags)
 
 
+@functools.cache
+def openmp_probe(found: Compiler) -> ctypes.CDLL | None:
+    """OPENMP_PROBE, loaded. It is None if the compiler refuses -fopenmp, or if its OpenMP runtime is missing."""
+    try:
+        return ctypes.CDLL(str(_compile("C", found, OPENMP_PROBE, FLAGS, (*LIBRARY_FLAGS, "-fopenmp"))))
+    except (_CompilerError, OSError):
+        return None
+
+
+def is_parallel(source: str) -> bool:
+    return "#pragma omp" in source
+
+
+def thread_flags(source: str) -> tuple[str, ...]:
+    """What makes a source's parallel loops run on threads, if it has any and the compiler can."""
+    return ("-fopenmp",) if is_parallel(source) and openmp_probe(compiler()) else ()
+
+
 def compile_library(source: str, *flags: str) -> Path:
-    return compile_cached(source, "-shared", "-fPIC", *flags, *["-fopenmp"] * ("#pragma omp" in source), "-lm")
+    threads = thread_flags(source)
+    library = compile_cached(source, *LIBRARY_FLAGS, *flags, *threads, "-lm")
+    if is_parallel(source) and not threads:
+        warn(f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread. {INSTALL_OPENMP}")
+    return library

@@ -1,12 +1,16 @@
+import os
 import platform
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 from plain_python import MATMUL, assert_runs_as, schedule, start_python
 
 import tir
+from tir import doctor
 from tir.codegen import build
+from tir.codegen.c.toolchain import cached
 from tir.schedule import auto_schedule
 
 VECTORS = """
@@ -83,3 +87,60 @@ def test_processes_share_a_cache(monkeypatch, tmp_path):
     files = {path: path.stat().st_ino for path in cache.iterdir()}
     assert build(tir.parse(MATMUL))(*np.ones((2, 3, 3), np.float32)).sum() == 27
     assert {path: path.stat().st_ino for path in cache.iterdir()} == files and all(path.is_file() for path in files)
+
+
+DAMAGE = {
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: path.write_bytes(b""),
+    "overwritten": lambda path: path.write_bytes(b"\xcc" * path.stat().st_size),
+    "deleted": lambda path: path.unlink(),
+    "no longer executable": lambda path: path.chmod(0o600),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("pattern", ["*", "*.entry", "*[!y]"], ids=["both", "entry", "file"])
+def test_a_damaged_file_is_made_again(monkeypatch, tmp_path, damage, pattern):
+    def make(path):
+        path.write_bytes(b"what was built")
+        path.chmod(0o700)
+
+    monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path))
+    cached("key", make)
+    for path in list(tmp_path.glob(pattern)):
+        DAMAGE[damage](path)
+    path = cached("key", make)
+    assert path.read_bytes() == b"what was built" and os.access(path, os.X_OK)
+    assert cached("key", lambda _: pytest.fail("an intact file is made again")) == path
+
+
+def test_truncated_libraries_do_not_kill_the_process(tmp_path):
+    code = """
+    import tir, tir.codegen, plain_python
+    print(tir.codegen.validate(tir.parse(plain_python.MATMUL), lambda a, b: a @ b, sizes={"M": 2, "N": 3, "K": 4}).target)
+    """
+    assert start_python(code, TIR_CACHE_DIR=str(tmp_path)).communicate()[0] == "c\n"
+    for path in tmp_path.glob("*[!y]"):
+        DAMAGE["truncated"](path)
+    assert start_python(code, TIR_CACHE_DIR=str(tmp_path)).communicate()[0] == "c\n"
+
+
+WITHOUT_OPENMP = """#!/bin/sh
+case " $* " in *" -fopenmp "*) echo "clang: error: unsupported option '-fopenmp'" >&2; exit 1;; esac
+exec cc "$@"
+"""
+
+
+def test_a_compiler_without_openmp(monkeypatch, tmp_path):
+    (wrapper := tmp_path / "cc").write_text(WITHOUT_OPENMP)
+    wrapper.chmod(0o700)
+    monkeypatch.setenv("CC", str(wrapper))
+    with warnings.catch_warnings(action="error"):
+        build(tir.parse(MATMUL))
+    with pytest.warns(UserWarning, match="has no OpenMP, so parallel loops run on one thread.*apt install libomp-dev"):
+        kernel = build(auto_schedule(tir.parse(MATMUL)).program)
+    assert "omp_get_thread_num" in kernel.source
+    assert_runs_as(kernel, MATMUL, [{"M": 19, "N": 21, "K": 5}])
+    assert "-fopenmp" not in kernel.export(tmp_path).flags
+    with pytest.raises(tir.BuildError, match="refuses -fopenmp"):
+        doctor._openmp()
