@@ -25,23 +25,35 @@ def jit(what: Program | str, *, out_dtype: DType | None = None, records: Records
     """
     if not isinstance(what, Program | str) or (isinstance(what, Program) and out_dtype is not None):
         raise ProgramError("jit takes a program, or an einsum string and its out_dtype; put @tir.program under @jit")
-    kernels: dict[object, Kernel] = {}
-    lock = threading.Lock()  # isl's context serves one thread at a time
+    return _Jitted(what, out_dtype, records)
 
-    def call(*args: Any, **sizes: int) -> Any:
+
+class _Jitted:
+    """What `jit` returns. It is pickled without its kernels, which are scheduled again for the machine that unpickles it."""
+
+    def __init__(self, what: Program | str, out_dtype: DType | None, records: RecordsPath | None) -> None:
+        self._what, self._out_dtype, self._records = what, out_dtype, records
+        self._kernels: dict[object, Kernel] = {}
+        self._lock = threading.Lock()  # isl's context serves one thread at a time
+        self.__name__ = what.name if isinstance(what, Program) else "einsum"
+
+    def __call__(self, /, *args: Any, **sizes: int) -> Any:
         on_card = any(hasattr(arg, "__dlpack_device__") and arg.__dlpack_device__()[0] in CUDA_DEVICES for arg in args)
         key = on_card, tuple(sizes.items()), *((getattr(arg, "shape", None), getattr(arg, "dtype", None)) for arg in args)
-        if key not in kernels:
-            with lock:
-                target = "cuda" if on_card else "c"
-                if isinstance(what, str):
-                    program = auto_schedule(_einsum_for(what, args, out_dtype), target, records=records).program
-                else:
-                    program = _scheduled(what, _sizes(what, args, sizes), target, records)
-                kernels[key] = build(program, target)
-        return kernels[key](*args)
+        if key not in self._kernels:
+            with self._lock:
+                self._kernels[key] = self._build(args, sizes, "cuda" if on_card else "c")
+        return self._kernels[key](*args)
 
-    return call
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Jitted, (self._what, self._out_dtype, self._records)
+
+    def _build(self, args: tuple[Any, ...], sizes: dict[str, int], target: str) -> Kernel:
+        if isinstance(self._what, str):
+            program = auto_schedule(_einsum_for(self._what, args, self._out_dtype), target, records=self._records).program
+        else:
+            program = _scheduled(self._what, _sizes(self._what, args, sizes), target, self._records)
+        return build(program, target)
 
 
 def _scheduled(program: Program, sizes: dict[str, int], target: str, records: RecordsPath | None) -> Program:

@@ -48,6 +48,7 @@ class Sharded:
         """Calls it as a kernel of the whole program is called. Nothing is written unless every shard succeeds."""
         signature = Signature(self.whole)
         arrays, solved = signature.bind(args, sizes)
+        signature.tell_autograd(args)
         named = dict(zip((param.name for param in self.whole.params), arrays, strict=True))
         name, axis = next(iter(self.axes.items()))
         total = evaluate(self.whole.buffers[name].shape[axis], solved)

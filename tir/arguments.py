@@ -15,7 +15,7 @@ from tir.analysis.dataflow import needs_initial_value
 from tir.analysis.facts import context
 from tir.arith import linear, simplify
 from tir.dtypes import bf16, from_numpy
-from tir.errors import CallError, unknown
+from tir.errors import CallError, unknown, warn
 from tir.expr import Expr, Scalar, Size, const, number, to_numpy
 from tir.layout import stored_shape
 from tir.stmt import Buffer, Program
@@ -78,6 +78,24 @@ class Signature:
             except (ValueError, MemoryError) as error:
                 raise CallError(f"output {param.name} of shape {shape} cannot be allocated: {error}") from None
         return arrays, sizes
+
+    def tell_autograd(self, args: Sequence[Any]) -> None:
+        """Comes between `bind` and the run. PyTorch cannot see what a kernel reads and writes.
+
+        A tensor that is written gets a new version, as with `out=`, so a backward pass that saved its old values raises.
+        """
+        if (torch := sys.modules.get("torch")) is None:
+            return
+        named = zip(self.program.params, args, strict=False)
+        tensors = {param.name: arg for param, arg in named if isinstance(arg, torch.Tensor)}
+        for name, tensor in tensors.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
+                warn(
+                    f"argument {name} requires grad, but no gradient flows through {self.program.name}; "
+                    f"pass {name}.detach(), or call it under torch.no_grad()"
+                )
+        for name in self.written & tensors.keys():
+            torch.autograd.graph.increment_version(tensors[name])
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(evaluate(extent, sizes) for extent in self.shapes[name])

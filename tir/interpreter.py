@@ -36,6 +36,7 @@ def interpret(program: Program, /, *args: Any, **sizes: int) -> Any:
     with proof_budget(ProgramError, len(list(find(program.body, For)))):
         signature = Signature(program)
         arrays, solved = signature.bind(args, sizes)
+    signature.tell_autograd(args)
     Interpreter(program).run(dict(zip((param.name for param in program.params), arrays, strict=True)), solved)
     return signature.results(args, arrays)
 

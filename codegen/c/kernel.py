@@ -34,7 +34,7 @@ def _load(path: Path, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
     try:
         return loader(str(path))
     except OSError as error:
-        raise BuildError(f"a compiled library cannot be loaded: {error}. If the cache was damaged, delete {path}.") from None
+        raise BuildError(f"a compiled library cannot be loaded: {error}") from None
 
 
 @functools.cache
@@ -150,6 +150,7 @@ class Kernel:
     def _checked_call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
         signature, params = self._signature, self.program.params
         arrays, sizes = signature.bind(args, given)
+        signature.tell_autograd(args)
         dense = [np.require(array, param.dtype.dtype, ["C", "A"]) for param, array in zip(params, arrays, strict=True)]
         kinds = [
             int(param.name in signature.written)

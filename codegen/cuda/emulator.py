@@ -41,6 +41,7 @@ class EmulatedKernel(Kernel):
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         arrays, solved = self._signature.bind(args, sizes)
+        self._signature.tell_autograd(args)
         aligned = [_aligned(array) for array in arrays]
         self._checked_call(aligned, solved, None)
         for param, array, copy in zip(self.program.params, arrays, aligned, strict=True):

@@ -43,6 +43,7 @@ class CudaKernel(Kernel):
             transfers = Transfers(launcher, like)
             views = {at: transfers.view(self.program.params[at].name, args[at]) for at in on_card}
             on_host, solved = self._bound(args, views, sizes)
+            self._signature.tell_autograd(args)
             made = self._run(transfers, len(args), views, on_host, self._size_list(solved))
         results = [made[at] if made[at] is not None else self._wrapped(args, on_host[at]) for at in made]
         return results[0] if len(results) == 1 else tuple(results) or None

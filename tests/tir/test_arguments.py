@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ from plain_python import MATMUL, random_array
 
 import tir
 from tir.codegen import build
+from tir.schedule import auto_schedule, jit
 
 SCALE = "def f(A: {0}[M, N], B: {0}[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] = A[i, j] * 2"
 
@@ -148,6 +150,7 @@ def test_a_kernel_pickles():
 
 
 @pytest.mark.parametrize(("name", "theirs"), [("f32", "float32"), ("f16", "float16"), ("bf16", "bfloat16"), ("i32", "int32")])
+@pytest.mark.filterwarnings("ignore:argument A requires grad")
 def test_torch(name, theirs):
     torch = pytest.importorskip("torch")
     kernel, a = kernel_of(SCALE.format(name)), torch.arange(6).reshape(2, 3).to(getattr(torch, theirs))
@@ -155,6 +158,59 @@ def test_torch(name, theirs):
         made, out = kernel(given), torch.zeros(given.shape[::-1], dtype=a.dtype).T
         kernel(given, out)
         assert made.dtype == a.dtype and torch.equal(made, given * 2) and torch.equal(out, made)
+
+
+WAYS_TO_CALL = {
+    "kernel": build,
+    "interpreter": lambda program: functools.partial(tir.interpret, program),
+    "jit": jit,
+    "emulated": lambda program: build(auto_schedule(program, "cuda").program, "cuda", emulate=True),
+}
+
+
+@pytest.fixture(scope="module", params=WAYS_TO_CALL)
+def double(request):
+    return WAYS_TO_CALL[request.param](tir.parse(SCALE.format("f32")))
+
+
+def test_autograd_sees_that_a_saved_tensor_was_written(double):
+    torch = pytest.importorskip("torch")
+    weight, read, written = torch.ones(2, 2, requires_grad=True), torch.full((2, 2), 3.0), torch.full((2, 2), 5.0)
+    safe, spoiled = (weight * read).sum(), (weight * written).sum()
+    with pytest.raises(tir.CallError):
+        double(torch.ones(3, 3), read)
+    double(read, written.T)
+    safe.backward()
+    assert weight.grad.tolist() == [[3, 3], [3, 3]]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoiled.backward()
+
+
+def test_a_tensor_that_requires_grad_gets_a_warning(double):
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(2, 2, requires_grad=True)
+    with pytest.warns(UserWarning, match="argument A requires grad, but no gradient flows through f") as caught:
+        assert double(weight).tolist() == [[2, 2], [2, 2]]
+    assert [one.filename for one in caught] == [__file__]
+    with pytest.warns(UserWarning, match="argument B requires grad"):
+        double(torch.ones(2, 2), weight * 1)
+    with warnings.catch_warnings(action="error"):
+        double(weight.detach())
+        with torch.no_grad():
+            double(weight)
+        with torch.inference_mode():
+            double(weight, out := torch.zeros(2, 2))
+    assert out.tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_jit_function_can_be_pickled():
+    a = floats(3, 3)
+    for function, args, want in [
+        (jit(tir.parse(SCALE.format("f32"))), (a,), 2 * a),
+        (jit("ij->ji", out_dtype=tir.f64), (a,), a.T.astype(np.float64)),
+    ]:
+        function(*args)
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(function))(*args), want, strict=True)
 
 
 def test_torch_tensors_that_cannot_be_used():
