@@ -7,6 +7,7 @@ from tir.codegen.passes.blocks import open_blocks
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.guards import hoist_guards
 from tir.codegen.passes.inits import place_inits
+from tir.codegen.passes.integers import make_integers_exact
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.rounding import settle_rounding
@@ -28,4 +29,5 @@ def lower(program: Program, vector_bytes: int) -> Program:
     program = unroll_loops(program)
     program = promote_to_registers(program)  # after unrolling, which makes a tile's indices constant
     program = spell_calls(program)
-    return flatten_indices(program)
+    program = flatten_indices(program)
+    return make_integers_exact(program)

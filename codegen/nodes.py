@@ -5,9 +5,22 @@ from dataclasses import dataclass, replace
 
 from tir.analysis.facts import Facts
 from tir.arith import interval, is_affine, simplify
-from tir.expr import FALSE, Expr, Load, Node, Var, all_of, conjuncts, is_const, negate, number, op
+from tir.dtypes import DType, index
+from tir.expr import FALSE, Expr, Load, Node, Value, Var, all_of, conjuncts, is_const, negate, number, op
 from tir.stmt import Body, Buffer, For, Program, Stmt
 from tir.tree import find, global_names, rebuild
+
+# What a kernel returns if an integer would outgrow what it computes with: at these sizes, or as it turns out on the way.
+BAD_SIZES, TOO_LARGE = -1, -5
+
+
+@dataclass(frozen=True, slots=True)
+class Inline(Value):
+    """An expression as text, with a `{}` for each operand. No algebra looks into it."""
+
+    template: str
+    args: tuple[Expr, ...]
+    dtype: DType = index
 
 
 @dataclass(frozen=True, slots=True)

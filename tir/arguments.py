@@ -147,6 +147,8 @@ class Signature:
                 raise CallError(f"size {name} must be a whole number from 0 to 2**62, not {value!r}")
             sizes[name], origins[name] = int(value), "as given"
         for size, (value, name) in self._inferred(shapes, sizes).items():
+            if value >= 2**62:  # an array with no elements can have such a dimension
+                raise CallError(f"size {size} must be under 2**62, but it is {value} from {name}")
             sizes[size], origins[size] = value, f"from {name}"
         if unsolved := [name for name in self.sizes if name not in sizes]:
             raise CallError(f"the arguments' shapes do not give size {unsolved[0]}; pass it by name, as in {unsolved[0]}=8")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tir import operators
+from tir import integers, operators
 from tir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
 from tir.errors import ProgramError
 from tir.stack import recursive
@@ -217,11 +217,11 @@ def dtype_of(expr: Expr) -> DType:
 def const(value: Any, dtype: DType) -> Expr:
     if dtype is index and isinstance(value, int):
         return int(value)
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        value = float(value)
+    if isinstance(value, int):
+        value = integers.exactly(value)
     with np.errstate(all="ignore"):
         stored = operators.convert(value, dtype)
-    number: Any = float(stored) if dtype.is_float else stored.item()
+    number: Any = float(stored) if dtype.is_float else np.asarray(stored).item()
     return number if dtype is index else Const(number, dtype, repr(number))
 
 
@@ -354,12 +354,12 @@ def unrounded(expr: Expr) -> Expr:
     return args[0] if expr.name == "rounded" else Op(expr.name, args, expr.dtype)
 
 
-# Python's integers have no width, so they fold without NumPy.
-_EXACT: dict[str, Callable[..., int]] = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "neg": operator.neg, "maximum": max, "minimum": min,
-    "//": lambda a, b: a // b if b else 0, "%": lambda a, b: a % b if b else 0,
-    "**": lambda a, b: a ** min(b, 4096), "<<": lambda a, b: a << min(b, 4096) if b >= 0 else 0,
-}  # fmt: skip
+def _folded(name: str, args: tuple[Expr, ...]) -> int:
+    """Python's integers have no width, so they fold without NumPy."""
+    with contextlib.suppress(OverflowError):
+        if (exact := integers.EXACT[name](*args)).bit_length() <= 1000:
+            return exact
+    raise ProgramError("this constant is too large")
 
 
 @memoized
@@ -376,10 +376,8 @@ def op(name: str, *args: Expr) -> Expr:
     types = tuple(map(dtype_of, args))
     if name in operators.ROUNDING and not types[0].is_float:
         return args[0]
-    if name in _EXACT and all(isinstance(arg, int) for arg in args):
-        if (exact := _EXACT[name](*args)).bit_length() > 1000:
-            raise ProgramError("this constant is too large")
-        return exact
+    if name in integers.EXACT and all(isinstance(arg, int) for arg in args):
+        return _folded(name, args)
     dtype = operators.working_type(name, types)
     if name in operators.COMPARISONS:
         dtype = truth if all(operand.weak for operand in types) else boolean
@@ -392,7 +390,7 @@ def op(name: str, *args: Expr) -> Expr:
 def to_numpy(constant: Expr) -> operators.Array:
     if isinstance(constant, Const):
         return np.asarray(constant.value, constant.dtype.dtype)
-    return np.asarray(constant if -(2**63) <= number(constant) < 2**64 else float(number(constant)))
+    return integers.exactly(constant)
 
 
 def _logic(name: str, args: tuple[Expr, ...]) -> Expr:

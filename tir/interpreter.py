@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tir import operators
+from tir import integers, operators
 from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.analysis.unravel import original_loops
@@ -86,7 +86,7 @@ class Interpreter:
     def loop(self, loop: For, outer: _State) -> None:
         if not (state := outer.given(self.guards(loop))):
             return
-        start, stop = state.value(loop.start), state.value(loop.stop)
+        start, stop = state.bounds(loop)
         # Each iteration around it counts from its own start, since starts from data may lie any distance apart.
         extent = np.maximum(start, stop).astype(np.uint64) - start.astype(np.uint64)
         longest = int(state.active(extent).max())
@@ -152,6 +152,17 @@ class _State:
             state = state and state.masked(state.value(test))
         return state
 
+    def bounds(self, loop: For) -> tuple[Array, Array]:
+        """A loop's start and stop in 64 bits, as its variable has."""
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        if object not in (start.dtype, stop.dtype):
+            return start, stop
+        runs = self.mask & (start < stop)
+        start, stop = (integers.exactly(np.where(runs, bound, 0)) for bound in (start, stop))
+        if object in (start.dtype, stop.dtype):
+            raise CallError(f"the variable of loop {loop.var} would need more than 64 bits")
+        return start, stop
+
     def widened(self, count: int, private: list[str]) -> tuple[_State, Array]:
         """The state with one more leading axis, and the positions along it."""
         offset, shape = np.arange(count).reshape(-1, *[1] * len(self.shape)), (count, *self.shape)
@@ -185,6 +196,12 @@ class _State:
                         for state, arm in zip(states, arms, strict=True)
                     ),
                 )
+            case Op("**" | "<<" as name, (base, amount), dtype) if dtype.weak and dtype.is_integer:
+                values = self.value(base), np.where(self.mask, self.value(amount), 0)  # an idle iteration's may be any size
+                try:
+                    return operators.apply(name, values, (dtype_of(base), dtype_of(amount)))
+                except OverflowError:
+                    raise CallError(f"`{expr}` is too large to compute") from None
             case Op(name, args):
                 return operators.apply(name, [self.value(arg) for arg in args], tuple(map(dtype_of, args)))
         raise AssertionError(expr)
@@ -193,7 +210,7 @@ class _State:
         found = list(self.copies.get(load.buffer, ()))
         for expr, extent in zip(load.indices, self.arrays[load.buffer].shape[len(found) :], strict=True):
             index = self.value(expr)
-            if (outside := (index < 0) | (index >= extent)).any():
+            if (outside := np.asarray((index < 0) | (index >= extent))).any():
                 if (outside & self.mask).any():
                     bad = np.broadcast_arrays(index, self.mask)[0][
                         np.broadcast_to(outside & self.mask, np.broadcast(index, self.mask).shape)
@@ -202,7 +219,7 @@ class _State:
                         f"an index of {load.buffer} is out of bounds: `{expr}` is {bad.flat[0]}, and the extent is {extent}"
                     )
                 index = np.where(outside, 0, index)
-            found.append(index)
+            found.append(index.astype(np.int64, copy=False))
         return tuple(found)
 
     def store(self, block: Block) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tir import integers
 from tir.dtypes import DType, boolean, f16, f64, i8, i32, i64, index, promote, real, truth, u64
 from tir.errors import ProgramError
 
@@ -73,6 +74,16 @@ def convert(value: Array, dtype: DType) -> Array:
     value = np.asarray(value)
     if value.dtype == dtype.dtype:
         return value
+    if dtype is index and value.dtype in (object, np.uint64):
+        return integers.exactly(value)
+    if value.dtype == object:
+        value = (
+            integers.to_floats(value)
+            if dtype.is_float
+            else integers.low_bits(value)
+            if dtype.is_integer
+            else np.asarray(value != 0)
+        )
     if dtype.is_integer and value.dtype.kind not in "biu":
         value = value.astype(np.float64)
         via = i32 if dtype.limits[1] < 2**31 else i64
@@ -89,6 +100,9 @@ def apply(name: str, values: Sequence[Array], operands: tuple[DType, ...]) -> Ar
     """An operator's value. The caller silences NumPy's warnings."""
     working = working_type(name, operands)
     if name in COMPARISONS:
-        exact = all(dtype.is_integer for dtype in operands)
-        return COMPARISONS[name](*(value if exact else convert(value, working) for value in values))
-    return convert(FUNCTIONS[name](*(convert(value, working) for value in values)), working)
+        exact = not working.is_float
+        return np.asarray(COMPARISONS[name](*(value if exact else convert(value, working) for value in values)))
+    values = [convert(value, working) for value in values]
+    if working is index and integers.may_overflow(name, values):
+        return integers.apply(name, values)
+    return convert(FUNCTIONS[name](*values), working)

@@ -21,6 +21,7 @@ from tir.codegen.c.host import host
 from tir.codegen.c.toolchain import HERE, compile_library
 from tir.codegen.export import Exported, export
 from tir.codegen.lower import lower
+from tir.codegen.nodes import BAD_SIZES, TOO_LARGE
 from tir.dtypes import f32, f64, i32, i64
 from tir.errors import BuildError, CallError
 from tir.stmt import Buffer, Program
@@ -180,6 +181,12 @@ class Kernel:
     def _failure(self, status: int) -> CallError:
         if status == NO_MEMORY:
             return CallError("there is not enough memory for the kernel's temporaries at these sizes")
+        if status == BAD_SIZES:
+            return CallError("at these sizes, an integer that the program computes is too large; nothing has been written")
+        if status == TOO_LARGE:
+            return CallError(
+                "an integer needs more than 128 bits, or a loop's variable more than 64; the outputs hold nothing meaningful"
+            )
         return CallError(
             f"an index of {list(self.program.buffers)[status - 1]} is out of bounds; the outputs hold nothing meaningful"
         )

@@ -40,6 +40,8 @@ TIR_INLINE u64 u64_pow(u64 base, u64 exponent) {
 }
 TIR_INLINE i64 i64_pow(i64 base, i64 exponent) { return exponent >= 0 || base == 1 || base == -1 ? (i64)u64_pow(base, exponent) : 0; }
 
+#include "integers.h"
+
 /* Products. The compiler must fuse none with an addition on its own, or one stored value could get two roundings.
  * A machine that has no fused multiply-add rounds twice, everywhere, as the library's fma would be far slower. */
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tir.arith import Ranges, interval
 from tir.codegen.c.fusing import multiply_add
+from tir.codegen.nodes import Inline
 from tir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
 from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number, rounded
 from tir.operators import COMPARISONS, REDUCERS, working_type
@@ -173,6 +174,8 @@ class Scalars:
                 return self.loaded(Code(self.names[name], dtype))
             case Load():
                 return self.loaded(Code(self.element(expr), expr.dtype))
+            case Inline(template, args, dtype):
+                return Code(template.format(*(self.code(arg).within(UNARY) for arg in args)), dtype)
             case Op("cast", (operand,), dtype):
                 return self.converted(operand, dtype)
             case Op("rounded", (product,)):
@@ -268,7 +271,7 @@ class Scalars:
             case "//" | "%", (value, int() as divisor) if dtype is index and 0 < divisor < 2**63:
                 if interval(value, self.ranges)[0] >= 0:
                     return binary(args[0], name[0], args[1], dtype)
-                if divisor.bit_count() == 1:
+                if divisor.bit_count() == 1 and (name == "%" or divisor < 2**32):  # CUDA may shift a number of 32 bits
                     symbol, operand = (">>", divisor.bit_length() - 1) if name == "//" else ("&", divisor - 1)
                     return binary(args[0], symbol, self.code(operand), dtype)
             case "maximum" | "minimum", _ if wide is i64:

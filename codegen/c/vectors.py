@@ -9,7 +9,7 @@ from tir.arith import is_affine, simplify, solve, stride
 from tir.codegen.c.fusing import multiply_add
 from tir.codegen.c.scalar_loops import access_tests
 from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, POLYNOMIALS, UNARY, Code, Scalars, binary, call, computed_as
-from tir.codegen.nodes import Store
+from tir.codegen.nodes import Inline, Store
 from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
 from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, factors_of, is_const, negate, number, op, rounded
 from tir.operators import COMPARISONS, REDUCERS, identity, working_type
@@ -252,7 +252,7 @@ class Vectors:
                 return self._call("lanes", i64)
             case Load(_, (place,)) if stride(place, self.lane) == 1 and not touched(place):
                 return self._read(expr, mask)
-            case Load() | Op("check"):
+            case Load() | Op("check") | Inline():
                 return self._lanewise(expr, mask)
             case Op("cast", (operand,)):
                 return self.converted(operand, dtype, mask)

@@ -15,6 +15,7 @@ from tir.codegen.cuda.passes.vectors import vectorize_accesses
 from tir.codegen.passes.blocks import open_blocks
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.guards import hoist_guards
+from tir.codegen.passes.integers import make_integers_exact
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
 from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.unroll import unroll_loops
@@ -42,4 +43,5 @@ def lower(program: Program, architecture: str) -> Program:
     program = vectorize_accesses(program)
     program = unroll_loops(program, most=1)  # NVRTC unrolls the others, and faster
     program = spell_calls(program)
-    return flatten_indices(program)
+    program = flatten_indices(program)
+    return make_integers_exact(program)

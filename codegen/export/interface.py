@@ -59,6 +59,7 @@ class Interface:
             ("-2", "the scratch memory is missing or too small"),
             ("-3", f"an array is null or not aligned to {alignment}, or one that is written overlaps another"),
             *[("-4", "a CUDA call failed; cudaGetLastError() says why, unless the driver refused a tensor map")] * self.is_cuda,
+            ("-5", "an integer needs more than 128 bits, or a loop's variable more than 64"),
             *faults * has_checks,
         ]
         about = [
