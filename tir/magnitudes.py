@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tir.arith import ANYTHING, Interval, Ranges
 from tir.dtypes import i64, index
-from tir.expr import Const, Expr, Op, Size, Var, dtype_of
+from tir.expr import Const, Expr, Op, Scalar, Size, Var, dtype_of
 
 MOST_SIZE = 2**62 - 1  # every call checks it
 MOST_BITS = 1000  # a larger bound counts as infinite
@@ -26,6 +26,8 @@ def bounds(expr: Expr, ranges: Ranges, most_size: int = MOST_SIZE) -> Interval:
             return 0, most_size
         case Var(name):
             return ranges.get(name, i64.limits)
+        case Scalar(name) if name in ranges:
+            return ranges[name]
         case Op("cast", (operand,)) if not dtype_of(operand).is_float and dtype.kind != "b":
             inner = bounds(operand, ranges, most_size)
             return inner if dtype is index or is_within(inner, dtype.limits) else dtype.limits

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tir.arith import Ranges, interval, is_affine, within
 from tir.codegen.c.scalars import LEVEL, Names, Scalars
-from tir.codegen.nodes import Alloc, If, Let, Raw, Store, TensorMap, stored_to
+from tir.codegen.nodes import Alloc, If, Inline, Let, Raw, Store, TensorMap, stored_to
 from tir.expr import Expr, Load, Op, Scalar, all_of
 from tir.stmt import Body, Buffer, For, Program, Stmt
 from tir.tree import find, variables
@@ -85,7 +85,7 @@ class Statements:
         scalars, var = self.scalars(ranges), self.names[loop.var]
         kind = self.index_type(loop.start, loop.stop, ranges=ranges)
         stop, before = scalars.code(loop.stop).within(LEVEL["<<"]), []
-        if isinstance(loop.stop, Op):
+        if isinstance(loop.stop, Op | Inline):
             before, stop = [f"const {kind} tir_{var}_stop = {scalars.code(loop.stop).text};"], f"tir_{var}_stop"
         # After a failed check, a loop whose bounds came from data may have no end in sight.
         on_data = (

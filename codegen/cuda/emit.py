@@ -44,6 +44,10 @@ class _Host(Entry):
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         return self.launch(stmt, ranges) if isinstance(stmt, For) and stmt.axis else super().statement(stmt, ranges)
 
+    def head(self, loop: For, ranges: Ranges, can_break: bool) -> tuple[list[str], str]:
+        """The host learns of a failed check only at the end."""
+        return super().head(loop, ranges, can_break=False)
+
     def launch(self, kernel: For, ranges: Ranges) -> list[str]:
         number, scalars = len(self.kernels), self.scalars(ranges)
         name = self.names[f"{self.program.name}_kernel{number}"]

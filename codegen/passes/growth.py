@@ -40,6 +40,14 @@ class Polynomial:
                 terms[both] = terms.get(both, 0) + a * b
         return Polynomial(terms)
 
+    def over(self, size: str) -> Polynomial:
+        """A bound on its quotient by a size that is not 0."""
+        parts = []
+        for monomial, factor in self.terms.items():
+            rest = Counter(monomial) - Counter([size])
+            parts.append(Polynomial({tuple(sorted(rest.elements())): factor}))
+        return sum(parts, ZERO)
+
     def union(self, other: Polynomial) -> Polynomial:
         """One that is never less than either."""
         return Polynomial({one: max(self.terms.get(one, 0), other.terms.get(one, 0)) for one in {**self.terms, **other.terms}})
@@ -102,6 +110,11 @@ class Scope:
     def naming(self, var: str, value: Expr) -> Scope:
         return Scope({**self.ranges, var: self.bounds(value)}, {**self.growths, var: self.growth(value)})
 
+    def limited(self, names: Iterable[str], most: int) -> Scope:
+        """The scope in which these variables or scalars are no further from zero than this."""
+        ranges = {**self.ranges, **dict.fromkeys(names, (-most, most))}
+        return Scope(ranges, self.growths)
+
     def growth(self, expr: Expr) -> Growth:
         low, high = self.bounds(expr)
         fixed = Growth(Polynomial.constant(-low), Polynomial.constant(high))
@@ -142,6 +155,8 @@ def _of_operator(name: str, last: Expr, a: Growth, b: Growth | None = None) -> G
         case "//", int() as divisor if divisor > 0:
             share = Polynomial.constant(1 / divisor)
             return Growth(a.below * share + ONE, a.above * share)
+        case "//", Size(divisor):
+            return Growth(a.below.over(divisor) + ONE, a.above.over(divisor))
         case "//" | ">>", _:
             most = a.magnitude
         case "&" | "|" | "^", _:

@@ -11,7 +11,7 @@ gets two versions, and the one for small sizes stays as it is.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from tir.arith import is_affine, is_invariant, solve
 from tir.codegen.nodes import BAD_SIZES, TOO_LARGE, Alloc, If, Inline, Let, Raw, Store, lowered_names, under
 from tir.codegen.passes.growth import ONE, ZERO, Monomial, Polynomial, Scope, divides
 from tir.dtypes import DType, i64, index, real, truth, u64
-from tir.expr import FALSE, Expr, Load, Op, Value, Var, cast, const, dtype_of, negate, op, select
+from tir.expr import FALSE, Expr, Load, Op, Scalar, Value, Var, all_of, cast, const, dtype_of, negate, op, select
 from tir.magnitudes import is_within
 from tir.operators import COMPARISONS, working_type
 from tir.stmt import Body, For, Program, Stmt
@@ -29,6 +29,7 @@ NARROW, WIDE = i64.limits, (-(2**127), 2**127 - 1)
 # What tests in doubles allow. The rest of the range is room for their rounding.
 MOST_NARROW, MOST_WIDE = 9.2e18, 1.7e38
 COMMON_SIZE = 2**10  # a test of the sizes is only worth making if sizes like this pass it
+COMMON_DATA = 2**40  # a loop's bound from data is seldom past this
 MOST_FACTOR = 2**16  # by which a number may exceed a count of iterations, and still be taken to fit
 
 # The functions of integers.h. The low bits of the first kind follow from their operands' low bits.
@@ -78,7 +79,8 @@ def _nests(body: Body, call: _Call) -> Body:
         if isinstance(stmt, Alloc):
             return (Alloc(_Place(_Version(call), Scope()).visit(stmt.buffer), _nests(stmt.body, call)),)
         fast = _Version(call, for_small_sizes=True)
-        found = _Place(fast, Scope()).statement(stmt)
+        scalars = [one for one in dict.fromkeys(find(stmt, Scalar)) if one.dtype is i64]
+        found = _Place(fast, Scope()).by_magnitude(scalars, (stmt,))
         if not (tests := _beyond(fast.assumed, MOST_NARROW)):
             return found
         return (If(negate(tests[0]), found, _Place(_Version(call), Scope()).statement(stmt)),)
@@ -107,6 +109,14 @@ def _wide_call(function: str, *args: Expr, dtype: DType = index) -> Expr:
     return Inline(f"tir_wide_{function}({', '.join('{}' for _ in args)})", args, dtype)
 
 
+def _launches(stmt: Stmt) -> bool:
+    return any(loop.axis for loop in find(stmt, For))
+
+
+def _cost(body: Body) -> int:
+    return len(list(find(body, Inline)))
+
+
 def _power_of_two(expr: Expr) -> int | None:
     """The exponent, if this is a constant power of two."""
     return expr.bit_length() - 1 if isinstance(expr, int) and expr > 0 and expr.bit_count() == 1 else None
@@ -123,7 +133,7 @@ class _Place:
     # Statements
 
     def statement(self, stmt: Stmt) -> Body:
-        is_host = any(loop.axis for loop in find(stmt, For))
+        is_host = _launches(stmt)
         if is_host and self.host_refusals is not None and isinstance(stmt, For) and stmt.axis:
             return self._statement(stmt)  # nothing may come between a kernel's loops, so the refusals go before them all
         refusals: list[Expr] = []
@@ -173,7 +183,7 @@ class _Place:
 
     def _let(self, let: Let) -> Body:
         if self.is_narrow(let.value):
-            return (Let(let.var, self.low(let.value), self._inside(self.scope.naming(let.var, let.value), let.body)),)
+            return self._narrow_lets(let, [])
         # A variable has 64 bits, so this takes two.
         whole, (least, greatest) = self.whole(let.value), self.scope.bounds(let.value)
         low, high = let.var, claim(f"{let.var}_high", self.version.call.taken)
@@ -182,16 +192,46 @@ class _Place:
         body = self._inside(Scope(ranges, self.scope.growths), substitute(let.body, {let.var: joined}))
         return (Let(low, _wide_call("low", whole), (Let(high, _wide_call("low", _wide_call("right", whole, 64)), body),)),)
 
+    def _narrow_lets(self, let: Let, from_data: list[Var]) -> Body:
+        """Lets that stand directly in one another, as a loop's two bounds do, share one test of their magnitudes."""
+        inner = _Place(self.version, self.scope.naming(let.var, let.value))
+        if inner.scope.growth(Var(let.var)).magnitude.at(1) > COMMON_DATA:
+            from_data = [*from_data, Var(let.var)]
+        match let.body:
+            case [Let() as second] if not _launches(second) and inner.is_narrow(second.value):
+                body = inner._narrow_lets(second, from_data)
+            case _:
+                body = inner.by_magnitude(from_data, let.body)
+        return (Let(let.var, self.low(let.value), body),)
+
+    def by_magnitude(self, numbers: Sequence[Var | Scalar], body: Body) -> Body:
+        """Numbers from data may need all their 64 bits, but seldom do. If they cost a body speed, it gets two versions."""
+        general = self._inside(self.scope, body)
+        is_shared = any(alloc.buffer.scope == "shared" for alloc in find(body, Alloc))  # two versions would need it twice
+        if not numbers or not _cost(general) or (is_shared and not any(map(_launches, body))):
+            return general
+        fast = self._inside(self.scope.limited([one.name for one in numbers], COMMON_DATA), body)
+        if _cost(fast) == _cost(general):
+            return general
+        tests = [op(name, one, limit) for one in numbers for name, limit in ((">", -COMMON_DATA), ("<", COMMON_DATA))]
+        return (If(all_of(tests), fast, general),)
+
     # What is known
 
-    def is_narrow(self, expr: Expr) -> bool:
-        """Whether 64 bits hold an integer. If they do at all sizes that this version is for, it is now for just those."""
+    def _is_always_narrow(self, expr: Expr) -> bool:
+        """Whether 64 bits hold an integer, at all sizes that the kernel will now accept."""
         if is_within(self.scope.bounds(expr), NARROW):
             return True
-        bound, version = self.scope.growth(expr).magnitude, self.version
-        if version.call.is_modest(bound):
-            version.call.narrow = version.call.narrow.union(bound)
+        bound, call = self.scope.growth(expr).magnitude, self.version.call
+        if fits := call.is_modest(bound):
+            call.narrow = call.narrow.union(bound)
+        return fits
+
+    def is_narrow(self, expr: Expr) -> bool:
+        """Whether 64 bits hold an integer, at all sizes that this version will now be for."""
+        if self._is_always_narrow(expr):
             return True
+        bound, version = self.scope.growth(expr).magnitude, self.version
         if version.for_small_sizes and bound.at(COMMON_SIZE) < MOST_NARROW:
             version.assumed = version.assumed.union(bound)
             return True
@@ -273,10 +313,10 @@ class _Place:
                 return _with(expr, *(self.low(arg, is_address) for arg in args))
             case "<<" | "**", (base, amount) if self.is_narrow(amount):
                 return _with(expr, self.low(base), self.low(amount))
+            case "%", (value, divisor) if _power_of_two(divisor) in range(65) and not self._is_always_narrow(value):
+                return self.low(value & (divisor - 1))
             case _, args if all(map(self.is_narrow, args)):
                 return _with(expr, *map(self.low, args))
-            case "%", (value, divisor) if (bits := _power_of_two(divisor)) is not None and bits <= 64:
-                return self.low(value & (divisor - 1))
             case "//", (value, divisor) if (bits := _power_of_two(divisor)) is not None:
                 return self.low(value >> bits)
             case ">>", (value, int() as shift) if 0 <= shift <= 64:
@@ -338,7 +378,7 @@ class _Place:
                 return _wide_call(WRAPPING[name], *map(self.wide, args))
             case "<<" | "**" as name, (base, amount):
                 return _wide_call("left" if name == "<<" else "pow", self.wide(base), self.whole(amount))
-            case "%", (value, divisor) if (bits := _power_of_two(divisor)) is not None and bits <= 128:
+            case "%", (value, divisor) if _power_of_two(divisor) in range(129):
                 return _wide_call("and", self.wide(value), self.wide(divisor - 1))
             case "%", (value, divisor) if self.is_narrow(divisor):
                 return self._remainder(value, divisor)

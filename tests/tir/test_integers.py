@@ -184,3 +184,12 @@ def test_ordinary_indices_stay_in_64_bits():
 def test_constants_fold_exactly(constant):
     want = 3 if constant.startswith("u8") else eval(constant)
     assert tir.interpret(tir.parse(f"def f(B: i64[()]):\n B[()] = {constant}")) == want
+
+
+def test_a_scalar_counts_the_launches_of_a_kernel_that_checks_indices():
+    text = (
+        "def f(At: u8[8], n: i64, B: i64[8]):\n for t in range(n):\n  for i in range(8):\n   B[i] += At[At[i]] + (n * t + 9) // 2"
+    )
+    sch = schedule(text.replace("At[At[i]]", "int(At[At[i]])"))
+    sch.bind(sch.get_loops("B")[1], "threadIdx.x")
+    assert_runs_as(runnable(sch.program), text, At=np.arange(8)[::-1], n=3)
