@@ -1,6 +1,21 @@
 /* Fused multiply-adds on the vectors of tir.h. Each lane gets just what f32_fma or f64_fma would give. */
 #pragma once
 
+#ifdef __has_builtin
+#if __has_builtin(__builtin_elementwise_fma) /* newer versions of Clang */
+#define TIR_HAS_ELEMENTWISE_FMA
+#endif
+#endif
+
+#if !defined(TIR_HAS_FMA)
+#define TIR_VECTOR_FMA(T, N, V) \
+  TIR_INLINE V V##_fma(V a, V b, V c) { return tir_rounded(a * b) + c; }
+
+#elif defined(TIR_HAS_ELEMENTWISE_FMA)
+#define TIR_VECTOR_FMA(T, N, V) \
+  TIR_INLINE V V##_fma(V a, V b, V c) { return __builtin_elementwise_fma(a, b, c); }
+
+#else
 /* `c = a * b + c` on a vector of `bytes`, with one instruction for each register. Returns 0 if the machine has none that fits. */
 #define TIR_FUSED(T, BYTES, instruction)                                            \
   if (lane_bytes == sizeof(T) && bytes >= BYTES) {                                  \
@@ -22,12 +37,16 @@ TIR_INLINE int tir_fused(int lane_bytes, int bytes, const void* a, const void* b
   TIR_FUSED(f32, 16, __builtin_ia32_vfmaddps(x, y, z))
   TIR_FUSED(f64, 16, __builtin_ia32_vfmaddpd(x, y, z))
 #endif
+#if defined(__aarch64__) && defined(__clang__) /* it takes bytes, and a code for their type */
+  typedef i8 Bytes __attribute__((vector_size(16)));
+  TIR_FUSED(f32, 16, (F)__builtin_neon_vfmaq_v((Bytes)z, (Bytes)x, (Bytes)y, 41))
+  TIR_FUSED(f64, 16, (F)__builtin_neon_vfmaq_v((Bytes)z, (Bytes)x, (Bytes)y, 42))
+#endif
   (void)lane_bytes, (void)bytes, (void)a, (void)b, (void)c;
   return 0;
 }
 
-/* On other machines, compilers make one instruction of the loop over the lanes. */
-#ifdef TIR_HAS_FMA
+/* On other machines, GCC makes one instruction of the loop over the lanes. */
 #define TIR_VECTOR_FMA(T, N, V)                                                                     \
   TIR_INLINE V V##_fma(V a, V b, V c) {                                                             \
     if (tir_fused(sizeof(T), sizeof(V), &a, &b, &c)) return c;                                      \
@@ -35,9 +54,6 @@ TIR_INLINE int tir_fused(int lane_bytes, int bytes, const void* a, const void* b
     TIR_UNROLL for (int lane = 0; lane < N; ++lane) sum[lane] = T##_fma(a[lane], b[lane], c[lane]); \
     return sum;                                                                                     \
   }
-#else
-#define TIR_VECTOR_FMA(T, N, V) \
-  TIR_INLINE V V##_fma(V a, V b, V c) { return tir_rounded(a * b) + c; }
 #endif
 
 #define TIR_FUSING(T, N) TIR_FUSING_(T, N, T##x##N)
