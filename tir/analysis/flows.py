@@ -130,9 +130,12 @@ def _any_writes(uses: list[tuple[Site, Access]], whole: Relation, is_argument: b
     for site in dict.fromkeys(site for site, _ in uses):
         steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")][:-1]
         times.append(_time(site.name, len(site.model.vars), steps, length))
-    info = isl.UnionAccessInfo.from_sink(_union(reads)).set_must_source(_union(writes)).set_may_source(_union(updates))
+    must, may, schedule = _union(writes), _union(updates), _union(times)
     found: list[Relation] = []
-    info.set_schedule_map(_union(times)).compute_flow().get_may_dependence().foreach_map(found.append)
+    # One read at a time: given the union of a block's reads, with remainders in them, isl can lose the source of one.
+    for read in reads:
+        info = isl.UnionAccessInfo.from_sink(_union([read])).set_must_source(must).set_may_source(may)
+        info.set_schedule_map(schedule).compute_flow().get_may_dependence().foreach_map(found.append)
     return [(one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found]
 
 
