@@ -22,6 +22,10 @@ class BuildError(Error):
     """A program could not be compiled."""
 
 
+class TargetLimit(BuildError):
+    """A program is valid, but asks for what the target's hardware or one of its instructions cannot do."""
+
+
 class CallError(Error):
     """A kernel was given arguments that do not fit it."""
 

@@ -9,7 +9,7 @@ from tir.codegen.cuda.device import MOST_BLOCKS, SHARED_ALIGNMENT, Device, first
 from tir.codegen.cuda.module import Module, most_shared_bytes
 from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.nodes import TensorMap
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, op
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Buffer, For, Program, Stmt
 
@@ -55,7 +55,7 @@ class _Host(Entry):
         self.support, self.names.support = self.support | self.names.support, {}
         if device.shared_bytes > (most := most_shared_bytes(self.architecture)):
             parts = ", ".join(f"{part} {size}" for part, size in device.shared.items())
-            raise BuildError(
+            raise TargetLimit(
                 f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and {SHARED_ALIGNMENT} to align); "
                 f"the limit on {self.architecture} is {most}"
             )

@@ -14,7 +14,7 @@ from tir.arith import is_affine, product, row_major, simplify, unravelled
 from tir.codegen.nodes import Alloc, Call, Let, Prefetch, Store, under
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.dtypes import index, truth
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, Load, Op, Var, all_of, conjuncts, const, dtype_of, negate, op, select
 from tir.stack import recursive
 from tir.stmt import Block, Body, Buffer, For, Program, Stmt, Unravel, new_id
@@ -78,7 +78,7 @@ class _Opener:
     def call(self, match: Match, scope: Scope) -> Call:
         name, ranges = match.intrinsic.name, {var: (0, extent - 1) for var, extent in match.tile.items()}
         if self.unproved[match.block.name]:
-            raise BuildError(f"{name} cannot check indices, and those of block {match.block.name} are not proved in bounds")
+            raise TargetLimit(f"{name} cannot check indices, and those of block {match.block.name} are not proved in bounds")
         limits: tuple[Expr, ...] = ()
         for role, load in match.operands.items():
             if match.intrinsic.operand(role).zero_filled:
@@ -88,7 +88,7 @@ class _Opener:
                     or any(start != 0 for start in storage.origin)
                     or len(storage.stored.shape) != len(limits)
                 ):
-                    raise BuildError(f"{name} needs {load.buffer} stored whole and row by row, to know where it ends")
+                    raise TargetLimit(f"{name} needs {load.buffer} stored whole and row by row, to know where it ends")
         places = {role: scope[load.buffer].element(load.indices) for role, load in match.operands.items()}
         for role, load in match.operands.items():
             if match.intrinsic.operand(role).zero_filled:  # it may run past an extent of 1, so no index may be taken for 0

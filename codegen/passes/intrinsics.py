@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tir.analysis.facts import Facts
 from tir.arith import is_affine, linear, product, simplify
 from tir.codegen.nodes import Alloc, Call, Raw, TensorMap, descend, transform, under
-from tir.errors import BuildError
+from tir.errors import BuildError, TargetLimit
 from tir.expr import Expr, Load, Var, all_of, op, select
 from tir.intrinsic import PLACEHOLDER, Operand, intrinsic_named
 from tir.stmt import Body, Buffer, For, Program, Stmt
@@ -20,7 +20,9 @@ def check_intrinsics(program: Program, target: str) -> None:
     """`target` is "c", or "cuda:" and an architecture."""
     for loop in find(program.body, For):
         if loop.intrinsic and (needed := intrinsic_named(loop.intrinsic).target) not in (target, target.partition(":")[0]):
-            raise BuildError(f"loop {loop.var} is tensorized as {loop.intrinsic}, which is for the target {needed}, not {target}")
+            raise TargetLimit(
+                f"loop {loop.var} is tensorized as {loop.intrinsic}, which is for the target {needed}, not {target}"
+            )
 
 
 def stored_buffers(program: Program) -> dict[str, Buffer]:
@@ -67,7 +69,7 @@ class _Tile:
 
 
 def _tile(call: Call, role: str, load: Load, buffer: Buffer, needs: Operand) -> _Tile:
-    """Raises a BuildError unless the operand has constant strides."""
+    """Raises TargetLimit unless the operand has constant strides."""
     described = intrinsic_named(call.intrinsic).block
     own = next(one for one in find(described, Load) if one.buffer == role)
     extents, names = (
@@ -93,8 +95,8 @@ def _tile(call: Call, role: str, load: Load, buffer: Buffer, needs: Operand) -> 
     return _Tile(Load(load.buffer, origin, load.dtype), steps, buffer)
 
 
-def _unfit(call: Call, load: Load, reason: str) -> BuildError:
-    return BuildError(f"{call.intrinsic} cannot use {load.buffer}: {reason}")
+def _unfit(call: Call, load: Load, reason: str) -> TargetLimit:
+    return TargetLimit(f"{call.intrinsic} cannot use {load.buffer}: {reason}")
 
 
 def _check(call: Call, tile: _Tile, needs: Operand, facts: Facts) -> None:

@@ -3,6 +3,7 @@
 import pytest
 from plain_python import check_schedule, refused, schedule
 
+import tir
 from tir.codegen import validate
 
 COPY = """
@@ -215,3 +216,30 @@ def f(A: i32[N], B: i32[N + 2, N + 2]):
     sch.pad_einsum("B_sum", [1, 1, 4])
     sch.reverse_compute_at("B", k)
     check_schedule(sch, text, [{"N": 5}, {"N": 9}])
+
+
+def test_each_of_several_reads_with_remainders_finds_its_last_write():
+    text = """
+def f(A: f32[7, N + 2], B: f32[7, N + 2]):
+    for i, j in tir.grid(5, N):
+        B[i, j] = tir.min(
+            A[i + 1, k] + A[i // 2 * 2, k] + A[i // 2 * 2, N - 1 - j] for k in range(j + 1) for r in range(N) if i >= 1
+        )
+"""
+    sch = schedule(text)
+    copy = sch.cache_read("B", "A", "local")
+    sch.compute_at(copy, sch.get_loops("B")[0])
+    sch.rolling_buffer(copy.name)
+    assert sch.program.buffers[copy.name].shape[0] == 3
+    validate(sch.program, tir.parse(text), sizes=[{"N": 1}, {"N": 4}])
+
+
+@pytest.mark.parametrize("axis", ["blockIdx.x", "threadIdx.x"])
+def test_a_bound_loop_with_a_pipeline(axis):
+    text = "def f(A: i32[6, 4], B: i32[6, 4]):\n for i, j in tir.grid(6, 4):\n  B[i, j] = A[i, 3 - j]"
+    sch = schedule(text)
+    i, _ = sch.get_loops("B")
+    sch.compute_at(sch.cache_read("B", "A", "shared"), i)
+    sch.pipeline(i, 2)
+    sch.bind(i, axis)
+    validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)

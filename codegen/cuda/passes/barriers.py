@@ -8,7 +8,7 @@ from tir.arith import extreme, is_affine
 from tir.codegen.cuda.nodes import Across, Atomic, Barrier, leaves
 from tir.codegen.cuda.passes.hazards import Access, Hazards, accesses, shared_depth
 from tir.codegen.nodes import Let, Store
-from tir.errors import BuildError
+from tir.errors import BuildError, TargetLimit
 from tir.expr import Expr, Var, op
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, For, Stmt
 from tir.tree import find, rebuild, rewrite, substitute, touched, variables
@@ -25,7 +25,7 @@ def place_barriers(kernel: Body, hazards: Hazards, shared: Collection[str]) -> B
     wanted: list[tuple[int, int | None, Access, Access]] = []  # the depth of the body for the barrier, and the carrier
     for a, b in pairs:
         if a.load.buffer not in shared and hazards.across_blocks(a, b):
-            raise BuildError(
+            raise TargetLimit(
                 f"two blocks of one launch would use the same element of {a.load.buffer}, and blocks cannot wait for each other. "
                 "The loops that order them must stand outside every bound loop; see fission and reorder."
             )
@@ -72,7 +72,7 @@ def _in_lockstep(body: Body, extents: dict[str, Expr], varying: dict[str, Expr |
         for axis in THREAD_AXES:
             found = None if found is None else extreme(found, axis, 0, extents[axis], greatest)
         if found is None:
-            raise BuildError(
+            raise TargetLimit(
                 f"threads must wait for each other inside a loop whose bound, {bound}, each computes from its own data"
             )
         return found

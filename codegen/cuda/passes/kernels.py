@@ -12,7 +12,7 @@ from tir.codegen.cuda.passes.reductions import combine_across_threads
 from tir.codegen.cuda.passes.threads import X, as_one_thread, launch_extents
 from tir.codegen.nodes import Alloc, Call, If, Let, Raw, Store, lowered_names, settle, stored_to
 from tir.dtypes import u64
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, Var, op
 from tir.intrinsic import intrinsic_named
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Program, Stmt
@@ -32,7 +32,7 @@ def split_kernels(program: Program, pieces: set[str]) -> Program:
             match group:
                 case [For() | Let() | If() | Alloc() as stmt] if not getattr(stmt, "axis", None) and _has_bound_loop(stmt):
                     if touched([getattr(stmt, name, ()) for name in ("value", "test")]):
-                        raise BuildError(
+                        raise TargetLimit(
                             "the loops outside every bound loop run on the host, so their bounds cannot be read from data"
                         )
                     if isinstance(stmt, Alloc):
@@ -88,7 +88,7 @@ def _kernel(body: Body, host: tuple[For, ...], facts: Facts, pieces: set[str], s
     counts = [int(extents[axis]) for axis in THREAD_AXES]
     if math.prod(counts) > MOST_THREADS or counts[2] > MOST_ALONG_Z:
         shape = " x ".join(map(str, counts))
-        raise BuildError(
+        raise TargetLimit(
             f"a block would have {shape} = {math.prod(counts)} threads; the limit is {MOST_THREADS}, and {MOST_ALONG_Z} along z"
         )
     for buffer in reversed(shared):
@@ -106,7 +106,7 @@ def _producer_part(body: Body) -> Body:
         inner = rebuild(getattr(stmt, "body", ()), lambda child: visit(child, is_inside or isinstance(stmt, Producer)))
         if isinstance(stmt, For) and runs_on_threads(stmt):
             if stmt.var in variables(inner) and (is_inside or not all(stmt.var in call.same_along for call in find(inner, Call))):
-                raise BuildError(f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}")
+                raise TargetLimit(f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}")
             return substitute(inner, {stmt.var: stmt.start})
         return inner if not inner or isinstance(stmt, Producer | Alloc) else replace(stmt, body=inner)  # type: ignore[type-var]
 
@@ -117,9 +117,9 @@ def _with_producer(body: Body, producer: Body, rings: list[Producer], extents: d
     """One more warpgroup, whose first thread runs ahead of the others as far as the rings allow."""
     threads = int(extents[X])
     if threads % 32 or any(extents[axis] != 1 for axis in THREAD_AXES[1:]):
-        raise BuildError("a kernel with TMA loads needs whole warps, along threadIdx.x alone")
+        raise TargetLimit("a kernel with TMA loads needs whole warps, along threadIdx.x alone")
     if changed := (touched(producer) - stored_to(producer)) & stored_to(body):
-        raise BuildError(f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}")
+        raise TargetLimit(f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}")
     body = rewrite(body, lambda stmt: replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None, Stmt)
     issuer = If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES))
     last: Body = (issuer,)

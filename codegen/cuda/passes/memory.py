@@ -7,7 +7,7 @@ from tir.arith import hull, interval, simplify
 from tir.codegen.cuda.nodes import leaves, runs_on_threads
 from tir.codegen.nodes import Alloc, Let, Store
 from tir.draft import of_sizes
-from tir.errors import BuildError
+from tir.errors import BuildError, TargetLimit
 from tir.expr import Expr, Load, Var
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Stmt
 from tir.tree import find, rebuild, rewrite, touched
@@ -52,8 +52,8 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
     return rebuild(kernel, lambda stmt: visit(stmt, host)), list(dict.fromkeys(moved))  # a pipeline repeats its copies
 
 
-def not_shared(buffer: Buffer) -> BuildError:
-    return BuildError(
+def not_shared(buffer: Buffer) -> TargetLimit:
+    return TargetLimit(
         f"{buffer.name} is in shared memory, so one block of threads must write and read it, and its size must be constant, "
         f"not {list(buffer.shape)}; move its block inside the blockIdx loops with compute_at"
     )
@@ -98,7 +98,7 @@ def _copied(buffer: Buffer, copies: list[For], loops: tuple[For, ...]) -> Buffer
         if most is not None and loop.axis in THREAD_AXES and math.isfinite(bound := interval(most)[1]):
             most = bound
         if most is None or not of_sizes(most):
-            raise BuildError(
+            raise TargetLimit(
                 f"each iteration of loop {loop.var} needs its own {buffer.name}, but their number has no plain bound"
             )
         counts.append(most)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tir.arith import simplify
 from tir.codegen.cuda.nodes import Barrier, Producer
 from tir.codegen.nodes import Alloc, Call, Raw, Store, stored_to, under
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, Load, Var, op
 from tir.intrinsic import intrinsic_named
 from tir.stmt import Body, Buffer, For, Program, Stmt
@@ -23,8 +23,9 @@ def place_pipelines(program: Program) -> Program:
             case ["copy"]:
                 return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
             case ["tma"]:
-                raise BuildError(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
-        if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
+                raise TargetLimit(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
+        # A thread or a block runs one iteration of a bound loop, so there is no later one whose copies could run ahead.
+        if isinstance(stmt, For) and stmt.stages > 1 and not stmt.axis and (parts := _taken_apart(stmt)):
             allocs, copies, rest = parts
             filled = stored_to(copies)
             if _completions(copies) == ["tma"]:

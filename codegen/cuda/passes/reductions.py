@@ -6,7 +6,7 @@ from tir.arith import is_affine
 from tir.codegen.cuda.nodes import Across, Atomic, derived_from
 from tir.codegen.cuda.passes.hazards import Access, Hazards, accesses
 from tir.codegen.nodes import Alloc, Call, Store, bound_inside
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Load, Var, const, op
 from tir.operators import identity
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Stmt
@@ -20,7 +20,7 @@ def combine_across_threads(kernel: Body, hazards: Hazards, taken: set[str]) -> B
             continue
         if hazards.exists(access, access, None, THREAD_AXES, BLOCK_AXES):
             if isinstance(store, Call):
-                raise BuildError(
+                raise TargetLimit(
                     f"several threads would update {store.target.buffer} with {store.intrinsic} at once; use rfactor"
                 )
             return combine_across_threads(_combined(kernel, access, store, hazards, taken), hazards, taken)

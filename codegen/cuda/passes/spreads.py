@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from tir.arith import interval, linear, simplify, stride
 from tir.codegen.nodes import Alloc, Call, Store
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, Load
 from tir.intrinsic import Fragment, intrinsic_named
 from tir.stmt import For, Program, Stmt
 from tir.tree import find
 
 
-class Misfit(BuildError):
+class Misfit(TargetLimit):
     """A use that these buffers cannot have if they are held in fragments."""
 
     def __init__(self, message: str, buffers: Collection[str] = ()) -> None:
@@ -115,11 +115,13 @@ def _of_operands(program: Program) -> dict[str, Spread]:
                 axis for index in own.indices for axis, mine in enumerate(load.indices) if stride(mine, f"{index} (tile)") == 1
             )
             if load.buffer in program.buffers or len(axes) != 2:
-                raise BuildError(f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no layout; see cache_read")
+                raise TargetLimit(
+                    f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no layout; see cache_read"
+                )
             spread = Spread(needs.fragment, axes[::-1] if needs.transposed else axes)
             if spreads.setdefault(load.buffer, spread) != spread:
-                raise BuildError(f"two intrinsics want {load.buffer} spread over their threads in different ways")
+                raise TargetLimit(f"two intrinsics want {load.buffer} spread over their threads in different ways")
     for call, _, load, needs in uses:
         if load.buffer in spreads and not needs.fragment:
-            raise BuildError(f"{call.intrinsic} needs {load.buffer} in memory, and another intrinsic needs it in registers")
+            raise TargetLimit(f"{call.intrinsic} needs {load.buffer} in memory, and another intrinsic needs it in registers")
     return spreads

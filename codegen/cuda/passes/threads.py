@@ -7,7 +7,7 @@ from tir.analysis.facts import Facts
 from tir.arith import hull, interval, simplify
 from tir.codegen.cuda.nodes import AXES, LANE, leaves, runs_on_threads
 from tir.codegen.nodes import Alloc, If, Let, Store, bound_inside, under
-from tir.errors import BuildError
+from tir.errors import TargetLimit
 from tir.expr import Expr, Var, all_of, conjuncts, op, select
 from tir.stmt import BLOCK_AXES, THREAD_AXES, THREAD_GROUPS, Body, For, Stmt
 from tir.tree import find, rebuild, substitute, touched, variables
@@ -31,7 +31,7 @@ def launch_extents(kernel: Body, facts: Facts) -> dict[str, Expr]:
                 if axis in THREAD_AXES
                 else "to be known before the launch"
             )
-            raise BuildError(f"loop {loop.var} is bound to {loop.kind}, so its extent {loop.extent} needs {needed}")
+            raise TargetLimit(f"loop {loop.var} is bound to {loop.kind}, so its extent {loop.extent} needs {needed}")
         extents[axis] = facts.decide(op("maximum", extents[axis], most)) if axis in seen or axis in THREAD_AXES else most
         seen.add(axis)
         unit = max(unit, int(loop.stop) if loop.kind == LANE else 1)
@@ -92,7 +92,7 @@ def _guards(around: tuple[For | Expr, ...], ignored: dict[str, Expr], axes: tupl
     tests = [op("==", Var(axis), 0) for axis in axes if axis not in loops and axis != X]
     group, lanes = THREAD_GROUPS.get(loops[X].kind, 1) if X in loops else None, int(loops[LANE].stop) if LANE in loops else 1
     if group is not None and group < lanes:
-        raise BuildError(
+        raise TargetLimit(
             f"an intrinsic or a fragment needs {lanes} threads, but each iteration of loop {loops[X].var} has {group}"
         )
     if X in axes:
@@ -114,6 +114,6 @@ def _read_safely(let: Let, around: tuple[For | Expr, ...], axes: tuple[str, ...]
         return substitute(select(all_of(tests), let.value, 0), ignored)
     own = {loop.var for loop in loops if loop.var in used}
     if any(inner.axis == loop.axis for loop in loops if loop.var in own for inner in find(let, For)):
-        raise BuildError("a loop around a cooperative copy has a bound that each thread reads from data")
+        raise TargetLimit("a loop around a cooperative copy has a bound that each thread reads from data")
     ignored = _ignored(around, tuple(loop.var for loop in loops if loop.var not in own))
     return substitute(select(all_of(_guards(around, ignored, ())), let.value, 0), ignored)
