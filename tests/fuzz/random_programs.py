@@ -4,6 +4,28 @@ from dataclasses import dataclass
 
 FLOATS, INTEGERS = ["f32", "f32", "f64", "f16", "bf16"], ["i32", "i32", "i64", "i8", "i16", "u8", "u16", "u32", "u64"]
 REDUCERS = ["sum", "sum", "sum", "max", "min", "prod", "any", "all", "argmax", "argmin"]
+ALL_TYPES = sorted({*FLOATS, *INTEGERS, "boolean"})
+HUGE = [2**31 - 1, 2**31, 2**32 + 1, 2654435761, 2**53 + 1, 2**62 + 3, 6364136223846793005, 2**63 - 1]
+
+
+def random_extent(rng):
+    return str(rng.randint(1, 19))
+
+
+def edge_of(rng, dtype):
+    """A literal that is negative, or at or past the edge of a type."""
+    if dtype in FLOATS:
+        return f"({rng.choice([-1, -0.5, -0.0, 65504.0, 70000, 2**24 + 1, -3e38, 1e39, 1e300, -(2**62)])})"
+    bits = 8 if dtype == "boolean" else int(dtype[1:])
+    greatest = 2 ** (bits - dtype.startswith("i")) - 1
+    return f"({rng.choice([-1, -3, greatest, greatest, greatest - 1, greatest // 2 + 1, -greatest - 1, rng.choice(HUGE)])})"
+
+
+def hashed(rng, var, extent):
+    """An index below a constant extent, by way of numbers that are negative or overflow 32 or 64 bits."""
+    huge = rng.choice(HUGE) * rng.choice([1, 1, -1])
+    forms = [f"{var} * {huge}", f"({var} + {huge})", f"({var} * {huge} + 1) // {abs(huge)}", f"({var} - 7) // 3", f"{var} // -2"]
+    return f"{rng.choice(forms)} % {extent}"
 
 
 @dataclass(frozen=True)
@@ -20,10 +42,10 @@ class Loop:
 class Writer:
     def __init__(self, rng):
         self.rng = rng
-        self.extents = [rng.choice([name, name, str(rng.randint(1, 9)), str(rng.choice([2, 4, 6, 8, 14]))]) for name in "MN"]
+        self.extents = [rng.choice([name, name, str(rng.choice([2, 4, 6, 8, 14])), random_extent(rng)]) for name in "MN"]
         self.extents.append(str(rng.randint(1, 6)))
         self.is_regular = rng.random() < 0.25  # all loops are whole and nearly all indices plain, as in a neural network
-        self.main_type = rng.choice(["f32", "f32", "i32", "i32", rng.choice(FLOATS), rng.choice(INTEGERS)])
+        self.main_type = rng.choice(["f32", "f32", "i32", "i32", rng.choice(FLOATS), rng.choice(INTEGERS), rng.choice(ALL_TYPES)])
         self.buffers, self.params, self.allocs, self.lines, self.values = {}, {}, [], [], []
 
     def chance(self, odds):
@@ -51,7 +73,7 @@ class Writer:
             if not loops or self.chance(0.3):
                 return str(rng.randrange(2))
             a, b = rng.choice(loops).var, rng.choice(loops).var
-            return rng.choice([f"{a} % 2", f"({a} + {b}) % 2", f"{a} // 3 % 2", self.data_index(loops)])
+            return rng.choice([f"{a} % 2", f"({a} + {b}) % 2", f"{a} // 3 % 2", hashed(rng, a, 2), self.data_index(loops)])
         loop = rng.choice([loop for loop in fitting if loop not in used] or fitting)
         used.append(loop)
         if self.is_regular or self.chance(0.6):
@@ -90,6 +112,7 @@ class Writer:
             "{a} != {b} + 1",
             "{a} < {stop} - 1",
             "{a} * {b} < 6",
+            self.rng.choice(["{a} - {b} > -2", "-{a} // 2 >= -1", hashed(self.rng, a.var, 3) + " != 1"]),
         ]
         return self.rng.choice(options).format(a=a.var, b=b.var, stop=a.stop)
 
@@ -106,10 +129,14 @@ class Writer:
             "{cast}({a})",
             "({a} * s)",
         ]
-        chosen = self.rng.choice(options)
+        # Large values are brought back to small ones, as a sum of large floats would depend on its order.
+        literals = ["({a} * {edge} % 7)", "({a} if {b} < {edge} else 1)", "({a} + {hash})", "({a} * -3)", "({a} // -2)"]
+        chosen = self.rng.choice(literals if self.chance(0.12) else options)
         self.params |= {"s": self.main_type} if "* s" in chosen else {}
         test = self.condition(loops, readable) if "{test}" in chosen else ""
-        return chosen.format(a=a, b=b, test=test, var=self.rng.choice(loops).var if loops else 2, cast=self.main_type)
+        var = self.rng.choice(loops).var if loops else 2
+        edge, small = edge_of(self.rng, self.main_type), hashed(self.rng, var, 5)
+        return chosen.format(a=a, b=b, test=test, var=var, cast=self.main_type, edge=edge, hash=small)
 
     def header(self, loop, outer):
         """The range is inside the loop's extent."""

@@ -1,22 +1,71 @@
+"""A short, seeded part of the fuzzer's run, and checks that the fuzzer itself can fail."""
+
 import collections
+import os
+import random
 
+import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
-from random_programs import random_program
-from random_softmaxes import random_softmax
-from schedule_fuzzer import fuzz_one
+import schedule_fuzzer
+import workers
+from python_meaning import NoAnswer, run_as_python
+from schedule_fuzzer import FAMILIES, check_against_python, fuzz_one
+
+import tir
+from tir.errors import TargetLimit
 
 
-@pytest.mark.parametrize("number", range(5))
-def test_accepted_schedules_are_right_and_refusals_are_real(number):
+@pytest.mark.parametrize(("family", "seed"), [("nests", 0), ("nests", 1), ("nests", 2), ("tails", 3), ("softmaxes", 4)])
+def test_accepted_schedules_are_right_and_refusals_are_real(family, seed):
     counts = collections.Counter()
+    for number in range(40):
+        fuzz_one(random.Random(f"{seed} {number}"), counts, FAMILIES[family])
+    assert counts["schedules"] >= 25 and counts["compared with Python"] >= 10
 
-    @seed(number)
-    @settings(phases=[Phase.generate], max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    @given(st.randoms(use_true_random=True))
-    def check(rng):
-        fuzz_one((random_softmax if number == 4 else random_program)(rng), rng, counts)
 
-    check()
-    assert counts["schedules"] >= 25
+def test_python_has_the_types_and_identities_of_reductions():
+    text = """
+def f(A: i8[3], S: i32[2], Top: u8[1], At: i64[1]):
+    S[0] = tir.sum(A[k] for k in range(3))
+    S[1] = tir.sum(A[k] for k in range(3)) + 1
+    Top[0] = tir.min(A[k] for k in range(N))
+    At[0] = tir.argmax(A[k] for k in range(3) if k > 0)
+"""
+    args = {"A": np.int8([120, 90, 100]), "S": np.int32([0, 0]), "Top": np.uint8([0]), "At": np.int64([0])}
+    results = run_as_python(text, args, {"N": 0})
+    assert [results[name].tolist() for name in ("S", "Top", "At")] == [[310, 55], [255], [2]]
+    with pytest.raises(NoAnswer):
+        run_as_python("def f(A: i8[3]):\n A[0] += 300", {"A": args["A"]}, {})
+
+
+def test_a_program_that_differs_from_its_text_is_a_finding():
+    text = "def f(A: i32[2]):\n for i in range(2):\n  A[i] = A[i] // 2"
+    args = {"A": np.int32([-3, 3])}
+    check_against_python(text, tir.parse(text), args, {})
+    with pytest.raises(tir.ValidationError, match=r"as plain Python.*A\[0\] is -2, but the reference gives -1"):
+        check_against_python(text, tir.parse(text.replace("// 2", "/ 2")), args, {})
+
+
+@pytest.mark.parametrize(
+    ("error", "by_rules", "is_finding"), [(TargetLimit, False, False), (TargetLimit, True, True), (tir.BuildError, False, True)]
+)
+def test_only_a_limit_of_the_target_excuses_a_refused_build(monkeypatch, error, by_rules, is_finding):
+    def refuse(*_):
+        raise error("refused")
+
+    monkeypatch.setattr(schedule_fuzzer, "check_schedule", refuse)
+    monkeypatch.setattr(schedule_fuzzer, "RULES_SHARE", int(by_rules))
+    monkeypatch.setattr(schedule_fuzzer, "FAMILIES", {"tails": FAMILIES["tails"]})
+    counts, finding = schedule_fuzzer.run_seed(0)
+    assert (bool(finding), counts["past a target's limit"]) == (is_finding, not is_finding)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_seeds_share_no_state_and_a_crash_costs_one():
+    seen = []
+
+    def run(seed):
+        seen.append(seed)
+        return os._exit(1) if seed == 2 else seen
+
+    assert dict(workers.results(run, range(4), jobs=2)) == {0: [0], 1: [1], 2: None, 3: [3]}

@@ -1,0 +1,161 @@
+"""Runs a drawn program's text as Python on NumPy scalars, with none of the project's code.
+
+It adds only what docs/language.md adds to Python: a store casts as `astype` does, and a reduction has a type and an identity.
+"""
+
+import ast
+import functools
+import operator
+from types import SimpleNamespace
+
+import numpy as np
+from plain_python import TYPES, WORDS
+
+MOST_ACCESSES = 20_000
+SKIPPED = object()  # a term that an `if` leaves out. argmax and argmin count it.
+COMBINE = {"sum": operator.add, "prod": operator.mul, "max": np.maximum, "min": np.minimum}
+REDUCERS = {*COMBINE, "any", "all", "argmax", "argmin"}
+
+
+class NoAnswer(Exception):
+    """Python gives this program no meaning on this data, or would take too long."""
+
+
+def is_float(dtype):
+    return np.dtype(dtype).kind not in "biu"
+
+
+def limits(dtype):
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return (False, True) if np.dtype(dtype).kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def cast(value, dtype):
+    if type(value) is dtype:
+        return value
+    array = np.asarray(value)
+    if array.dtype == object:
+        raise NoAnswer("an integer beyond 64 bits")
+    if is_float(array.dtype) and np.dtype(dtype).kind in "iu":
+        least, greatest = limits(dtype)
+        if not least - 1 < float(value) < greatest + 1:
+            raise NoAnswer("a float that its integer type cannot hold")
+    return array.astype(dtype)[()]
+
+
+class Type:
+    def __init__(self, dtype, shape=()):
+        self.dtype, self.shape = dtype, shape
+
+    def __getitem__(self, shape):
+        return Type(self.dtype, shape if isinstance(shape, tuple) else (shape,))
+
+    def __call__(self, value):
+        return cast(value, self.dtype)
+
+
+class Buffer:
+    def __init__(self, array, budget):
+        self.array, self.dtype, self.budget = array, array.dtype.type, budget
+
+    def checked(self, indices):
+        if next(self.budget, None) is None:
+            raise NoAnswer("too long")
+        assert min(indices if isinstance(indices, tuple) else [indices], default=0) >= 0, "a negative index was accepted"
+        return indices
+
+    def __getitem__(self, indices):
+        return self.array[self.checked(indices)]
+
+    def __setitem__(self, indices, value):
+        self.array[self.checked(indices)] = cast(value, self.dtype)
+
+
+def reduce(reducer, terms, dtype=None):
+    """`dtype` is that of the element that takes the result, if the reduction is all of a store's value."""
+    places = {at: term for at, term in enumerate(terms) if term is not SKIPPED}
+    terms = list(places.values())
+    if reducer in ("any", "all"):
+        return np.bool_(any(terms) if reducer == "any" else all(terms))
+    if reducer in ("argmax", "argmin"):
+        return np.int64(list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1])
+    if dtype is None:
+        if not terms:
+            raise NoAnswer("an empty reduction of no known type")
+        dtype = np.result_type(*terms).type
+        if dtype is np.bool_ and reducer in ("sum", "prod"):
+            dtype = np.int64
+    if is_float(dtype) and np.dtype(dtype).itemsize == 2:
+        dtype = np.float32
+    least, greatest = limits(dtype)
+    identity = {"sum": 0, "prod": 1, "max": least, "min": greatest}[reducer]
+    return functools.reduce(COMBINE[reducer], (cast(term, dtype) for term in terms), dtype(identity))
+
+
+def common_type_conditional(test, first, second):
+    chosen = first if test else second
+    if not isinstance(first, np.generic) and not isinstance(second, np.generic):
+        return chosen
+    return cast(chosen, type(np.maximum(first, second)))
+
+
+def of_python_numbers(plain, from_numpy):
+    """NumPy would make an i64 of two Python integers."""
+    return lambda a, b: plain(a, b) if type(a) is type(b) is int else from_numpy(a, b)
+
+
+class Calls(ast.NodeTransformer):
+    """Turns reductions, and perhaps conditionals, into calls of the functions above."""
+
+    def __init__(self, with_common_types):
+        self.with_common_types = with_common_types
+
+    def visit_Call(self, node):
+        self.generic_visit(node)
+        if getattr(node.func, "attr", None) not in REDUCERS:
+            return node
+        (terms,) = node.args
+        last = terms.generators[-1]
+        while last.ifs:
+            terms.elt = ast.IfExp(last.ifs.pop(), terms.elt, ast.Name("SKIPPED", ast.Load()))
+        return ast.Call(ast.Name("reduce", ast.Load()), [ast.Constant(node.func.attr), terms], [])
+
+    def visit_Assign(self, node):
+        self.generic_visit(node)
+        match node:
+            case ast.Assign([ast.Subscript(buffer)], ast.Call(ast.Name("reduce"), args)):
+                args.append(ast.Attribute(buffer, "dtype", ast.Load()))
+        return node
+
+    def visit_IfExp(self, node):
+        self.generic_visit(node)
+        if not self.with_common_types:
+            return node
+        return ast.Call(ast.Name("conditional", ast.Load()), [node.test, node.body, node.orelse], [])
+
+
+def run_as_python(text, args, sizes, with_common_types=False):
+    """What the arguments hold afterwards, by name.
+
+    In Python a conditional has the type of the arm that it takes. `with_common_types` gives it the type that both promote to.
+    """
+    budget = iter(range(MOST_ACCESSES))
+    words = vars(WORDS) | {
+        "alloc": lambda of: Buffer(np.zeros(of.shape, of.dtype), budget),
+        "maximum": of_python_numbers(max, np.maximum),
+        "minimum": of_python_numbers(min, np.minimum),
+    }
+    scope = {name: Type(dtype) for name, dtype in TYPES.items()} | sizes
+    scope |= {"tir": SimpleNamespace(**words), "reduce": reduce, "conditional": common_type_conditional, "SKIPPED": SKIPPED}
+    module = ast.fix_missing_locations(Calls(with_common_types).visit(ast.parse(text)))
+    exec(compile(module, "<program>", "exec"), scope)
+    (definition,) = module.body
+    scalars = {param.arg for param in definition.args.args if isinstance(param.annotation, ast.Name)}
+    arrays = {name: array.copy() for name, array in args.items()}
+    try:
+        with np.errstate(all="ignore"):
+            scope[definition.name](*(one[()] if name in scalars else Buffer(one, budget) for name, one in arrays.items()))
+    except OverflowError:
+        raise NoAnswer("NumPy refuses a number that its type cannot hold") from None
+    return arrays
