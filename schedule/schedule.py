@@ -6,7 +6,9 @@ import copy
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, overload
 
 from tir import printer
@@ -70,6 +72,13 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+@dataclass
+class Attempt:
+    """How the steps inside `with sch.attempt()` fared."""
+
+    refusal: ScheduleError | None = None
+
+
 class Schedule:
     """Transforms a program step by step. A step either keeps the result or raises ScheduleError and changes nothing."""
 
@@ -92,6 +101,16 @@ class Schedule:
     def copy(self) -> Schedule:
         """A schedule that goes on from here on its own. Handles work in both."""
         return copy.copy(self)
+
+    @contextmanager
+    def attempt(self) -> Iterator[Attempt]:
+        """Takes back all the steps inside if one of them is refused, and keeps that error as `refusal` instead of raising it."""
+        before, tried = dict(vars(self)), Attempt()
+        try:
+            yield tried
+        except ScheduleError as refusal:
+            vars(self).update(before)
+            tried.refusal = refusal
 
     def __repr__(self) -> str:
         return str(self._program)

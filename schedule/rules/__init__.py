@@ -11,7 +11,7 @@ from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.attention_search import Attention, candidates
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
-from tir.schedule.rules.steps import attempt, blocks_in, untouched_nests
+from tir.schedule.rules.steps import blocks_in, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 from tir.stmt import For, Program
@@ -45,7 +45,7 @@ def find_attention(program: Program, target: str = "c") -> list[Attention]:
 def _fuse_attention(sch: Schedule, architecture: str | None, skip_neutral: bool) -> list[Attention]:
     found = list(candidates(sch.program))
     for at, one in enumerate(found):
-        with attempt(sch):
+        with sch.attempt():
             try:
                 if architecture:
                     gpu_attention.schedule(Chain(sch, one), architecture, skip_neutral)
@@ -63,12 +63,12 @@ def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     _fuse_attention(sch, architecture, skip_neutral)
     inline_elementwise(sch, recompute=architecture is not None)
     for name in blocks_in(untouched_nests(sch)):
-        with attempt(sch):
+        with sch.attempt():
             if architecture is None and name in blocks_in(untouched_nests(sch)):
                 collapse_short_rows(sch, name, host().vector_bytes // max(sch.get(name).target.dtype.bytes, 4))
             if name in blocks_in(untouched_nests(sch)) and (job := as_matmul(sch, name)):
                 gpu_matmul.schedule(job, architecture) if architecture else cpu_matmul.schedule(job)
     join_nests(sch, windows=architecture is None)
     for nest in untouched_nests(sch):
-        with attempt(sch), proof_budget(ScheduleError, len(list(find(nest, For)))):  # one for all the nest's steps
+        with sch.attempt(), proof_budget(ScheduleError, len(list(find(nest, For)))):  # one for all the nest's steps
             (gpu_loops if architecture else cpu_loops).schedule(sch, nest)

@@ -10,7 +10,7 @@ from tir.errors import ScheduleError
 from tir.expr import Load, Var, all_of
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention_search import Attention
-from tir.schedule.rules.steps import attempt, blocks_in, isolate, likely, likely_extent, loops_by_axis, succeeds, untouched_nests
+from tir.schedule.rules.steps import blocks_in, isolate, likely, likely_extent, loops_by_axis, succeeds, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block
 from tir.tree import block_named, find, places, reads, touched, variables, written
@@ -60,7 +60,7 @@ class Chain:
         self.products = [self.scores]  # the scores may add several
         for name in blocks_in(untouched_nests(sch)):
             if name not in self.axes and sch.get(name).over and contraction_of(sch.get(name)):
-                with attempt(sch):
+                with sch.attempt():
                     self._add_product(name)
         self.pairs = self.extent(self.scores, query) * self.extent(self.scores, key)
         operands = (load for load in reads(sch.get(self.output)) if variables(load) & set(self.axes[self.output].own))

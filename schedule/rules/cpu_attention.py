@@ -9,7 +9,7 @@ from tir.expr import Var
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.cpu_loops import vectorize_block
-from tir.schedule.rules.steps import accesses, attempt, blocks_in, even_part, likely_extent, succeeds
+from tir.schedule.rules.steps import accesses, blocks_in, even_part, likely_extent, succeeds
 from tir.schedule.schedule import Schedule
 from tir.tree import reads, variables
 
@@ -22,7 +22,7 @@ def schedule(chain: Chain, skips: bool) -> None:
     has_few_queries = chain.extent(chain.leader, chain.axes[chain.leader].query) <= cpu.vector_bytes // itemsize // 2
     batch, queries = _for_few_queries(chain, skips) if has_few_queries else _in_panels(chain, skips, itemsize)
     for loop in (*batch, queries) if cpu.threads > 1 else ():
-        with attempt(sch):
+        with sch.attempt():
             sch.parallel(loop)
 
 
@@ -95,14 +95,14 @@ def _in_panels(chain: Chain, skips: bool, itemsize: int) -> Loops:
 def _skip_what_is_proved(chain: Chain, tiles: LoopHandle) -> bool:
     """Skips whole tiles, and the rest of one that a mask cuts. Says whether that takes a test at run time, and so must wait."""
     sch, trial = chain.sch, chain.sch.copy()
-    with attempt(trial):
+    with trial.attempt():
         trial.skip_neutral(tiles, assume_finite=chain.values)
     if len(trial.get_loops(chain.leader)) > len(sch.get_loops(chain.leader)):
         return True
     vars(sch).update(vars(trial))
     for name in (*chain.normalisers[1:], chain.output):
         loops = sch.get_loops(name)
-        with attempt(sch):
+        with sch.attempt():
             sch.skip_neutral(loops[loops.index(tiles) + 1], assume_finite=chain.values)
             if len(sch.get_loops(name)) > len(loops):
                 raise ScheduleError("a test for each key would cost more than it saves")

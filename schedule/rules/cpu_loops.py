@@ -3,7 +3,7 @@
 from tir.codegen.c.host import host
 from tir.expr import Load
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import accesses, attempt, blocks_in, handle, likely_extent, likely_work, runs_along, succeeds
+from tir.schedule.rules.steps import accesses, blocks_in, handle, likely_extent, likely_work, runs_along, succeeds
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block, For
 from tir.tree import find, variables
@@ -20,7 +20,7 @@ def schedule(sch: Schedule, nest: For) -> None:
     if host().threads > 1:
         _share(sch, nest)
     for name in names:
-        with attempt(sch):
+        with sch.attempt():
             vectorize_block(sch, name)
 
 
@@ -33,7 +33,7 @@ def _share(sch: Schedule, loop: For) -> None:
     if not is_worth_it or work < 2**10:
         return
     if not any(find(loop.body, For)):
-        with attempt(sch):
+        with sch.attempt():
             chunk = sch.sample_categorical([2**9, 2**11, CHUNK, 2**15, 2**17], default=CHUNK, name=f"{name}.chunk")
             sch.parallel(sch.split(handle(loop), [None, chunk])[0])
     elif likely_extent(sch, handle(loop)) < host().threads or not succeeds(sch, lambda: sch.parallel(handle(loop))):
@@ -94,7 +94,7 @@ def _is_stencil(sources: list[Load], rows: LoopHandle, inside: list[LoopHandle])
 def _jam(sch: Schedule, name: str, rows: LoopHandle, along: LoopHandle, inside: list[LoopHandle]) -> None:
     """A few rows at once, and a partial result for each row read, so that the compiler finds what they have in common."""
     if len(inside) > 1 and sch.sample_categorical([True, False], name=f"{name}.partials"):
-        with attempt(sch):
+        with sch.attempt():
             sch.rfactor(inside[0])
             sch.reverse_compute_at(name, along)
             sch.unroll(sch.get_loops(name)[-1])

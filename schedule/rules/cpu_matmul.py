@@ -7,7 +7,7 @@ from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu_packing import packed
 from tir.schedule.rules.cpu_tiles import Job, accumulate_in_registers
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul
-from tir.schedule.rules.steps import attempt, even_part, likely_extent, runs_along
+from tir.schedule.rules.steps import even_part, likely_extent, runs_along
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
 TINY = 24  # rows and columns, up to which every tile is written out
@@ -32,7 +32,7 @@ def schedule(matmul: Matmul) -> None:
     by_batch = (batch := likely_extent(sch, *shared)) % threads == 0 or batch >= 4 * threads
     tasks = rule(Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads))
     for loop in (shared if by_batch else tasks) if threads > 1 else ():
-        with attempt(sch):
+        with sch.attempt():
             sch.parallel(loop)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tir.expr import Expr, Load, Var
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu_tiles import Job, accumulate_in_registers, has_narrow_edge, register_tile
-from tir.schedule.rules.steps import accesses, attempt, even_part, inner_loops, likely_extent, runs_along
+from tir.schedule.rules.steps import accesses, even_part, inner_loops, likely_extent, runs_along
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block
 from tir.tree import find, variables
@@ -26,7 +26,7 @@ def _fuse_prologue(sch: Schedule, buffer: str, copy: str) -> None:
     """An operand that only the packing reads is computed there."""
     for producer in sch.get_producers(copy):
         if sch.get(producer).target.buffer == buffer and [one.name for one in sch.get_consumers(producer)] == [copy]:
-            with attempt(sch):
+            with sch.attempt():
                 sch.compute_inline(producer)
 
 
@@ -120,7 +120,7 @@ def packed(job: Job) -> list[LoopHandle]:
         return copy, inner_loops(sch, copy, len(load.indices))
 
     for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
-        with attempt(sch):
+        with sch.attempt():
             is_ready = load.buffer not in padded and runs_along(load, matmul.axes[1])
             if is_ready and not matmul.choose("pack_right", [False, True], True):
                 continue
@@ -130,7 +130,7 @@ def packed(job: Job) -> list[LoopHandle]:
             if is_plain and matmul.choose("prefetch_right", [False, True], depth * columns * job.itemsize > l2):
                 sch.prefetch(*((own[0], original.buffer, 8) if runs_along(load, matmul.axes[1]) else (panel, original.buffer, 1)))
     for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
-        with attempt(sch):
+        with sch.attempt():
             is_ready = runs_along(load, matmul.axes[2]) and not k_inner and not _is_computed_elementwise(sch, original.buffer)
             if is_ready and not matmul.choose("pack_left", [False, True], columns // across > FEW_COLUMNS):
                 if load.buffer in padded:

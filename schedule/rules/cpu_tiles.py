@@ -7,7 +7,7 @@ from tir.codegen.c.host import Host
 from tir.expr import Var
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.matmul import Matmul
-from tir.schedule.rules.steps import attempt, blocks_in, isolate, rounded_up, untouched_nests
+from tir.schedule.rules.steps import blocks_in, isolate, rounded_up, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.tree import reads
 
@@ -69,7 +69,7 @@ def accumulate_in_registers(
         if row:
             sch.unroll(row)
         sch.vectorize(column)
-    with attempt(sch):
+    with sch.attempt():
         _fuse_epilogue(sch, job.matmul.block, tile)
     return partial
 

@@ -5,7 +5,7 @@ import itertools
 from tir.analysis.contraction import contraction_of
 from tir.expr import Load, Op
 from tir.operators import MATH
-from tir.schedule.rules.steps import attempt, blocks_in, handle, is_parallel, likely_extent, succeeds, untouched_nests
+from tir.schedule.rules.steps import blocks_in, handle, is_parallel, likely_extent, succeeds, untouched_nests
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block, For
 from tir.tree import find, reads, touched, written
@@ -34,7 +34,7 @@ def inline_elementwise(sch: Schedule, recompute: bool) -> None:
             is_worth_it = sch.sample_categorical([False, True], default=is_worth_it, name=f"{name}.inline")
         size = max((len(list(find(other.value, Op))) for other in readers), default=0) + uses * len(list(find(block.value, Op)))
         if (is_worth_it or not operations) and size <= MOST_OPERATIONS and free >= {other.name for other in readers}:
-            with attempt(sch):
+            with sch.attempt():
                 sch.compute_inline(name)
 
 
@@ -53,7 +53,7 @@ def _merged(sch: Schedule, first: For, second: For) -> bool:
     if (first.start, first.stop) != (second.start, second.stop):
         return False
     trial, boundary = sch.copy(), len(first.body)
-    with attempt(trial):
+    with trial.attempt():
         merged = trial.merge(handle(first), handle(second))
         if is_parallel(trial, merged):
             vars(sch).update(vars(trial))

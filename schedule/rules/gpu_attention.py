@@ -18,7 +18,7 @@ from tir.expr import Load, Op, Var, dtype_of, op, unrounded
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
-from tir.schedule.rules.steps import attempt, blocks_in, likely_extent, loops_by_axis, rounded_up, succeeds
+from tir.schedule.rules.steps import blocks_in, likely_extent, loops_by_axis, rounded_up, succeeds
 from tir.schedule.schedule import Schedule
 from tir.stmt import For
 from tir.tree import find, holding, reads, size_names, substitute, touched, variables, written
@@ -75,7 +75,7 @@ def schedule(chain: Chain, architecture: str, skips: bool) -> None:
         tiles = way(chain, architecture)
         values = touched(sch.get(chain.output).value) - downstream(sch.program, written(sch.get(chain.scores)))
         if skips and succeeds(sch, lambda: sch.skip_neutral(tiles.keys, assume_finite=sorted(values))):
-            with attempt(sch):
+            with sch.attempt():
                 sch.reverse(tiles.queries)  # under a causal mask, the blocks with the most work then start first
         for loops, axis in zip(([tiles.queries], tiles.batch[-1:], tiles.batch[:-1]), "xyz", strict=True):
             if loops:
@@ -299,7 +299,7 @@ def _with_a_thread_for_each_query(chain: Chain, architecture: str) -> _Tiles:
         indexing = variables(substitute([load for load in find(block, Load) if load.buffer in local], block.bindings))
         for loop in _own_loops(sch, name):
             if loop.name in indexing:
-                with attempt(sch):
+                with sch.attempt():
                     sch.unroll(loop)
     return tiles
 

@@ -13,7 +13,7 @@ from tir.expr import Load, Op, Var, op, unrounded
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swizzle_in_panels
 from tir.schedule.rules.matmul import Matmul
-from tir.schedule.rules.steps import attempt, inner_loops, isolate, likely_extent, runs_along, succeeds
+from tir.schedule.rules.steps import inner_loops, isolate, likely_extent, runs_along, succeeds
 from tir.schedule.schedule import Schedule
 from tir.tree import reads
 
@@ -217,7 +217,7 @@ def _with_registers(matmul: Matmul) -> None:
     down, across = inner_loops(sch, grid.epilogue, 2)
     for loop in (grid.k, rows, columns, down):
         sch.unroll(loop)
-    with attempt(sch):
+    with sch.attempt():
         sch.vectorize(across)
     for copy, is_aligned in zip(grid.copies, aligned, strict=False):
         sch.compute_at(copy, grid.ko)

@@ -8,7 +8,7 @@ from tir.analysis.contraction import Contraction, contraction_dimensions, contra
 from tir.errors import ScheduleError
 from tir.expr import Load
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import attempt, isolate, likely_extent, loops_by_axis, rounded_up, runs_along
+from tir.schedule.rules.steps import isolate, likely_extent, loops_by_axis, rounded_up, runs_along
 from tir.schedule.schedule import Schedule
 from tir.tree import variables
 
@@ -75,7 +75,7 @@ def collapse_short_rows(sch: Schedule, name: str, lanes: int) -> None:
     last, rows = likely_extent(sch, loops[roles.right[-1]]), likely_extent(sch, *(loops[axis] for axis in roles.left))
     runs = [run for run in contraction_dimensions(sch.program, name).collapsible if run[-1] == roles.right[-1]]
     if runs and rows > FEW_ROWS and last < 0.7 * rounded_up(last, lanes):
-        with attempt(sch):
+        with sch.attempt():
             sch.reindex(name, [runs[0]])
 
 

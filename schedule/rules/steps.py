@@ -1,11 +1,9 @@
 """What rules share: trying steps, and reading loops."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tir.arith import stride
-from tir.errors import ScheduleError
 from tir.expr import Load, Var
 from tir.schedule.handles import LoopHandle
 from tir.schedule.schedule import Schedule
@@ -15,18 +13,8 @@ from tir.tree import find, substitute, variables
 ASSUMED_EXTENT = 1024  # of a symbolic loop
 
 
-@contextmanager
-def attempt(sch: Schedule) -> Iterator[None]:
-    """Takes back all the steps inside if one of them is refused."""
-    before = dict(vars(sch))
-    try:
-        yield
-    except ScheduleError:
-        vars(sch).update(before)
-
-
 def succeeds(sch: Schedule, steps: Callable[[], object]) -> bool:
-    with attempt(sch):
+    with sch.attempt():
         steps()
         return True
     return False

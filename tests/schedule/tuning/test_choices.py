@@ -7,7 +7,6 @@ from tir import f16, f32
 from tir.codegen import build, validate
 from tir.schedule import Schedule, Trace, auto_schedule
 from tir.schedule.rules import apply_rules
-from tir.schedule.rules.steps import attempt
 from tir.schedule.tuning.choices import Decisions, tile_sizes
 
 COPY = "def f(A: f32[100], B: f32[100]):\n    for i in range(100):\n        B[i] = A[i]"
@@ -52,7 +51,7 @@ def test_tiles_need_not_divide():
 
 def test_a_search_decides_through_copies_and_attempts_but_not_in_a_replay():
     sch = driven(schedule(COPY), {"size": 9, "lost": True})
-    with attempt(sch):
+    with sch.attempt():
         assert sch.sample_categorical([1, True], name="lost") is True
         sch.get_block("missing")
     copy, (i,) = sch.copy(), sch.get_loops("B")
