@@ -13,7 +13,7 @@ import numpy as np
 from tir.analysis.dataflow import is_private, may_read_unwritten
 from tir.analysis.limits import MOST_BLOCKS, MOST_REDUCTIONS, check_size, proof_budget
 from tir.analysis.promises import MOST_LOOPS, verify
-from tir.arith import is_affine
+from tir.arith import Interval, Ranges, is_affine
 from tir.dtypes import BufferType, DType, from_numpy, index
 from tir.errors import ProgramError
 from tir.expr import (
@@ -34,6 +34,7 @@ from tir.expr import (
     select,
 )  # fmt: skip
 from tir.language import identifier
+from tir.magnitudes import MOST_SIZE, loop_range
 from tir.stmt import SCOPES, Block, Body, Buffer, For, LoopKind, Program, Stmt, Unravel, plain_axes
 from tir.tree import bound_by, claim, find, fresh, nest, size_names, touched, variables, written
 
@@ -193,6 +194,16 @@ class Draft:
         """Notes a block's own variables, and says whether they hide nothing."""
         self._vars.update(map(identifier, names))
         return len(set(names) - self._globals) == len(names)
+
+    def ranges(self, most_size: int = MOST_SIZE) -> Ranges:
+        """Those of the open loops' variables."""
+        ranges: dict[str, Interval] = {}
+        for loop in self.loops:
+            if isinstance(loop, For):
+                ranges[loop.var] = loop_range(loop.start, loop.stop, ranges, most_size)
+            else:
+                ranges |= {var: loop_range(0, n, ranges, most_size) for var, n in zip(loop.vars, loop.extents, strict=True)}
+        return ranges
 
     def data_guards(self) -> list[Expr]:
         return [test for test in self.guards if not is_affine(test)]

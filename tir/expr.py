@@ -373,6 +373,8 @@ def op(name: str, *args: Expr) -> Expr:
         return _logic(name, tuple(map(condition, args)))
     if name == "**" and dtype_of(args[0]) is index and isinstance(args[1], int) and args[1] < 0:
         args = cast(args[0], real), args[1]
+    if name == "~" and dtype_of(args[0]) is truth:  # Python's ~True is -2
+        args = (cast(args[0], index),)
     types = tuple(map(dtype_of, args))
     if name in operators.ROUNDING and not types[0].is_float:
         return args[0]
@@ -381,10 +383,31 @@ def op(name: str, *args: Expr) -> Expr:
     dtype = operators.working_type(name, types)
     if name in operators.COMPARISONS:
         dtype = truth if all(operand.weak for operand in types) else boolean
+    else:
+        args = tuple(as_operand(arg, name, dtype) for arg in args)
+        types = tuple(map(dtype_of, args))
     if all(map(is_const, args)):
         with np.errstate(all="ignore"):
             return const(operators.apply(name, [to_numpy(arg) for arg in args], types), dtype)
     return Op(name, args, dtype)
+
+
+# A Python int that is too large for the other operand of these has a plain meaning, which wrapping it would not give.
+SATURATING = ("minimum", "maximum", "//", "%")
+
+
+def as_operand(arg: Expr, name: str, working: DType) -> Expr:
+    """Spells out the cast of a Python int that an operator wraps, where text without it would be refused or not wrap it."""
+    if dtype_of(arg) is not index or working.weak or not working.is_integer:
+        return arg
+    is_plain = is_held_by(arg, working) if isinstance(arg, int) else name not in SATURATING or working.bytes >= 4
+    return arg if is_plain else cast(arg, working)
+
+
+def is_held_by(constant: Expr, dtype: DType) -> bool:
+    """Whether a cast leaves a constant's value as it is."""
+    value = number(constant)
+    return bool(number(cast(constant, dtype)) == value or (value != value and dtype.is_float))
 
 
 def to_numpy(constant: Expr) -> operators.Array:

@@ -2,6 +2,7 @@
 
 import keyword
 import unicodedata
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,12 @@ class Function:
 
     name: str
 
-    def __call__(self, *args: Operand) -> Expr:
+    def check_count(self, args: Sized) -> None:
         if len(args) != (count := 2 if self.name in ("maximum", "minimum") else 1):
             raise ProgramError(f"{self.name} takes {count} argument{'s' * (count > 1)}, not {len(args)}")
+
+    def __call__(self, *args: Operand) -> Expr:
+        self.check_count(args)
         return op(self.name, *map(as_expr, args))
 
 

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from tir.arith import ANYTHING, Interval, Ranges
 from tir.dtypes import i64, index
 from tir.expr import Const, Expr, Op, Scalar, Size, Var, dtype_of
+from tir.stack import recursive
 
 MOST_SIZE = 2**62 - 1  # every call checks it
 MOST_BITS = 1000  # a larger bound counts as infinite
 
 
+@recursive
 def bounds(expr: Expr, ranges: Ranges, most_size: int = MOST_SIZE) -> Interval:
     """The least and the greatest value of an integer or a boolean. A variable that has no range is any i64."""
     dtype = dtype_of(expr)

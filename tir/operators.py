@@ -62,7 +62,7 @@ def working_type(name: str, operands: tuple[DType, ...]) -> DType:
         return real if common.weak else f64
     if name in BITWISE and common.is_float:
         raise ProgramError(f"{name} needs integers, not {' and '.join(map(str, operands))}")
-    if common is truth and name in (*ARITHMETIC, "<<", ">>"):
+    if common is truth and name in (*ARITHMETIC, "<<", ">>", "~"):
         return index
     if common is boolean and name in ("-", "neg"):
         raise ProgramError("booleans cannot be subtracted or negated; use ^ or not, or cast them")

@@ -6,9 +6,10 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tir.arith import is_affine
-from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, const, dtype_of
-from tir.operators import COMPARISONS, REDUCERS
+from tir.arith import interval, is_affine
+from tir.dtypes import boolean, i64, index
+from tir.expr import Const, Expr, Load, Op, Scalar, Size, Var, const, dtype_of, is_const, is_held_by
+from tir.operators import COMPARISONS, LOGIC, REDUCERS
 from tir.stack import recursive
 from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt, Unravel, plain_axes
 from tir.tree import fresh, touched, variables
@@ -19,10 +20,45 @@ PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in nam
 ATOM = len(_LEVELS)
 
 
-@recursive
 def expression(expr: Expr, least: int = 0) -> str:
     """The text, in parentheses if it binds less tightly than `least`."""
-    level = ATOM
+    return _bare(expr, least) if dtype_of(expr).kind == "b" else _operand(expr, least)
+
+
+def _operand(expr: Expr, least: int = 0) -> str:
+    return f"{dtype_of(expr)}({_bare(expr)})" if _needs_cast(expr) else _bare(expr, least)
+
+
+def _stored(expr: Expr, least: int = 0) -> str:
+    """A store does not care which type a number has, so long as that holds it."""
+    return _bare(expr, least) if _only_literals_differ(expr) else expression(expr, least)
+
+
+@recursive
+def _needs_cast(expr: Expr) -> bool:
+    """Whether in Python the text could have another type than the expression has."""
+    match expr:
+        case Op("select", (_, *arms), dtype) if any(dtype_of(arm) is not dtype for arm in arms):
+            is_absorbing = not dtype.weak and (dtype.is_float or dtype is i64)
+            return not (is_absorbing and _only_literals_differ(expr))
+        case Op("**", (_, exponent), dtype) if dtype is index:
+            return bool(interval(exponent)[0] < 0)
+        case Op("not" | "and" | "or" as name, args, dtype) if dtype is boolean:
+            return name == "not" or any(dtype_of(arg) is not boolean or _needs_cast(arg) for arg in args)
+    return False
+
+
+def _only_literals_differ(expr: Expr) -> bool:
+    """Whether this is a selection whose arms have its type, or are Python's constants that its type holds."""
+    if not isinstance(expr, Op) or expr.name != "select":
+        return False
+    others = [arm for arm in expr.args[1:] if dtype_of(arm) is not expr.dtype]
+    return len(others) < 2 and all(is_const(arm) and dtype_of(arm).weak and is_held_by(arm, expr.dtype) for arm in others)
+
+
+@recursive
+def _bare(expr: Expr, least: int = 0) -> str:
+    level, inner = ATOM, expression if isinstance(expr, Op) and expr.name in (*LOGIC, "cast") else _operand
     match expr:
         case int() | Const():
             text = _constant(expr)
@@ -32,16 +68,16 @@ def expression(expr: Expr, least: int = 0) -> str:
         case Load(buffer, indices):
             text = f"{buffer}[{_indices(indices) or '()'}]"
         case Op("select", (test, then, otherwise)):
-            text, level = f"{expression(then, 1)} if {expression(test, 1)} else {expression(otherwise)}", 0
+            text, level = f"{inner(then, 1)} if {expression(test, 1)} else {inner(otherwise)}", 0
         case Op("neg" | "~" | "not" as name, (operand,)):
             level = PRECEDENCE[name]
-            text = {"neg": "-", "~": "~", "not": "not "}[name] + expression(operand, level)
+            text = {"neg": "-", "~": "~", "not": "not "}[name] + inner(operand, level)
         case Op(name, (left, right)) if name in PRECEDENCE:
             level = PRECEDENCE[name]
             first, second = level + (name == "**" or name in COMPARISONS), level + (name != "**")
-            text = f"{expression(left, first)} {name} {expression(right, second)}"
+            text = f"{inner(left, first)} {name} {inner(right, second)}"
         case Op(name, args, dtype):
-            text = f"{dtype if name == 'cast' else name if name == 'abs' else f'tir.{name}'}({', '.join(map(expression, args))})"
+            text = f"{dtype if name == 'cast' else name if name == 'abs' else f'tir.{name}'}({', '.join(map(inner, args))})"
     return f"({text})" if level < least else text
 
 
@@ -166,14 +202,14 @@ class _Printer:
             clauses = "".join(f" for {loop.var} in {_range(loop)}" for loop in reduction) + (
                 f" if {_all(block.when)}" if block.when else ""
             )
-            line = f"{target} = tir.{block.reducer}({expression(block.value, 1)}{clauses})"
+            line = f"{target} = tir.{block.reducer}({_stored(block.value, 1)}{clauses})"
         elif block.over:
             over = block.over[0] if len(block.over) == 1 else _tuple(block.over)
-            line = f"{target} = tir.{block.reducer}({block.value}, over={over})"
+            line = f"{target} = tir.{block.reducer}({_stored(block.value)}, over={over})"
         elif block.reducer in ("max", "min"):
-            line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {block.value})"
+            line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {_stored(block.value)})"
         else:
-            line = f"{target} {REDUCERS[block.reducer] if block.reducer else ''}= {block.value}"
+            line = f"{target} {REDUCERS[block.reducer] if block.reducer else ''}= {_stored(block.value)}"
         # Written bare, a block gets the loops as its axes, and its guards are sorted by whether they are affine.
         is_bare = (
             not block.over

@@ -10,7 +10,22 @@ from typing import TypeAlias
 
 from tir.dtypes import DType, index, promote
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Node, Op, Operand, Scalar, Var, as_expr, cast, conjuncts, dtype_of, per_node, remembered_hash
+from tir.expr import (
+    Expr,
+    Load,
+    Node,
+    Op,
+    Operand,
+    Scalar,
+    Var,
+    as_expr,
+    as_operand,
+    cast,
+    conjuncts,
+    dtype_of,
+    per_node,
+    remembered_hash,
+)
 from tir.operators import REDUCERS
 from tir.tiling import Layout
 
@@ -115,6 +130,8 @@ class Block(Stmt):
             value = value.args[value.args[0] == self.target] if reducer else value
         if reducer and promote(dtype_of(value), dtype) is not dtype:
             value = cast(value, dtype)
+        if reducer:
+            value = as_operand(value, REDUCERS[reducer], dtype)
         for name, tidy in (
             ("value", value),
             ("reducer", reducer),

@@ -13,6 +13,7 @@ from tir.arith import Interval, Ranges
 from tir.dtypes import index, real
 from tir.expr import Expr, Op, Size, Var, cast, const, op
 from tir.magnitudes import bounds, loop_range, magnitude
+from tir.stack import recursive
 
 Monomial = tuple[str, ...]  # sizes, sorted, each as often as it is a factor
 SMALL = 2**16  # a bound under this is better than any polynomial
@@ -99,6 +100,7 @@ class Scope:
 
     ranges: Ranges = field(default_factory=dict)
     growths: Mapping[str, Growth] = field(default_factory=dict)
+    _found: dict[Expr, Growth] = field(default_factory=dict, init=False)
 
     def bounds(self, expr: Expr) -> Interval:
         return bounds(expr, self.ranges)
@@ -115,7 +117,13 @@ class Scope:
         ranges = {**self.ranges, **dict.fromkeys(names, (-most, most))}
         return Scope(ranges, self.growths)
 
+    @recursive
     def growth(self, expr: Expr) -> Growth:
+        if expr not in self._found:
+            self._found[expr] = self._growth(expr)
+        return self._found[expr]
+
+    def _growth(self, expr: Expr) -> Growth:
         low, high = self.bounds(expr)
         fixed = Growth(Polynomial.constant(-low), Polynomial.constant(high))
         if magnitude((low, high)) < SMALL or (growing := self._by_form(expr)) is None:

@@ -22,6 +22,7 @@ from tir.dtypes import DType, i64, index, real, truth, u64
 from tir.expr import FALSE, Expr, Load, Op, Scalar, Value, Var, all_of, cast, const, dtype_of, negate, op, select
 from tir.magnitudes import is_within
 from tir.operators import COMPARISONS, working_type
+from tir.stack import recursive
 from tir.stmt import Body, For, Program, Stmt
 from tir.tree import claim, find, rebuild, substitute, variables
 
@@ -75,6 +76,7 @@ def _iteration_counts(body: Body, scope: Scope, count: Polynomial) -> Iterator[M
 
 
 def _nests(body: Body, call: _Call) -> Body:
+    @recursive
     def visit(stmt: Stmt) -> Body:
         if isinstance(stmt, Alloc):
             return (Alloc(_Place(_Version(call), Scope()).visit(stmt.buffer), _nests(stmt.body, call)),)
@@ -296,6 +298,7 @@ class _Place:
         """The nearest number that 64 bits hold."""
         return self.low(expr) if self.is_narrow(expr) else _wide_call("clamp", self.whole(expr))
 
+    @recursive
     def low(self, expr: Expr, is_address: bool = False) -> Expr:
         """The low 64 bits. An address is known to be in range, and keeps its form so that the emitters see its strides."""
         if isinstance(expr, int) and not is_within((expr, expr), NARROW):
@@ -309,6 +312,8 @@ class _Place:
                 return _with(expr, self.visit(test), *(self.low(arm, is_address) for arm in arms))
             case "+" | "-" | "*" | "neg", args if not is_address and not self._is_commonly_narrow(expr):
                 return cast(self._unsigned(expr), index)  # a signed number that wraps is undefined in CUDA
+            case "+" | "-" | "*" | "neg", args:
+                return _with(expr, *(self.low(arg, is_address=True) for arg in args))  # its parts are as narrow
             case name, args if name in WRAPPING:
                 return _with(expr, *(self.low(arg, is_address) for arg in args))
             case "<<" | "**", (base, amount) if self.is_narrow(amount):
@@ -326,11 +331,13 @@ class _Place:
     def _is_commonly_narrow(self, expr: Expr) -> bool:
         return is_within(self.scope.bounds(expr), NARROW) or self.scope.growth(expr).magnitude.at(COMMON_SIZE) < MOST_NARROW
 
+    @recursive
     def _unsigned(self, expr: Expr) -> Expr:
         if isinstance(expr, Op) and expr.dtype is index and expr.name in ("+", "-", "*", "neg"):
             return Op(expr.name, tuple(map(self._unsigned, expr.args)), u64)
         return cast(expr if isinstance(expr, int) else self.low(expr), u64)
 
+    @recursive
     def to_float(self, expr: Expr) -> Expr:
         if self.is_narrow(expr):
             return cast(self.low(expr), real)
@@ -358,6 +365,7 @@ class _Place:
     def whole(self, expr: Expr) -> Expr:
         return self.wide(expr) if self._is_wide(expr) else self._unless(self._is_too_large(expr), self.wide(expr))
 
+    @recursive
     def wide(self, expr: Expr) -> Expr:
         """The low 128 bits."""
         if dtype_of(expr) is not index or self.is_narrow(expr):
@@ -384,6 +392,7 @@ class _Place:
                 return self._remainder(value, divisor)
         return _wide_call(WHOLE[expr.name], *map(self.whole, expr.args))
 
+    @recursive
     def _remainder(self, expr: Expr, divisor: Expr) -> Expr:
         """`expr % divisor` for a divisor of 64 bits. The remainders of the parts stay small, however large the parts are."""
         by = self.low(divisor)
@@ -409,6 +418,7 @@ class _Place:
         """A test at run time, which holds if 128 bits may not be enough."""
         return op(">", self._estimate(expr), const(MOST_WIDE, real))
 
+    @recursive
     def _estimate(self, expr: Expr) -> Expr:
         """A double that is at least an integer's magnitude, but for rounding."""
         if is_within(self.scope.bounds(expr), WIDE):
@@ -435,5 +445,6 @@ def _with(node: Op, *args: Expr) -> Op:
     return node if args == node.args else replace(node, args=args)
 
 
+@recursive
 def _swapped(root: Any, old: Expr, new: Expr) -> Any:
     return new if isinstance(root, Op) and root == old else rebuild(root, lambda child: _swapped(child, old, new))

@@ -21,6 +21,11 @@ SPELLINGS = {
     "comment at the margin": "# größe\n" + textwrap.indent(PLAIN, "\t") + "# end",
     "docstring": textwrap.indent(PLAIN, "  ").replace("):\n", '):\n      """One\ntwo"""\n', 1),
     "whole file": "import tir\nfrom tir import f32\n\n@tir.program\n" + PLAIN.replace("):", ") -> None:", 1),
+    "docstring first": '"""What it is.\n\nAnd more.\n"""\n\n' + PLAIN,
+    "indented docstring first": '\n    """One\ntwo"""\n' + textwrap.indent(PLAIN, "    "),
+    "sizes and constants": '(N,) = tir.sizes("N")\nONE, dtype = 3 - 2, f32\n' + PLAIN.replace("1", "ONE").replace("f32", "dtype"),
+    "script": f"#!/usr/bin/env python\n{PLAIN}\nif __name__ == '__main__':\n    print(f)\n",
+    "Markdown": f"\n```python\n{PLAIN}```\n",
     "continued line": PLAIN.replace("= 1", "= \\\n1"),
 }
 
@@ -70,6 +75,9 @@ def test_an_error_shows_its_line_and_a_caret(statement, marked, message):
     [
         ("", "one `def`"),
         (PLAIN * 2, "one `def`"),
+        (f"{PLAIN}print(f)", r"(?s)one `def`.*line 4"),
+        (f"K = open('file')\n{PLAIN}", r"(?s)no variable named 'open'.*line 1"),
+        (f"```\n{PLAIN.replace('1', 'q')}```", r"(?s)no variable named 'q'.*line 4"),
         ("def f(A): pass", "argument A needs a type"),
         ("def f(A: f32[-1]): pass", "a dimension must be"),
         ("def f(x: f32 = 1): pass", "no defaults"),
@@ -89,6 +97,10 @@ def test_an_error_shows_its_line_and_a_caret(statement, marked, message):
 def test_invalid_programs(text, message):
     with pytest.raises(tir.ProgramError, match=message):
         tir.parse(text)
+
+
+def test_a_constant_beside_the_function_is_not_a_size():
+    assert tir.parse(f"N = 2 * 4\n{PLAIN}") == tir.parse(PLAIN).specialize(N=8)
 
 
 def test_a_program_is_a_value():

@@ -12,7 +12,7 @@ from tir.dtypes import STRONG
 from tir.errors import ProgramError
 from tir.language import WORDS
 from tir.parser.source import from_function, from_text, surroundings
-from tir.parser.statements import read_function
+from tir.parser.statements import read_function, read_text
 from tir.stmt import Program
 
 __all__ = ["parse", "program"]
@@ -28,7 +28,7 @@ def parse(text: str) -> Program:
         raise ProgramError(
             f"tir.parse takes the text of a function, not a {type(text).__name__}; for a function, use @tir.program"
         )
-    return _read(lambda: read_function(*from_text(text), _TEXT_SEES, None))
+    return _read(lambda: read_text(*from_text(text), _TEXT_SEES))
 
 
 def program(function: Callable[..., Any]) -> Program:

@@ -8,7 +8,7 @@ import inspect
 import math
 import numbers
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,31 +21,16 @@ from tir.arith import ceil_div, row_major, simplify
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, index, real, truth
 from tir.errors import ProgramError, unknown
-from tir.expr import (
-    Expr,
-    Size,
-    Value,
-    Var,
-    all_of,
-    as_expr,
-    as_stored,
-    cast,
-    condition,
-    const,
-    dtype_of,
-    is_const,
-    negate,
-    number,
-    op,
-    select,
-)
+from tir.expr import Expr, Size, Value, Var, as_expr, cast, const, dtype_of, is_const, negate, number, op
 from tir.language import LOOPS, REDUCTIONS, WORDS, Form, Function, literal
 from tir.layout import index_map
+from tir.parser import arithmetic
+from tir.parser.mixed import Mixed, Number, as_index, convert, python_bool, rounded_once, settle, truth_of
 from tir.parser.source import Source, from_function, surroundings, unquoted
+from tir.parser.variables import Unreadable, Variable, keep_integer
 from tir.stack import recursive
 from tir.stmt import Buffer
 from tir.tiling import Layout
-from tir.tree import touched
 
 BINARY = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
@@ -64,15 +49,6 @@ KNOWN: dict[Any, Any] = {
 
 
 @dataclass(frozen=True)
-class Variable:
-    """What `x = ...` bound: an expression that stands for x, and the assignment's target."""
-
-    value: Expr
-    origin: ast.AST
-    is_mutable: bool = False
-
-
-@dataclass(frozen=True)
 class Reader:
     draft: Draft
     source: Source
@@ -80,19 +56,31 @@ class Reader:
     names: ChainMap[str, Any]  # the names in it, innermost scope first
     stem: str = "value"  # names the temporaries of reductions
     declares_sizes: bool = False  # whether a free name is a size
+    settings: Set[str] = frozenset()  # the names of `outside` that are not free even then
     helpers: int = 0  # calls of helper functions that are being inlined
 
     def scope(self, **changes: Any) -> Reader:
         return replace(self, names=self.names.new_child(), **changes)
 
     def expr(self, node: ast.expr) -> Expr:
+        return settle(self.number(node))
+
+    def test(self, node: ast.expr) -> Expr:
+        return truth_of(self.number(node))
+
+    def apply(self, name: str, *operands: Number) -> Number:
+        if name == "not":
+            return python_bool(op("not", truth_of(operands[0])))
+        return arithmetic.apply(name, operands, self.draft.ranges())
+
+    def number(self, node: ast.expr) -> Number:
         with self.source.at(node):
             found = self.value(node)
             if isinstance(found, Buffer):
                 raise ProgramError(
                     f"{found.name} is a buffer; index it, as in {found.name}[{', '.join('ijklmnop'[: len(found.shape)]) or '()'}]"
                 )
-            return as_expr(found)
+            return as_number(found)
 
     def value(self, node: ast.expr) -> Any:
         """An expression, or something that only matters while parsing: a buffer, type, function, tuple or string."""
@@ -134,27 +122,36 @@ class Reader:
             case ast.Subscript(base, inside):
                 return self._subscript(self.value(base), inside)
             case ast.BinOp(left, operator, right) if type(operator) in BINARY:
-                return op(BINARY[type(operator)], self.expr(left), self.expr(right))
+                return self.apply(BINARY[type(operator)], self.number(left), self.number(right))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.number(operand)
             case ast.UnaryOp(operator, operand):
-                return op(UNARY[type(operator)], self.expr(operand)) if type(operator) in UNARY else self.expr(operand)
+                return self.apply(UNARY[type(operator)], self.number(operand))
             case ast.Compare(first, operators, others):
                 sides = self.values([first, *others])
-                check_size(chain := all_of(map(_compare, operators, sides, sides[1:])))
+                chain, *rest = map(self._compare, operators, sides, sides[1:])
+                for one in rest:
+                    chain = arithmetic.short_circuit("and", chain, one, self.draft.ranges())
+                    check_size(settle(chain))
+                check_size(settle(chain))
                 return chain
             case ast.BoolOp(operator, operands):
                 return self._short_circuit("and" if isinstance(operator, ast.And) else "or", operands)
             case ast.IfExp(test, then, otherwise):
-                if is_const(chosen := condition(self.expr(test))):
+                if is_const(chosen := self.test(test)):
                     return self.value(then if number(chosen) else otherwise)
-                return select(chosen, self._under(chosen, then), self._under(negate(chosen), otherwise))
+                arms = self._under(chosen, then), self._under(negate(chosen), otherwise)
+                return arithmetic.conditional(chosen, *arms, self.draft.ranges())
             case ast.Call():
                 return self._call(node)
         raise ProgramError("this kind of expression is not part of the language")
 
     def _lookup(self, name: str) -> Any:
         if name in self.names:
-            return found.value if isinstance(found := self.names[name], Variable) else found
-        if self.declares_sizes:
+            if isinstance(found := self.names[name], Unreadable):
+                raise ProgramError(found.reason)
+            return found.value if isinstance(found, Variable) else found
+        if self.declares_sizes and name not in self.settings:
             return self.names.setdefault(name, Size(name))
         if name not in self.outside:
             raise ProgramError(unknown("variable", name, [*self.names, *self.outside]))
@@ -164,7 +161,7 @@ class Reader:
         """A function, type or module. A buffer named `range` or `f32` does not hide one, so printed text always parses."""
         if isinstance(node, ast.Name) and node.id in self.outside:
             own = self.names.get(node.id, 0)
-            if isinstance(own, int | Value | Variable | Buffer) and not isinstance(own, keep):
+            if isinstance(own, int | Value | Mixed | Variable | Unreadable | Buffer) and not isinstance(own, keep):
                 return self.outside[node.id]
         return replace(self, declares_sizes=False).value(node)
 
@@ -181,7 +178,10 @@ class Reader:
                         raise ProgramError("a layout is written f32[M, N].with_layout(lambda i, j: (j, i), pad_value=0)")
                     inner.names.update({name: Var(name) for name in own})
                     return replace(
-                        of, layout=index_map(own, inner.value(body), of, inner.expr(keywords[0].value) if keywords else None)
+                        of,
+                        layout=index_map(
+                            own, _indices(inner.value(body)), of, inner.expr(keywords[0].value) if keywords else None
+                        ),
                     )
                 case ast.Call(ast.Attribute(base, "with_layout"), [given], [] | [ast.keyword("pad_value")] as keywords):
                     of, layout = self.type(base), self.static(given)
@@ -194,7 +194,7 @@ class Reader:
 
     def _attribute(self, base: Any, name: str) -> Any:
         if (
-            isinstance(base, Value | int | str | tuple | Form | Function | DType)
+            isinstance(base, Value | Mixed | int | str | tuple | Form | Function | DType)
             and not hasattr(base, "_fields")
             or name.startswith("__")
         ):
@@ -206,34 +206,41 @@ class Reader:
     def _subscript(self, base: Any, inside: ast.expr) -> Any:
         if any(isinstance(part, ast.Slice) for part in getattr(inside, "elts", [inside])):
             raise ProgramError("slices are not part of the language; write a loop")
-        key = self.value(inside)
+        key = _indices(self.value(inside))
         if isinstance(base, Buffer | DType):
-            return base[tuple(key) if isinstance(key, list) else key]
+            return base[key]
         if isinstance(base, tuple | list) and isinstance(key, int) and -len(base) <= key < len(base):
             return base[key]
         raise ProgramError("only a buffer can be indexed, or a tuple by a constant; pass an array as an argument")
 
-    def _under(self, test: Expr, node: ast.expr) -> Expr:
+    def _under(self, test: Expr, node: ast.expr) -> Number:
         """A reduction in this expression runs only where the test holds."""
         with self.draft.guarded(test):
-            return self.expr(node)
+            return self.number(node)
 
-    def _short_circuit(self, name: str, operands: list[ast.expr]) -> Expr:
-        result = self.expr(operands[0])
+    def _short_circuit(self, name: str, operands: list[ast.expr]) -> Number:
+        result = self.number(operands[0])
         for node in operands[1:]:
-            test = condition(result)
+            test = truth_of(result)
             if any(isinstance(part, ast.Call) for part in ast.walk(node)):  # only a call can hold a reduction
                 check_size(test)
                 other = self._under(test if name == "and" else negate(test), node)
             else:
-                other = self.expr(node)
-            if dtype_of(result).kind == dtype_of(other).kind == "b":
-                result = op(name, result, other)
-            else:  # Python gives one of the operands
-                result = select(test, other, result) if name == "and" else select(test, result, other)
-                check_size(result)
-        check_size(result)
+                other = self.number(node)
+            result = arithmetic.short_circuit(name, result, other, self.draft.ranges())
+            if dtype_of(settle(result)).kind != "b":  # the first operand then stands in it twice
+                check_size(settle(result))
+        check_size(settle(result))
         return result
+
+    def _compare(self, operator: ast.cmpop, left: Any, right: Any) -> Number:
+        sides = left, right
+        if all(isinstance(side, Value | Mixed | int) for side in sides) and type(operator) in BINARY:
+            return self.apply(BINARY[type(operator)], left, right)
+        if isinstance(operator, ast.Eq | ast.Is | ast.NotEq | ast.IsNot) and not any(isinstance(side, Buffer) for side in sides):
+            if any(isinstance(side, str | DType | None) for side in sides):  # a setting of a family of programs
+                return as_expr((left == right) == isinstance(operator, ast.Eq | ast.Is))
+        raise ProgramError("only numbers can be compared, with < <= > >= == !=")
 
     def callee(self, node: ast.expr) -> Any:
         if not isinstance(node, ast.Call):
@@ -256,7 +263,7 @@ class Reader:
             for clause in clauses:
                 stack.enter_context(inner.loops(clause.target, clause.iter))
                 for test in clause.ifs:
-                    stack.enter_context(draft.guarded(condition(inner.expr(test))))
+                    stack.enter_context(draft.guarded(inner.test(test)))
             loops: list[Any] = draft.loops[depth:]
             yield inner.expr(term), row_major([Var(loop.var) - loop.start for loop in loops], [loop.extent for loop in loops])
 
@@ -267,9 +274,9 @@ class Reader:
             form, targets = self.callee(over), getattr(target, "elts", [target])
             if not isinstance(over, ast.Call) or over.keywords or form not in map(Form, ("range", "grid", *LOOPS)):
                 raise ProgramError("a loop runs over range(...) or tir.grid(...)")
-            args = [as_expr(one) for one in self.values(over.args)]
+            args = [as_index(as_number(one)) for one in self.values(over.args)]
             if mentions(over, changing):
-                args = [self.draft.let("bound", one) if touched(one) else one for one in args]
+                args = [keep_integer(self.draft, "bound", one) for one in args]
             if not all(isinstance(one, ast.Name) for one in targets) or len(targets) != (len(args) if form.name == "grid" else 1):
                 raise ProgramError("a loop needs one variable for each extent")
             if form.name != "grid" and not (0 < len(args) < 3 or (len(args) == 3 and isinstance(args[2], int) and args[2])):
@@ -291,7 +298,8 @@ class Reader:
 
     def _call(self, node: ast.Call) -> Any:
         if found := self.reduction(node):
-            return reductions.evaluate(self.draft, self.stem, *found)
+            total = reductions.evaluate(self.draft, self.stem, *found)
+            return python_bool(total) if found[0] in ("any", "all") else total
         function = self.callee(node)
         if inspect.isfunction(function):
             return self._inline(function, self.values(node.args), self._keywords(node.keywords))
@@ -299,11 +307,15 @@ class Reader:
             case DType(is_float=True), [str() as text] if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
                 return const(float(text), function)
             case DType(), [value]:
-                return function(value)
-            case Function(), args if not node.keywords:
-                return function(*args)
+                return convert(as_number(value), function)
+            case Function(name), args if not node.keywords:
+                function.check_count(args)
+                return self.apply(name, *map(as_number, args))
             case Form("least" | "greatest" as name), [_, _, *_] as args:
-                return functools.reduce(Function("minimum" if name == "least" else "maximum"), args)
+                best, *others = map(as_number, args)
+                for other in others:
+                    best = arithmetic.extreme("minimum" if name == "least" else "maximum", best, other, self.draft.ranges())
+                return best
             case Form("len"), [Buffer(shape=[first, *_])]:
                 return first
             case Form(name), _ if name in REDUCTIONS:
@@ -328,24 +340,24 @@ class Reader:
         except TypeError as error:
             raise ProgramError(f"{function.__name__}: {error}") from None
         bound.apply_defaults()
-        check_size(*(one for one in bound.arguments.values() if isinstance(one, Value)))
+        check_size(*(settle(one) for one in bound.arguments.values() if isinstance(one, Value | Mixed)))
         names = ChainMap(dict(bound.arguments))
         uses = Counter(part.id for part in ast.walk(body) if isinstance(part, ast.Name))
         for name, given in bound.arguments.items():
-            if isinstance(given, Value) and uses[name] > 1:  # each use must see the same rounding
-                names[name] = as_stored(given, dtype_of(given))
+            if isinstance(given, Value | Mixed) and uses[name] > 1:  # each use must see the same rounding
+                names[name] = rounded_once(given)
         return replace(self, source=source, outside=surroundings(function), names=names, helpers=self.helpers + 1).value(body)
 
 
-def _compare(operator: ast.cmpop, left: Any, right: Any) -> Expr:
-    if all(isinstance(side, Value | int) for side in (left, right)) and type(operator) in BINARY:
-        return op(BINARY[type(operator)], left, right)
-    if isinstance(operator, ast.Eq | ast.Is | ast.NotEq | ast.IsNot) and not any(
-        isinstance(side, Buffer) for side in (left, right)
-    ):
-        if any(isinstance(side, str | DType | None) for side in (left, right)):  # a setting of a family of programs
-            return as_expr((left == right) == isinstance(operator, ast.Eq | ast.Is))
-    raise ProgramError("only numbers can be compared, with < <= > >= == !=")
+def as_number(found: Any) -> Number:
+    return found if isinstance(found, Mixed) else as_expr(found)
+
+
+def _indices(found: Any) -> Any:
+    """One index or several, where only integers will do."""
+    if isinstance(found, tuple | list):
+        return tuple(map(_indices, found))
+    return as_index(found) if isinstance(found, Mixed) else found
 
 
 def mentions(node: ast.AST, names: frozenset[str]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from tir.analysis.limits import MOST_DEPTH
 from tir.errors import ProgramError
 
 TOO_DEEP = f"the text nests too deeply: an expression may be {MOST_DEPTH} deep at most; use a reduction, or temporaries"
+ONE_FUNCTION = "the text of a program is one `def`; around it may stand imports, a docstring, sizes and constants"
+FENCED = re.compile(r"(?P<before>\s*)```\w*[ \t]*(?P<code>\n.*\n)[ \t]*```\s*", re.DOTALL)  # as Markdown has code
 
 
 class LocatedError(ProgramError):
@@ -30,7 +33,7 @@ class Source:
         margin = "".join(letter if letter == "\t" else " " for letter in text[:column])
         return LocatedError(f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{'^' * max(width, 1)}")
 
-    def check_depth(self, function: ast.FunctionDef) -> None:
+    def check_depth(self, function: ast.FunctionDef | ast.Assign) -> None:
         """Refuses syntax that nests too deeply. The limit on expressions is finer, and is checked as they are read."""
         level: list[ast.AST] = [function]
         depth = 0
@@ -53,8 +56,12 @@ class Source:
             raise self.error(str(error), node.lineno, start, stop - start) from None
 
 
-def from_text(text: str) -> tuple[Source, ast.FunctionDef]:
-    text = textwrap.dedent(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+def from_text(text: str) -> tuple[Source, ast.FunctionDef, list[ast.Assign]]:
+    """The function, and the assignments around it. Imports, docstrings and a script's main part are passed over."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := FENCED.fullmatch(text):
+        text = fenced["before"] + fenced["code"]  # every line keeps its number
+    text = textwrap.dedent(text)
     source = Source("<text>", text.split("\n"))
     # A comment or a docstring's line at the margin keeps `dedent` from moving the rest, which then parses as a suite.
     indented = next((line[0].isspace() for line in source.lines if line.strip() and not line.lstrip().startswith("#")), False)
@@ -68,10 +75,24 @@ def from_text(text: str) -> tuple[Source, ast.FunctionDef]:
         raise ProgramError(f"this text is not a program: {error}") from None
     ast.increment_lineno(tree, -indented)
     body = tree.body[0].body if indented and isinstance(tree.body[0], ast.If) and len(tree.body) == 1 else tree.body
-    body = [stmt for stmt in body if not isinstance(stmt, ast.Import | ast.ImportFrom)]
-    if len(body) != 1 or not isinstance(body[0], ast.FunctionDef):
-        raise ProgramError("the text of a program is one `def`, and nothing else")
-    return source, body[0]
+    body = [stmt for stmt in body if not _is_passed_over(stmt)]
+    functions = [stmt for stmt in body if isinstance(stmt, ast.FunctionDef)]
+    others = [stmt for stmt in body if not isinstance(stmt, ast.Assign) and stmt not in functions[:1]]
+    if not functions:
+        raise ProgramError(ONE_FUNCTION)
+    if others:
+        with source.at(others[0]):
+            raise ProgramError(ONE_FUNCTION)
+    return source, functions[0], [stmt for stmt in body if isinstance(stmt, ast.Assign)]
+
+
+def _is_passed_over(stmt: ast.stmt) -> bool:
+    match stmt:
+        case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant(str())):
+            return True
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), _, []):
+            return True
+    return False
 
 
 def unquoted(string: ast.Constant) -> ast.expr:

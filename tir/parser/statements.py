@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import base64
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,35 +15,68 @@ from tir import reductions
 from tir.analysis.limits import check_size
 from tir.arith import is_affine
 from tir.draft import Draft
-from tir.dtypes import BufferType, DType, index, promote
+from tir.dtypes import BufferType, DType, index
 from tir.errors import ProgramError
-from tir.expr import Expr, Load, Var, all_of, as_expr, as_stored, condition, conjuncts, dtype_of, is_const, negate, number, op
+from tir.expr import Load, Var, all_of, as_expr, conjuncts, dtype_of, is_const, negate, number
 from tir.intrinsic import intrinsic_named
-from tir.language import ANNOTATIONS, Form
+from tir.language import ANNOTATIONS, Form, sizes
 from tir.operators import REDUCERS
-from tir.parser.expressions import BINARY, Reader, Variable, mentions
+from tir.parser.expressions import BINARY, Reader, as_number, mentions
+from tir.parser.mixed import Number, as_index, for_store, settle
 from tir.parser.source import Source
+from tir.parser.variables import Findings, Restart, Unreadable, Variable, Variables
 from tir.stack import recursive
 from tir.stmt import BOUND, MOST_STAGES, Axis, Block, Buffer, For, Program, Unravel
 from tir.tree import touched, variables
 
 
-class Widened(Exception):
-    """A name turned out to be assigned again from a loop or an `if`, or with a wider type: parsing starts over."""
+def read_text(source: Source, node: ast.FunctionDef, assignments: list[ast.Assign], words: Mapping[str, Any]) -> Program:
+    """A function, after the sizes and constants that stand around it. Those are read as its own expressions are."""
+    outside = dict(words)
+    reader = Reader(Draft(node.name), source, outside, ChainMap())
+    for assignment in assignments:
+        with source.at(assignment):
+            source.check_depth(assignment)
+            outside |= _settings(reader, assignment)
+    return read_function(source, node, outside, None, outside.keys() - words.keys())
+
+
+def _settings(reader: Reader, assignment: ast.Assign) -> dict[str, Any]:
+    match assignment.value:
+        case ast.Call(ast.Attribute(ast.Name("tir"), "sizes") | ast.Name("sizes"), args, []):
+            value = sizes(*reader.values(args))
+        case other:
+            value = reader.value(other)
+    if reader.draft.body:
+        raise ProgramError("a reduction cannot stand outside the function")
+    match assignment.targets:
+        case [ast.Name(name)]:
+            return {name: value}
+        case [ast.Tuple(targets) | ast.List(targets)] if isinstance(value, tuple) and len(value) == len(targets):
+            if all(isinstance(target, ast.Name) for target in targets):
+                return dict(zip(map(ast.unparse, targets), value, strict=True))
+    raise ProgramError("outside the function, only names can be assigned to, each with a value of its own")
 
 
 def read_function(
-    source: Source, node: ast.FunctionDef, outside: Mapping[str, Any], annotations: Mapping[str, Any] | None
+    source: Source,
+    node: ast.FunctionDef,
+    outside: Mapping[str, Any],
+    annotations: Mapping[str, Any] | None,
+    settings: Set[str] = frozenset(),
 ) -> Program:
-    """`annotations` are those that Python has evaluated, or None for text, where a free name in a type is a size."""
+    """`annotations` are those that Python has evaluated, or None for text, where a free name in a type is a size.
+
+    `settings` are the names of `outside` that the text has defined, and so are not free.
+    """
     source.check_depth(node)
-    mutable: dict[ast.AST, DType] = {}
+    findings = Findings()
     while True:
-        reader = Reader(Draft(node.name), source, outside, ChainMap())
+        reader = Reader(Draft(node.name), source, outside, ChainMap(), settings=settings)
         _arguments(reader, node, annotations)
         try:
-            Statements(reader, mutable).body(node.body)
-        except Widened:
+            Statements(reader, findings).body(node.body)
+        except Restart:
             continue
         return reader.draft.finish()
 
@@ -68,6 +101,20 @@ def _assigned(body: list[ast.stmt]) -> frozenset[str]:
     """The names of the buffers and variables that statements change."""
     stores = [node for stmt in body for node in ast.walk(stmt) if isinstance(getattr(node, "ctx", None), ast.Store)]
     return frozenset(base.id for node in stores if isinstance(base := getattr(node, "value", node), ast.Name))
+
+
+def _is_replaced(name: str, later: Sequence[ast.stmt]) -> bool:
+    """Whether a variable is assigned again before any loop or `if` comes."""
+    for stmt in later:
+        if not isinstance(stmt, ast.Assign | ast.AugAssign):
+            return False
+        if name in _assigned([stmt]):
+            return True
+    return False
+
+
+def _is_same_variable(one: Any, other: Any) -> bool:
+    return isinstance(one, Variable) and isinstance(other, Variable) and one.origin is other.origin
 
 
 def _is_one_store(body: list[ast.stmt]) -> bool:
@@ -99,7 +146,7 @@ def _elements(of: BufferType | DType, data: Any) -> np.ndarray[Any, Any]:
 @dataclass(frozen=True)
 class Statements:
     reader: Reader
-    mutable: dict[ast.AST, DType]  # the assignments whose variable is assigned again, and its type
+    findings: Findings
     block_name: str | None = None
     other_arm: Mapping[str, Any] = field(default_factory=dict)  # in an `else`, what the `if` arm has bound
 
@@ -107,15 +154,19 @@ class Statements:
     def draft(self) -> Draft:
         return self.reader.draft
 
+    @property
+    def variables(self) -> Variables:
+        return Variables(self.draft, self.findings)
+
     def scope(self, **changes: Any) -> Statements:
         return replace(self, reader=self.reader.scope(), **changes)
 
     def body(self, body: list[ast.stmt]) -> None:
-        for node in body:
+        for at, node in enumerate(body):
             with self.reader.source.at(node):
-                self._statement(node)
+                self._statement(node, body[at + 1 :])
 
-    def _statement(self, node: ast.stmt) -> None:
+    def _statement(self, node: ast.stmt, later: list[ast.stmt]) -> None:
         reader = self.reader
         match node:
             case ast.Pass() | ast.Expr(ast.Constant(str())):
@@ -123,8 +174,7 @@ class Statements:
             case ast.For(target, ast.Call() as over, body, []) if reader.callee(over) == Form("unravel"):
                 self._unravel(target, over, body)
             case ast.For(target, over, body, []):
-                with (inner := self.scope()).reader.loops(target, over, _assigned(body)):
-                    inner.body(body)
+                self._loop(target, over, body)
             case ast.If(test, then, otherwise):
                 self._branch(test, then, otherwise)
             case ast.With([ast.withitem(ast.Call(_, [name, *no_axes], axes) as call, None)], body) if reader.callee(call) == Form(
@@ -135,7 +185,7 @@ class Statements:
                 else:
                     replace(self, block_name=reader.value(name)).body(body)
             case ast.Assert(test):
-                self.draft.assume(reader.expr(test))
+                self.draft.assume(reader.test(test))
             case ast.Expr(ast.Call(_, args, keywords) as call) if (form := reader.callee(call)) in map(Form, ANNOTATIONS):
                 self._annotate(form.name, reader.values([*args, *(one.value for one in keywords)]))
             case ast.Assign([ast.Name(name)], ast.Call(_, [of, *scope], keywords) as call) if reader.callee(call) == Form(
@@ -152,21 +202,22 @@ class Statements:
             case ast.Expr(ast.Call(_, args, []) as call) if reader.callee(call) == Form("assume_finite"):
                 self.draft.assume_finite(*reader.values(args))
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
-                found = [reader.expr(value) for value in values]  # all are read before any is written
-                found = [self.draft.let("value", one) if touched(one) else one for one in found]
+                found = [reader.number(value) for value in values]  # all are read before any is written
+                found = [self.variables.keep("value", value, one) for value, one in zip(values, found, strict=True)]
                 for target, one in zip(targets, found, strict=True):
                     self._assign(target, one)
             case ast.Assign([ast.Tuple(targets)], value) if isinstance(shape := reader.value(value), tuple) and len(shape) == len(
                 targets
             ):
                 for target, one in zip(targets, shape, strict=True):
-                    self._assign(target, as_expr(one))
+                    self._assign(target, as_number(one))
             case ast.Assign([ast.Subscript() as target], value) if reduction := reader.reduction(value):
                 reductions.assign(self.draft, self._element(target), *reduction, self.block_name)
             case ast.Assign([target], value):
-                self._assign(target, self._for(target).expr(value))
+                self._assign(target, self._for(target).number(value), later)
             case ast.AugAssign(target, operator, value) if type(operator) in BINARY:
-                self._assign(target, op(BINARY[type(operator)], reader.expr(target), self._for(target).expr(value)))
+                operands = reader.number(target), self._for(target).number(value)
+                self._assign(target, reader.apply(BINARY[type(operator)], *operands), later)
             case _:
                 raise ProgramError("this kind of statement is not part of the language")
 
@@ -181,34 +232,62 @@ class Statements:
         assert isinstance(element, Load)
         return element
 
-    def _assign(self, target: ast.expr, value: Expr) -> None:
-        check_size(value)
+    def _assign(self, target: ast.expr, value: Number, later: Sequence[ast.stmt] = ()) -> None:
         if not isinstance(target, ast.Name):
-            self.draft.add(self.block_name, self._element(target), value)
+            element = self._element(target)
+            self.draft.add(self.block_name, element, for_store(value, element.dtype))
             return
+        check_size(settle(value))
         names, name = self.reader.names, target.id
         old = names.get(name, self.other_arm.get(name))
-        if isinstance(old, Buffer) or (name in names and name not in names.maps[0] and not isinstance(old, Variable)):
+        if isinstance(old, Unreadable):
+            old = self.other_arm.get(name) if old.hidden is None else old.hidden
+        if isinstance(old, Buffer) or not (name in names.maps[0] or isinstance(old, Variable | Unreadable | None)):
             raise ProgramError(
                 f"{name} cannot be assigned to here" + (f"; write {name}[...] = ..." if isinstance(old, Buffer) else "")
             )
-        if isinstance(old, Variable) and (old.is_mutable or name not in names.maps[0]):
-            dtype = promote(dtype_of(old.value), dtype_of(value))
-            if not old.is_mutable or dtype is not dtype_of(old.value):
-                self.mutable[old.origin] = dtype
-                raise Widened
-            assert isinstance(old.value, Load)
-            self.draft.add(None, old.value, value)
-            names[name] = old
-        elif target in self.mutable or touched(value):
-            buffer = self.draft.define(name, self.mutable.get(target, dtype_of(value)), value)
-            names[name] = Variable(buffer[()], target, target in self.mutable)
+        is_ours = name in names.maps[0] and not isinstance(names[name], Unreadable)
+        if not isinstance(old, Variable) or (is_ours and old.storage is None):
+            names[name] = self.variables.define(name, target, value)
+        elif old.storage and _is_replaced(name, later) and [kind.dtype for kind in self.variables.kinds_of(value)] == [index]:
+            # Between `h *= 31` and `h %= M`, a Python int may need more bits than its variable has.
+            names[name] = replace(old, value=self.variables.keep(name, target, value))
         else:
-            names[name] = Variable(as_stored(value, dtype_of(value)), target)
+            names[name] = self.variables.assign(old, target, value)
+
+    def _loop(self, target: ast.expr, over: ast.expr, body: list[ast.stmt]) -> None:
+        inner, own = self.scope(), [one.id for one in getattr(target, "elts", [target]) if isinstance(one, ast.Name)]
+        bound = inner.reader.names.maps[0]
+        taken_over = self.findings.taken_over.setdefault(target, set())
+        with inner.reader.loops(target, over, _assigned(body)):
+            bound |= {name: self._taken_over(name) for name in taken_over}  # by the iteration before
+            inner.body(body)
+        left = {name for name, one in bound.items() if isinstance(one, Unreadable) and name not in own}
+        if news := {name for name in left - taken_over if not isinstance(self.reader.names.get(name), Unreadable | None)}:
+            taken_over |= news
+            raise Restart
+        self._leave(bound, "loop")
+        self.reader.names.update({name: self._taken_over(name) for name in own})
+
+    def _taken_over(self, name: str) -> Unreadable:
+        return self._unreadable(name, f"{name} is the variable of a loop that has ended; use another name for what is read here")
+
+    def _unreadable(self, name: str, reason: str) -> Unreadable:
+        old = self.reader.names.get(name)
+        return Unreadable(reason, old.hidden if isinstance(old, Unreadable) else old if isinstance(old, Variable) else None)
+
+    def _leave(self, bound: Mapping[str, Any], statement: str) -> None:
+        """Python would keep the names that a loop or an arm has bound. They must not fall back on what they hid."""
+        for name, one in bound.items():
+            if isinstance(one, Unreadable):
+                self.reader.names[name] = self._unreadable(name, one.reason)
+            elif name not in self.reader.names:
+                reason = f"{name} is assigned only inside an earlier {statement}; give it a value before that"
+                self.reader.names[name] = Unreadable(reason, None)
 
     @recursive
     def _branch(self, node: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt]) -> None:
-        test = condition(self.reader.expr(node))
+        test = self.reader.test(node)
         if is_const(test) and not isinstance(node, ast.Constant):  # a setting; a printed `if False` keeps its block
             self.body(then if number(test) else otherwise)
             return
@@ -220,7 +299,10 @@ class Statements:
         bound = first.reader.names.maps[0]
         with self.draft.guarded(negate(test)):
             (second := self.scope(other_arm={**self.other_arm, **bound})).body(otherwise)
-        both = {name: one for name, one in second.reader.names.maps[0].items() if bound.get(name) is one}
+        other = second.reader.names.maps[0]
+        both = {name: one for name, one in other.items() if _is_same_variable(one, bound.get(name))}
+        self._leave(bound, "`if`")
+        self._leave(other, "`if`")
         self.reader.names.update(both)
 
     def _annotate(self, word: str, args: list[Any]) -> None:
@@ -255,14 +337,14 @@ class Statements:
 
     def _bound_block(self, name: Any, keywords: list[ast.keyword], body: list[ast.stmt]) -> None:
         """A block with axes of its own, as a schedule leaves it."""
-        axes = tuple(Axis(one.arg or "", self.reader.expr(one.value)) for one in keywords)
+        axes = tuple(Axis(one.arg or "", as_index(self.reader.number(one.value))) for one in keywords)
         names = [axis.name for axis in axes]
         if not all(dtype_of(axis.value) is index and is_affine(axis.value) for axis in axes) or not self.draft.add_axes(names):
             raise ProgramError("a block's axes need names of their own, and affine values")
         visible = {
             key: one
             for key, one in self.reader.names.items()
-            if isinstance(one, Buffer) or not variables(getattr(one, "value", one))
+            if isinstance(one, Buffer) or not variables(settle(getattr(one, "value", one)))
         }
         inner = replace(
             self,
@@ -272,8 +354,9 @@ class Statements:
         )
         reader, when = inner.reader, []
         if len(body) == 1 and isinstance(body[0], ast.If) and not body[0].orelse:
-            when, body = [condition(reader.expr(body[0].test))], body[0].body
+            when, body = [reader.test(body[0].test)], body[0].body
         reducer, over = None, []
+        value: Number
         match body:
             case [ast.Assign([target], ast.Call(_, [term], [ast.keyword("over", reduced)]) as call)]:
                 reducer, value, over = (
@@ -284,12 +367,13 @@ class Statements:
                 if reducer not in REDUCERS or not over or not all(isinstance(one, Var) for one in over):
                     raise ProgramError("this is written: C[i] = tir.sum(term, over=k)")
             case [ast.Assign([target], right)]:
-                value = reader.expr(right)
+                value = reader.number(right)
             case [ast.AugAssign(target, operator, right)] if type(operator) in BINARY:
-                value = op(BINARY[type(operator)], reader.expr(target), reader.expr(right))
+                value = reader.apply(BINARY[type(operator)], reader.number(target), reader.number(right))
             case _:
                 raise ProgramError("a block with axes of its own holds one assignment")
         element = inner._element(target)
+        value = for_store(value, element.dtype)
         if reader.draft.body or (
             reducer and (element.dtype.is_half or (reducer in ("any", "all") and element.dtype.kind != "b"))
         ):
