@@ -243,3 +243,20 @@ def test_a_bound_loop_with_a_pipeline(axis):
     sch.pipeline(i, 2)
     sch.bind(i, axis)
     validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)
+
+
+def test_a_barrier_and_a_bound_from_data_in_a_loop_whose_range_differs_among_threads():
+    text = """
+def f(A: i32[5, 4], Stop: i32[5], B: i32[5, 5]):
+    T = tir.alloc(i32[4])
+    for i in range(5):
+        for j in range(i + 1):
+            for k in range(4):
+                T[k] = A[j, k] + i
+            B[i, j] = tir.sum(T[k] for k in range(tir.minimum(Stop[i - j], 4)))
+"""
+    sch = schedule(text)
+    i, _, k = sch.get_loops("T")
+    sch.bind(i, "threadIdx.x")
+    sch.bind(k, "threadIdx.y")
+    validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)

@@ -8,8 +8,8 @@ from tir.arith import extreme, is_affine
 from tir.codegen.cuda.nodes import Across, Atomic, Barrier, leaves
 from tir.codegen.cuda.passes.hazards import Access, Hazards, accesses, shared_depth
 from tir.codegen.nodes import Let, Store
-from tir.errors import BuildError, TargetLimit
-from tir.expr import Expr, Var, op
+from tir.errors import TargetLimit
+from tir.expr import Expr, Var, all_of, op, select
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, For, Stmt
 from tir.tree import find, rebuild, rewrite, substitute, touched, variables
 
@@ -85,12 +85,21 @@ def _in_lockstep(body: Body, extents: dict[str, Expr], varying: dict[str, Expr |
             inner[stmt.var] = spelled(stmt.value)
         elif isinstance(stmt, For) and variables((stmt.start, stmt.stop)) & {*varying, *THREAD_AXES}:
             tests = op(">=", Var(stmt.var), stmt.start), op("<", Var(stmt.var), stmt.stop)
-            if any(touched(let.value) for let in find(stmt, Let)):
-                raise BuildError(f"threads must wait for each other inside loop {stmt.var}, whose range differs among them")
-            guarded = rewrite(
-                stmt.body, lambda one: None if isinstance(one, Across) else replace(one, guards=(*tests, *one.guards)), Store
-            )
+            guarded = _only_where(stmt.body, tests)
             stmt = replace(stmt, start=widest(stmt.start, False), stop=widest(stmt.stop, True), body=guarded)
         return replace(stmt, body=_in_lockstep(stmt.body, extents, inner))  # type: ignore[type-var, attr-defined]
 
     return rebuild(body, visit)
+
+
+def _only_where(body: Body, tests: tuple[Expr, ...]) -> Body:
+    """Threads that fail the tests still reach every barrier, but touch no memory. A bound from data is 0 for them."""
+
+    def guarded(stmt: Stmt) -> Stmt | None:
+        if isinstance(stmt, Let) and touched(stmt.value):
+            return replace(stmt, value=select(all_of(tests), stmt.value, 0))
+        if isinstance(stmt, Store) and not isinstance(stmt, Across):
+            return replace(stmt, guards=(*tests, *stmt.guards))
+        return None
+
+    return rewrite(body, guarded, Stmt)

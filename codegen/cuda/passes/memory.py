@@ -7,7 +7,7 @@ from tir.arith import hull, interval, simplify
 from tir.codegen.cuda.nodes import leaves, runs_on_threads
 from tir.codegen.nodes import Alloc, Let, Store
 from tir.draft import of_sizes
-from tir.errors import BuildError, TargetLimit
+from tir.errors import TargetLimit
 from tir.expr import Expr, Load, Var
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Stmt
 from tir.tree import find, rebuild, rewrite, touched
@@ -85,7 +85,7 @@ def _common_along(alloc: Alloc, around: tuple[For, ...]) -> tuple[str, ...]:
             if all(loop.var in store.same_along for store, _ in writers):
                 found.append(loop.var)
             elif loop.axis in rebound and all(other.axis != loop.axis for other in around[at + 1 :]):
-                raise BuildError(
+                raise TargetLimit(
                     f"all threads fill {alloc.buffer.name} together, but another block fills it for each {loop.var} apart"
                 )
     return tuple(found)
