@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 import gc
-import importlib
+import itertools
 import os
 import random
 import re
@@ -20,6 +20,7 @@ from unittest import mock
 sys.path.append(str(Path(__file__).parents[1]))  # for plain_python
 
 import numpy as np
+import sympy
 import workers
 from counterexamples import DEPENDENCE, executions, replay
 from plain_python import MATMUL
@@ -41,16 +42,24 @@ from tir.schedule.primitives import proofs
 from tir.stmt import Block
 from tir.tree import rewrite, size_names
 
-# How programs are drawn, the steps that open their schedules, the least and the most random steps after those, and how often.
-Family = collections.namedtuple("Family", "draw open steps share")
+Family = collections.namedtuple(
+    "Family",
+    [
+        "draw",  # gives the text of a program
+        "open",  # takes a schedule's first steps
+        "steps",  # the least and the most random steps after those
+        "schedules",  # of each program; they share its parsing and its expected results
+        "share",  # of the programs
+    ],
+)
 FAMILIES = {
-    "nests": Family(random_program, lambda *_: None, (2, 9), 0.61),
-    "tails": Family(random_tail, take_tail_steps, (0, 2), 0.35),
-    "softmaxes": Family(random_softmax, take_softmax_steps, (0, 3), 0.04),
+    "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.47),
+    "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.5),
+    "softmaxes": Family(random_softmax, take_softmax_steps, (0, 3), 4, 0.03),
 }
-CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE, CLANG_SHARE = 0.05, 0.05, 0.15, 0.3, 0.25
+CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE, CLANG_SHARE = 0.05, 0.05, 0.17, 0.3, 0.2
 GCC, CLANG = {"CC": "gcc", "CXX": "g++"}, {"CC": "clang", "CXX": "clang++"}
-SEEDS_PER_CACHE = 1000  # the kernels are thrown away after this many
+SEEDS_PER_CACHE = 300  # the kernels are thrown away after this many
 SMALL_PROGRAM = "def f(A: f32[4], B: f32[4]):\n for i in range(4):\n  B[i] = 2 * A[i]"
 
 
@@ -174,63 +183,108 @@ def has_sanitizers(compiler):
     return True
 
 
-def check_schedule(text, program, sch, target, rng, counts):
+@contextlib.contextmanager
+def remembering_references():
+    """The interpreter runs a program once on the same arguments, however many kernels are compared with it."""
+    run, results = Reference.run, {}
+
+    def remembered(self, args, sizes):
+        key = self.reference, frozenset(sizes.items()), *(array.tobytes() for array in args.values())
+        if key not in results:
+            results[key] = run(self, args, sizes)
+        return results[key]
+
+    with mock.patch.object(Reference, "run", remembered):
+        yield
+
+
+class Subject:
+    """A program, and the sizes and data on which all its schedules are checked."""
+
+    def __init__(self, text, rng):
+        self.text, self.program = text, tir.parse(text)
+        names = size_names(self.program.params)
+        self.sizes = [{name: rng.choice([3, 4, 5, 8, 9]) for name in names}]
+        if names:
+            self.sizes.append({name: rng.choice([0, 1, 2, rng.randint(1, 19), rng.randint(10, 19)]) for name in names})
+        self.has_specials = rng.random() < 0.3
+        self.answered = {}  # whether Python had an answer, by sizes and data
+        self.ruled_targets = set()  # auto_schedule would give the same schedule again
+
+    def agrees_with_python(self, args, sizes):
+        """It is False if Python has no answer. Another answer than the interpreter's is a ValidationError."""
+        key = sizes, *(array.tobytes() for array in args.values())
+        if key not in self.answered:
+            try:
+                check_against_python(self.text, self.program, args, dict(sizes))
+                self.answered[key] = True
+            except NoAnswer:
+                self.answered[key] = False
+        return self.answered[key]
+
+
+def check_schedule(subject, sch, target, rng, counts):
+    """Whether there was a result to compare the kernel's with."""
+    program = subject.program
     if rng.random() < REREAD_SHARE:
         assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
         Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
         assert_same_executions(again.program, sch.program)
-    names = size_names(program.params)
-    sizes = [{name: rng.choice([3, 4, 5, 8, 9]) for name in names}]
-    if names:
-        sizes.append({name: rng.choice([0, 1, 2, rng.randint(1, 19), rng.randint(10, 19)]) for name in names})
-    sanitize, drawn = rng.random() < SANITIZED_SHARE and has_sanitizers(os.environ.get("CC")), {}
-    inputs = random_inputs(sch.program, rng.random() < 0.3, drawn)
-    args = None
+    sanitize = rng.random() < SANITIZED_SHARE and has_sanitizers(os.environ.get("CC"))
+    drawn, has_answer, args = {}, False, None
+    inputs = random_inputs(sch.program, subject.has_specials, drawn)
     try:
-        validate(sch.program, program, target, sizes, inputs=inputs, sanitize=sanitize, emulate=True)
-        answers = 0
-        for own, args in drawn.items():
-            with contextlib.suppress(NoAnswer):
-                check_against_python(text, program, args, dict(own))
-                answers += 1
+        validate(sch.program, program, target, subject.sizes, inputs=inputs, sanitize=sanitize, emulate=True)
+        for sizes, args in drawn.items():
+            has_answer |= subject.agrees_with_python(args, sizes)
     except tir.ValidationError as error:
         if not is_rounding_noise(program, args or list(drawn.values())[-1], str(error)):
             raise
         counts["with no stable reference"] += 1
-        return []
-    facts = {"schedules": True, f"on {target}": True, "sanitized": sanitize, "compared with Python": answers}
-    return [fact for fact, holds in facts.items() if holds]
+        return False
+    counts.update({"sanitized": int(sanitize), "compared with Python": int(has_answer)})
+    return True
 
 
-def fuzz_one(rng, counts, family=None):
-    """Draws a program and a schedule, and checks the kernel. `counts["schedules"]` goes up unless nothing could be run."""
-    family = family or rng.choices(list(FAMILIES.values()), [one.share for one in FAMILIES.values()])[0]
-    text, sch = family.draw(rng), None
+def fuzz_schedule(subject, family, rng, counts):
+    """Draws a schedule, and checks its kernel. `counts["schedules"]` goes up unless nothing could be run."""
     target = "cuda:sm_80" if rng.random() < CUDA_SHARE else "c"
-    by_rules = rng.random() < RULES_SHARE
+    by_rules = rng.random() < RULES_SHARE and target not in subject.ruled_targets
     compiler = installed_compilers()[-1 if rng.random() < CLANG_SHARE else 0]
+    sch = Schedule(subject.program)
+    try:
+        with mock.patch.dict(os.environ, compiler):
+            if by_rules:
+                subject.ruled_targets.add(target)
+                sch = auto_schedule(subject.program, target)
+            else:
+                take_steps(sch, family, rng, target, counts)
+            if (sch.trace or by_rules) and check_schedule(subject, sch, target, rng, counts):
+                counts.update(["schedules", f"on {target}", f"with {os.environ.get('CC', 'cc')}"])
+                counts["by rules"] += by_rules
+    except Exception as error:
+        # Steps do not know the target, so `build` may meet its limits. Rules know it, and must stay within them.
+        if not isinstance(error, TargetLimit) or by_rules:
+            error.add_note(f"target = {target!r}, {compiler}\n{'# by auto_schedule' if by_rules else ''}\n{sch.trace}")
+            raise
+        counts["past a target's limit"] += 1
+
+
+def fuzz_program(rng, counts, family=None):
+    """Draws a program, and checks a few schedules of it."""
+    family = family or rng.choices(list(FAMILIES.values()), [one.share for one in FAMILIES.values()])[0]
+    text = family.draw(rng)
     try:
         try:
-            program = tir.parse(text)
+            subject = Subject(text, rng)
         except tir.ProgramError:
             counts["invalid programs"] += 1
             return
-        with mock.patch.dict(os.environ, compiler):
-            if by_rules:
-                sch = auto_schedule(program, target)
-            else:
-                take_steps(sch := Schedule(program), family, rng, target, counts)
-            if sch.trace or by_rules:
-                facts = check_schedule(text, program, sch, target, rng, counts)
-                counts.update(facts)
-                if facts:
-                    counts.update({"by rules": by_rules, f"with {os.environ.get('CC', 'cc')}": 1})
+        with remembering_references():
+            for _ in range(family.schedules):
+                fuzz_schedule(subject, family, rng, counts)
     except Exception as error:
-        # Steps do not know the target, so `build` may meet its limits. Rules know it, and must stay within them.
-        if isinstance(error, TargetLimit) and not by_rules:
-            counts["past a target's limit"] += 1
-            return
-        error.add_note(f"target = {target!r}, {compiler}\n{text}\n{sch.trace if sch else ''}")
+        error.add_note(text)
         raise
 
 
@@ -238,7 +292,7 @@ def run_seed(seed):
     """What was counted, and the finding if there is one."""
     counts = collections.Counter()
     try:
-        fuzz_one(random.Random(seed), counts)
+        fuzz_program(random.Random(seed), counts)
     except Exception:
         return counts, traceback.format_exc(limit=-3)
     return counts, None
@@ -246,7 +300,8 @@ def run_seed(seed):
 
 def warm_up():
     """Does once what each seed's process would do again: the lazy imports, and the probes of the compilers."""
-    importlib.import_module("sympy")
+    size = sympy.Symbol("N")
+    sympy.expand((size + 1) * size)
     for compiler in installed_compilers():
         with mock.patch.dict(os.environ, compiler):
             has_sanitizers(os.environ.get("CC"))
@@ -268,8 +323,8 @@ def print_counts(total):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("schedules", type=int, help="how many must be checked; a finding counts as one")
-    parser.add_argument("--seed", type=int, default=0, help="the first; each schedule has its own")
+    parser.add_argument("schedules", type=int, help="how many must be checked, at least; a finding counts as one")
+    parser.add_argument("--seed", type=int, default=0, help="the first; a seed gives one program and a few schedules of it")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="worker processes")
     parser.add_argument("--cache", help="a folder that keeps the kernels, so that the same seeds run faster the next time")
     options = parser.parse_args()
@@ -282,23 +337,19 @@ def main():
         warm_up()
     total, next_seed = collections.Counter(), options.seed
 
-    def seeds():
-        """Those for one cache. Seeds that are still running may give nothing, so the last few come in another round."""
-        nonlocal next_seed
-        for _ in range(SEEDS_PER_CACHE):
-            if total["schedules"] + total["findings"] + next_seed - options.seed - total["seeds"] >= options.schedules:
-                return
-            next_seed += 1
-            yield next_seed - 1
+    def is_done():
+        return total["schedules"] + total["findings"] >= options.schedules
 
-    while total["schedules"] + total["findings"] < options.schedules:
+    while not is_done():
+        seeds = itertools.takewhile(lambda _: not is_done(), range(next_seed, next_seed + SEEDS_PER_CACHE))
         with cache_folder(options.cache) as os.environ["TIR_CACHE_DIR"]:
-            for seed, result in workers.results(run_seed, seeds(), options.jobs):
+            for seed, result in workers.results(run_seed, seeds, options.jobs):
                 counts, finding = result or ({}, "Its process crashed or ran out of time.")
                 total.update(counts)
-                total.update(seeds=1, findings=bool(finding))
+                total.update(seeds=1, findings=int(bool(finding)))
                 if finding:
                     print(f"=== seed {seed}\n{finding}", flush=True)
+        next_seed = options.seed + total["seeds"]
         print(
             f"seeds {options.seed} to {next_seed - 1}: {total['schedules']} schedules, {total['findings']} findings", flush=True
         )

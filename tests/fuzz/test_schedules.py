@@ -9,7 +9,7 @@ import pytest
 import schedule_fuzzer
 import workers
 from python_meaning import NoAnswer, run_as_python
-from schedule_fuzzer import FAMILIES, check_against_python, fuzz_one
+from schedule_fuzzer import FAMILIES, check_against_python, fuzz_program
 
 import tir
 from tir.errors import TargetLimit
@@ -18,8 +18,8 @@ from tir.errors import TargetLimit
 @pytest.mark.parametrize(("family", "seed"), [("nests", 0), ("nests", 1), ("nests", 2), ("tails", 3), ("softmaxes", 4)])
 def test_accepted_schedules_are_right_and_refusals_are_real(family, seed):
     counts = collections.Counter()
-    for number in range(40):
-        fuzz_one(random.Random(f"{seed} {number}"), counts, FAMILIES[family])
+    for number in range(40 // FAMILIES[family].schedules):
+        fuzz_program(random.Random(f"{seed} {number}"), counts, FAMILIES[family])
     assert counts["schedules"] >= 25 and counts["compared with Python"] >= 10
 
 
@@ -57,7 +57,7 @@ def test_only_a_limit_of_the_target_excuses_a_refused_build(monkeypatch, error, 
     monkeypatch.setattr(schedule_fuzzer, "RULES_SHARE", int(by_rules))
     monkeypatch.setattr(schedule_fuzzer, "FAMILIES", {"tails": FAMILIES["tails"]})
     counts, finding = schedule_fuzzer.run_seed(0)
-    assert (bool(finding), counts["past a target's limit"]) == (is_finding, not is_finding)
+    assert (bool(finding), bool(counts["past a target's limit"])) == (is_finding, not is_finding)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

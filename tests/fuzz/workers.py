@@ -8,7 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import signal
 
-PATIENCE, WAIT = 60, 900  # seconds for one seed: of its process's own time, and by the clock
+PATIENCE, WAIT = 120, 1800  # seconds for one seed: of its process's own time, and by the clock
 FORK = multiprocessing.get_context("fork")
 
 
