@@ -1,6 +1,7 @@
 """Runs a drawn program's text as Python on NumPy scalars, with none of the project's code.
 
-It adds only what docs/language.md adds to Python: a store casts as `astype` does, and a reduction has a type and an identity.
+It adds only what docs/language.md adds to Python: a store casts as `astype` does, a reduction has a type and an identity, and
+a Python number that is chosen in place of a float or an i64 has that type.
 """
 
 import ast
@@ -62,7 +63,8 @@ class Buffer:
     def checked(self, indices):
         if next(self.budget, None) is None:
             raise NoAnswer("too long")
-        assert min(indices if isinstance(indices, tuple) else [indices], default=0) >= 0, "a negative index was accepted"
+        if min(indices if isinstance(indices, tuple) else [indices], default=0) < 0:
+            raise IndexError(f"the negative index {indices}")
         return indices
 
     def __getitem__(self, indices):
@@ -72,7 +74,7 @@ class Buffer:
         self.array[self.checked(indices)] = cast(value, self.dtype)
 
 
-def reduce(reducer, terms, dtype=None):
+def reduce(choices, reducer, terms, dtype=None):
     """`dtype` is that of the element that takes the result, if the reduction is all of a store's value."""
     places = {at: term for at, term in enumerate(terms) if term is not SKIPPED}
     terms = list(places.values())
@@ -81,8 +83,8 @@ def reduce(reducer, terms, dtype=None):
     if reducer in ("argmax", "argmin"):
         return np.int64(list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1])
     if dtype is None:
-        if not terms:
-            raise NoAnswer("an empty reduction of no known type")
+        if not terms or choices.have_differed:
+            raise NoAnswer("a reduction whose terms do not show its type")
         dtype = np.result_type(*terms).type
         if dtype is np.bool_ and reducer in ("sum", "prod"):
             dtype = np.int64
@@ -93,11 +95,23 @@ def reduce(reducer, terms, dtype=None):
     return functools.reduce(COMBINE[reducer], (cast(term, dtype) for term in terms), dtype(identity))
 
 
-def common_type_conditional(test, first, second):
-    chosen = first if test else second
-    if not isinstance(first, np.generic) and not isinstance(second, np.generic):
+class Choices:
+    """Evaluates conditional expressions. The arm that is not chosen is evaluated too, only for its type."""
+
+    def __init__(self):
+        self.have_differed = False  # in the types of their arms
+
+    def __call__(self, test, first, second):
+        chosen = first() if test else second()
+        try:
+            other = second() if test else first()
+        except IndexError:
+            self.have_differed = True
+            return chosen
+        if type(chosen) in (int, float) and isinstance(other, np.generic) and (is_float(other.dtype) or type(other) is np.int64):
+            return cast(chosen, type(other))
+        self.have_differed |= type(chosen) is not type(other)
         return chosen
-    return cast(chosen, type(np.maximum(first, second)))
 
 
 def of_python_numbers(plain, from_numpy):
@@ -106,10 +120,7 @@ def of_python_numbers(plain, from_numpy):
 
 
 class Calls(ast.NodeTransformer):
-    """Turns reductions, and perhaps conditionals, into calls of the functions above."""
-
-    def __init__(self, with_common_types):
-        self.with_common_types = with_common_types
+    """Turns reductions and conditionals into calls of the functions above."""
 
     def visit_Call(self, node):
         self.generic_visit(node)
@@ -130,25 +141,26 @@ class Calls(ast.NodeTransformer):
 
     def visit_IfExp(self, node):
         self.generic_visit(node)
-        if not self.with_common_types:
-            return node
-        return ast.Call(ast.Name("conditional", ast.Load()), [node.test, node.body, node.orelse], [])
+        arms = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), arm) for arm in (node.body, node.orelse)]
+        return ast.Call(ast.Name("choose", ast.Load()), [node.test, *arms], [])
 
 
-def run_as_python(text, args, sizes, with_common_types=False):
-    """What the arguments hold afterwards, by name.
-
-    In Python a conditional has the type of the arm that it takes. `with_common_types` gives it the type that both promote to.
-    """
-    budget = iter(range(MOST_ACCESSES))
+def run_as_python(text, args, sizes):
+    """What the arguments hold afterwards, by name."""
+    budget, choices = iter(range(MOST_ACCESSES)), Choices()
     words = vars(WORDS) | {
         "alloc": lambda of: Buffer(np.zeros(of.shape, of.dtype), budget),
         "maximum": of_python_numbers(max, np.maximum),
         "minimum": of_python_numbers(min, np.minimum),
     }
     scope = {name: Type(dtype) for name, dtype in TYPES.items()} | sizes
-    scope |= {"tir": SimpleNamespace(**words), "reduce": reduce, "conditional": common_type_conditional, "SKIPPED": SKIPPED}
-    module = ast.fix_missing_locations(Calls(with_common_types).visit(ast.parse(text)))
+    scope |= {
+        "tir": SimpleNamespace(**words),
+        "reduce": functools.partial(reduce, choices),
+        "choose": choices,
+        "SKIPPED": SKIPPED,
+    }
+    module = ast.fix_missing_locations(Calls().visit(ast.parse(text)))
     exec(compile(module, "<program>", "exec"), scope)
     (definition,) = module.body
     scalars = {param.arg for param in definition.args.args if isinstance(param.annotation, ast.Name)}
@@ -156,6 +168,6 @@ def run_as_python(text, args, sizes, with_common_types=False):
     try:
         with np.errstate(all="ignore"):
             scope[definition.name](*(one[()] if name in scalars else Buffer(one, budget) for name, one in arrays.items()))
-    except OverflowError:
-        raise NoAnswer("NumPy refuses a number that its type cannot hold") from None
+    except (OverflowError, ZeroDivisionError) as error:
+        raise NoAnswer(str(error)) from None
     return arrays

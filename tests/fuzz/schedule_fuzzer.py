@@ -159,12 +159,8 @@ def check_against_python(text, program, args, sizes):
     expected = interpreter.run(args, sizes)
     try:
         _compare(got, expected, args, interpreter, sizes, np.random.default_rng(0))
-    except tir.ValidationError:
-        got = run_as_python(text, args, sizes, with_common_types=True)
-        try:
-            _compare(got, expected, args, interpreter, sizes, np.random.default_rng(0))
-        except tir.ValidationError as error:
-            raise tir.ValidationError(f"as plain Python at {sizes}, beside the interpreter: {error}") from None
+    except tir.ValidationError as error:
+        raise tir.ValidationError(f"as plain Python at {sizes}, beside the interpreter: {error}") from None
 
 
 def installed_compilers():
