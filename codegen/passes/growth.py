@@ -130,6 +130,7 @@ class Scope:
             return fixed
         return Growth(_lesser(fixed.below, growing.below), _lesser(fixed.above, growing.above))
 
+    @recursive
     def _by_form(self, expr: Expr) -> Growth | None:
         match expr:
             case Size(name):

@@ -260,6 +260,7 @@ class _Place:
 
     # Values for the emitters
 
+    @recursive
     def visit(self, node: Any) -> Any:
         """Any node. A Python integer that stands in it directly is cut to its low bits."""
         if isinstance(node, Load):
@@ -345,6 +346,7 @@ class _Place:
             return _wide_call("float", self.whole(expr), dtype=real)
         return select(self._is_too_large(expr), rough, _wide_call("float", self.wide(expr), dtype=real))
 
+    @recursive
     def _in_floats(self, expr: Expr) -> Expr | None:
         """A huge integer to within a few roundings, unless its terms might cancel."""
         match expr:
