@@ -12,6 +12,7 @@ from tir.schedule.rules.attention_search import Attention, candidates
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import blocks_in, untouched_nests
+from tir.schedule.rules.sums import sum_in_blocks
 from tir.schedule.schedule import Schedule
 from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 from tir.stmt import For, Program
@@ -62,6 +63,7 @@ def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     architecture = architecture_of(target, sch.program)
     _fuse_attention(sch, architecture, skip_neutral)
     inline_elementwise(sch, recompute=architecture is not None)
+    sum_in_blocks(sch, on_gpu=architecture is not None)
     for name in blocks_in(untouched_nests(sch)):
         with sch.attempt():
             if architecture is None and name in blocks_in(untouched_nests(sch)):

@@ -2,12 +2,15 @@
 
 import math
 
+from tir.analysis.sums import LONG_PRODUCT
 from tir.codegen.c.host import host
+from tir.expr import Op
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu_packing import packed
 from tir.schedule.rules.cpu_tiles import Job, accumulate_in_registers
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul
 from tir.schedule.rules.steps import even_part, likely_extent, runs_along
+from tir.schedule.schedule import Schedule
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
 TINY = 24  # rows and columns, up to which every tile is written out
@@ -17,7 +20,7 @@ def schedule(matmul: Matmul) -> None:
     """Tiles a contraction for the registers, the caches and the threads."""
     sch, (rows, columns, depth), (_, n, k) = matmul.sch, matmul.totals, matmul.axes
     cpu, right = host(), matmul.roles.right_operands[0]
-    work = likely_extent(sch, *matmul.batch) * max(rows, 4) * columns * depth
+    work = _likely_batch(sch, matmul.batch) * max(rows, 4) * columns * depth
     threads = max(min(cpu.threads, work // WORK_PER_THREAD), 1)
     if cpu.threads > 1 and WORK_PER_THREAD // 8 <= work <= 8 * WORK_PER_THREAD * cpu.threads:
         threads = matmul.choose("threads", sorted({1, threads, cpu.threads}), threads)
@@ -29,11 +32,21 @@ def schedule(matmul: Matmul) -> None:
         form = matmul.choose("form", ["packed", in_place], form)
     rule = {"tiny": _tiny, "packed": packed, "dot products": _dot_products, "streamed": _streamed}[form]
     shared = matmul.batch if rule is packed else matmul.outer
-    by_batch = (batch := likely_extent(sch, *shared)) % threads == 0 or batch >= 4 * threads
+    by_batch = (batch := _likely_batch(sch, shared)) % threads == 0 or batch >= 4 * threads
     tasks = rule(Job(matmul, matmul.extents, max(sch.get(matmul.block).target.dtype.bytes, 4), cpu, 1 if by_batch else threads))
     for loop in (shared if by_batch else tasks) if threads > 1 else ():
         with sch.attempt():
             sch.parallel(loop)
+
+
+def _likely_batch(sch: Schedule, loops: list[LoopHandle]) -> int:
+    """A loop over the blocks of a symbolic depth most likely runs once, and so has nothing for the threads to share."""
+
+    def counts_blocks(loop: LoopHandle) -> bool:
+        extent = sch.get(loop).extent
+        return isinstance(extent, Op) and extent.name == "//" and extent.args[1] == LONG_PRODUCT
+
+    return likely_extent(sch, *(loop for loop in loops if not counts_blocks(loop)))
 
 
 def _height(job: Job, most: int) -> int:

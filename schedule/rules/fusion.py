@@ -6,6 +6,7 @@ from tir.analysis.contraction import contraction_of
 from tir.expr import Load, Op
 from tir.operators import MATH
 from tir.schedule.rules.steps import blocks_in, handle, is_parallel, likely_extent, succeeds, untouched_nests
+from tir.schedule.rules.sums import sums_long_columns
 from tir.schedule.schedule import Schedule
 from tir.stmt import Block, For
 from tir.tree import find, reads, touched, written
@@ -45,6 +46,7 @@ def join_nests(sch: Schedule, windows: bool) -> None:
         first, second, free = body[at - 1], body[at], [id(nest) for nest in untouched_nests(sch)]
         is_pair = id(first) in free and id(second) in free and bool(written(first) & touched(second))
         assert not is_pair or (isinstance(first, For) and isinstance(second, For))
+        is_pair = is_pair and not (windows and sums_long_columns(sch, first))
         if not (is_pair and (_merged(sch, first, second) or (windows and _rolled(sch, first, second)))):  # type: ignore[arg-type]
             at += 1
 

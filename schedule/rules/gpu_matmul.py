@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tir.analysis.facts import Facts
+from tir.arith import linear, simplify
 from tir.codegen.cuda.driver import card
 from tir.codegen.cuda.module import most_shared_bytes
 from tir.dtypes import f32
@@ -15,7 +16,7 @@ from tir.schedule.rules.gpu_copies import PANEL, copy_by_tma, copy_together, swi
 from tir.schedule.rules.matmul import Matmul
 from tir.schedule.rules.steps import inner_loops, isolate, likely_extent, runs_along, succeeds
 from tir.schedule.schedule import Schedule
-from tir.tree import reads
+from tir.tree import reads, substitute
 
 MULTIPROCESSORS = 132  # an H100's, if there is no card to ask
 SMALL = 2**28  # multiply-adds; under this, another launch costs more than asynchronous loads save
@@ -85,13 +86,17 @@ def _multiprocessors() -> int:
 def _order(matmul: Matmul) -> str:
     """As in the intrinsics' names."""
     (m, n, k), left, right = matmul.axes, matmul.roles.left_operands[0], matmul.roles.right_operands[0]
-    pairs = [
-        {load.indices[-2:] == (Var(a or ""), Var(b or "")): "n", load.indices[-2:] == (Var(b or ""), Var(a or "")): "t"}
-        for load, a, b in ((left, m, k), (right, k, n))
-    ]
-    if not all(True in pair for pair in pairs):
-        raise ScheduleError("the last two indices of an operand are not those of the product")
-    return "".join(pair[True] for pair in pairs)
+
+    def letter(load: Load, down: str | None, across: str | None) -> str:
+        # An index may be offset by the batch, as in a block of a long depth.
+        own = simplify(substitute(load.indices[-2:], dict.fromkeys(matmul.roles.batch, 0)))
+        found = [tuple(linear(index).terms.items()) for index in own]
+        plain = [((Var(axis or ""), 1),) for axis in (down, across)]
+        if found not in (plain, plain[::-1]):
+            raise ScheduleError("the last two indices of an operand are not those of the product")
+        return "n" if found == plain else "t"
+
+    return letter(left, m, k) + letter(right, k, n)
 
 
 def _repitch(matmul: Matmul) -> None:
