@@ -17,6 +17,7 @@ from tir.codegen import Kernel, build
 from tir.dtypes import i64, index
 from tir.errors import ProgramError, ScheduleError
 from tir.expr import Expr, Load, Op, Scalar, Size, Var, cast, const, op, select
+from tir.frontend.plain_sums import with_plain_sums
 from tir.inits import reduction_vars
 from tir.operators import FUNCTIONS, REDUCERS, identity
 from tir.schedule.primitives.proofs import whole_number
@@ -91,7 +92,12 @@ def _run_shard(kernel: Kernel, arguments: list[Any], sizes: dict[str, int]) -> d
 def shard(program: Program, dimension: Any, count: int) -> Sharded:
     """`dimension` is a size, or a buffer's name and an axis. Refused if a shard would need another's values before the end."""
     try:
-        return _sharded(program, dimension_of(program, dimension), whole_number(count, "the count"))
+        count = whole_number(count, "the count")
+        try:
+            return _sharded(program, dimension_of(program, dimension), count)
+        except ProgramError:  # a front end may have taken a sum along the dimension apart; each shard's schedule does so again
+            plain = with_plain_sums(program)
+            return _sharded(plain, dimension_of(plain, dimension), count)
     except ProgramError as error:
         raise ScheduleError(f"{program.name} cannot be sharded along {dimension!r}: {error}") from None
 

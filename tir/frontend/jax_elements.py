@@ -12,6 +12,7 @@ from tir.arith import Ranges, interval, is_affine, simplify
 from tir.dtypes import STRONG, DType, f32, f64, index, promote, truth
 from tir.errors import ProgramError
 from tir.expr import FALSE, TRUE, Expr, Op, cast, condition, const, dtype_of, is_const, negate, number, op, select
+from tir.frontend.jax_bits import reinterpreted
 from tir.frontend.jax_graph import Node
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -57,14 +58,22 @@ def element(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
 
 
 def _apply(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
-    name, dtype, given = node.primitive, node.dtype, node.inputs[-1].dtype
+    name, dtype, given = node.primitive, node.dtype, (node.inputs[-1] if node.inputs else node).dtype
     match name, args:
         case "convert_element_type", [x]:
             return convert(x, dtype)
         case "select_n", [which, *cases]:
             if node.inputs[0].dtype.kind == "b":
                 return _choose(which, cases[-1], cases[0])
-            return functools.reduce(lambda rest, n: _choose(op(">=", which, n), cases[n], rest), range(1, len(cases)), cases[0])
+            chosen = cases[0]
+            for at in range(1, len(cases)):
+                first = node.params["first_case"] + at * node.params["cases_per_input"]
+                chosen = _choose(op(">=", which, first), cases[at], chosen)
+            return chosen
+        case "bitcast_convert_type", [x]:
+            return reinterpreted(cast(x, given), dtype)
+        case "empty", []:
+            return literal(0, dtype)
         case "eq" | "ne" | "xor", [a, b] if given.kind == "b" and is_affine(a) and is_affine(b):
             return _choose(a, b, negate(b)) if name == "eq" else _choose(a, negate(b), b)
         case _ if name in COMPARISONS:
@@ -87,6 +96,8 @@ def _apply(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
             return op("minimum", op("maximum", x, low), high)
         case "square", [x]:
             return _power(x, 2, dtype)
+        case "one_minus_square", [x]:
+            return (1 + cast(x, dtype)) * (1 - cast(x, dtype))
         case "integer_pow", [x]:
             return _power(x, node.params["y"], dtype)
         case "is_finite", [x]:
@@ -179,6 +190,26 @@ def _log1p(x: Expr) -> Expr:
     return select(is_itself, x, op("log", 1 + x) * op("/", x, 1 + x - 1))
 
 
+def _log2(x: Expr) -> Expr:
+    """It is exact for a power of 2. For f32, rounding the result from f64 sees to that."""
+    close = op("log", cast(x, f64)) * const(1 / math.log(2), f64)
+    if dtype_of(x) is not f64:
+        return close
+    whole = op("round", close)
+    return select(op("==", op("**", const(2, f64), whole), x), whole, close)
+
+
+def _sinpi(x: Expr) -> Expr:
+    """Whole turns are taken off before the product with pi is rounded."""
+    whole = op("round", x)
+    return op("sin", (x - whole) * math.pi) * (1 - whole % 2 * 2)
+
+
+def _cospi(x: Expr) -> Expr:
+    within_a_turn = x - op("round", x * 0.5) * 2
+    return op("sin", (0.5 - abs(within_a_turn)) * math.pi)
+
+
 def _expm1(x: Expr) -> Expr:
     t = op("tanh", op("/", x, 2))
     return select(op("<", abs(x), 1), op("/", 2 * t, 1 - t), op("exp", x) - 1)
@@ -199,8 +230,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "tan": lambda x: op("/", op("sin", x), op("cos", x)),
     "pow": lambda x, y: op("**", x, y),
     "erfc": _erfc, "log1p": _log1p, "expm1": _expm1, "rem": _remainder, "sign": _sign,
+    "log2": _log2, "sinpi": _sinpi, "cospi": _cospi,
 }  # fmt: skip
 ELEMENTWISE = {
     *COMPARISONS, *ARITHMETIC, *BITWISE, *SAME_NAME, *_FORMULAS, "convert_element_type", "select_n", "clamp", "square",
-    "integer_pow", "is_finite", "round", "abs", "div", "shift_right_logical", "shift_right_arithmetic",
+    "integer_pow", "is_finite", "round", "abs", "div", "shift_right_logical", "shift_right_arithmetic", "one_minus_square",
+    "bitcast_convert_type", "empty",
 }  # fmt: skip

@@ -1,8 +1,10 @@
 """A jaxpr as a graph of values: calls are inlined, and each node has one result."""
 
+import functools
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,11 @@ from tir.dtypes import DType, f32, f64, from_numpy
 from tir.errors import ProgramError
 from tir.stack import recursive
 
-# Each primitive that only calls a jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr",
-}  # fmt: skip
-IDENTITIES = {"stop_gradient", "copy", "name", "optimization_barrier", "device_put", "sharding_constraint"}
+# These primitives only call a jaxpr.
+CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "xla_metadata_call"}
+IDENTITIES = {"stop_gradient", "copy", "name", "optimization_barrier", "device_put", "sharding_constraint", "xla_metadata_value"}
 ACCUMULATING = ("dot_general", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
+MOST_CHOICES = 16  # operands that one formula chooses between; it tests them one by one
 
 Shape = tuple[int, ...]
 
@@ -31,6 +31,10 @@ class Node:
     numpy_type: Any
     inputs: tuple["Node", ...] = field(default=(), repr=False)
     params: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> DType:
@@ -71,7 +75,7 @@ def _constant(var: Any, value: Any) -> Node:
 def _equation(equation: Any, inputs: tuple[Node, ...]) -> Sequence[Node]:
     name, params = equation.primitive.name, equation.params
     if name in CALLS:
-        return results(params[CALLS[name]], inputs)
+        return results(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], inputs)
     if equation.effects:
         raise ProgramError(f"the JAX primitive {name} has a side effect, which a program cannot have")
     if name in IDENTITIES:
@@ -84,7 +88,49 @@ def _equation(equation: Any, inputs: tuple[Node, ...]) -> Sequence[Node]:
         return [converted(inputs[0], types[0][1])]
     if name in ACCUMULATING:
         return [_accumulated(Node(name, *types[0], inputs, params))]
+    if name in ("concatenate", "stack"):
+        return [_joined(Node(name, *types[0], inputs, params))]
+    if name == "select_n":
+        return [_selected(Node(name, *types[0], inputs, {"cases_per_input": 1, "first_case": 0}))]
+    if name == "polynomial":
+        x, *coefficients = inputs
+        return [functools.reduce(lambda total, one: _multiply_add(total, x, one, *types[0]), reversed(coefficients))]
+    if name == "fmuladd":
+        a, b, c = inputs
+        return [_multiply_add(a, b, c, *types[0])]
     return [Node(name, *of, inputs, params) for of in types]
+
+
+def _multiply_add(a: Node, b: Node, c: Node, shape: Shape, numpy_type: Any) -> Node:
+    return Node("add", shape, numpy_type, (Node("mul", shape, numpy_type, (a, b)), c))
+
+
+def _groups(nodes: tuple[Node, ...]) -> list[tuple[Node, ...]]:
+    return [nodes[at : at + MOST_CHOICES] for at in range(0, len(nodes), MOST_CHOICES)]
+
+
+def _joined(node: Node) -> Node:
+    """A concatenation or a stack of many operands becomes a tree, whose branches can be stored."""
+    if len(node.inputs) <= MOST_CHOICES:
+        return node
+    is_stack = node.primitive == "stack"
+    axis, branches = node.params["axis" if is_stack else "dimension"], []
+    for group in _groups(node.inputs):
+        extent = len(group) if is_stack else sum(one.shape[axis] for one in group)
+        branches.append(replace(node, shape=(*node.shape[:axis], extent, *node.shape[axis + 1 :]), inputs=group))
+    return _joined(Node("concatenate", node.shape, node.numpy_type, tuple(branches), {"dimension": axis}))
+
+
+def _selected(node: Node) -> Node:
+    """So does a selection. Its input n stands for the cases from `first_case + n * cases_per_input` on."""
+    which, cases, step = node.inputs[0], node.inputs[1:], node.params["cases_per_input"]
+    if len(cases) <= MOST_CHOICES:
+        return node
+    branches = [
+        replace(node, inputs=(which, *group), params={"cases_per_input": step, "first_case": at * MOST_CHOICES * step})
+        for at, group in enumerate(_groups(cases))
+    ]
+    return _selected(replace(node, inputs=(which, *branches), params={"cases_per_input": step * MOST_CHOICES, "first_case": 0}))
 
 
 def _pieces(whole: Node, axis: int, sizes: Sequence[int]) -> Iterator[Node]:

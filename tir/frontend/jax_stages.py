@@ -3,16 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tir import reductions
+from tir.analysis.limits import MOST_BLOCKS
 from tir.arith import simplify
 from tir.draft import Draft
-from tir.dtypes import BufferType
+from tir.dtypes import BufferType, index
 from tir.errors import ProgramError
 from tir.expr import Expr, Load, Op, Var, as_stored, cast, dtype_of, is_const, op, per_node
 from tir.frontend.jax_elements import ELEMENTWISE, element, fitted, literal
@@ -29,7 +30,10 @@ from tir.frontend.jax_indexing import (
     source_indices,
     view_indices,
 )
+from tir.frontend.jax_sums import most_plain_terms
+from tir.frontend.sums import Sum, loops, write_long_sum
 from tir.operators import identity
+from tir.stack import recursive
 from tir.stmt import Buffer
 from tir.tiling import Layout
 from tir.tree import claim, find, substitute, touched
@@ -45,6 +49,8 @@ NAMES = {
     "and": "both", "or": "either", "not": "negation", "abs": "magnitude",
 }  # fmt: skip
 MOST_NODES = 250  # a longer formula is stored, since inlining can double it at each step
+MOST_LEVELS = 48  # and so is a deeper one, so that one formula in another's index is still within the limit on brackets
+MOST_DIVISIONS = 3  # in one another, in the indices of a view; isl's time grows steeply with them
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,14 @@ class Stage:
     value: Expr
     reducer: str | None = None
     over: Shape = ()
+    most_plain_terms: float = math.inf  # a sum of more is a long sum
 
 
 def write_stages(draft: Draft, outputs: Sequence[tuple[Node, Buffer]], taken: set[str]) -> None:
     """Adds to a draft the statements that compute these outputs. `taken` has the names of its arguments."""
-    plan = _Plan(outputs, taken)
+    plan = _Plan(outputs, taken, recomputes=False)
+    if len(plan.stages) > MOST_BLOCKS:
+        plan = _Plan(outputs, taken, recomputes=True)
     needed, stages = {buffer.name for _, buffer in outputs}, []
     for stage in reversed(plan.stages):  # folding can leave a stage with no reader
         if stage.target.buffer in needed:
@@ -77,15 +86,17 @@ def write_stages(draft: Draft, outputs: Sequence[tuple[Node, Buffer]], taken: se
 
 
 class _Plan:
-    def __init__(self, outputs: Sequence[tuple[Node, Buffer]], taken: set[str]) -> None:
+    def __init__(self, outputs: Sequence[tuple[Node, Buffer]], taken: set[str], recomputes: bool) -> None:
+        """With `recomputes`, a value is not stored merely because it has several readers, which takes fewer stages."""
         self.stages: list[Stage] = []
         self.temporaries: dict[str, BufferType] = {}
         self.constants: dict[str, Any] = {}
-        self._taken = taken
+        self._taken, self._recomputes = set(taken), recomputes
         self._formulas: dict[Node, Formula] = {}
         nodes = in_order([node for node, _ in outputs])
         if unknown := sorted({node.primitive for node in nodes} - SUPPORTED):
             raise ProgramError(f"from_jax does not support the JAX primitive{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
+        self._most_plain_terms = most_plain_terms(nodes)
         # Who reads each value that is no view, and through which view. None stands for the caller.
         self._readers: dict[Node, set[tuple[Node | None, Node]]] = defaultdict(set)
         reads = [(node, one) for node in nodes if node.primitive not in VIEWS for one in node.inputs]
@@ -128,7 +139,8 @@ class _Plan:
             case _ if name in REDUCERS:
                 return self._reduce(node, REDUCERS[name], *_term(node, inputs[0]))
             case _ if name in VIEWS:
-                return simplify(inputs[0][source_indices(node, at)], ranges)
+                value = simplify(inputs[0][source_indices(node, at)], ranges)
+                return self._store(node, value) if _is_large(value) or _measure(value).divisions > MOST_DIVISIONS else value
             case _ if name in SELECTIONS:
                 value = SELECTIONS[name](node, inputs, at)
                 value = fitted(value, node.dtype, ranges) if node.dtype.is_integer else value
@@ -140,11 +152,13 @@ class _Plan:
         return as_stored(value, dtype_of(value)) if len(self._readers[node]) > 1 else value
 
     def _is_worth_storing(self, node: Node, value: Expr) -> bool:
+        if _is_large(value):
+            return True
         if is_const(value) or (isinstance(value, Load) and not touched(value.indices)):
             return False
         readers = [reader for reader, _ in self._readers[node]]
         is_factor = any(reader and reader.primitive == "dot_general" for reader in readers)
-        return is_factor or (len(readers) > 1 and bool(touched(value))) or _size(value) > MOST_NODES
+        return is_factor or (len(readers) > 1 and bool(touched(value)) and not self._recomputes)
 
     def _constant(self, node: Node) -> Expr:
         """A formula if its elements are all equal or are a progression of integers, and else a buffer."""
@@ -171,6 +185,7 @@ class _Plan:
     def _store(self, node: Node, value: Expr, reducer: str | None = None, over: Shape = ()) -> Expr:
         """Adds a stage, and gives the element that it stores."""
         of, at = node.dtype[node.shape], generic(node.shape)
+        most = self._most_plain_terms.get(node, math.inf)
         if node.primitive == "layout_constraint":
             of = of.with_layout(_layout(node.params["layout"]))
         elif node in self._homes:
@@ -183,20 +198,37 @@ class _Plan:
             inward = simplify(tuple(inward), ranges_of(shape))
             # Merged dimensions are left to a copy: the rules know a product only if loops index its target.
             if not any(one.name in ("//", "%") for one in find(inward, Op)):
-                self.stages.append(Stage(buffer[tuple(generic(shape))], shape, Formula(value)[inward], reducer, over))
+                self.stages.append(Stage(buffer[tuple(generic(shape))], shape, Formula(value)[inward], reducer, over, most))
                 return simplify(buffer[tuple(outward)], ranges_of(node.shape))
         self.temporaries[name := claim(NAMES.get(node.primitive, node.primitive), self._taken)] = of
-        self.stages.append(Stage(target := Load(name, tuple(at), node.dtype), node.shape, value, reducer, over))
+        self.stages.append(Stage(target := Load(name, tuple(at), node.dtype), node.shape, value, reducer, over, most))
         return target
 
 
-def _size(value: Expr) -> int:
-    return 1 if isinstance(value, int) else _nodes_in(value)
+class _Measure(NamedTuple):
+    nodes: int = 1
+    levels: int = 1
+    divisions: int = 0  # of indices, in one another
+
+
+def _measure(value: Expr) -> _Measure:
+    return _measure_of_parts(value) if isinstance(value, Op | Load) else _Measure()
 
 
 @per_node
-def _nodes_in(value: Expr) -> int:
-    return 1 + sum(map(_size, value.args if isinstance(value, Op) else value.indices if isinstance(value, Load) else ()))
+@recursive
+def _measure_of_parts(value: Op | Load) -> _Measure:
+    parts = [_measure(part) for part in (value.args if isinstance(value, Op) else value.indices)]
+    divides = isinstance(value, Op) and value.name in ("//", "%") and value.dtype is index
+    return _Measure(
+        nodes=1 + sum(part.nodes for part in parts),
+        levels=1 + max((part.levels for part in parts), default=0),
+        divisions=int(divides) + max((part.divisions for part in parts), default=0),
+    )
+
+
+def _is_large(value: Expr) -> bool:
+    return _measure(value).nodes > MOST_NODES or _measure(value).levels > MOST_LEVELS
 
 
 def _elementwise(node: Node, args: list[Expr]) -> Expr:
@@ -245,26 +277,33 @@ def _product(node: Node, operands: Sequence[Formula]) -> tuple[Expr, Shape]:
     return op("*", *factors), over
 
 
-@contextmanager
-def _loops(draft: Draft, shape: Shape, stem: str) -> Iterator[dict[str, Expr]]:
-    with ExitStack() as stack:
-        yield {
-            one.name: stack.enter_context(draft.loop(f"{stem}{axis}" if len(shape) > 1 else stem, 0, extent))
-            for axis, (one, extent) in enumerate(zip(generic(shape, stem), shape, strict=True))
-            if isinstance(one, Var)
-        }
+def _named(shape: Shape, stem: str) -> tuple[dict[str, Expr], dict[str, Expr]]:
+    """The extents of a shape's loops by their variables, and the variable for each generic index."""
+    extents: dict[str, Expr] = {}
+    names: dict[str, Expr] = {}
+    for axis, one in enumerate(generic(shape, stem)):
+        if isinstance(one, Var):
+            name = f"{stem}{axis}" if len(shape) > 1 else stem
+            extents[name], names[one.name] = shape[axis], Var(name)
+    return extents, names
 
 
 def _write(draft: Draft, stage: Stage) -> None:
-    stage = replace(stage, value=simplify(stage.value, {**ranges_of(stage.shape), **ranges_of(stage.over, "k")}))
-    with _loops(draft, stage.shape, "i") as outer:
+    (outer, outer_names), (summed, summed_names) = _named(stage.shape, "i"), _named(stage.over, "k")
+    value = simplify(stage.value, {**ranges_of(stage.shape), **ranges_of(stage.over, "k")})
+    target, value = substitute((stage.target, value), outer_names | summed_names)
+    whole = Sum(target, value, outer, summed)
+    if whole.is_long(stage.most_plain_terms):
+        write_long_sum(draft, whole)
+        return
+    with loops(draft, outer) as at:
 
         @contextmanager
         def terms(inner: Draft) -> reductions.Opened:
-            with _loops(inner, stage.over, "k") as own:
-                yield substitute(stage.value, outer | own), own.get("k.0", 0)
+            with loops(inner, summed) as own:
+                yield substitute(value, at | own), own.get("k", 0)
 
         if stage.reducer:
-            reductions.assign(draft, substitute(stage.target, outer), stage.reducer, terms, None)
+            reductions.assign(draft, substitute(target, at), stage.reducer, terms, None)
         else:
-            draft.add(None, *substitute((stage.target, stage.value), outer))
+            draft.add(None, *substitute((target, value), at))

@@ -2,14 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import contextmanager
 
 from tir import reductions
 from tir.draft import Draft
 from tir.dtypes import BufferType, DType, boolean, f32, promote
 from tir.errors import ProgramError
 from tir.expr import Expr, Size, Var, cast
+from tir.frontend.sums import Sum, loops, write_long_sum
 from tir.stmt import Buffer, Program
 from tir.tree import claim, find
 
@@ -78,11 +79,6 @@ def _labels(factors: Sequence[Operand]) -> Labels:
 
 
 def _multiply(draft: Draft, result: Operand, factors: Sequence[Operand], extents: Mapping[str, Expr], accumulator: DType) -> None:
-    @contextmanager
-    def loops(inner: Draft, labels: Sequence[str]) -> Iterator[dict[str, Var]]:
-        with ExitStack() as stack:
-            yield {label: stack.enter_context(inner.loop(label, 0, extents[label])) for label in labels}
-
     def term(at: Mapping[str, Var]) -> Expr:
         loads = [
             buffer[tuple(at[label] if n == extents[label] else 0 for label, n in zip(labels, buffer.shape, strict=True))]
@@ -91,16 +87,21 @@ def _multiply(draft: Draft, result: Operand, factors: Sequence[Operand], extents
         return functools.reduce(operator.mul, (cast(load, accumulator) for load in loads))
 
     buffer, kept = result
-    summed = [label for label in _labels(factors) if label not in kept]
-    with loops(draft, kept) as outer:
+    outer = {label: extents[label] for label in kept}
+    summed = {label: extents[label] for label in _labels(factors) if label not in kept}
+    whole = Sum(buffer[tuple(map(Var, kept))], term({label: Var(label) for label in extents}), outer, summed)
+    if whole.is_long():
+        write_long_sum(draft, whole)
+        return
+    with loops(draft, outer) as at:
 
         @contextmanager
         def terms(inner: Draft) -> reductions.Opened:
             with loops(inner, summed) as own:
-                yield term(outer | own), 0
+                yield term(at | own), 0
 
-        target = buffer[tuple(outer.values())]
+        target = buffer[tuple(at.values())]
         if summed:
             reductions.assign(draft, target, "any" if accumulator is boolean else "sum", terms, None)
         else:
-            draft.add(None, target, term(outer))
+            draft.add(None, target, term(at))

@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.scipy import special
 
 import tir
 from tir.arith import is_affine
@@ -304,3 +306,84 @@ def test_an_algorithm_that_only_repeats_the_types_is_no_obstacle():
     np.testing.assert_allclose(
         tir.interpret(program, q, q, q), jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3), atol=5e-3
     )
+
+
+def repeated(step, count):
+    return lambda x: functools.reduce(lambda y, _: step(y), range(count), x)
+
+
+def nested_jit(x):
+    """Each level is traced before the next, so JAX itself never recurses far."""
+    inner = jnp.sin
+    for _ in range(700):
+        inner = jax.jit(lambda y, inner=inner: inner(y) + 1)
+        inner.trace(x)
+    return inner(x)
+
+
+LONG = {
+    "calls": repeated(jnp.sin, 3000),
+    "arithmetic": repeated(lambda y: 1 - y * 0.999, 1500),
+    "residuals": repeated(lambda y: y - abs(y) / 1024, 1010),
+    "views": repeated(lambda y: y.reshape(3, 4).T.reshape(-1), 100),
+    "shifts": repeated(lambda y: lax.pad(y[1:], 0.5, [(0, 1, 0)])[::-1], 100),
+    "concatenate": lambda x: jnp.concatenate([x + n for n in range(600)]),
+    "lax.concatenate": lambda x: lax.concatenate([x[: n % 3] + n for n in range(600)], 0),
+    "stack": lambda x: jnp.stack([x * n for n in range(300)], 1),
+    "select_n": lambda x: lax.select_n(jnp.arange(12) * 27 + (x > 0), *(x + n for n in range(300))),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_long_graph(name):
+    x, limit = normal(12), sys.getrecursionlimit()
+    program = tir.from_jax(LONG[name], x)
+    np.testing.assert_allclose(build(program)(x), LONG[name](jnp.asarray(x)), rtol=1e-4)
+    assert tir.parse(str(program)) == program and sys.getrecursionlimit() == limit
+
+
+def test_calls_nested_deeply():
+    x = normal(3)
+    np.testing.assert_allclose(build(tir.from_jax(nested_jit, x))(x), np.sin(x) + 700, rtol=1e-5)
+
+
+def test_functions_whose_primitives_differ_between_releases_of_jax():
+    def functions(x):
+        smooth = (
+            jnp.tanh,
+            jnp.arcsin,
+            lax.erf,
+            lax.erfc,
+            jnp.sinc,
+            special.ndtr,
+            functools.partial(jax.nn.gelu, approximate=False),
+        )
+        slopes = [jax.grad(lambda y, f=f: f(y).sum())(x / 4) for f in smooth]
+        values = [f(x) for f in (jnp.sinc, special.ndtr, special.log_ndtr, jnp.modf)]
+        return slopes, values, special.kl_div(abs(x), 0.7), jnp.log2(abs(x)), jnp.hanning(9), jnp.empty_like(x) * 0
+
+    check(functions, np.linspace(-3.3, 3.3, 23, dtype=np.float32))
+
+
+@pytest.mark.skipif(not hasattr(lax, "log2"), reason="an older JAX divides two logarithms")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_primitives_of_newer_releases_are_exact_where_they_should_be(dtype):
+    whole = np.arange(-120, 120, dtype=dtype)
+    with jax.enable_x64():
+        program = tir.from_jax(lambda x, y: (lax.log2(x), lax.sinpi(y / 2), lax.cospi(y / 2)), 2**whole, whole)
+    want = whole, np.sin(whole * np.pi / 2).round(), np.cos(whole * np.pi / 2).round()
+    np.testing.assert_array_equal(build(program)(2**whole, whole), want)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(np.float32, np.int32), (np.float16, np.uint16), (jnp.bfloat16, np.int16)])
+def test_bitcasts(dtype, bits):
+    top = np.arange(2**16, dtype=np.uint32)
+    patterns = (np.concatenate([top << 16, (top << 16) - 1, top * 65521]) if bits is np.int32 else top).astype(bits)
+    floats = patterns.view(dtype)
+    is_nan = np.isnan(floats.astype(np.float32))
+    program = tir.from_jax(lambda x, n: (lax.bitcast_convert_type(x, bits), lax.bitcast_convert_type(n, dtype)), floats, patterns)
+    for run in functools.partial(tir.interpret, program), build(auto_schedule(program).program):
+        as_bits, as_floats = run(floats, patterns)
+        for got in as_bits, as_floats.view(bits):
+            np.testing.assert_array_equal(got[~is_nan], patterns[~is_nan])
+            assert np.isnan(got.view(dtype)[is_nan].astype(np.float32)).all()
