@@ -458,3 +458,10 @@ def all_of(tests: Iterable[Expr]) -> Expr:
     for test in tests:
         result = op("and", result, test)
     return result
+
+
+def any_of(tests: Iterable[Expr]) -> Expr:
+    result: Expr = FALSE
+    for test in tests:
+        result = op("or", result, test)
+    return result

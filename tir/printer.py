@@ -208,8 +208,10 @@ class _Printer:
             line = f"{target} = tir.{block.reducer}({_stored(block.value)}, over={over})"
         elif block.reducer in ("max", "min"):
             line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {_stored(block.value)})"
-        else:
-            line = f"{target} {REDUCERS[block.reducer] if block.reducer else ''}= {_stored(block.value)}"
+        elif block.reducer:
+            line = f"{target} {REDUCERS[block.reducer]}= {_stored(block.value)}"
+        else:  # a store to the value's own type is all the cast that it needs
+            line = f"{target} = {_bare(block.value) if dtype_of(block.value) is target.dtype else _stored(block.value)}"
         # Written bare, a block gets the loops as its axes, and its guards are sorted by whether they are affine.
         is_bare = (
             not block.over

@@ -10,7 +10,6 @@ gets two versions, and the one for small sizes stays as it is.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +18,7 @@ from tir.arith import is_affine, is_invariant, solve
 from tir.codegen.nodes import BAD_SIZES, TOO_LARGE, Alloc, If, Inline, Let, Raw, Store, lowered_names, under
 from tir.codegen.passes.growth import ONE, ZERO, Monomial, Polynomial, Scope, divides
 from tir.dtypes import DType, i64, index, real, truth, u64
-from tir.expr import FALSE, Expr, Load, Op, Scalar, Value, Var, all_of, cast, const, dtype_of, negate, op, select
+from tir.expr import Expr, Load, Op, Scalar, Value, Var, all_of, any_of, cast, const, dtype_of, negate, op, select
 from tir.magnitudes import is_within
 from tir.operators import COMPARISONS, working_type
 from tir.stack import recursive
@@ -95,7 +94,7 @@ def _beyond(bound: Polynomial, most: float) -> list[Expr]:
 
 
 def _refusing(tests: list[Expr], status: int) -> Body:
-    return under([functools.reduce(functools.partial(op, "or"), dict.fromkeys(tests), FALSE)], (Raw((f"return {status};",)),))
+    return under([any_of(dict.fromkeys(tests))], (Raw((f"return {status};",)),))
 
 
 @dataclass

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from tir.arith import Ranges
 from tir.dtypes import DType, boolean, index, promote, real, truth
 from tir.errors import ProgramError
-from tir.expr import SATURATING, Expr, all_of, cast, const, dtype_of, is_const, number, op, select
+from tir.expr import SATURATING, Expr, all_of, any_of, cast, const, dtype_of, is_const, number, op, select
 from tir.magnitudes import operator_bounds
 from tir.operators import COMPARISONS, ROUNDING, working_type
 from tir.parser.kinds import MOST_LITERALS, Kind
-from tir.parser.mixed import Case, Mixed, Number, any_of, by_case, cases_of, choose, from_cases, lazy, truth_of
+from tir.parser.mixed import Case, Mixed, Number, by_case, cases_of, choose, from_cases, lazy, truth_of
 
 
 def conditional(test: Expr, then: Number, otherwise: Number, ranges: Ranges) -> Number:

@@ -8,13 +8,13 @@ expression has the right value in them all, and only that reaches the program.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tir.arith import Ranges
 from tir.dtypes import DType, f32, f64, i16, i32, i64, index, promote, truth
-from tir.expr import FALSE, TRUE, Expr, all_of, as_stored, cast, condition, dtype_of, negate, op, select
+from tir.expr import TRUE, Expr, all_of, any_of, as_stored, cast, condition, dtype_of, negate, op, select
 from tir.parser.kinds import Kind, absorbing, promoted
 from tir.stack import recursive
 
@@ -97,10 +97,6 @@ def _merged(cases: Sequence[Case], plain: Expr | None) -> Case:
         return by_case(cases, kind.dtype)
 
     return Case(kind, lazy(lambda: any_of(case.when() for case in cases)), lazy(value))
-
-
-def any_of(tests: Iterable[Expr]) -> Expr:
-    return functools.reduce(functools.partial(op, "or"), tests, FALSE)
 
 
 def by_case(cases: Sequence[Case], dtype: DType) -> Expr:

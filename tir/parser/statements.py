@@ -260,7 +260,7 @@ class Statements:
         bound = inner.reader.names.maps[0]
         taken_over = self.findings.taken_over.setdefault(target, set())
         with inner.reader.loops(target, over, _assigned(body)):
-            bound |= {name: self._taken_over(name) for name in taken_over}  # by the iteration before
+            bound.update({name: self._taken_over(name) for name in taken_over})  # by the iteration before
             inner.body(body)
         left = {name for name, one in bound.items() if isinstance(one, Unreadable) and name not in own}
         if news := {name for name in left - taken_over if not isinstance(self.reader.names.get(name), Unreadable | None)}:
