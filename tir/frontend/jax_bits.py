@@ -4,6 +4,7 @@ The work is done in f64, which holds every number of up to 32 bits with room to 
 """
 
 import math
+from typing import Any
 
 import ml_dtypes
 
@@ -23,8 +24,12 @@ def reinterpreted(x: Expr, dtype: DType) -> Expr:
     return _float_of(cast(bits, i64), dtype) if dtype.is_float else cast(bits, dtype)
 
 
+def _form(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
+
+
 def _bits_of(x: Expr) -> Expr:
-    form, wide = ml_dtypes.finfo(dtype_of(x).dtype), cast(x, f64)
+    form, wide = _form(dtype_of(x)), cast(x, f64)
     size = op("minimum", abs(wide), const(2.0**form.maxexp, f64))  # an infinity has the bits that this number would have
     # The margin is more than the logarithm's error, and less than the gap to the number below a power of 2.
     exponent = op("maximum", op("floor", op("log", size) * (1 / math.log(2)) + 1e-9), form.minexp)
@@ -37,7 +42,7 @@ def _bits_of(x: Expr) -> Expr:
 
 
 def _float_of(bits: Expr, dtype: DType) -> Expr:
-    form = ml_dtypes.finfo(dtype.dtype)
+    form = _form(dtype)
     unsigned = bits & (2 ** (form.bits - 1) - 1)
     scale = op("maximum", (unsigned >> form.nmant) - 1, 0)  # 0 for denormals, and for the least exponent
     significand = cast(unsigned - (scale << form.nmant), f64)
