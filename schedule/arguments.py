@@ -8,7 +8,7 @@ from tir.expr import Size
 from tir.intrinsic import Intrinsic
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives.padding import PadStages
-from tir.stmt import Block, Buffer, For, IndexMap
+from tir.stmt import Block, Buffer, For, IndexMap, Program
 
 Given = list[tuple[str, Any, Any]]  # each argument's parameter, that parameter's annotation, and its value
 
@@ -32,6 +32,8 @@ def as_plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, dict):
         value = tuple(value.items())
+    if isinstance(value, Program):
+        return str(value)
     if isinstance(value, BlockHandle | Intrinsic | Size):
         return value.name
     return tuple(map(as_plain, value)) if isinstance(value, list | tuple) else value

@@ -14,14 +14,15 @@ from typing import Any, overload
 from tir import printer
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
-from tir.analysis.promises import broken_promise
 from tir.errors import ProgramError, ScheduleError, unknown
 from tir.layout import stored_shape, trace_layout
 from tir.schedule.arguments import Given, as_handles, as_plain, as_traced, by_position_and_name
+from tir.schedule.gate import Counterexample, Primitive, primitive
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
     caches,
     divisibility,
+    edits,
     execution,
     inline,
     loops,
@@ -36,19 +37,23 @@ from tir.schedule.primitives import (
     skipping,
     storage,
 )
-from tir.schedule.primitives.proofs import Counterexample, well_formed, whole_number
+from tir.schedule.primitives.counts import whole_number
+from tir.schedule.proposals import Reordered
 from tir.schedule.trace import STEP_NAMES, Step, Trace
 from tir.schedule.tuning.choices import UNSET, Choice, Decisions, tile_sizes
 from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt
 from tir.tree import changed_nests, claim, find, holding, path_to, touched
 
 
-def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns a function from a program to a program into a method of Schedule.
+def method_for(declared: Primitive) -> Callable[..., Any]:
+    """Turns a primitive into a method of Schedule.
 
-    A parameter annotated For, Block, Buffer or IndexMap takes a handle, a name or a lambda. The function returns the new
-    program, or that and the loops or blocks that it made, which the caller gets as handles.
+    A parameter annotated For, Block, Buffer or IndexMap takes a handle, a name or a lambda. The caller gets the loops or
+    blocks that the primitive returns as handles.
     """
+    if not isinstance(declared, Primitive):
+        raise TypeError("a step must be declared with @primitive, which proves it")
+    function = declared.propose
     signature = inspect.signature(function)
     kinds = typing.get_type_hints(function)
     STEP_NAMES.add(function.__name__)
@@ -67,7 +72,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
         named = set(bound.kwargs) | {
             name for name in keywords if signature.parameters[name].default is not inspect.Parameter.empty
         }
-        return self._step(function, given, named)
+        return self._step(declared, given, named)
 
     return method
 
@@ -181,43 +186,44 @@ class Schedule:
         self._trace = Trace((*self._traced([found]), step))
         return int(size)
 
-    split = primitive(loops.split)
-    fuse = primitive(loops.fuse)
-    reorder = primitive(loops.reorder)
-    loop_partition = primitive(ranges.loop_partition)
-    merge = primitive(ranges.merge)
-    fission = primitive(ranges.fission)
-    skew = primitive(ranges.skew)
-    reverse = primitive(ranges.reverse)
-    add_unit_loop = primitive(loops.add_unit_loop)
-    parallel = primitive(execution.parallel)
-    vectorize = primitive(execution.vectorize)
-    unroll = primitive(execution.unroll)
-    bind = primitive(execution.bind)
-    pipeline = primitive(execution.pipeline)
-    tensorize = primitive(execution.tensorize)
-    prefetch = primitive(execution.prefetch)
-    cache_read = primitive(caches.cache_read)
-    cache_write = primitive(caches.cache_write)
-    reindex = primitive(reindex.reindex)
-    compute_at = primitive(placement.compute_at)
-    reverse_compute_at = primitive(placement.reverse_compute_at)
-    compute_inline = primitive(inline.compute_inline)
-    reverse_compute_inline = primitive(inline.reverse_compute_inline)
-    decompose_reduction = primitive(reductions.decompose_reduction)
-    rfactor = primitive(reductions.rfactor)
-    fuse_reductions = primitive(online.fuse_reductions)
-    skip_neutral = primitive(skipping.skip_neutral)
-    rewrite_mask = primitive(masks.rewrite_mask)
-    transform_layout = primitive(storage.transform_layout)
-    storage_align = primitive(storage.storage_align)
-    swizzle = primitive(storage.swizzle)
-    rolling_buffer = primitive(rolling.rolling_buffer)
-    set_scope = primitive(storage.set_scope)
-    pad_einsum = primitive(padding.pad_einsum)
-    pad_for_divisibility = primitive(divisibility.pad_for_divisibility)
-    ensure_padding = primitive(divisibility.ensure_padding)
-    decompose_padding = primitive(padding.decompose_padding)
+    split = method_for(loops.split)
+    fuse = method_for(loops.fuse)
+    rewrite = method_for(edits.rewrite)
+    reorder = method_for(loops.reorder)
+    loop_partition = method_for(ranges.loop_partition)
+    merge = method_for(ranges.merge)
+    fission = method_for(ranges.fission)
+    skew = method_for(ranges.skew)
+    reverse = method_for(ranges.reverse)
+    add_unit_loop = method_for(loops.add_unit_loop)
+    parallel = method_for(execution.parallel)
+    vectorize = method_for(execution.vectorize)
+    unroll = method_for(execution.unroll)
+    bind = method_for(execution.bind)
+    pipeline = method_for(execution.pipeline)
+    tensorize = method_for(execution.tensorize)
+    prefetch = method_for(execution.prefetch)
+    cache_read = method_for(caches.cache_read)
+    cache_write = method_for(caches.cache_write)
+    reindex = method_for(reindex.reindex)
+    compute_at = method_for(placement.compute_at)
+    reverse_compute_at = method_for(placement.reverse_compute_at)
+    compute_inline = method_for(inline.compute_inline)
+    reverse_compute_inline = method_for(inline.reverse_compute_inline)
+    decompose_reduction = method_for(reductions.decompose_reduction)
+    rfactor = method_for(reductions.rfactor)
+    fuse_reductions = method_for(online.fuse_reductions)
+    skip_neutral = method_for(skipping.skip_neutral)
+    rewrite_mask = method_for(masks.rewrite_mask)
+    transform_layout = method_for(storage.transform_layout)
+    storage_align = method_for(storage.storage_align)
+    swizzle = method_for(storage.swizzle)
+    rolling_buffer = method_for(rolling.rolling_buffer)
+    set_scope = method_for(storage.set_scope)
+    pad_einsum = method_for(padding.pad_einsum)
+    pad_for_divisibility = method_for(divisibility.pad_for_divisibility)
+    ensure_padding = method_for(divisibility.ensure_padding)
+    decompose_padding = method_for(padding.decompose_padding)
 
     def _decided(self, choice: Choice, name: str, decision: Any) -> tuple[str, Any]:
         """A choice's name, with a suffix if it is taken, and its value."""
@@ -265,7 +271,8 @@ class Schedule:
         finders: dict[Any, Any] = {For: self._loop, Block | For: self.get, Block: self._block, Buffer: self._buffer}
         return finders.get(kind, as_plain)(value)
 
-    def _step(self, function: Callable[..., Any], given: Given, named: set[str]) -> Any:
+    def _step(self, declared: Primitive, given: Given, named: set[str]) -> Any:
+        name = declared.propose.__name__
         values: list[Any] = []
         shown = [as_plain(value) for _, _, value in given]
         try:
@@ -273,40 +280,36 @@ class Schedule:
                 values.append(self._resolve(kind, value, values))
                 shown[at] = as_traced(values[-1], shown[at])
             with proof_budget(ScheduleError):
-                program, made = self._proved(function, given, values, named)
+                program, made = self._proved(declared, given, values, named)
         except (ScheduleError, ProgramError) as error:
             verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
             listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
-            call = Step(function.__name__, *by_position_and_name(given, shown, named)).call()
+            call = Step(name, *by_position_and_name(given, shown, named)).summary()
             raise ScheduleError(f"{call} {verdict}: {error}\n\n{listing}") from None
 
         result = as_handles(made)
         new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
-        step = Step(function.__name__, *by_position_and_name(given, shown, named), new_loops)
+        step = Step(name, *by_position_and_name(given, shown, named), new_loops)
         gone = _identities(changed_nests(program, self._program)) - _identities(changed_nests(self._program, program))
-        self._gone = {**self._gone, **dict.fromkeys(gone, step.call())}
+        self._gone = {**self._gone, **dict.fromkeys(gone, step.summary())}
         self._program, self._trace = program, Trace((*self._traced(value for value in values if isinstance(value, For)), step))
         return result
 
-    def _proved(self, function: Callable[..., Any], given: Given, values: list[Any], named: set[str]) -> tuple[Program, Any]:
+    def _proved(self, declared: Primitive, given: Given, values: list[Any], named: set[str]) -> tuple[Program, Any]:
         positional, keywords = by_position_and_name(given, values, named)
         try:
-            outcome = function(self._program, *positional, **dict(keywords))
-            program, made = outcome if isinstance(outcome, tuple) else (outcome, None)
-            if fault := broken_promise(well_formed(program), self._program):
-                raise Counterexample(fault)
+            return declared.apply(self._program, *positional, **dict(keywords))
         except (ScheduleError, ProgramError):
             # A fusion may have kept its original loops only because that is cheaper, and the step may need the exact indices.
             exact = self.copy()
-            exact._program = loops.with_remainders(self._program)
+            exact._program, _ = primitive(Reordered)(loops.with_remainders).apply(self._program)
             if not changed_nests(self._program, exact._program):
                 raise
             again = [
                 exact._resolve(kind, value, []) if isinstance(old, Stmt) else old
                 for (_, kind, value), old in zip(given, values, strict=True)
             ]
-            return exact._proved(function, given, again, named)
-        return program, made
+            return exact._proved(declared, given, again, named)
 
     def _traced(self, used: Iterable[For]) -> tuple[Step, ...]:
         """The steps so far, and a `get_loops` for each loop that none of them gave."""

@@ -20,7 +20,7 @@ from tir.expr import Expr, Load, Op, Scalar, Size, Var, cast, const, op, select
 from tir.frontend.plain_sums import with_plain_sums
 from tir.inits import reduction_vars
 from tir.operators import FUNCTIONS, REDUCERS, identity
-from tir.schedule.primitives.proofs import whole_number
+from tir.schedule.primitives.counts import whole_number
 from tir.schedule.rules import auto_schedule
 from tir.stack import recursive
 from tir.stmt import Block, Buffer, For, Program

@@ -49,6 +49,10 @@ class Step:
             f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
         )
 
+    def summary(self) -> str:
+        """The call, for a message: without the text of a program."""
+        return "rewrite(...)" if self.name == "rewrite" else self.call()
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Trace:
@@ -119,6 +123,6 @@ class Trace:
                 if len(made) != len(step.loops_made):
                     raise ScheduleError(f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here")
             except (ScheduleError, TypeError) as error:
-                raise ScheduleError(f"step {number} of the trace, {step.call()}, does not fit this program: {error}") from None
+                raise ScheduleError(f"step {number} of the trace, {step.summary()}, does not fit this program: {error}") from None
             loops.update(zip(step.loops_made, made, strict=True))
         vars(sch).update(vars(trial))

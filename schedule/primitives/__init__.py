@@ -1,1 +1,1 @@
-"""Pure functions from a program to a program, one family a file. Each states its rewrite and calls a shared proof."""
+"""The primitives, one family a file. Each states its rewrite and proposes the result; `gate.py` proves it."""

@@ -1,13 +1,16 @@
 """Primitives that put a copy between a block and a buffer."""
 
 from tir.analysis.regions import accesses_of, footprint
-from tir.schedule.primitives.stages import Staging, redirected, starts_fresh
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.stages import Staging, any_element, redirected, starts_fresh
 from tir.schedule.primitives.storage import checked_scope, picked_buffer
+from tir.schedule.proposals import Copied
 from tir.stmt import Block, Program
 from tir.tree import block_named, claim, reads
 
 
-def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "global") -> tuple[Program, Block]:
+@primitive(Copied)
+def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "global") -> Proposing[Block]:
     """Makes a block read a copy of a buffer. The copy and its block are named `<buffer>_<scope>`.
 
     The copy holds just the elements read, and runs outside as many of the block's loops as do not write them first.
@@ -17,11 +20,13 @@ def cache_read(program: Program, block: Block, buffer: str | int, scope: str = "
     cache = staging.buffer(f"{source.name}_{checked_scope(scope)}", source, scope)
     region = footprint(accesses_of(program, block.name, source.name, ["read"]), staging.outer)
     staging.before = staging.copy(cache.name, source, region, lambda at: (cache[at], source[at]))
-    program = staging.finish(redirected(block, lambda load: cache[load.indices] if load.buffer == source.name else None))
-    return program, block_named(program, cache.name)
+    changed = redirected(block, lambda load: cache[load.indices] if load.buffer == source.name else None)
+    program = yield Copied(staging.finish(changed), {cache.name: any_element(source)})
+    return block_named(program, cache.name)
 
 
-def cache_write(program: Program, block: Block, buffer: str | int, scope: str = "global") -> tuple[Program, Block]:
+@primitive(Copied)
+def cache_write(program: Program, block: Block, buffer: str | int, scope: str = "global") -> Proposing[Block]:
     """Makes a block write a copy of its buffer, which is then written back. The copy and that block are `<buffer>_<scope>`.
 
     A `+=` accumulates from zero, and is added on afterwards. Any other block that needs the old values gets them
@@ -43,5 +48,5 @@ def cache_write(program: Program, block: Block, buffer: str | int, scope: str = 
     changed = redirected(
         changed, lambda load: cache[load.indices] if load.buffer == target.name else None, cache[block.target.indices]
     )
-    program = staging.finish(changed)
-    return program, block_named(program, cache.name)
+    program = yield Copied(staging.finish(changed), {cache.name: any_element(target)})
+    return block_named(program, cache.name)

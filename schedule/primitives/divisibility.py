@@ -4,20 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import is_private, may_read_unwritten, needs_initial_value, unwritten_read
+from tir.analysis.dataflow import is_private, needs_initial_value
 from tir.analysis.dimensions import Dimension, dimension_of
 from tir.analysis.facts import Facts
 from tir.analysis.fills import block_facts, held, in_padding, is_identity, leaks, padded_axes, value_given, writers
 from tir.analysis.padding import choose_fills
-from tir.analysis.promises import layout_fault
-from tir.arith import ceil_div, simplify
+from tir.analysis.sites import Site, sites
+from tir.arith import ceil_div, is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Op, Var, all_of, as_expr, cast, conjuncts, const, is_const, negate, op, select
 from tir.inits import reduction_vars
 from tir.layout import trace_layout
 from tir.operators import identity
-from tir.schedule.primitives.proofs import whole_number
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.counts import whole_number
+from tir.schedule.primitives.stages import any_element
+from tir.schedule.proposals import Padded
 from tir.stmt import Block, Body, Buffer, For, Program, plain_axes
 from tir.tree import (
     all_names,
@@ -38,7 +40,8 @@ from tir.tree import (
 )
 
 
-def pad_for_divisibility(program: Program, factors: Mapping[Any, int]) -> Program:
+@primitive(Padded)
+def pad_for_divisibility(program: Program, factors: Mapping[Any, int]) -> Proposing[None]:
     """Rounds dimensions up wherever they flow. Each argument is padded once, into `<name>_pad`, and each output cropped once.
 
     A key is a size, or a buffer's name and an axis. A reduction along a padded dimension gets neutral terms: from the fills,
@@ -56,7 +59,7 @@ def pad_for_divisibility(program: Program, factors: Mapping[Any, int]) -> Progra
         if not Facts.of(program).proves(op("==", dimension.extent % factor, 0)):
             grown[dimension] = simplify(ceil_div(dimension.extent, factor) * factor)
     real_stops = {loop: dimension.extent for dimension in grown for loop in dimension.loops}
-    padded = _grown(program, grown)
+    padded, meanings = _grown(program, grown)
     extras = [
         (block.name, loop)
         for block, path in paths(program.body) if isinstance(block, Block)
@@ -69,20 +72,15 @@ def pad_for_divisibility(program: Program, factors: Mapping[Any, int]) -> Progra
         padded = _with_fills(padded, block_named(padded, name), loop, settled)
     for name, loop in extras:
         padded = _confined(padded, block_named(padded, name), loop)
-    unwritten = (unwritten_read(padded, buffer.name) for buffer in padded.temporaries)
-    if fault := out_of_bounds(padded) or next(filter(None, unwritten), None):
-        raise ScheduleError(f"in the extra iterations, {fault}")
-    for name in (buffer.name for buffer in program.temporaries):
-        if may_read_unwritten(padded, name) and not may_read_unwritten(program, name):
-            raise ScheduleError(f"data decides whether the extra iterations read padding of {name} that nothing has written")
-    return padded
+    yield Padded(padded, meanings)
 
 
-def _grown(program: Program, grown: Mapping[Dimension, Expr]) -> Program:
-    """The loops and the temporaries at their new lengths, and copies of the arguments around them."""
+def _grown(program: Program, grown: Mapping[Dimension, Expr]) -> tuple[Program, dict[str, Expr]]:
+    """The loops and the temporaries at their new lengths, with copies of the arguments around them, and what each stands for."""
     stops = {loop: extent for dimension, extent in grown.items() for loop in dimension.loops}
     lengths = {axis: extent for dimension, extent in grown.items() for axis in dimension.axes}
     taken, padded = all_names(program), {}
+    meanings: dict[str, Expr] = {}
     before: Body = ()
     after: Body = ()
     for name, buffer in program.buffers.items():
@@ -93,10 +91,9 @@ def _grown(program: Program, grown: Mapping[Dimension, Expr]) -> Program:
                 padded[name] = replace(
                     padded[name], layout=trace_layout(buffer.layout.xla, padded[name], buffer.layout.pad_value)
                 )
-            if fault := layout_fault(program, padded[name]):
-                raise ScheduleError(f"once it is padded, {fault}")
         elif shape != buffer.shape and name in touched(program.body):
             copy = padded[name] = Buffer(claim(f"{name}_pad", taken), buffer.dtype, shape, real=buffer.shape)
+            meanings[copy.name] = any_element(buffer)
             names = [fresh(f"i{at}", global_names(program)) for at in range(len(shape))]
             at, is_written = tuple(map(Var, names)), name in written(program.body)
             inside = all_of(op("<", at[axis], buffer.shape[axis]) for axis in padded_axes(copy))
@@ -119,7 +116,8 @@ def _grown(program: Program, grown: Mapping[Dimension, Expr]) -> Program:
         return replace(node, buffer=padded[node.buffer].name) if isinstance(node, Load) and node.buffer in padded else None
 
     temporaries = {buffer.name: buffer for buffer in program.temporaries} | {buffer.name: buffer for buffer in padded.values()}
-    return replace(program, temporaries=tuple(temporaries.values()), body=(*before, *rewrite(program.body, rule), *after))
+    body = (*before, *rewrite(program.body, rule), *after)
+    return replace(program, temporaries=tuple(temporaries.values()), body=body), meanings
 
 
 def _is_neutral(program: Program, block: Block, loop: For) -> bool:
@@ -184,7 +182,8 @@ def _filled(program: Program, name: str, axes: list[int], fill: Expr) -> Program
     )
 
 
-def ensure_padding(program: Program, buffer: Buffer, value: float) -> Program:
+@primitive(Padded)
+def ensure_padding(program: Program, buffer: Buffer, value: float) -> Proposing[None]:
     """Makes the padding of a temporary that `pad_for_divisibility` grew hold `value`. It adds a select only if it holds another.
 
     A reduction that relied on the old contents gets a select on its term.
@@ -195,7 +194,7 @@ def ensure_padding(program: Program, buffer: Buffer, value: float) -> Program:
     if not is_const(fill):
         raise ScheduleError(f"the value must be a number, not {value!r}")
     if not (axes := [axis for axis in padded_axes(buffer) if held(program, buffer.name, axis) != fill]):
-        return program
+        return
     if not _can_fill(program, buffer.name):
         raise ScheduleError(f"{buffer.name} is not written by one plain store, which could select the value; use cache_write")
     bounds = touched(
@@ -205,8 +204,20 @@ def ensure_padding(program: Program, buffer: Buffer, value: float) -> Program:
         raise ScheduleError(f"it is no longer plain that the padding which block {block.name} reads in {load} is harmless")
     if padded := [name for name in sorted(bounds) if program.buffers[name].real]:
         raise ScheduleError(f"the bounds of a loop read {padded[0]}, which is padded")
+    real = {site.name: _clear_of_padding(program, site) for site in sites(program)}
     program = _filled(program, buffer.name, axes, fill)
     while leak := next(leaks(program), None):  # there was none, so each of these terms was the identity
         block, load, axis = leak
         program = swap(program, block, _masked(block, negate(in_padding(program, load)[axis])))
-    return program
+    yield Padded(program, real=real)
+
+
+def _clear_of_padding(program: Program, site: Site) -> list[Expr]:
+    """The tests that a block's executions pass if they write no padding and, for a reduction, take no term from any."""
+    *loads, store = site.model.accesses
+    tests = []
+    for access in (*loads, store) if site.model.block.reducer else (store,):
+        guards = () if access is store else list(filter(is_affine, access.guards))
+        beyond = in_padding(program, replace(access.load, indices=access.indices)).values()
+        tests += [negate(all_of([*guards, test])) for test in beyond if is_affine(test)]
+    return tests

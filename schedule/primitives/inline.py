@@ -2,29 +2,34 @@
 
 from dataclasses import replace
 
-from tir.analysis.bounds import out_of_bounds, unproved_accesses
-from tir.analysis.dataflow import stale_input
+from tir.analysis.bounds import unproved_accesses
 from tir.analysis.fills import block_facts
+from tir.analysis.inlining import substituted
+from tir.analysis.origins import Origin
 from tir.analysis.regions import inverse, source_instance
 from tir.analysis.sites import element_vars, site_of
 from tir.arith import simplify
 from tir.errors import ScheduleError
-from tir.expr import Expr, Load, as_stored
-from tir.inits import init_name
+from tir.expr import Expr, Load
+from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import without_buffer
-from tir.schedule.primitives.proofs import Counterexample, prove_dataflow, well_formed
-from tir.schedule.primitives.stages import redirected
+from tir.schedule.proposals import Inlined, Recomputed, Reordered, Uncopied
 from tir.stmt import Axis, Block, For, Program
-from tir.tree import block_named, find, holding, reads, rewrite_holding, substitute, swap, touched
+from tir.tree import block_named, find, holding, reads, substitute, swap, touched
 
 
-def compute_inline(program: Program, block: Block) -> Program:
+@primitive(Inlined)
+def compute_inline(program: Program, block: Block) -> Proposing[None]:
     """Replaces each read of a temporary by the expression that computed it, the store's cast and rounding included.
 
     The block must be the only writer of a temporary, and no reduction. Refused if one of its inputs changes in between.
 
         T[i] = A[i] * 2; B[i] = T[i] + 1    =>    B[i] = tir.rounded(A[i] * 2) + 1
     """
+    yield from _inlined(program, block)
+
+
+def _inlined(program: Program, block: Block) -> Proposing[Program]:
     name = _sole_result(program, block)
     if block.reducer or name in touched(reads(block)):
         raise ScheduleError(f"block {block.name} builds on earlier values of {name}, so no one expression gives an element")
@@ -34,28 +39,20 @@ def compute_inline(program: Program, block: Block) -> Program:
         raise ScheduleError(f"which elements of {name} are used depends on data, so this assumes the worst")
     if name in touched([(loop.start, loop.stop) for loop in find(holding(program, name), For)]):
         raise ScheduleError(f"the bounds of a loop read {name}")
-    if fault := stale_input(program, block.name):
-        raise Counterexample(fault)
-
-    def rule(reader: Block) -> Block | tuple[()] | None:
-        if reader.name == block.name:
-            return ()
-        if name not in touched(reader):
-            return None
+    instances = {}
+    for reader in find(holding(program, name), Block):
+        if reader is block or name not in touched(reader):
+            continue
         if (axes := source_instance(program, block, reader)) is None or name in touched(reader.where):
             raise ScheduleError(
                 f"which instance of block {block.name} a read in block {reader.name} sees is not a function of its axes"
             )
-        value = substitute(as_stored(block.value, block.target.dtype), axes)
-        return redirected(reader, lambda load: simplify(substitute(value, _at(load))) if load.buffer == name else None)
-
-    inlined = well_formed(without_buffer(rewrite_holding(swap(program, block, ()), name, rule, Block), name))
-    if fault := out_of_bounds(inlined, *touched(block)):
-        raise Counterexample(fault)
-    return inlined
+        instances[reader.name] = axes
+    return (yield Inlined(without_buffer(substituted(program, block, instances), name), block.name, instances))
 
 
-def reverse_compute_inline(program: Program, block: Block) -> Program:
+@primitive(Recomputed, Inlined, Reordered, Uncopied)
+def reverse_compute_inline(program: Program, block: Block) -> Proposing[None]:
     """Folds a block into the one that produces its input, which keeps its name and loops and now writes the block's buffer.
 
     The block must be the only reader of that temporary, at one index. Into a reduction, only a plain copy can be folded.
@@ -91,9 +88,11 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
             axes=tuple(Axis(axis, simplify(substitute(axes[axis], producer.bindings))) for axis in block.bindings),
             where=where,
         )
-        adjacent = prove_dataflow(program, swap(swap(program, producer, (producer, moved)), block, ()), touched(block))
-        joined = compute_inline(adjacent, producer)
-        return swap(joined, merged := block_named(joined, block.name), replace(merged, name=producer.name))
+        adjacent = yield Recomputed(swap(swap(program, producer, (producer, moved)), block, ()))
+        joined = yield from _inlined(adjacent, producer)
+        merged = block_named(joined, block.name)
+        yield Reordered(swap(joined, merged, replace(merged, name=producer.name)), {producer.name: Origin(block.name)})
+        return
 
     is_copy = block.value == load and block.target.dtype is load.dtype and not block.when and not touched(block.target.indices)
     if not producer.over or not is_copy or block.reducer not in (None, producer.reducer):
@@ -107,9 +106,7 @@ def reverse_compute_inline(program: Program, block: Block) -> Program:
         producer, target=simplify(substitute(block.target, axes)), where=where, over=() if block.reducer else producer.over
     )
     after = without_buffer(swap(swap(program, block, ()), producer, merged), name)
-    return prove_dataflow(
-        program, after, {name, block.target.buffer}, [block.name, *[init_name(producer.name)] * bool(block.reducer)]
-    )
+    yield Uncopied(after, {name: substitute(block.target, found[0])})
 
 
 def _sole_result(program: Program, block: Block) -> str:

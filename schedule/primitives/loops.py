@@ -6,19 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
+from tir.analysis.origins import origins_in
 from tir.analysis.unravel import is_piece
 from tir.arith import ceil_div, hull, is_affine, is_invariant, product, row_major, simplify, unravelled
 from tir.errors import ScheduleError
-from tir.expr import Var, op
+from tir.expr import Expr, Var, op
 from tir.inits import reduction_vars
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.counts import factor_list
 from tir.schedule.primitives.nests import facts_around, guarded, loop_with_id, names_around, rebound, require_reshapable
-from tir.schedule.primitives.proofs import factor_list, prove_order
 from tir.schedule.primitives.reductions import with_explicit_inits
+from tir.schedule.proposals import Reordered
 from tir.stmt import Block, Body, For, Program, Unravel
 from tir.tree import Path, bound_by, claim, copies, find, nest, path_to, paths, rewrite, swap, variables
 
+LONGEST_NAME = 40
 
-def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[Program, list[For]]:
+
+@primitive(Reordered)
+def split(program: Program, loop: For, factors: Sequence[int | None]) -> Proposing[list[For]]:
     """Splits a loop into one loop per factor, outermost first. One factor may be None, and is then inferred.
 
     Factors need not divide the extent: a guard skips the iterations past it. The order of execution does not change.
@@ -51,11 +57,13 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
     new[-1] = replace(new[-1], prefetches=loop.prefetches, stages=loop.stages)
 
     if is_piece(loop):  # the position runs through the pieces in order however they are cut, and is checked where it is used
+        value: Expr = Var(loop.var)
         body = rewrite(loop.body, lambda one: replace(one, pieces=_spliced(one.pieces, loop.var, names)), Unravel)
     elif not all(isinstance(extent, int) for extent in extents[1:]):
         if not is_invariant(loop.extent) or not is_affine(start):
             raise ScheduleError(f"the extent of loop {loop.var} varies, so only its first factor can be None")
-        body = (Unravel(tuple(names), (loop.var,), (loop.extent,), rebound(loop.body, {loop.var: start + Var(loop.var)})),)
+        value = start + Var(loop.var)
+        body = (Unravel(tuple(names), (loop.var,), (loop.extent,), rebound(loop.body, {loop.var: value})),)
     else:
         # A block's axes must stay affine, and those it reduces over free of other loops: the tiles are those of a loop from 0.
         if not is_affine(start) or (variables(start) and _is_reduced_over(program, loop)):
@@ -67,7 +75,8 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> tuple[P
             facts = facts.inside(one)
         tests = [test for test in (op(">=", value, loop.start), op("<", value, stop)) if not facts.proves(test)]
         body = guarded(rebound(loop.body, {loop.var: value}), *tests)
-    return swap(program, loop, nest(new, body)), new
+    yield Reordered(swap(program, loop, nest(new, body)), origins_in(loop, {loop.var: value}))
+    return new
 
 
 def _is_reduced_over(program: Program, loop: For) -> bool:
@@ -79,7 +88,8 @@ def _spliced(names: tuple[str, ...], old: str, new: list[str]) -> tuple[str, ...
     return tuple(part for name in names for part in (new if name == old else [name]))
 
 
-def fuse(program: Program, *loops: For) -> tuple[Program, For]:
+@primitive(Reordered)
+def fuse(program: Program, *loops: For) -> Proposing[For]:
     """Joins loops that stand directly in one another into one. The order of execution does not change.
 
     If it joins a reduction's loop with one of its others, the init becomes a block of its own, before the new loop.
@@ -90,7 +100,7 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
     if not loops:
         raise ScheduleError("there are no loops to fuse")
     if len(loops) == 1:
-        return program, loops[0]
+        return loops[0]
     for outer, inner in itertools.pairwise(loops):
         if len(outer.body) != 1 or outer.body[0] is not inner or is_piece(inner):
             advice = "; loops with symbolic extents must be fused in one step" if is_piece(outer) or is_piece(inner) else ""
@@ -102,28 +112,41 @@ def fuse(program: Program, *loops: For) -> tuple[Program, For]:
             raise ScheduleError(f"the bounds of loop {loop.var} depend on data or on a loop that it is to be fused with")
     if len(kinds := {loop.kind for loop in loops} - {"serial"}) > 1:
         raise ScheduleError(f"one loop cannot be both {' and '.join(sorted(kinds))}")
-    program = with_explicit_inits(program, loops[0], lambda reducing: own > own & reducing != set())
+
+    def is_mixed(reducing: set[str]) -> bool:
+        return bool(own & reducing) and bool(own - reducing)
+
+    program = yield from with_explicit_inits(program, loops[0], is_mixed)
     loops = tuple(loop_with_id(program, loop) for loop in loops)
 
-    facts, name = Facts.of(program), claim("_".join(loop.var for loop in loops), names_around(program, loops[0]))
+    facts, name = Facts.of(program), claim(_fused_name(loops), names_around(program, loops[0]))
     extents = [loop.extent if facts.proves(op(">=", loop.extent, 0)) else op("maximum", loop.extent, 0) for loop in loops]
     # Proofs about a deep nest under several remainders can take minutes, and under its original loops, milliseconds.
     is_heavy = len(loops) > 2 and len(list(find(loops[-1].body, For))) > 2 and kinds <= {"parallel"} and is_invariant(extents[0])
     if all(isinstance(extent, int) for extent in extents[1:]) and not is_heavy:
         parts = unravelled(Var(name), extents)
-        body = rebound(loops[-1].body, {loop.var: loop.start + part for loop, part in zip(loops, parts, strict=True)})
+        values = {loop.var: loop.start + part for loop, part in zip(loops, parts, strict=True)}
+        body = rebound(loops[-1].body, values)
     elif all(map(is_invariant, extents)):
-        shifted = rebound(loops[-1].body, {loop.var: loop.start + Var(loop.var) for loop in loops})
+        values = {loop.var: loop.start + Var(loop.var) for loop in loops}
+        shifted = rebound(loops[-1].body, values)
         body = (Unravel((name,), tuple(loop.var for loop in loops), tuple(extents), shifted),)
     else:
         raise ScheduleError("the product of these extents is not affine, and varies with outer loops or with data")
     if isinstance(total := product(extents), int) and total >= 2**62:
         raise ScheduleError(f"the fused loop would have {total} iterations, and the limit is 2**62")
     fused = For(name, 0, total, body, kinds.pop() if kinds else "serial", loops[-1].prefetches)
-    return swap(program, loops[0], fused), fused
+    yield Reordered(swap(program, loops[0], fused), origins_in(loops[0], values))
+    return fused
 
 
-def with_remainders(program: Program) -> Program:
+def _fused_name(loops: Sequence[For]) -> str:
+    """The loops' names, joined. That would double with each round of splitting and fusing, so a long one is cut short."""
+    name = "_".join(loop.var for loop in loops)
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME // 2].partition('_')[0]}_fused"
+
+
+def with_remainders(program: Program) -> Proposing[Program]:
     """Writes out the indices of each fusion that is kept as its original loops although they are affine."""
     for unravel, path in paths(program.body):
         if isinstance(unravel, Unravel):
@@ -131,15 +154,17 @@ def with_remainders(program: Program) -> Program:
             extents = [stops[piece] for piece in unravel.pieces]
             if all(isinstance(extent, int) for extent in (*extents[1:], *unravel.extents[1:])):
                 position = row_major(map(Var, unravel.pieces), extents)
-                body = rebound(unravel.body, dict(zip(unravel.vars, unravelled(position, unravel.extents), strict=True)))
-                inside = op("<", position, product(unravel.extents))
-                return with_remainders(
-                    swap(program, unravel, body if Facts.of(program, path).proves(inside) else guarded(body, inside))
-                )
+                values = dict(zip(unravel.vars, unravelled(position, unravel.extents), strict=True))
+                body, inside = rebound(unravel.body, values), op("<", position, product(unravel.extents))
+                if not Facts.of(program, path).proves(inside):
+                    body = guarded(body, inside)
+                program = yield Reordered(swap(program, unravel, body), origins_in(unravel, values))
+                return (yield from with_remainders(program))
     return program
 
 
-def reorder(program: Program, *loops: For) -> Program:
+@primitive(Reordered)
+def reorder(program: Program, *loops: For) -> Proposing[None]:
     """Puts loops of one nest in the given order. Loops that are not named keep their places.
 
     A block that stands between them gets its own copies of the loops that it no longer shares. A loop whose bounds use
@@ -151,7 +176,7 @@ def reorder(program: Program, *loops: For) -> Program:
     if len({loop.id for loop in loops}) < len(loops):
         raise ScheduleError("a loop is named twice")
     if len(loops) < 2:
-        return program
+        return
     chain = max(((*path_to(program, loop), loop) for loop in loops), key=len)
     places = [at for at, one in enumerate(chain) if any(one is loop for loop in loops)]
     if len(places) < len(loops):
@@ -163,7 +188,7 @@ def reorder(program: Program, *loops: For) -> Program:
         order = [one for one in order if one is not unravel]
         order.insert(max(at for at, one in enumerate(order) if isinstance(one, For) and one.var in unravel.pieces) + 1, unravel)
     ids = [one.id for one in order[places[0] :]]
-    return prove_order(program, swap(program, top, _permuted(_rectangular(chain[places[0] :], ids), ids)), top)
+    yield Reordered(swap(program, top, _permuted(_rectangular(chain[places[0] :], ids), ids)))
 
 
 def _rectangular(band: Path, ids: list[int]) -> Path:
@@ -206,7 +231,9 @@ def _permuted(band: Path, ids: list[int]) -> Body:
     return body
 
 
-def add_unit_loop(program: Program, block_or_loop: Block | For) -> tuple[Program, For]:
+@primitive(Reordered)
+def add_unit_loop(program: Program, block_or_loop: Block | For) -> Proposing[For]:
     """Puts a loop of one iteration directly around a block or a loop."""
     loop = For(claim("u", names_around(program, block_or_loop)), 0, 1, (block_or_loop,))
-    return swap(program, block_or_loop, loop), loop
+    yield Reordered(swap(program, block_or_loop, loop))
+    return loop

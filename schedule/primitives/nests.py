@@ -11,7 +11,6 @@ from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var
 from tir.inits import reduction_vars
-from tir.schedule.primitives.proofs import prove_order
 from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
 from tir.tree import (
     Path,
@@ -87,7 +86,7 @@ def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], k
         (one for one in path_to(program, loop) if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)), loop
     )
     parts = tuple(stmt for at, group in enumerate(groups) for stmt in only_blocks(outermost, group, keep_ids=at == keeper))
-    return prove_order(program, swap(program, outermost, parts), outermost)
+    return swap(program, outermost, parts)
 
 
 def isolated(program: Program, block: Block, loop: For | Unravel) -> Program:

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import unwritten_read
 from tir.analysis.definitions import upstream
 from tir.analysis.fills import writers
-from tir.analysis.order import early_read
+from tir.analysis.online import OnlineSum
 from tir.errors import ScheduleError
 from tir.expr import Load
+from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import without_buffer
 from tir.schedule.primitives.online_blocks import Fusion, leader_of
-from tir.schedule.primitives.proofs import Counterexample, prove_dataflow, well_formed
+from tir.schedule.proposals import FusedOnline, Recomputed
 from tir.stmt import Block, For, Program
-from tir.tree import block_named, find, path_to, places, reads, swap, touched, written  # fmt: skip
+from tir.tree import find, path_to, places, reads, swap, touched, written  # fmt: skip
 
 
-def fuse_reductions(program: Program, block: Block, loop: For, *, base_two: bool = False) -> Program:
+@primitive(Recomputed, FusedOnline)
+def fuse_reductions(program: Program, block: Block, loop: For, *, base_two: bool = False) -> Proposing[None]:
     """Moves a sum whose terms use another reduction's result into a loop of that reduction, so that both take one pass.
 
     Its exponentials are taken relative to the running maximum, and the running sum is repaired once in each iteration of
@@ -31,30 +31,13 @@ def fuse_reductions(program: Program, block: Block, loop: For, *, base_two: bool
         raise ScheduleError(f"block {block.name} must be a whole sum of floats, as a factor can repair nothing else")
     if any(one is loop for one in path_to(program, block)):
         raise ScheduleError(f"block {block.name} is in loop {loop.var} already")
-    program = _with_inputs_first(program, upstream(program, touched(reads(block))) - leader_of(program, block, loop)[1], loop)
+    inputs = upstream(program, touched(reads(block))) - leader_of(program, block, loop)[1]
+    program = yield Recomputed(_with_inputs_first(program, inputs, loop))
     fusion = Fusion(program, block, loop, base_two)
-    after = well_formed(fusion.finished())
-
-    # The terms are the same as long as all that they are made of is final wherever it is read.
-    needed = upstream(after, touched([reads(one) for one in fusion.made])) - fusion.late - fusion.own
-    for name in fusion.factors.opened:
-        _require_final(program, writers(program, name)[0], None)
-    _require_final(program, block, fusion.factors.opened | (touched(reads(block)) - fusion.late))
-    for one in (*fusion.made, block_named(after, fusion.leader.name)):
-        _require_final(after, one, needed)
-    for other in find(program.body, Block):
-        _require_final(program, other, {block.target.buffer})
-    _require_final(after, block_named(after, fusion.finish), {fusion.running.buffer})
-    unwritten = (unwritten_read(after, name) for name in sorted(filter(after.is_temporary, fusion.own | needed)))
-    if fault := out_of_bounds(after, *fusion.own) or next(filter(None, unwritten), None):
-        raise Counterexample(fault)
-    return _without_unread(after, fusion.factors.opened)
-
-
-def _require_final(program: Program, block: Block, buffers: set[str] | None) -> None:
-    read = touched(reads(block))
-    if fault := early_read(program, block.name, read if buffers is None else read & buffers):
-        raise ScheduleError(f"it needs values that are final when they are read, but {fault}")
+    after = fusion.finished()
+    axes = {axis: str(new) for axis, new in fusion.mine.items()}
+    yield FusedOnline(after, OnlineSum(block.name, fusion.leader.name, loop.id, fusion.finish, axes, fusion.factors.opened))
+    yield Recomputed(_without_unread(after, fusion.factors.opened))
 
 
 def _with_inputs_first(program: Program, needed: set[str], loop: For) -> Program:
@@ -62,7 +45,7 @@ def _with_inputs_first(program: Program, needed: set[str], loop: For) -> Program
     at = places(program, loop.id)[0]
     early = [stmt for stmt in program.body[at + 1 :] if written(stmt) <= needed]
     rest = [stmt for stmt in program.body[at:] if not any(stmt is one for one in early)]
-    return prove_dataflow(program, replace(program, body=(*program.body[:at], *early, *rest)), touched(early))
+    return replace(program, body=(*program.body[:at], *early, *rest))
 
 
 def _without_unread(program: Program, names: set[str]) -> Program:

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tir.analysis.definitions import downstream, opened, upstream
+from tir.analysis.definitions import opened, upstream
 from tir.analysis.factors import Extreme, Factors, Rate, Tests, base_of, repair_of
 from tir.analysis.facts import Facts
 from tir.analysis.fills import writers
+from tir.analysis.online import unfinished_in
 from tir.analysis.regions import footprint, inverse, somewhere, writes_once
 from tir.analysis.sites import element_vars, site_of, sites
 from tir.analysis.unravel import is_piece
@@ -29,7 +30,6 @@ from tir.tree import (
     global_names,
     nest,
     path_to,
-    paths,
     reads,
     substitute,
     swap,
@@ -40,8 +40,7 @@ from tir.tree import (
 
 def leader_of(program: Program, block: Block, loop: For) -> tuple[Block, set[str]]:
     """The reduction over the loop that the block follows, and the buffers that are not final inside the loop."""
-    inside = [(one, path) for one, path in paths((loop,), path_to(program, loop)) if isinstance(one, Block) and one.reducer]
-    carried = [one for one, path in inside if not one.over or loop.var in reduction_vars(one, path)]
+    carried, unfinished = unfinished_in(program, loop)
     sources = upstream(program, touched(reads(block)))
     found = [one for one in carried if one.over and one.target.buffer in sources]
     if not found:
@@ -56,7 +55,7 @@ def leader_of(program: Program, block: Block, loop: For) -> tuple[Block, set[str
         or not writes_once(program, init_name(leader.name))
     ):
         raise ScheduleError(f"block {leader.name} must have affine loops, and compute each element of its buffer once and alone")
-    return leader, downstream(program, {one.target.buffer for one in carried})
+    return leader, unfinished
 
 
 class Fusion:
@@ -97,10 +96,6 @@ class Fusion:
         self.weights: dict[Rate, Load] = {}
         self.finish = claim(f"{block.name}_finish", self.taken)
         self.factors = Factors(program, self.facts, self._wanted(), set(block.over), self.late, self._extreme(), base_two)
-
-    @property
-    def made(self) -> list[Block]:
-        return list(find((self.before, self.after), Block))
 
     @property
     def own(self) -> set[str]:

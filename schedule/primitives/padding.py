@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tir.analysis.bounds import unproved_accesses
 from tir.analysis.facts import Facts
+from tir.analysis.origins import Origin
 from tir.analysis.padding import Growth, choose_fills
 from tir.analysis.sites import element_vars, site_of
 from tir.arith import ceil_div, hull, is_affine, simplify
@@ -14,9 +15,11 @@ from tir.draft import of_sizes
 from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Op, Var, all_of, cast, const, is_const, negate, op, select
 from tir.operators import identity
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.counts import factor_list
 from tir.schedule.primitives.nests import distribute, isolated, loop_with_id
-from tir.schedule.primitives.proofs import factor_list
 from tir.schedule.primitives.stages import Indices, Staging, redirected, starts_fresh
+from tir.schedule.proposals import Copied, Reordered
 from tir.stmt import Block, Body, Buffer, For, Program
 from tir.tree import Path, all_names, block_named, claim, find, fresh, path_to, reads, rewrite, substitute, swap, variables
 
@@ -30,7 +33,8 @@ class PadStages(NamedTuple, Generic[T]):
     write: T | None
 
 
-def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[Program, PadStages[Block]]:
+@primitive(Reordered, Copied)
+def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> Proposing[PadStages[Block]]:
     """Rounds each extent of a block up to a multiple of its factor, one for each axis, in the order of the original loops.
 
     A buffer that the extra iterations would overrun gets a copy, `<buffer>_pad`, with a block of that name; an output is
@@ -41,8 +45,8 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
     """
     stops = _new_stops(program, block, factors)
     if not stops:
-        return program, PadStages([], None)
-    program = isolated(program, block, next(one for one in path_to(program, block) if one.id in stops))
+        return PadStages([], None)
+    program = yield Reordered(isolated(program, block, next(one for one in path_to(program, block) if one.id in stops)))
     block = block_named(program, block.name)
     path = path_to(program, block)
     grown = [loop for loop in path if isinstance(loop, For) and loop.id in stops]
@@ -103,15 +107,16 @@ def pad_einsum(program: Program, block: Block, factors: Sequence[int]) -> tuple[
             return select(is_real, load, const(0, load.dtype))
         return _shifted(copies[load.buffer], load.indices) if load.buffer in copies else None
 
-    program = staging.finish(
-        redirected(changed, reroute, _shifted(copies[result], block.target.indices) if result in copies else None), grow
-    )
-    return program, PadStages(
+    changed = redirected(changed, reroute, _shifted(copies[result], block.target.indices) if result in copies else None)
+    meanings = {copy.name: _unshifted(program.buffers[name], shift) for name, (copy, shift) in copies.items()}
+    program = yield Copied(staging.finish(changed, grow), meanings)
+    return PadStages(
         [block_named(program, name) for name in made], block_named(program, copies[result][0].name) if result in copies else None
     )
 
 
-def decompose_padding(program: Program, block: Block, loop: For) -> tuple[Program, Block]:
+@primitive(Reordered)
+def decompose_padding(program: Program, block: Block, loop: For) -> Proposing[Block]:
     """Takes the constant out of `B[i] = x if <indices in range> else constant`, so that the block has no selection left.
 
     A new block, `<block>_pad_const`, stores the constant on the border alone, in its own loops just before `loop`.
@@ -127,10 +132,12 @@ def decompose_padding(program: Program, block: Block, loop: For) -> tuple[Progra
             raise ScheduleError(f"block {block.name} does not store a value or a constant according to its indices")
     name, test = fresh(f"{block.name}_pad_const", all_names(program)), simplify(substitute(test, block.bindings))
     border = replace(block, name=name, value=cast(fill, dtype), where=(*block.where, negate(test)))
-    program = swap(program, block, (border, replace(block, value=cast(inside, dtype), where=(*block.where, test))))
+    interior = replace(block, value=cast(inside, dtype), where=(*block.where, test))
+    program = yield Reordered(swap(program, block, (border, interior)), {name: Origin(block.name)})
     loop = loop_with_id(program, loop)
-    program = distribute(program, loop, [[name], [one.name for one in find(loop, Block) if one.name != name]], keeper=1)
-    return program, block_named(program, name)
+    others = [one.name for one in find(loop, Block) if one.name != name]
+    program = yield Reordered(distribute(program, loop, [[name], others], keeper=1))
+    return block_named(program, name)
 
 
 def _reducing(block: Block) -> set[str]:
@@ -186,6 +193,11 @@ def _room(buffer: Buffer, spans: list[list[tuple[Expr, Expr]]], growth: Growth) 
 
 def _shifted(copy: tuple[Buffer, Indices], at: Indices) -> Load:
     return copy[0][tuple(index if shift == 0 else simplify(index + shift) for index, shift in zip(at, copy[1], strict=True))]
+
+
+def _unshifted(buffer: Buffer, shifts: Indices) -> Load:
+    """What the element at `element_vars` of a padded copy stands for."""
+    return buffer[tuple(simplify(Var(name) - shift) for name, shift in zip(element_vars(len(shifts)), shifts, strict=True))]
 
 
 def _filled(buffer: Buffer, copy: tuple[Buffer, Indices], is_real: Indices, fill: Expr, at: Indices) -> tuple[Load, Expr]:

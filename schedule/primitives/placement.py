@@ -7,15 +7,17 @@ from tir.analysis.sites import Site, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
 from tir.inits import init_name
+from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import Cover
-from tir.schedule.primitives.proofs import prove_dataflow
+from tir.schedule.proposals import Recomputed
 from tir.stmt import THREAD_AXES, Axis, Block, For, Program, Stmt, Unravel
-from tir.tree import Path, find, holding, nest, path_to, paths, reads, swap, touched, variables
+from tir.tree import Path, find, holding, nest, path_to, paths, reads, swap, variables
 
 
+@primitive(Recomputed)
 def compute_at(
     program: Program, block: Block, loop: For, preserve_unit_loops: bool = False, *, whole_tiles: bool = False
-) -> Program:
+) -> Proposing[None]:
     """Moves a producer into a loop of its consumers. Each iteration computes just the elements that it reads.
 
     The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
@@ -46,14 +48,15 @@ def compute_at(
         )
     spatial = regions.get(init_name(block.name), regions[block.name])
     moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
-    return _moved(program, block, moved, path, users, after=False)
+    yield Recomputed(_moved(program, block, moved, path, users, after=False))
 
 
 def _reads(site: Site, producer: Block) -> bool:
     return not site.belongs_to(producer.name) and any(access.kind == "read" for access in site.accesses(producer.target.buffer))
 
 
-def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Program:
+@primitive(Recomputed)
+def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Proposing[None]:
     """Moves a consumer into a loop of its producers. Each of its instances runs in the iteration that finishes its inputs.
 
     A reduction may move under one of its own reduction loops. Refused if any read, or the caller, would get another value.
@@ -66,14 +69,8 @@ def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_
             f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer, use compute_at"
         )
     region = instances_ready(program, block, path)
-    return _moved(
-        program,
-        block,
-        _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops),
-        path,
-        producers,
-        after=True,
-    )
+    moved = _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops)
+    yield Recomputed(_moved(program, block, moved, path, producers, after=True))
 
 
 def _inside(program: Program, block: Block, loop: For) -> Path:
@@ -116,6 +113,4 @@ def _moved(program: Program, block: Block, moved: Stmt, path: Path, neighbours: 
     )
     holders = [at for at, stmt in enumerate(host.body) if any(one.name in neighbours for one in find(stmt, Block))]
     at = holders[-1] + 1 if after else holders[0]
-    return prove_dataflow(
-        program, swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:]))), touched(block)
-    )
+    return swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:])))

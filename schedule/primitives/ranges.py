@@ -5,13 +5,17 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tir.analysis.origins import Origin, origins_in
 from tir.analysis.unravel import is_piece
 from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, op
+from tir.inits import init_name
+from tir.schedule.gate import Counterexample, Proposing, primitive
+from tir.schedule.primitives.counts import factor_list, whole_number
 from tir.schedule.primitives.nests import distribute, facts_around, guarded, loop_with_id, names_around, rebound
-from tir.schedule.primitives.proofs import Counterexample, factor_list, prove_order, whole_number
 from tir.schedule.primitives.reductions import with_explicit_inits
+from tir.schedule.proposals import Reordered
 from tir.stmt import Block, Body, For, Program, Stmt, new_id
 from tir.tree import all_names, claim, find, fresh, inner_names, path_to, rewrite, substitute, swap, variables
 
@@ -22,7 +26,8 @@ def _require_whole(*loops: For) -> None:
             raise ScheduleError(f"loop {loop.var} is part of a split or fusion of symbolic extents; take this step before that")
 
 
-def loop_partition(program: Program, loop: For, sizes: Sequence[int | None]) -> tuple[Program, list[For]]:
+@primitive(Reordered)
+def loop_partition(program: Program, loop: For, sizes: Sequence[int | None]) -> Proposing[list[For]]:
     """Cuts a loop into consecutive loops of these sizes. A size of None, or else one more loop, takes what is left.
 
     The blocks of the first keep their names; those of the others are `<name>_1` and so on.
@@ -40,7 +45,7 @@ def loop_partition(program: Program, loop: For, sizes: Sequence[int | None]) -> 
             cuts.append(facts.decide(op("minimum", cuts[-1] + size, op("maximum", loop.stop, loop.start))))
         else:
             cuts.append(facts.decide(op("maximum", loop.stop - sum(given[at + 1 :]), cuts[-1])))
-    program = with_explicit_inits(program, loop, lambda reducing: loop.var in reducing)
+    program = yield from with_explicit_inits(program, loop, lambda reducing: loop.var in reducing)
     loop, taken = loop_with_id(program, loop), all_names(program)
 
     def renewed(stmt: Stmt) -> Stmt:
@@ -50,10 +55,16 @@ def loop_partition(program: Program, loop: For, sizes: Sequence[int | None]) -> 
         replace(loop, start=start, stop=stop, body=rewrite(loop.body, renewed, Stmt) if at else loop.body, id=new_id())
         for at, (start, stop) in enumerate(itertools.pairwise([*cuts, loop.stop]))
     ]
-    return swap(program, loop, tuple(parts)), parts
+    origins: dict[str, Origin] = {}
+    for part in parts:
+        for block, old in zip(find(part, Block), find(loop, Block), strict=True):
+            origins |= {block.name: Origin(old.name), init_name(block.name): Origin(init_name(old.name))}
+    yield Reordered(swap(program, loop, tuple(parts)), origins)
+    return parts
 
 
-def merge(program: Program, *loops: For) -> tuple[Program, For]:
+@primitive(Reordered)
+def merge(program: Program, *loops: For) -> Proposing[For]:
     """Joins loops that stand side by side into one, over the union of their ranges. Guards keep each body to its own.
 
     What stands between them goes after the new loop, or if it must, before. Refused if a dependence changes order.
@@ -87,21 +98,23 @@ def merge(program: Program, *loops: For) -> tuple[Program, For]:
         new = (*siblings[: places[0]], *span, *siblings[places[-1] + 1 :])
         return swap(program, path[-1], replace(path[-1], body=new)) if path else replace(program, body=new)
 
-    old = tuple(renamed.get(at, siblings[at]) for at in range(places[0], places[-1] + 1))
-    between = tuple(stmt for at, stmt in enumerate(old, places[0]) if at not in places)
+    origins = {name: origin for loop in loops for name, origin in origins_in(loop, {loop.var: Var(var)}).items()}
+    between = tuple(siblings[at] for at in range(places[0], places[-1]) if at not in places)
     try:
-        return prove_order(with_span(old), with_span((merged, *between)), old), merged
+        yield Reordered(with_span((merged, *between)), origins)
     except Counterexample:
         if not between:
             raise
-        return prove_order(with_span(old), with_span((*between, merged)), old), merged
+        yield Reordered(with_span((*between, merged)), origins)
+    return merged
 
 
 def _renamed(loop: For, var: str) -> For:
     return replace(loop, var=var, body=substitute(loop.body, {loop.var: Var(var)}))
 
 
-def fission(program: Program, loop: For, after: Block) -> tuple[Program, list[For]]:
+@primitive(Reordered)
+def fission(program: Program, loop: For, after: Block) -> Proposing[list[For]]:
     """Cuts a loop's body in two after a block, and gives each part its own loop. The first keeps the handles.
 
     Refused if the first part of an iteration depends on the second part of an earlier one.
@@ -111,30 +124,37 @@ def fission(program: Program, loop: For, after: Block) -> tuple[Program, list[Fo
     if after.name not in names[:-1]:
         raise ScheduleError(f"block {after.name} must be in loop {loop.var}, and not the last one there")
     count = names.index(after.name) + 1
-    program = distribute(program, loop, [names[:count], names[count:]], keeper=0)
+    program = yield Reordered(distribute(program, loop, [names[:count], names[count:]], keeper=0))
     path = path_to(program, first := loop_with_id(program, loop))
     siblings = path[-1].body if path else program.body
-    return program, [first, next(find(siblings[[id(stmt) for stmt in siblings].index(id(first)) + 1], For))]
+    return [first, next(find(siblings[[id(stmt) for stmt in siblings].index(id(first)) + 1], For))]
 
 
-def skew(program: Program, loop: For, by: For, factor: int = 1) -> Program:
+@primitive(Reordered)
+def skew(program: Program, loop: For, by: For, factor: int = 1) -> Proposing[None]:
     """Shifts a loop's range by `factor` times an outer loop's variable. The order does not change until `reorder`."""
     _require_whole(loop, by)
     if not any(outer is by for outer in path_to(program, loop)):
         raise ScheduleError(f"loop {by.var} is not around loop {loop.var}")
     if (factor := whole_number(factor, "the factor", -(2**31))) == 0:
-        return program
+        return
     shift = Var(by.var) * factor
     # An axis such as `outer + inner` becomes just `inner`, and an init would no longer know that `outer` is a reduction loop.
     values = [axis.value for block in find(loop, Block) for axis in block.axes if by.var in variables(axis)]
     cancels = any(by.var not in variables(simplify(substitute(value, {loop.var: Var(loop.var) - shift}))) for value in values)
-    program = with_explicit_inits(program, loop, lambda reducing: len(reducing & {loop.var, by.var}) in (1, 1 + cancels))
+    program = yield from with_explicit_inits(
+        program, loop, lambda reducing: len(reducing & {loop.var, by.var}) in (1, 1 + cancels)
+    )
     loop = loop_with_id(program, loop)
-    body = rebound(loop.body, {loop.var: Var(loop.var) - shift})
-    return swap(program, loop, replace(loop, start=simplify(loop.start + shift), stop=simplify(loop.stop + shift), body=body))
+    unshifted = {loop.var: Var(loop.var) - shift}
+    skewed = replace(
+        loop, start=simplify(loop.start + shift), stop=simplify(loop.stop + shift), body=rebound(loop.body, unshifted)
+    )
+    yield Reordered(swap(program, loop, skewed), origins_in(loop, unshifted))
 
 
-def reverse(program: Program, loop: For) -> Program:
+@primitive(Reordered)
+def reverse(program: Program, loop: For) -> Proposing[None]:
     """Runs a loop's iterations from last to first. Refused if one depends on another."""
     _require_whole(loop)
     bounds = (loop.start, loop.stop)
@@ -143,4 +163,4 @@ def reverse(program: Program, loop: For) -> Program:
     mirrored = simplify(last - Var(loop.var))
     start, stop = (simplify(last + 1 - bound) for bound in reversed(bounds))
     turned = replace(loop, start=start, stop=stop, body=rebound(loop.body, {loop.var: mirrored}))
-    return prove_order(program, swap(program, loop, turned), loop, {loop.var: mirrored})
+    yield Reordered(swap(program, loop, turned), origins_in(loop, {loop.var: mirrored}))

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from tir.analysis.origins import Origin
+from tir.analysis.sites import element_vars
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.arith import hull, simplify
 from tir.draft import of_sizes
 from tir.errors import ScheduleError
 from tir.expr import Expr, Var, all_of, cast, const, select
-from tir.inits import expand, init_of, reduction_vars
+from tir.inits import expand, init_name, init_of, reduction_vars
 from tir.operators import identity
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.counts import whole_number
 from tir.schedule.primitives.nests import distribute, loop_with_id
-from tir.schedule.primitives.proofs import whole_number
 from tir.schedule.primitives.stages import Staging, as_whole_reduction
+from tir.schedule.proposals import Copied, Reordered
 from tir.stmt import Axis, Block, For, Program
 from tir.tree import (
     all_names,
@@ -31,11 +35,17 @@ from tir.tree import (
 )
 
 
-def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Program, Block]:
+@primitive(Reordered)
+def decompose_reduction(program: Program, block: Block, loop: For) -> Proposing[Block]:
     """Makes a reduction's init a block of its own, `<block>_init`, just before `loop`. The block becomes a `+=`.
 
     `loop` is one of the block's, and no reduction loop may be outside it.
     """
+    program, name = yield from _decomposed(program, block, loop)
+    return block_named(program, name)
+
+
+def _decomposed(program: Program, block: Block, loop: For) -> Proposing[tuple[Program, str]]:
     path = path_to(program, block)
     depth = next((at for at, one in enumerate(path) if one is loop), None)
     if not block.over:
@@ -47,24 +57,26 @@ def decompose_reduction(program: Program, block: Block, loop: For) -> tuple[Prog
             f"the init must run before reduction loop {bound_by(path[shared:])[0]}, and loop {loop.var} is inside that"
         )
     name = fresh(f"{block.name}_init", all_names(program))
-    program = swap(program, path[0], expand(path[:1], {block.name: name}))
+    program = yield Reordered(swap(program, path[0], expand(path[:1], {block.name: name})), {name: Origin(init_name(block.name))})
     if depth < shared:
         loop = loop_with_id(program, loop)
-        program = distribute(program, loop, [[name], [one.name for one in find(loop, Block) if one.name != name]], keeper=1)
-    return program, block_named(program, name)
+        others = [one.name for one in find(loop, Block) if one.name != name]
+        program = yield Reordered(distribute(program, loop, [[name], others], keeper=1))
+    return program, name
 
 
-def with_explicit_inits(program: Program, loop: For, is_affected: Callable[[set[str]], bool]) -> Program:
+def with_explicit_inits(program: Program, loop: For, is_affected: Callable[[set[str]], bool]) -> Proposing[Program]:
     """Decomposes the reductions in a loop whose reduction loops, given by their variables, a step is about to blur."""
     for block, path in list(paths((loop,), path_to(program, loop))):
         if isinstance(block, Block) and block.over and is_affected(reduction_vars(block, path)):
             outermost = next(one for at, one in enumerate(path) if one is loop or at == init_of(block, path)[0])
             assert isinstance(outermost, For)
-            program, _ = decompose_reduction(program, block_named(program, block.name), loop_with_id(program, outermost))
+            program, _ = yield from _decomposed(program, block_named(program, block.name), loop_with_id(program, outermost))
     return program
 
 
-def rfactor(program: Program, loop: For, factor_axis: int = 0) -> tuple[Program, Block]:
+@primitive(Copied)
+def rfactor(program: Program, loop: For, factor_axis: int = 0) -> Proposing[Block]:
     """Gives each iteration of a reduction loop its own partial result, so that the loop can run on threads or in vectors.
 
     The partial results are `<buffer>_rf`, with the loop as dimension `factor_axis`; that block is returned, and keeps the
@@ -126,8 +138,10 @@ def rfactor(program: Program, loop: For, factor_axis: int = 0) -> tuple[Program,
     combine = Block(block.name, own, block.target, element, whole.reducer, (names[loop.var],) if block.over else (), where)
     loops = (*(one for one in path[depth:] if not set(bound_by((one,))) & reducing), replace(loop, kind="serial"))
     staging.after = nest(copies(loops), (combine,))
-    program = staging.finish(partial)
-    return program, block_named(program, partials.name)
+    indices = [Var(name) for at, name in enumerate(element_vars(rank + 1)) if at != position]
+    origins = {partials.name: Origin(block.name), block.name: Origin(None)}
+    program = yield Copied(staging.finish(partial), {partials.name: target[tuple(indices)]}, origins)
+    return block_named(program, partials.name)
 
 
 def _inserted(items: tuple[Expr, ...], position: int, item: Expr) -> tuple[Expr, ...]:

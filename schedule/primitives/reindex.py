@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import unwritten_read
+from tir.analysis.origins import origins_in
 from tir.analysis.regions import writes_once
+from tir.analysis.sites import element_vars
 from tir.arith import is_affine, is_invariant, product, simplify, unravelled
 from tir.errors import ScheduleError, unknown
 from tir.expr import Expr, Load, Op, Var, is_const
 from tir.inits import init_name
+from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import isolated
 from tir.schedule.primitives.padding import PadStages
 from tir.schedule.primitives.stages import starts_fresh
+from tir.schedule.proposals import Copied, Reordered
 from tir.stmt import Block, Body, Buffer, For, Program, plain_axes
 from tir.tree import (
     all_names,
@@ -32,14 +34,15 @@ from tir.tree import (
 )
 
 
-def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> tuple[Program, PadStages[Block]]:
+@primitive(Reordered, Copied)
+def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> Proposing[PadStages[Block]]:
     """Replaces each group of a block's axes by one, and gives each operand a copy with one index for each group it uses.
 
     The copies and their blocks are `<buffer>_reindex`. Division and remainder appear only in them, and they can be inlined
     into a padding or packing copy. An axis in no group stays one of its own, outside the groups.
     """
     loops = _plain_loops(program, block)
-    program = isolated(program, block, path_to(program, block)[0])
+    program = yield Reordered(isolated(program, block, path_to(program, block)[0]))
     block = block_named(program, block.name)
     whole, reducer, needs_old = starts_fresh(program, block, 0)
     if needs_old or not (reducer or writes_once(program, init_name(block.name) if block.over else block.name)):
@@ -92,10 +95,12 @@ def reindex(program: Program, block: Block, groups: Sequence[Sequence[str]]) -> 
         Buffer(copy.buffer, copy.dtype, tuple(extents[str(one)] for one in copy.indices)) for copy in (*copies.values(), result)
     ]
     after = replace(swap(program, path_to(program, block)[0], body), temporaries=(*program.temporaries, *buffers))
-    unwritten = (unwritten_read(after, name) for name in sorted(touched(list(copies))) if after.is_temporary(name))
-    if fault := out_of_bounds(after) or next(filter(None, unwritten), None):
-        raise ScheduleError(f"the copies would read more than the block does: {fault}")
-    return after, PadStages([block_named(after, copy.buffer) for copy in copies.values()], block_named(after, result.buffer))
+    meanings = {}
+    for root, copy in (*copies.items(), (block.target, result)):
+        element = {str(axis): Var(name) for axis, name in zip(copy.indices, element_vars(len(copy.indices)), strict=True)}
+        meanings[copy.buffer] = substitute(simplify(substitute(root, axes)), element)
+    yield Copied(after, meanings, origins_in(block, {loops[axis].var: value for axis, value in axes.items()}))
+    return PadStages([block_named(after, copy.buffer) for copy in copies.values()], block_named(after, result.buffer))
 
 
 def _is_operand(node: Any) -> bool:

@@ -8,12 +8,14 @@ from tir.analysis.unravel import is_piece
 from tir.arith import simplify
 from tir.errors import ScheduleError
 from tir.expr import Load
-from tir.schedule.primitives.proofs import prove_dataflow
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.proposals import Rolled
 from tir.stmt import Block, Buffer, For, Program
 from tir.tree import find, path_to, rewrite, touched, variables
 
 
-def rolling_buffer(program: Program, buffer: Buffer) -> Program:
+@primitive(Rolled)
+def rolling_buffer(program: Program, buffer: Buffer) -> Proposing[None]:
     """After `compute_at`, computes each element once where iterations overlapped, and keeps just the window in use.
 
     The window rolls along the innermost loop whose iterations overlap; its index is taken modulo the window's extent.
@@ -55,4 +57,4 @@ def rolling_buffer(program: Program, buffer: Buffer) -> Program:
     rolled = rewrite(program, lambda block: replace(block, where=(*block.where, *guards.get(block.name, ()))), Block)
     rolled = rewrite(rolled, lambda load: wrapped(load) if load.buffer == name else None, Load)
     shrunk = replace(buffer, real=(), shape=tuple(extent if at == axis else one for at, one in enumerate(buffer.shape)))
-    return prove_dataflow(program, rewrite(rolled, lambda one: shrunk if one.name == name else None, Buffer), touched(writers))
+    yield Rolled(rewrite(rolled, lambda one: shrunk if one.name == name else None, Buffer), name, axis, int(extent))

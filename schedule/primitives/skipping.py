@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tir.analysis.definitions import upstream
-from tir.analysis.neutral import neutrality
+from tir.analysis.skipping import finite_arguments, neutral_iterations
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.dtypes import boolean, index
 from tir.errors import ScheduleError, unknown
 from tir.expr import Var, all_of, cast, negate, op
+from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import Cover, facts_at, guarded, loop_with_id
 from tir.schedule.primitives.reductions import with_explicit_inits
-from tir.stmt import THREAD_AXES, Axis, Block, Body, Buffer, For, Program, plain_axes
+from tir.schedule.proposals import Reordered, Skipped
+from tir.stmt import Axis, Block, Body, Buffer, For, Program, plain_axes
 from tir.tree import all_names, claim, find, nest, path_to, substitute, swap
 
 
@@ -27,12 +28,11 @@ def assuming_finite(program: Program, names: Sequence[str]) -> Program:
         buffer = program.buffers[name]
         if not np.isfinite(np.frombuffer(buffer.data, buffer.dtype.dtype)).all():
             raise ScheduleError(f"the constant {name} is not finite")
-    sources = upstream(program, set(names))
-    floats = {param.name for param in program.params if param.name in sources and param.dtype.is_float}
-    return replace(program, finite=tuple(sorted({*program.finite, *floats})))
+    return replace(program, finite=tuple(sorted({*program.finite, *finite_arguments(program, names)})))
 
 
-def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ()) -> Program:
+@primitive(Reordered, Skipped)
+def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ()) -> Proposing[None]:
     """Skips the iterations of a loop that add nothing, such as the tiles above a causal mask's diagonal.
 
     `0 * x` is only 0 if x is finite, so name the buffers for which you assume that: an inf or a NaN that a skipped
@@ -42,16 +42,18 @@ def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ())
     path = (*path_to(program, loop), loop)
     if is_piece(loop) or loop.kind not in ("serial", "unrolled") or loop.intrinsic:
         raise ScheduleError(f"loop {loop.var} must be serial, and no part of a symbolic fusion")
-    program = with_explicit_inits(assuming_finite(program, assume_finite), loop, lambda reducing: loop.var in reducing)
-    loop, outer = loop_with_id(program, loop), visible_vars(path)
-    threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]  # they share copies and barriers
+    assumed = assuming_finite(program, assume_finite).finite
+    program = yield from with_explicit_inits(program, loop, lambda reducing: loop.var in reducing)
+    loop, outer, finite = loop_with_id(program, loop), visible_vars(path), tuple(assume_finite)
     facts_at(program, path)  # it refuses bounds that are not affine
-    found = neutrality(program, loop, outer, threads, assume_finite)
+    found = neutral_iterations(program, loop.id, finite)
+    program = replace(program, finite=assumed)
     if not (live := found.live):
         advice = f": {found.doubt}, and inf or NaN would change it; see assume_finite" if found.doubt else ""
         raise ScheduleError(f"each iteration of loop {loop.var} may add something{advice}")
     if not found.checks:
-        return swap(program, loop, replace(loop, body=guarded(loop.body, *live)))
+        yield Skipped(swap(program, loop, replace(loop, body=guarded(loop.body, *live))), loop.id, finite)
+        return
     if any(isinstance(one, For) and one.axis for one in (*path, *find(loop, For))):
         raise ScheduleError("a finite fill needs a test at run time, on which the threads of a GPU could disagree")
 
@@ -68,4 +70,5 @@ def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ())
         failure = negate(substitute(test, {var: Var(name) for var, name in names.items()}))
         tests += nest(cover.loops, (Block(claim(flag.name, taken), axes, flag[()], failure, "any", where=tuple(cover.guards)),))
     once = For(claim(f"{loop.var}_once", taken), 0, op("minimum", cast(flag[()], index), 1), loop.body)
-    return replace(swap(program, loop, replace(loop, body=(*tests, once))), temporaries=(*program.temporaries, flag))
+    program = replace(swap(program, loop, replace(loop, body=(*tests, once))), temporaries=(*program.temporaries, flag))
+    yield Skipped(program, loop.id, finite)

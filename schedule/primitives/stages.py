@@ -6,17 +6,15 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import unsteady_instance, unwritten_read
 from tir.analysis.order import staging_depth
 from tir.analysis.promises import malformation
 from tir.analysis.regions import Region, writes_once
-from tir.analysis.sites import site_of
+from tir.analysis.sites import element_vars, site_of
 from tir.analysis.unravel import visible_vars
-from tir.errors import ScheduleError
 from tir.expr import Expr, Load, Var
 from tir.inits import init_name, init_of
+from tir.schedule.gate import Counterexample
 from tir.schedule.primitives.nests import Cover
-from tir.schedule.primitives.proofs import Counterexample, well_formed
 from tir.stmt import Axis, Block, Body, Buffer, Program, plain_axes
 from tir.tree import all_names, claim, find, global_names, nest, path_to, reads, rewrite, swap, variables, written
 
@@ -40,6 +38,11 @@ def starts_fresh(program: Program, block: Block, depth: int) -> tuple[Block, str
         return block, None, False
     whole = None if block.over else as_whole_reduction(program, block, depth)
     return (whole, block.reducer, False) if whole else (block, None, True)
+
+
+def any_element(buffer: Buffer) -> Load:
+    """What the element at `element_vars` of a plain copy stands for."""
+    return buffer[tuple(map(Var, element_vars(len(buffer.shape))))]
 
 
 def redirected(block: Block, change: Callable[[Load], Expr | None], target: Load | None = None) -> Block:
@@ -99,10 +102,4 @@ class Staging:
         anchor = (*self.path, self.block)[self.depth]
         middle = loops(swap((anchor,), self.block, changed))
         program = swap(self.program, anchor, (*self.before, *middle, *self.after))
-        program = well_formed(replace(program, temporaries=(*program.temporaries, *self.buffers)))
-        for name in sorted({load.buffer for block in find(self.before, Block) for load in reads(block)}):
-            if program.is_temporary(name) and (fault := unwritten_read(program, name)):
-                raise ScheduleError(f"which elements are used depends on data, so this assumes the worst: {fault}")
-        if self.depth and (fault := unsteady_instance(program, *(buffer.name for buffer in self.buffers))):
-            raise ScheduleError(f"a block here is computed more than once, so take this step before compute_at: {fault}")
-        return program
+        return replace(program, temporaries=(*program.temporaries, *self.buffers))

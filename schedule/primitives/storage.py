@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from tir.analysis.promises import layout_fault
 from tir.arith import simplify
 from tir.errors import ScheduleError, unknown
 from tir.layout import index_map as make_index_map
 from tir.layout import stored_shape
 from tir.printer import layout_text
-from tir.schedule.primitives.proofs import whole_number
+from tir.schedule.gate import Proposing, primitive
+from tir.schedule.primitives.counts import whole_number
+from tir.schedule.proposals import Annotated
 from tir.stmt import SCOPES, Block, Buffer, IndexMap, Program
 from tir.tree import size_names, substitute
 
@@ -41,15 +42,14 @@ def _temporary(program: Program, buffer: Buffer) -> Buffer:
 def _with_buffer(program: Program, new: Buffer) -> Program:
     if any(one.name == new.name for one in program.constants):
         raise ScheduleError(f"{new.name} is a constant, which is stored row by row; make a copy with cache_read")
-    if fault := layout_fault(program, new):
-        raise ScheduleError(fault)
     params, temporaries = (
         tuple(new if one.name == new.name else one for one in group) for group in (program.params, program.temporaries)
     )
     return replace(program, params=params, temporaries=temporaries)  # type: ignore[arg-type]
 
 
-def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_value: float | None = None) -> Program:
+@primitive(Annotated)
+def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_value: float | None = None) -> Proposing[None]:
     """Stores the element at `indices` at `index_map(*indices)`. Blocks keep their indices. The map must be injective.
 
     It may also be a `tir.Layout`, or its text. A second map applies to the result of the first. An argument is then
@@ -66,26 +66,31 @@ def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_
         raise ScheduleError(f"the layout uses {min(stray)}, which is not a size of this program")
     fill = old.pad_value if old and pad_value is None else pad_value
     new = replace(buffer, layout=replace(make_index_map(list(names), indices, buffer, fill), xla=index_map.xla))
-    return _with_buffer(program, new)
+    yield Annotated(_with_buffer(program, new))
 
 
-def set_scope(program: Program, buffer: Buffer, scope: str) -> Program:
+@primitive(Annotated)
+def set_scope(program: Program, buffer: Buffer, scope: str) -> Proposing[None]:
     """Sets a temporary's scope: "global", "local" or "shared". In C, its size and its use decide where it goes."""
-    return _with_buffer(program, replace(_temporary(program, buffer), scope=checked_scope(scope)))
+    yield Annotated(_with_buffer(program, replace(_temporary(program, buffer), scope=checked_scope(scope))))
 
 
-def storage_align(program: Program, block: Block, buffer: str | int, axis: int, factor: int, offset: int = 0) -> Program:
+@primitive(Annotated)
+def storage_align(program: Program, block: Block, buffer: str | int, axis: int, factor: int, offset: int = 0) -> Proposing[None]:
     """Leaves gaps in the temporary that a block writes, so that the stride of `axis`, modulo `factor`, is `offset`."""
     old = _temporary(program, picked_buffer(program, block, buffer, [block.target.buffer], "writes"))
     rank = len(stored_shape(old))
     axis = whole_number(axis, "the axis", -rank) + rank * (axis < 0)
     wanted = (axis, whole_number(factor, "the factor"), whole_number(offset, "the offset", 0))
-    return _with_buffer(program, replace(old, align=tuple(sorted([wanted, *(one for one in old.align if one[0] != axis)]))))
+    yield Annotated(
+        _with_buffer(program, replace(old, align=tuple(sorted([wanted, *(one for one in old.align if one[0] != axis)]))))
+    )
 
 
-def swizzle(program: Program, buffer: Buffer, span: int = 128) -> Program:
+@primitive(Annotated)
+def swizzle(program: Program, buffer: Buffer, span: int = 128) -> Proposing[None]:
     """Spreads the rows of a temporary in shared memory over all banks, as TMA and wgmma do, after any layout.
 
     Within each `span` bytes (32, 64 or 128), the number of a 16-byte chunk is XORed with that of its 128-byte row.
     """
-    return _with_buffer(program, replace(_temporary(program, buffer), swizzle=whole_number(span, "the span", 0)))
+    yield Annotated(_with_buffer(program, replace(_temporary(program, buffer), swizzle=whole_number(span, "the span", 0))))

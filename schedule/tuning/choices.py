@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tir.errors import ScheduleError
-from tir.schedule.primitives.proofs import whole_number
+from tir.schedule.primitives.counts import whole_number
 
 UNSET: Any = ...  # None can be a candidate
 

@@ -13,16 +13,17 @@ from tir.tree import find
 
 
 @functools.lru_cache(maxsize=4096)
-def _outside(access: Access) -> Formula:
+def outside(access: Access) -> Formula:
+    """The executions in which an access may leave its buffer."""
     shape = access.model.shapes[access.buffer]
     tests = [test for one, extent in zip(access.indices, shape, strict=True) for test in in_range(one, 0, extent)]
     return access.executions.intersect(holds(all_of(tests), False))
 
 
-def _is_static(access: Access, outside: Formula) -> bool:
-    """Whether a point of `outside` is a fault of the program. A guard on data alone does not excuse one."""
+def _is_static(access: Access, astray: Formula) -> bool:
+    """Whether a point of `astray` is a fault of the program. A guard on data alone does not excuse one."""
     beyond_isl = any(not is_affine(guard) and _compares_indices(guard) for guard in access.guards)
-    return access.model.exact and all(map(is_affine, access.indices)) and not beyond_isl and not is_opaque(outside)
+    return access.model.exact and all(map(is_affine, access.indices)) and not beyond_isl and not is_opaque(astray)
 
 
 def _compares_indices(test: Expr) -> bool:
@@ -39,8 +40,8 @@ def out_of_bounds(program: Program, *keys: str) -> str | None:
     """An access that falls outside its buffer whatever the data, in words. `keys` are as for `sites`."""
     for site in sites(program, *keys):
         for access in site.model.accesses:
-            if not (outside := _outside(access)).is_empty() and _is_static(access, outside):
-                witness = Witness(outside)
+            if not (astray := outside(access)).is_empty() and _is_static(access, astray):
+                witness = Witness(astray)
                 shape = ", ".join(str(witness.value(extent)) for extent in site.model.shapes[access.buffer])
                 what = element(access.buffer, [witness.value(one) for one in access.indices])
                 return (
@@ -52,6 +53,6 @@ def out_of_bounds(program: Program, *keys: str) -> str | None:
 def unproved_accesses(program: Program, *keys: str) -> dict[str, set[Load]]:
     """By block, the accesses that only a check at run time can keep in bounds."""
     return {
-        site.name: {access.load for access in site.model.accesses if not _outside(access).is_empty()}
+        site.name: {access.load for access in site.model.accesses if not outside(access).is_empty()}
         for site in sites(program, *keys)
     }

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import TypeAlias
 
 from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
-from tir.analysis.sites import Site, conflicts, element_vars, runs_before, site_of, sites
+from tir.analysis.sites import Site, element_vars, runs_before, sites
 from tir.analysis.witness import VERBS, Witness, caveat, element, instance
 from tir.stmt import Program
 from tir.tree import substitute, touched
+
+Sources: TypeAlias = dict[tuple[str, str], Relation]  # by reader and writer, as `party` names them
 
 
 def is_private(program: Program, buffer: str, loop_id: int) -> bool:
@@ -34,53 +37,50 @@ def feeds(program: Program, buffers: Collection[str]) -> list[tuple[str, str]]:
     return sorted((pair for pair in names if pair[0] != pair[1]), key=lambda pair: (order[pair[0]], order[pair[1]]))
 
 
-def _name(site: Site | None, buffer: str) -> str:
-    """A block, or the caller in its dealings with one buffer."""
+def party(site: Site | None, buffer: str) -> str:
+    """The name of a block, or of the caller in its dealings with one buffer."""
     return site.name if site else f"({buffer})"
 
 
-def _sources(found: list[Flow], by_instance: bool) -> dict[tuple[str, str], Relation]:
-    """For each reader and writer, a map from the reader's executions or instances to the writer's instances."""
-    result: dict[tuple[str, str], Relation] = {}
-    for flow in found:
-        pairs = flow.pairs.apply_range(flow.writer.model.instances) if flow.writer else flow.pairs
-        pairs = pairs.apply_domain(flow.reader.model.instances) if by_instance and flow.reader else pairs
-        _add(result, (_name(flow.reader, flow.buffer), _name(flow.writer, flow.buffer)), pairs)
-    return result
-
-
-def _add(table: dict[tuple[str, str], Relation], key: tuple[str, str], pairs: Relation) -> None:
+def add_source(table: Sources, key: tuple[str, str], pairs: Relation) -> None:
     table[key] = table[key].union(pairs) if key in table else pairs
 
 
-def changed_dataflow(before: Program, after: Program, buffers: Collection[str], dissolved: Collection[str] = ()) -> str | None:
-    """A read of one of `buffers` that would see another value, in words, or None if there is none.
+def differing_sources(expected: Sources, actual: Sources) -> Iterator[tuple[bool, tuple[str, str], Relation]]:
+    """Whether pairs are lost or gained, their reader and writer, and the pairs. Losses tell the user more, and come first."""
+    for is_lost, these, others in ((True, expected, actual), (False, actual, expected)):
+        for key, pairs in these.items():
+            if not (wrong := pairs.subtract(others[key]) if key in others else pairs).is_empty():
+                yield is_lost, key, wrong
 
-    A `dissolved` block only passed values on and is gone: its readers should now see its sources.
-    """
+
+def _instance_sources(found: list[Flow]) -> Sources:
+    """From the readers' executions to the writers' instances."""
+    result: Sources = {}
+    for flow in found:
+        pairs = flow.pairs.apply_range(flow.writer.model.instances) if flow.writer else flow.pairs
+        add_source(result, (party(flow.reader, flow.buffer), party(flow.writer, flow.buffer)), pairs)
+    return result
+
+
+def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) -> str | None:
+    """A read of one of `buffers` that would see another value, in words, or None if there is none."""
+    if not buffers:
+        return None
     old, new = ({site.name: site for site in sites(program, *buffers)} for program in (before, after))
     changing = sorted({site.model.block.target.buffer for site in old.values()} & set(buffers))
-    expected = _sources([flow for buffer in changing for flow in flows(before, buffer)], by_instance=True)
-    for gone in dissolved:
-        inputs = {writer: expected.pop((reader, writer)) for reader, writer in list(expected) if reader == gone}
-        for reader in [reader for reader, writer in expected if writer == gone]:
-            seen = expected.pop((reader, gone))
-            for writer, pairs in inputs.items():
-                _add(expected, (reader, writer), seen.apply_range(pairs))
+    expected: Sources = {}
+    for (reader, writer), pairs in _instance_sources([flow for buffer in changing for flow in flows(before, buffer)]).items():
+        if reader not in old:
+            expected[reader, writer] = pairs
+        elif reader in new:  # every execution of an instance must see what the old ones did
+            expected[reader, writer] = new[reader].model.instances.apply_range(pairs.apply_domain(old[reader].model.instances))
 
     found = [flow for buffer in changing if buffer in after.buffers for flow in flows(after, buffer)]
-    actual = _sources(found, by_instance=False)
-    # A lost source tells the user more than one that took its place.
-    for lost, (reader, writer) in [*((True, key) for key in expected), *((False, key) for key in actual)]:
-        want, got = expected.get((reader, writer)), actual.get((reader, writer))
-        if want is not None and reader in new:
-            want = new[reader].model.instances.apply_range(want)
-        these, others = (want, got) if lost else (got, want)
-        assert these is not None
-        if not (wrong := these if others is None else these.subtract(others)).is_empty():
-            names = set(old[reader].model.shapes if reader in old else [reader.strip("()")]) & set(changing)
-            involved = [access for site in (*old.values(), *new.values()) for name in names for access in site.accesses(name)]
-            return _describe(wrong, new.get(reader), old.get(writer), (reader, writer), lost) + caveat(*involved)
+    for is_lost, (reader, writer), wrong in differing_sources(expected, _instance_sources(found)):
+        names = set(old[reader].model.shapes if reader in old else [reader.strip("()")]) & set(changing)
+        involved = [access for site in (*old.values(), *new.values()) for name in names for access in site.accesses(name)]
+        return describe_source(wrong, new.get(reader), old.get(writer), (reader, writer), is_lost) + caveat(*involved)
 
     for flow in found:
         if flow.writer and flow.writer.model.block.reducer and not (instances := flow.writer.model.instances).is_injective():
@@ -97,7 +97,8 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str], 
     return None
 
 
-def _describe(wrong: Relation, reader: Site | None, writer: Site | None, names: tuple[str, str], lost: bool) -> str:
+def describe_source(wrong: Relation, reader: Site | None, writer: Site | None, names: tuple[str, str], lost: bool) -> str:
+    """One of the `wrong` pairs, from an execution of the reader to an instance of the writer."""
     mine = reader.model.vars if reader else element_vars(wrong.dim(IN))
     theirs = [f"#{at}" for at in range(wrong.dim(OUT))]
     witness = Witness(named(wrong, mine, theirs))
@@ -119,23 +120,6 @@ def unsteady_instance(program: Program, *keys: str) -> str | None:
     """An instance that runs more than once, and not always on the same values, in words. `keys` are as for `sites`."""
     repeated = touched([site.model.block for site in sites(program, *keys) if not site.model.instances.is_injective()])
     return changed_dataflow(program, program, repeated) if repeated else None
-
-
-def stale_input(program: Program, producer: str) -> str | None:
-    """A write to an input of `producer` that falls between one of its executions and a read of that result."""
-    source = site_of(program, producer)
-    for flow in flows(program, source.model.block.target.buffer):
-        if flow.writer is not source or flow.reader is None:
-            continue
-        for other in sites(program, *source.model.shapes):
-            write = other.model.accesses[-1]
-            for read in source.accesses(write.buffer):
-                later = conflicts(read, write).intersect(runs_before(source, other))
-                between = later.intersect(flow.pairs.reverse().apply_range(runs_before(other, flow.reader).reverse()))
-                if read.kind == "read" and not between.is_empty():
-                    words = Witness.of_pair(between, source.model, other.model).dependence(read, write)
-                    return f"{words}, before block {flow.reader.name} would read it.{caveat(read, write)}"
-    return None
 
 
 def unwritten_read(program: Program, buffer: str) -> str | None:

@@ -37,13 +37,20 @@ class Flow:
         return self.spans[depth]
 
 
-def flows(program: Program, buffer: str) -> list[Flow]:
+def flows(program: Program, buffer: str, is_observed: bool = False, updates_commute: bool = False) -> list[Flow]:
+    """The caller reads each argument at the end, and a temporary too if it `is_observed`.
+
+    Where updates have different reducers, each counts as a read and a plain write. With `updates_commute` they count as
+    updates all the same, which tells what can influence a read but not in which order.
+    """
     users = {site.name: site for site in sites(program, buffer) if buffer in site.model.shapes}
     placed = tuple(
         (site.model, position)
         for site, position in zip(users.values(), _ranks([s.position for s in users.values()]), strict=True)
     )
-    found = _flows(buffer, program.buffers[buffer].shape, context(program), not program.is_temporary(buffer), placed)
+    reducers = {site.model.block.reducer for site in users.values() if site.model.block.target.buffer == buffer} - {None}
+    is_argument, is_mixed = is_observed or not program.is_temporary(buffer), len(reducers) > 1 and not updates_commute
+    found = _flows(buffer, program.buffers[buffer].shape, context(program), is_argument, is_mixed, placed)
     return [Flow(buffer, users.get(reader), users.get(writer), pairs, spans) for reader, writer, pairs, spans in found]
 
 
@@ -61,15 +68,16 @@ def _flows(
     shape: tuple[Expr, ...],
     known: tuple[Expr, ...],
     is_argument: bool,
+    is_mixed: bool,
     users: Users,
 ) -> list[tuple[str, str, Relation, dict[int, bool]]]:
     # Where data decides which iterations of a loop run, each runs whole. That settles the flows that stay inside one.
     if not is_argument and (depth := _depth_on_data(users)):
         whole_iterations = tuple((model.taking_as_given(depth), position) for model, position in users)
-        inner = _all_flows(buffer, shape, known, False, whole_iterations)
+        inner = _all_flows(buffer, shape, known, False, is_mixed, whole_iterations)
         if all(writer != ENTRY and pairs.is_subset(same_iteration(pairs, depth)) for _, writer, pairs, _ in inner):
             return inner
-    return _all_flows(buffer, shape, known, is_argument, users)
+    return _all_flows(buffer, shape, known, is_argument, is_mixed, users)
 
 
 def _depth_on_data(users: Users) -> int:
@@ -80,16 +88,16 @@ def _depth_on_data(users: Users) -> int:
 
 
 def _all_flows(
-    buffer: str, shape: tuple[Expr, ...], known: tuple[Expr, ...], is_argument: bool, users: Users
+    buffer: str, shape: tuple[Expr, ...], known: tuple[Expr, ...], is_argument: bool, is_mixed: bool, users: Users
 ) -> list[tuple[str, str, Relation, dict[int, bool]]]:
     names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
     whole = relation(all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names)
     uses = [
         (site, access) for model, position in users for site in [Site(model, (), position)] for access in site.accesses(buffer)
     ]
-    found = _written_once(uses, whole, is_argument)
+    found = None if is_mixed else _written_once(uses, whole, is_argument)
     joined: dict[tuple[str, str], Relation] = {}
-    for reader, writer, pairs in _any_writes(uses, whole, is_argument) if found is None else found:
+    for reader, writer, pairs in _any_writes(uses, whole, is_argument, is_mixed) if found is None else found:
         if not pairs.is_empty():
             joined[reader, writer] = joined[reader, writer].union(pairs) if (reader, writer) in joined else pairs
     return [(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
@@ -98,7 +106,7 @@ def _all_flows(
 def _written_once(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool) -> list[Found] | None:
     """The usual case, ten times faster: an element gets one plain write at most, then its updates, then its reads."""
     writes, updates, reads = ([use for use in uses if use[1].kind == kind] for kind in ("write", "update", "read"))
-    if len(writes) > 1 or len({site.model.block.reducer for site, _ in updates}) > 1:
+    if len(writes) > 1:
         return None
     if any(not access.exact or not access.elements.is_injective() for _, access in writes):
         return None
@@ -114,13 +122,12 @@ def _written_once(uses: list[tuple[Site, Access]], whole: Relation, is_argument:
     return found
 
 
-def _any_writes(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool) -> list[Found]:
+def _any_writes(uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool, is_mixed: bool) -> list[Found]:
     reads, writes, updates = [whole.set_tuple_name(IN, EXIT)] * is_argument, [whole.set_tuple_name(IN, ENTRY)], []
-    one_reducer = len({site.model.block.reducer for site, access in uses if access.kind == "update"}) <= 1
     for site, access in uses:
         # Left to find the equalities itself, isl's search for the last write can miss one, or fail.
         elements = access.elements.detect_equalities().set_tuple_name(IN, site.name)
-        if access.kind == "update" and one_reducer:
+        if access.kind == "update" and not is_mixed:
             updates.append(elements)
         else:  # a write that may not happen is a read of the old value and a write of that or of the new one
             reads += [elements] if access.kind != "write" or not access.exact else []

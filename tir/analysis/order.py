@@ -2,16 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from tir.analysis.dataflow import changed_dataflow, is_private
-from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, named, relation
-from tir.analysis.sites import Access, Site, conflicts, runs_before, same_iteration, site_of, sites
+from tir.analysis.dataflow import is_private
+from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, in_range, isl, relation
+from tir.analysis.origins import Pairing
+from tir.analysis.sites import Access, Range, Site, conflicts, runs_before, same_iteration, site_of, sites
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.analysis.witness import Witness, caveat
 from tir.expr import Expr, Var
 from tir.stmt import Block, For, Program
-from tir.tree import Path
+from tir.tree import Path, variables
 
 
 def _access_pairs(among: Sequence[Site], updates_commute: bool) -> Iterator[tuple[Site, Access, Site, Access]]:
@@ -28,37 +29,71 @@ def _access_pairs(among: Sequence[Site], updates_commute: bool) -> Iterator[tupl
                 yield first, a, second, b
 
 
-def changed_order(before: Program, after: Program, blocks: Collection[str], moved: Mapping[str, Expr] = {}) -> str | None:
-    """A dependence among `blocks` that a rearrangement of their loops would break, in words, or None.
-
-    An execution keeps the values of its loops' variables, but for those whose new values `moved` gives.
-    """
-    old = [site for site in sites(before, *blocks) if any(map(site.belongs_to, blocks))]
-    new = {site.name: site for site in sites(after, *blocks)}
-    becomes: dict[str, Relation] = {}
-    for site in old:
-        model, other = site.model, new[site.name].model
-        primed = [f"{var}'" for var in other.vars]
-        pairs = relation(all_hold(equal(primed, [moved.get(var, Var(var)) for var in other.vars])), model.vars, primed)
-        becomes[site.name] = pairs
-        if not (lost := model.instances.subtract(pairs.apply_range(other.instances))).is_empty():
-            witness = Witness(named(lost, model.vars, model.axis_vars))
-            return f"{witness.sizes()}{witness.execution(model)} would no longer run.{caveat(model.accesses[-1])}"
-
+def changed_order(pairings: Sequence[Pairing], is_excused: Callable[[str], bool]) -> str | None:
+    """A dependence between old executions whose new ones run in the other order, in words, or None."""
+    parts: dict[Site, list[Pairing]] = {}
+    for pairing in sorted(pairings, key=lambda one: one.old.position):
+        parts.setdefault(pairing.old, []).append(pairing)
+    is_kept = functools.cache(keeps_order)
     excused: set[str] = set()
-    for first, a, second, b in _access_pairs(old, updates_commute=True):
-        if a.buffer in excused:
-            continue
-        flipped = runs_before(new[second.name], new[first.name]).reverse()
-        flipped = becomes[first.name].apply_range(flipped).apply_range(becomes[second.name].reverse())
-        broken = conflicts(a, b).intersect(runs_before(first, second)).intersect(flipped)
-        if not broken.is_empty():
-            # A temporary's storage may be reused in another order, as long as each read still gets the same value.
-            if before.is_temporary(a.buffer) and changed_dataflow(before, after, [a.buffer]) is None:
-                excused.add(a.buffer)
+    for first, a, second, b in _access_pairs(list(parts), updates_commute=True):
+        for one, other in itertools.product(parts[first], parts[second]):
+            if a.buffer in excused or is_kept(one, other):
                 continue
-            return f"{Witness.of_pair(broken, first.model, second.model).dependence(a, b)}; it would now run first.{caveat(a, b)}"
+            flipped = runs_before(other.new, one.new).reverse()
+            flipped = flipped.apply_domain(_renaming(one, parts[first])).apply_range(_renaming(other, parts[second]))
+            broken = conflicts(a, b).intersect(runs_before(first, second)).intersect(flipped)
+            if broken.is_empty():
+                continue
+            if not is_excused(a.buffer):
+                words = Witness.of_pair(broken, first.model, second.model).dependence(a, b)
+                return f"{words}; it would now run first.{caveat(a, b)}"
+            excused.add(a.buffer)
     return None
+
+
+def _renaming(part: Pairing, parts: Sequence[Pairing]) -> Relation:
+    """From new executions to old ones. Where the loops are only permuted, isl is faster without their bounds."""
+    old, new = part.old.model.vars, part.new.model.vars
+    if part.loops or len(parts) > 1 or set(old) != set(new):
+        return part.to_old
+    return _permutation(tuple(new), tuple(old))
+
+
+@functools.lru_cache(maxsize=1024)
+def _permutation(source: tuple[str, ...], target: tuple[str, ...]) -> Relation:
+    primed = [f"{var}'" for var in target]
+    return relation(all_hold(equal(primed, map(Var, target))), source, primed)
+
+
+def keeps_order(one: Pairing, other: Pairing) -> bool:
+    """Whether all executions of two blocks plainly keep their order, so that it does not matter what they touch."""
+    if (one.old.position < other.old.position) != (one.new.position < other.new.position):
+        return False
+    if (one.old is other.old) != (one.new is other.new):
+        return False
+    old = one.old.model.vars[: one.old.shared_loops(other.old)]
+    new = one.new.model.ranges[: one.new.shared_loops(other.new)]
+    times = one.in_new_loops(tuple(map(Var, old)))
+    if times != other.in_new_loops(tuple(map(Var, old))) or not variables(times) <= {loop.var for loop in new}:
+        return False
+    while times and new and times[0] == Var(new[0].var):
+        times, new = times[1:], new[1:]
+    while times and new and times[-1] == Var(new[-1].var) and new[-1].var not in variables(times[:-1]):
+        times, new = times[:-1], new[:-1]
+    if all(isinstance(time, Var) for time in times) and len(times) == len(new):  # if any are left, they are permuted
+        return not times
+    return _is_increasing(times, new)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_increasing(times: tuple[Expr, ...], loops: tuple[Range, ...]) -> bool:
+    """Whether a later iteration of some loops always has a later time."""
+    names = [f"%{at}" for at in range(len(times))]
+    bounds = [test for var, start, stop in loops for test in in_range(Var(var), start, stop)]
+    timing = relation(all_hold((*bounds, *equal(names, times))), [loop.var for loop in loops], names)
+    earlier = isl.Map.lex_lt(timing.get_space().domain())
+    return bool(timing.lex_ge_map(timing).intersect(earlier).is_empty())
 
 
 @functools.lru_cache(maxsize=4096)

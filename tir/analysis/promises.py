@@ -1,7 +1,7 @@
 """What a program's annotations promise. Parsing proves it, and so does every schedule step."""
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import unsteady_instance, unwritten_read
+from tir.analysis.dataflow import is_private, unsteady_instance, unwritten_read
 from tir.analysis.facts import Facts, context
 from tir.analysis.limits import MOST_BLOCKS, check_size
 from tir.analysis.matching import matches
@@ -15,7 +15,7 @@ from tir.errors import ProgramError
 from tir.expr import Expr, Value, Var, dtype_of, op, per_node
 from tir.layout import stored_shape
 from tir.stmt import BLOCK_AXES, THREAD_AXES, Block, Buffer, For, Program, Stmt
-from tir.tree import Identity, Path, changed_nests, find, holding, paths, touched, variables, written
+from tir.tree import Identity, Path, bound_by, changed_nests, find, holding, paths, touched, variables, written
 
 MAX_UNROLLED, MOST_LOOPS = 4096, 48
 
@@ -23,7 +23,7 @@ MAX_UNROLLED, MOST_LOOPS = 4096, 48
 def broken_promise(program: Program, before: Program | None = None) -> str | None:
     """An annotation on a loop that does not hold, in words. Those of the program `before` a step are known to.
 
-    A nest that differs from its intrinsic raises a ProgramError instead, as no execution shows that fault.
+    A pipeline that cannot be, or a nest that differs from its intrinsic, raises a ProgramError instead: no execution shows that.
     """
     if fault := malformation(program):
         return fault
@@ -31,12 +31,33 @@ def broken_promise(program: Program, before: Program | None = None) -> str | Non
     if before is not None:
         # Whether a temporary is private to a loop depends on all its uses.
         changed = changed_nests(before, program) + changed_nests(program, before)
-        nests = holding(program, *filter(program.is_temporary, touched(changed)), *(Identity(id(nest)) for nest in changed))
+        temporaries = {name for name in touched(changed) if program.is_temporary(name)}
+        if program.temporaries is not before.temporaries:
+            temporaries |= {one.name for one in program.temporaries if one is not before.buffers.get(one.name)}
+        nests = holding(program, *temporaries, *(Identity(id(nest)) for nest in changed))
+    for loop in find(nests, For):
+        if loop.stages > 1 and (fault := _pipeline_fault(program, loop)):
+            raise ProgramError(fault)
     matches(program, nests)
     around = (loop for site in sites(program, (), *(Identity(id(nest)) for nest in nests)) for loop in site.loops)
     annotated = {loop.id: loop for loop in around if loop.kind not in ("serial", "unrolled")}
     races = (race(program, loop, updates_commute=loop.kind in ("vectorized", *THREAD_AXES)) for loop in annotated.values())
     return next(filter(None, races), None)
+
+
+def _pipeline_fault(program: Program, loop: For) -> str | None:
+    """Why the first statement of a loop cannot run some iterations ahead of the rest, if it cannot."""
+    if loop.kind != "serial" or is_piece(loop):
+        return f"loop {loop.var} has a pipeline, so it must be serial, and no part of a symbolic fusion."
+    first, rest = loop.body[0], loop.body[1:]
+    filled = written(first) & touched(rest)
+    if not filled or any(program.buffers[name].scope != "shared" for name in filled):
+        return f"loop {loop.var} has a pipeline, but does not start with a copy to shared memory that the rest of it reads."
+    if changed := touched(first) & written(rest):
+        return f"the copy cannot run ahead: it uses {min(changed)}, which the rest of loop {loop.var} writes."
+    if carried := [name for name in sorted(written(first)) if not is_private(program, name, loop.id)]:
+        return f"{carried[0]} carries values into, out of or between the iterations of loop {loop.var}, which has a pipeline."
+    return None
 
 
 @per_node
@@ -73,6 +94,8 @@ def _misplaced_loop(nest: Stmt) -> str | None:
     for loop, path in paths((nest,)):
         if len(path) > MOST_LOOPS:
             return f"loops are nested more than {MOST_LOOPS} deep, which is the limit."
+        if stray := _used_outside(loop, path):
+            return f"{min(stray)} would be used outside its loop."
         if not isinstance(loop, For):
             continue
         outer = [one for one in path if isinstance(one, For)]
@@ -99,6 +122,14 @@ def _misplaced_loop(nest: Stmt) -> str | None:
             if count > MAX_UNROLLED:
                 return f"unrolling would make {count} copies of loop {loop.var}'s body, past the limit of {MAX_UNROLLED}."
     return None
+
+
+def _used_outside(stmt: Stmt, path: Path) -> set[str]:
+    """The variables that a statement itself uses, and that nothing around it gives a value."""
+    if isinstance(stmt, Block):
+        own = variables((stmt.target, stmt.value, stmt.when)) - stmt.bindings.keys()
+        return own | variables((stmt.axes, stmt.where)) - set(bound_by(path))
+    return variables((stmt.start, stmt.stop)) - set(bound_by(path)) if isinstance(stmt, For) else set()
 
 
 def is_same_throughout(loop: For, block: Block, path: Path) -> bool:

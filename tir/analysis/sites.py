@@ -103,6 +103,11 @@ class Model:
         return model
 
     @functools.cached_property
+    def conditions(self) -> tuple[Expr, ...]:
+        """What the loops' variables satisfy in just the executions: the bounds, and the guards in `where`."""
+        return (*(test for var, start, stop in self.ranges for test in in_range(Var(var), start, stop)), *self.block.where)
+
+    @functools.cached_property
     def domain(self) -> Formula:
         """The executions. A bound that is computed from data may be any 64-bit number."""
         domain = all_hold(self.known)

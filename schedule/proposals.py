@@ -1,0 +1,186 @@
+"""The kinds of step. A primitive yields one of these, and the gate asks it for a `fault`, which is its proof.
+
+Besides the new program, a proposal holds hints that spare the proof a search. No hint is trusted.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from tir.analysis.copies import Meanings, copying_fault
+from tir.analysis.excerpts import differing_parts, spelled_out
+from tir.analysis.extras import Real, harmful_extra, unsafe_extra, without_extras
+from tir.analysis.inlining import Instances, inlining_fault
+from tir.analysis.masks import MaskChange, mask_fault
+from tir.analysis.online import OnlineSum, online_fault
+from tir.analysis.origins import Origins, changed_span
+from tir.analysis.rearrangement import recomputing_fault, reordering_fault
+from tir.analysis.skipping import skipping_fault
+from tir.arith import simplify
+from tir.expr import Load
+from tir.stmt import Block, For, Program
+from tir.tree import rewrite
+
+
+@dataclass(frozen=True)
+class Proposal(ABC):
+    program: Program
+
+    # Whether the proof shows that just the old accesses happen, in an order that keeps their sources. If it does not, the gate
+    # checks that the new ones are in bounds and read nothing unwritten.
+    keeps_accesses: ClassVar[bool] = False
+    may_assume: ClassVar[bool] = False  # that more arguments are finite
+
+    @abstractmethod
+    def fault(self, before: Program) -> str | None:
+        """Why `program` may give another result than `before`, or None if it is proved not to."""
+
+    def resized(self) -> Collection[str]:
+        """The temporaries whose shapes the proof allows to change."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Annotated(Proposal):
+    """The same loops and blocks, with other annotations or storage. The gate's check of all promises does the rest."""
+
+    keeps_accesses = True
+
+    def fault(self, before: Program) -> str | None:
+        def bare(loop: For) -> For:
+            return replace(loop, kind="serial", prefetches=(), stages=1, intrinsic=None)
+
+        old, new = changed_span(before, self.program)
+        nests = before.body[old.start : old.stop], self.program.body[new.start : new.stop]
+        return None if rewrite(nests[0], bare, For) == rewrite(nests[1], bare, For) else "more than annotations would change."
+
+
+@dataclass(frozen=True)
+class Reordered(Proposal):
+    """The same executions, once each, in other loops."""
+
+    origins: Origins = field(default_factory=dict)
+    keeps_accesses = True
+
+    def fault(self, before: Program) -> str | None:
+        return reordering_fault(before, self.program, self.origins)
+
+
+@dataclass(frozen=True)
+class Recomputed(Proposal):
+    """The same instances in other loops. One may run several times, or if nothing needs it, never."""
+
+    def fault(self, before: Program) -> str | None:
+        return recomputing_fault(before, self.program)
+
+
+@dataclass(frozen=True)
+class Rolled(Proposal):
+    """As `Recomputed`, and one index of a temporary is taken modulo `extent`."""
+
+    buffer: str
+    axis: int
+    extent: int
+
+    def fault(self, before: Program) -> str | None:
+        return recomputing_fault(before, self.program, self._wrapped)
+
+    def resized(self) -> Collection[str]:
+        return [self.buffer]
+
+    def _wrapped(self, block: Block) -> Block:
+        def rule(load: Load) -> Load | None:
+            if load.buffer != self.buffer:
+                return None
+            indices = list(load.indices)
+            indices[self.axis] = simplify(indices[self.axis] % self.extent)
+            return replace(load, indices=tuple(indices))
+
+        return rewrite(block, rule, Load)
+
+
+@dataclass(frozen=True)
+class Copied(Proposal):
+    """Copies come, into new buffers that have `meanings`. They may hold partial results, or padding for extra executions."""
+
+    meanings: Meanings
+    origins: Origins = field(default_factory=dict)
+
+    def fault(self, before: Program) -> str | None:
+        plain, copied = differing_parts(before, self.program)
+        return copying_fault(plain, copied, self.meanings, self.origins, observed=before.buffers)
+
+
+@dataclass(frozen=True)
+class Uncopied(Proposal):
+    """The reverse of `Copied`: a copy goes, and so does the buffer that has the `meanings`."""
+
+    meanings: Meanings
+
+    def fault(self, before: Program) -> str | None:
+        copied, plain = differing_parts(before, self.program)
+        return copying_fault(plain, copied, self.meanings, {}, observed=self.program.buffers, is_new=False)
+
+
+@dataclass(frozen=True)
+class Padded(Proposal):
+    """As `Copied`, for a whole program, whose temporaries may grow. Executions that are not `real` were extra already."""
+
+    meanings: Meanings = field(default_factory=dict)
+    real: Real = field(default_factory=dict)
+
+    def fault(self, before: Program) -> str | None:
+        old, new = spelled_out(before), spelled_out(self.program)
+        if self.real and (
+            fault := harmful_extra(old, self.real) or harmful_extra(new, self.real) or unsafe_extra(new, self.real)
+        ):
+            return fault
+        return copying_fault(without_extras(old, self.real), without_extras(new, self.real), self.meanings, {})
+
+    def resized(self) -> Collection[str]:
+        return [buffer.name for buffer in self.program.temporaries if buffer.real]
+
+
+@dataclass(frozen=True)
+class Inlined(Proposal):
+    """A block is gone, and its readers compute what it stored."""
+
+    producer: str
+    instances: Instances
+
+    def fault(self, before: Program) -> str | None:
+        return inlining_fault(before, self.program, self.producer, self.instances)
+
+
+@dataclass(frozen=True)
+class FusedOnline(Proposal):
+    """A sum moves into the loop of a reduction that its terms use. The lemma of the online softmax gives its new terms."""
+
+    fusion: OnlineSum
+
+    def fault(self, before: Program) -> str | None:
+        return online_fault(before, self.program, self.fusion)
+
+
+@dataclass(frozen=True)
+class Skipped(Proposal):
+    """Iterations of a loop no longer run, as they would only combine identities, given that the `finite` buffers are."""
+
+    loop_id: int
+    finite: tuple[str, ...]
+    may_assume = True
+
+    def fault(self, before: Program) -> str | None:
+        return skipping_fault(before, self.program, self.loop_id, self.finite)
+
+
+@dataclass(frozen=True)
+class Remasked(Proposal):
+    """A mask that selects a fill becomes one that adds it, or the reverse."""
+
+    change: MaskChange
+    may_assume = True
+
+    def fault(self, before: Program) -> str | None:
+        return mask_fault(before, self.program, self.change)

@@ -1,0 +1,75 @@
+"""Guesses the origins of blocks that were written by hand. A wrong guess only makes a proof fail."""
+
+from tir.analysis.formula import Formula, all_hold, equal, isl, named, only, piecewise, relation
+from tir.analysis.origins import Origin, Origins, changed_sites
+from tir.analysis.sites import Model
+from tir.analysis.statements import same_statement
+from tir.arith import is_affine, simplify
+from tir.dtypes import index
+from tir.expr import Expr, Load, Op, Var, dtype_of, op
+from tir.stack import recursive
+from tir.stmt import Program
+from tir.tree import substitute
+
+
+def inferred_origins(before: Program, after: Program) -> Origins:
+    """A block stands for the old one of its name. One with a new name, as from a peeled loop, stands for one that is like it."""
+    old, new = changed_sites(before, after)
+    models = {site.name: site.model for site in old}
+    origins = {}
+    for site in new:
+        block = site.model.block
+        alike = [one for one in models.values() if _equations(one, site.model) is not None]
+        spelled_alike = [one for one in alike if same_statement(one.block, block)]
+        candidates = [one for one in alike if one.block.name == site.name] or spelled_alike or alike
+        if candidates:
+            origins[site.name] = Origin(candidates[0].block.name, _old_loops(candidates[0], site.model))
+    return origins
+
+
+def _equations(old: Model, new: Model) -> list[tuple[Expr, Expr]] | None:
+    """Indices in the old loops and in the new that must be equal, or None if the blocks differ in more than indices."""
+    a, b = old.block, new.block
+    if same_statement(a, b):
+        return [(value, b.bindings[axis]) for axis, value in a.bindings.items()]
+    if a.reducer != b.reducer or len(a.when) != len(b.when):
+        return None
+    parts = [substitute((one.target, one.value, *one.when), one.bindings) for one in (a, b)]
+    found = [pair for two in zip(*parts, strict=True) for pair in _aligned(*two)]
+    return None if None in found else [pair for pair in found if pair is not None]
+
+
+@recursive
+def _aligned(a: Expr, b: Expr) -> list[tuple[Expr, Expr] | None]:
+    """The indices that stand in the same places of two expressions, and None for each place where they differ otherwise."""
+    if dtype_of(a) is dtype_of(b) is index and is_affine(a) and is_affine(b):
+        return [(a, b)]
+    match a, b:
+        case (Load(name, parts), Load(other, others)) | (Op(name, parts), Op(other, others)):
+            if name == other and len(parts) == len(others):
+                return [pair for two in zip(parts, others, strict=True) for pair in _aligned(*two)]
+    return [] if a == b else [None]
+
+
+def _old_loops(old: Model, new: Model) -> dict[str, Expr]:
+    """Solves the equations for the old loops' variables. One that they leave open is taken to have kept its name."""
+    equations = _equations(old, new) or []
+    if set(old.vars) == set(new.vars) and all(a == b for a, b in equations):
+        return {}
+    values = {a.name: simplify(b) for a, b in reversed(equations) if isinstance(a, Var)}
+    primed = {var: f"{var}'" for var in old.vars}
+    domain = isl.Map.from_range(relation(old.domain, [], old.vars).range())
+    points = named(domain, [], list(primed.values()))
+    points = all_hold((op("==", substitute(a, {var: Var(primed[var]) for var in primed}), b) for a, b in equations), points)
+    for var in old.vars:
+        if var not in values:
+            values[var] = _solved(points, primed[var], new, Var(var) if var in new.vars else None)
+        points = all_hold(equal([primed[var]], [values[var]]), points)
+    return values
+
+
+def _solved(points: Formula, name: str, new: Model, otherwise: Expr | None) -> Expr:
+    own = relation(only(points, [*new.vars, name]), [], [name]).range()
+    if own.is_empty() or (otherwise is not None and not own.is_singleton()):
+        return 0 if otherwise is None else otherwise
+    return piecewise(own.dim_min(0))

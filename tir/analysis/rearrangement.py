@@ -1,0 +1,70 @@
+"""The two proofs for a step that keeps the blocks and changes their loops."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from tir.analysis.dataflow import changed_dataflow, unsteady_instance
+from tir.analysis.order import changed_order, keeps_order
+from tir.analysis.origins import Origins, Pairing, changed_executions, changed_sites, paired
+from tir.analysis.statements import changed_statement, keeps_instances, same_statement
+from tir.analysis.witness import WORST
+from tir.stmt import Block, Program
+
+
+def reordering_fault(before: Program, after: Program, origins: Origins) -> str | None:
+    """None if the same executions run once each, store the same, and keep their order wherever that matters."""
+    old, new = changed_sites(before, after)
+    pairings, strangers = paired(old, new, origins)
+    if strangers:
+        return f"block {strangers[0].name} is new."
+    if fault := changed_executions(old, pairings) or next(filter(None, map(changed_statement, pairings)), None):
+        return fault
+    relabelled = [one.new.block_name for one in pairings if not one.is_unchanged and not keeps_instances(one)]
+    has_same_instances = not relabelled and all(one.old.name == one.new.name for one in pairings)
+
+    def is_excused(buffer: str) -> bool:
+        """A temporary's storage may be reused in another order, as long as each read still gets the same value."""
+        return has_same_instances and before.is_temporary(buffer) and changed_dataflow(before, after, [buffer]) is None
+
+    return changed_order(pairings, is_excused) or (unsteady_instance(after, *relabelled) if relabelled else None)
+
+
+def recomputing_fault(before: Program, after: Program, restored: Callable[[Block], Block] | None = None) -> str | None:
+    """None if each instance that is needed runs, perhaps more than once, and each read gets its value from the same ones.
+
+    `restored` gives an old block as it is spelled once a temporary's storage is reused.
+    """
+    old, new = changed_sites(before, after)
+    pairings, strangers = paired(old, new, {})
+    if strangers:
+        return f"block {strangers[0].name} is new."
+    for one in pairings:
+        block = one.old.model.block
+        if not same_statement(restored(block) if restored else block, one.new.model.block):
+            return f"block {block.name} would store something else."
+        if not (one.old.model.exact and one.new.model.exact) and not _has_same_loops(one):
+            return f"block {block.name} would run in other loops.{WORST}"
+    kept = {one.old.name for one in pairings}
+    dropped = {name for site in old if site.name not in kept for name in site.model.shapes}
+    return changed_dataflow(before, after, disturbed_buffers(pairings) | dropped)
+
+
+def _has_same_loops(pairing: Pairing) -> bool:
+    old, new = pairing.old.model, pairing.new.model
+    return (old.ranges, old.block.where, old.block.bindings) == (new.ranges, new.block.where, new.block.bindings)
+
+
+def disturbed_buffers(pairings: Sequence[Pairing]) -> set[str]:
+    """The buffers whose dataflow may differ: those of a block that changed, or of two whose order may have."""
+    found: set[str] = set()
+    users: dict[str, list[Pairing]] = defaultdict(list)
+    for one in pairings:
+        if not one.is_unchanged:
+            found |= {*one.old.model.shapes, *one.new.model.shapes}
+        for buffer in one.old.model.shapes:
+            users[buffer].append(one)
+    for buffer in users.keys() - found:
+        if not all(keeps_order(*two) for two in itertools.combinations(users[buffer], 2)):
+            found.add(buffer)
+    return found
