@@ -82,8 +82,10 @@ def changed_statement(
     if old.reducer and not new.reducer and is_partial:
         values[0] = select(all_of(guards[0]), values[0], const(identity(old.reducer, old.target.dtype), old.target.dtype))
         guards[0] = ()
-    elif new.reducer and not old.reducer:  # a block that adds to its own target is always held as an update
-        values[1] = op(REDUCERS[new.reducer], target[1], values[1])
+    elif new.reducer and not old.reducer:  # a block that adds to its own target, on either side, is always held as an update
+        operands = target[1], after(new.value)
+        spellings = [op(REDUCERS[new.reducer], *both) for both in (operands, operands[::-1])]
+        values[1] = next((one for one in spellings if same_value(facts.given(guards[0]), values[0], one)), spellings[0])
     elif old.reducer != new.reducer:
         return f"block {new.name} would combine its terms by {new.reducer}, not by {old.reducer}."
 
