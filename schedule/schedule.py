@@ -74,6 +74,7 @@ def method_for(declared: Primitive) -> Callable[..., Any]:
         }
         return self._step(declared, given, named)
 
+    method.kinds = declared.kinds  # type: ignore[attr-defined]
     return method
 
 

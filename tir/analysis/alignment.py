@@ -8,7 +8,7 @@ from tir.arith import is_affine, simplify
 from tir.dtypes import index
 from tir.expr import Expr, Load, Op, Var, dtype_of, op
 from tir.stack import recursive
-from tir.stmt import Program
+from tir.stmt import Block, Program
 from tir.tree import substitute
 
 
@@ -21,7 +21,7 @@ def inferred_origins(before: Program, after: Program) -> Origins:
         block = site.model.block
         alike = [one for one in models.values() if _equations(one, site.model) is not None]
         spelled_alike = [one for one in alike if same_statement(one.block, block)]
-        candidates = [one for one in alike if one.block.name == site.name] or spelled_alike or alike
+        candidates = [models[site.name]] if site.name in models else spelled_alike or alike
         if candidates:
             origins[site.name] = Origin(candidates[0].block.name, _old_loops(candidates[0], site.model))
     return origins
@@ -31,12 +31,16 @@ def _equations(old: Model, new: Model) -> list[tuple[Expr, Expr]] | None:
     """Indices in the old loops and in the new that must be equal, or None if the blocks differ in more than indices."""
     a, b = old.block, new.block
     if same_statement(a, b):
-        return [(value, b.bindings[axis]) for axis, value in a.bindings.items()]
+        return _bound_alike(a, b)
     if a.reducer != b.reducer or len(a.when) != len(b.when):
         return None
     parts = [substitute((one.target, one.value, *one.when), one.bindings) for one in (a, b)]
     found = [pair for two in zip(*parts, strict=True) for pair in _aligned(*two)]
     return None if None in found else [pair for pair in found if pair is not None]
+
+
+def _bound_alike(old: Block, new: Block) -> list[tuple[Expr, Expr]]:
+    return [(value, new.bindings[axis]) for axis, value in old.bindings.items() if axis in new.bindings]
 
 
 @recursive
@@ -53,7 +57,9 @@ def _aligned(a: Expr, b: Expr) -> list[tuple[Expr, Expr] | None]:
 
 def _old_loops(old: Model, new: Model) -> dict[str, Expr]:
     """Solves the equations for the old loops' variables. One that they leave open is taken to have kept its name."""
-    equations = _equations(old, new) or []
+    equations = _equations(old, new)
+    if equations is None:  # the proof will say how the stores differ
+        equations = _bound_alike(old.block, new.block)
     if set(old.vars) == set(new.vars) and all(a == b for a, b in equations):
         return {}
     values = {a.name: simplify(b) for a, b in reversed(equations) if isinstance(a, Var)}

@@ -59,6 +59,8 @@ class _Proof:
             yield f"block {self.fusion.block} would not run beside block {self.fusion.leader}, with a block that finishes it."
         if not all(site.model.exact for site in self.made):
             yield "the loops of the new blocks would not be affine."
+        if block_named(self.after, self.fusion.block).reducer != "sum":
+            yield f"block {self.fusion.block} would no longer be a sum."
         yield self._others_fault()
         yield from self._early_reads()
         leader = site_of(self.after, self.fusion.leader)
