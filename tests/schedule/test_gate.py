@@ -81,11 +81,7 @@ CASES = [
     ("product", TILED + "sch.skew(k, by=j)", "extent guard binding place"),
     ("product", TILED + "sch.reverse(ii)", "extent guard binding init"),
     ("product", TILED + "sch.add_unit_loop(k)", "extent guard binding init"),
-    (
-        "product",
-        TILED + "sch.rewrite(str(sch.program).replace('io, ii, j', 'ii, io, j').replace('3, 2,', '2, 3,'))",
-        "extent guard",
-    ),
+    ("product", TILED + "sch.rewrite(str(sch.program).replace('io', 'tile'))", "extent guard binding init"),
     ("product", TILED + "sch.parallel(io)", "extent guard binding init"),
     ("product", TILED + "sch.vectorize(k)", "extent guard binding init"),
     ("product", TILED + "sch.unroll(ii)", "extent guard binding init"),

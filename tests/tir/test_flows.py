@@ -1,28 +1,39 @@
-"""isl's answers to "which write does this read see?", against running through the executions one by one."""
+"""isl's search for the last write has been seen to miss one, so its answers are held against enumeration."""
 
-import contextlib
-import random
-from collections import Counter
+from collections import defaultdict
 
 import pytest
 from enumerated_flows import assert_flows_agree
-from random_programs import random_program
-from random_steps import Steps, step_names
+from every_step import STEPS, scheduled
 
 import tir
-from tir.schedule import Schedule
+from tir.analysis import flows
+
+OVERWRITES = """
+def f(A: f32[N], B: f32[6]):
+    for t, i in tir.grid(3, N):
+        B[(i * 5 + t) % 6] = B[(i + t // 2) % 6] - A[i]
+        if i % 3 == 1:
+            B[i // 2 % 6] += A[i]
+"""
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_flows_of_random_schedules(seed):
-    rng, counts = random.Random(seed), Counter()
-    while not counts["flows"]:
-        try:
-            sch = Schedule(tir.parse(random_program(rng)))
-        except tir.ProgramError:
-            continue
-        steps = Steps(sch, rng, "c", lambda name, *args, sch=sch: getattr(sch, name)(*args))
-        for _ in range(4):
-            with contextlib.suppress(tir.ScheduleError):
-                getattr(steps, rng.choice(step_names("c")))()
-        counts["flows"] += assert_flows_agree(sch.program, size=3)
+@pytest.mark.parametrize("name", STEPS)
+def test_scheduled_programs(name):
+    assert assert_flows_agree(scheduled(name).program, {"M": 3, "N": 5}) > 0
+
+
+@pytest.mark.parametrize("size", [0, 1, 7])
+@pytest.mark.parametrize("update", ["+=", "*="])
+def test_elements_that_are_written_again_and_again(size, update):
+    text = f"{OVERWRITES}        B[t] {update} 2"
+    assert assert_flows_agree(tir.parse(text), {"N": size}) == 1
+
+
+def test_a_missed_write_would_be_noticed(monkeypatch):
+    found = flows._any_writes
+    monkeypatch.setattr(flows, "_any_writes", lambda *args: [one for one in found(*args) if one[:2] != ("B", "B_1")])
+    program = tir.parse(OVERWRITES.replace("tir.grid(3", "tir.grid(2"))
+    with pytest.raises(AssertionError, match="isl's flows of B lack"):
+        assert_flows_agree(program, defaultdict(lambda: 7))
+    flows._flows.cache_clear()
