@@ -126,11 +126,11 @@ def _access_fault(before: Program, after: Program, resized: list[str]) -> str | 
     changed = [block for block in new if block not in old]
     keys = [*(block.name for block in changed), *resized]
     if keys and (fault := out_of_bounds(after, *keys)):
-        return fault
+        return f"after it, {fault}"
     used = touched([*changed, *(block for block in old if block not in new)])
     for name in sorted(filter(after.is_temporary, used)):
         if fault := unwritten_read(after, name):
-            return fault
+            return f"after it, {fault}"
         if may_read_unwritten(after, name) and not (name in before.buffers and may_read_unwritten(before, name)):
             return f"data would decide whether an element of {name} is read before it is written."
     if keys and (fault := unsteady_instance(after, *keys)):

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
-import islpy as isl
 from counterexamples import MOST_EXECUTIONS, executions
 
 from tir.analysis.flows import flows
-from tir.analysis.formula import all_hold, is_opaque
+from tir.analysis.formula import IN, SET, all_hold, is_opaque
 from tir.analysis.sites import sites
 from tir.expr import Size, op
 from tir.tree import size_names
@@ -36,14 +35,12 @@ def _by_isl(program, buffer, sizes):
     for flow in flows(program, buffer):
         if flow.reader is None and flow.writer is None:
             continue
-        names, rank = [site and site.name for site in (flow.reader, flow.writer)], flow.pairs.dim(isl.dim_type.in_)
-        points = flow.pairs.intersect_params(fixed).wrap().project_out_all_params()
-
-        def add(point, names=names, rank=rank, count=points.dim(isl.dim_type.set)):
-            values = tuple(point.get_coordinate_val(isl.dim_type.set, at).to_python() for at in range(count))
-            pairs[names[0] is None].add(((names[0], values[:rank]), (names[1], values[rank:])))
-
-        points.foreach_point(add)
+        names, rank = [site and site.name for site in (flow.reader, flow.writer)], flow.pairs.dim(IN)
+        points = []
+        flow.pairs.intersect_params(fixed).wrap().project_out_all_params().foreach_point(points.append)
+        for point in points:
+            values = tuple(point.get_coordinate_val(SET, at).to_python() for at in range(point.get_space().dim(SET)))
+            pairs[flow.reader is None].add(((names[0], values[:rank]), (names[1], values[rank:])))
     return pairs[False], pairs[True]
 
 
@@ -67,8 +64,6 @@ def assert_flows_agree(program, sizes):
             continue
         expected = reads, {pair for pair in last if pair[1][0] is not None and not program.is_temporary(buffer)}
         for want, got in zip(expected, _by_isl(program, buffer, sizes), strict=True):
-            assert got == want, (
-                f"at {sizes}, isl's flows of {buffer} lack {sorted(want - got, key=str)[:3]}, and add {got - want}"
-            )
+            assert got == want, f"at {sizes}, isl's flows of {buffer} lack {want - got}, and add {got - want}"
         compared += 1
     return compared

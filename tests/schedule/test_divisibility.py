@@ -102,5 +102,5 @@ def test_a_layout_must_still_hold_the_padded_shape():
     sch.pad_for_divisibility({("A", 1): 4})
     check_schedule(sch, text, [sizes])
     other.transform_layout("X", lambda i, k: (i, 5 - k))
-    with refused(other, "once it is padded, the layout would put X.* at a negative index"):
+    with refused(other, "the layout would put X.0, [67]. at a negative index"):
         other.pad_for_divisibility({("A", 1): 4})

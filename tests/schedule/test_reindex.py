@@ -54,7 +54,7 @@ def test_bad_groups(groups, message):
     [
         ("A[i + 1] = A[i] * 2", "reads its own results"),
         ("A[i] = B[At[i]]", "depends on data"),
-        ("A[i] = B[i + 1] * 2 if i < 7 else B[0]", r"would read more than the block does: .*B\[8\]"),
+        ("A[i] = B[i + 1] * 2 if i < 7 else B[0]", r"after it, block B_reindex .* reads B\[8\]"),
     ],
 )
 def test_blocks_that_do_not_fit(line, message):
