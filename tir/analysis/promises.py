@@ -47,8 +47,8 @@ def broken_promise(program: Program, before: Program | None = None) -> str | Non
 
 def _pipeline_fault(program: Program, loop: For) -> str | None:
     """Why the first statement of a loop cannot run some iterations ahead of the rest, if it cannot."""
-    if loop.kind != "serial" or is_piece(loop):
-        return f"loop {loop.var} has a pipeline, so it must be serial, and no part of a symbolic fusion."
+    if loop.kind not in ("serial", "unrolled") or is_piece(loop):
+        return f"loop {loop.var} has a pipeline, so it must be serial or unrolled, and no part of a symbolic fusion."
     first, rest = loop.body[0], loop.body[1:]
     filled = written(first) & touched(rest)
     if not filled or any(program.buffers[name].scope != "shared" for name in filled):
