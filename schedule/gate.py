@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.dataflow import may_read_unwritten, unsteady_instance, unwritten_read
+from tir.analysis.origins import changed_sites
 from tir.analysis.promises import broken_promise, layout_fault, malformation
 from tir.errors import ScheduleError
 from tir.expr import Scalar
@@ -128,6 +129,8 @@ def _access_fault(before: Program, after: Program, resized: list[str]) -> str | 
     if keys and (fault := out_of_bounds(after, *keys)):
         return f"after it, {fault}"
     used = touched([*changed, *(block for block in old if block not in new)])
+    # An update whose result nothing reads is in no flow, but it must still have something to update.
+    used |= {site.model.block.target.buffer for site in changed_sites(before, after)[1] if site.model.block.reducer}
     for name in sorted(filter(after.is_temporary, used)):
         if fault := unwritten_read(after, name):
             return f"after it, {fault}"

@@ -234,3 +234,10 @@ def f(A: f32[9]):
     with pytest.raises(tir.ProgramError, match="cannot run ahead: it uses A, which the rest of loop i writes"):
         tir.parse(text)
     assert tir.parse(text.replace("T[i] = A[i]", "T[i] = i")).body[0].stages == 2
+
+
+def test_an_update_that_nothing_reads_must_still_follow_a_write():
+    nests = ["for i in range(3):\n  T[i] = 0", "for i in range(3):\n  T[i] += A[i]"]
+    sch = schedule("def f(A: f32[3]):\n T = tir.alloc(f32[3])\n " + "\n ".join(nests))
+    swapped = replace(sch.program, body=sch.program.body[::-1])
+    assert not is_accepted(sch.program, Reordered(swapped)) and not is_accepted(sch.program, Recomputed(swapped))

@@ -72,12 +72,17 @@ def malformation(program: Program) -> str | None:
                 return fault
             try:
                 for block in find(nest, Block):
-                    check_size(block.target, block.value, *block.when, *block.where, *block.bindings.values())
+                    _check_block_size(block)
                 nest_sites(program, at)
             except ProgramError as error:
                 return str(error)
             checked.append(known)
     return None
+
+
+@per_node
+def _check_block_size(block: Block) -> None:
+    check_size(block.target, block.value, *block.when, *block.where, *block.bindings.values())
 
 
 @per_node

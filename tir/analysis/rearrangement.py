@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tir.analysis.dataflow import changed_dataflow, unsteady_instance
+from tir.analysis.dataflow import changed_dataflow, unsteady_instance, unwritten_read
 from tir.analysis.order import changed_order, keeps_order
 from tir.analysis.origins import Origins, Pairing, changed_executions, changed_sites, paired
 from tir.analysis.statements import changed_statement, keeps_instances, same_statement
@@ -25,7 +25,9 @@ def reordering_fault(before: Program, after: Program, origins: Origins) -> str |
 
     def is_excused(buffer: str) -> bool:
         """A temporary's storage may be reused in another order, as long as each read still gets the same value."""
-        return has_same_instances and before.is_temporary(buffer) and changed_dataflow(before, after, [buffer]) is None
+        if not has_same_instances or not before.is_temporary(buffer):
+            return False
+        return not changed_dataflow(before, after, [buffer]) and not unwritten_read(after, buffer)
 
     return changed_order(pairings, is_excused) or (unsteady_instance(after, *relabelled) if relabelled else None)
 
