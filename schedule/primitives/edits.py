@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from tir.analysis.alignment import inferred_origins
 from tir.analysis.statements import same_statement
+from tir.arith import is_affine
 from tir.errors import ScheduleError
 from tir.parser import parse
 from tir.schedule.gate import Counterexample, Proposing, primitive, well_formed
 from tir.schedule.proposals import Recomputed, Reordered
 from tir.stmt import Block, Program
-from tir.tree import find
+from tir.tree import find, substitute, variables
 from tir.tree import rewrite as rewrite_nodes
 
 
@@ -54,7 +55,16 @@ def _with_old_parts(program: Program, written: Program) -> Program:
         names = list(old.bindings)
         return replace(block, axes=tuple(sorted(block.axes, key=lambda axis: names.index(axis.name))), over=old.over)
 
-    body = rewrite_nodes(written.body, ordered, Block)
+    def unguarded(block: Block) -> Block | None:
+        """The `if` of a generator that covers a split range is meant as a guard on the loops, as `split` would have made it."""
+        if block.name not in blocks or same_statement(blocks[block.name], block):
+            return None
+        own = [test for test in block.when if is_affine(test) and variables(test) & set(block.over)]
+        moved = tuple(own[sum(map(is_affine, blocks[block.name].when)) :])
+        rest = tuple(test for test in block.when if test not in moved)
+        return replace(block, where=(*block.where, *substitute(moved, block.bindings)), when=rest)
+
+    body = rewrite_nodes(rewrite_nodes(written.body, unguarded, Block), ordered, Block)
     return replace(written, body=tuple(next((old for old in program.body if old == nest), nest) for nest in body))
 
 

@@ -75,6 +75,22 @@ def test_blocks_need_no_bindings(body):
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "for i in range(5):\n  S[i] = tir.sum(A[i, a * 4 + b] for a in range(2) for b in range(4) if a * 4 + b < 7)",
+        "for i in range(5):\n  S[i] = 0\n for k, i in tir.grid(7, 5):\n  S[i] += A[i, k]",
+    ],
+    ids=["split", "decomposed"],
+)
+def test_a_reduction_needs_no_bindings(body):
+    sch, text = schedule(SUMS), f"def f(A: f32[5, 7], S: f32[5]):\n {body}"
+    with refused(sch, r"k=6\) would no longer run"):
+        sch.rewrite(text.replace("< 7", "< 6").replace("grid(7", "grid(6"))
+    sch.rewrite(text)
+    check_schedule(sch, SUMS)
+
+
+@pytest.mark.parametrize(
     ("text", "edited", "message"),
     [
         (TRANSPOSE, TILES.replace("(N + 3) // 4,", "N // 4,"), r"with N=\d+, the caller reads B\[.*no longer get"),

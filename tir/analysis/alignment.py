@@ -6,24 +6,22 @@ from tir.analysis.sites import Model
 from tir.analysis.statements import same_statement
 from tir.arith import is_affine, simplify
 from tir.dtypes import index
-from tir.expr import Expr, Load, Op, Var, dtype_of, op
+from tir.expr import Expr, Load, Op, Var, cast, dtype_of, op
 from tir.stack import recursive
 from tir.stmt import Block, Program
 from tir.tree import substitute
 
 
 def inferred_origins(before: Program, after: Program) -> Origins:
-    """A block stands for the old one of its name. One with a new name, as from a peeled loop, stands for one that is like it."""
+    """A block stands for an old one that differs only in indices, of its own name if it can. A peeled loop has other names."""
     old, new = changed_sites(before, after)
     models = {site.name: site.model for site in old}
     origins = {}
     for site in new:
-        block = site.model.block
         alike = [one for one in models.values() if _equations(one, site.model) is not None]
-        spelled_alike = [one for one in alike if same_statement(one.block, block)]
-        candidates = [models[site.name]] if site.name in models else spelled_alike or alike
-        if candidates:
-            origins[site.name] = Origin(candidates[0].block.name, _old_loops(candidates[0], site.model))
+        alike.sort(key=lambda one: (one.block.name != site.name, not same_statement(one.block, site.model.block)))
+        if origin := alike[0] if alike else models.get(site.name):
+            origins[site.name] = Origin(origin.block.name, _old_loops(origin, site.model))
     return origins
 
 
@@ -34,7 +32,7 @@ def _equations(old: Model, new: Model) -> list[tuple[Expr, Expr]] | None:
         return _bound_alike(a, b)
     if a.reducer != b.reducer or len(a.when) != len(b.when):
         return None
-    parts = [substitute((one.target, one.value, *one.when), one.bindings) for one in (a, b)]
+    parts = [substitute((one.target, cast(one.value, one.target.dtype), *one.when), one.bindings) for one in (a, b)]
     found = [pair for two in zip(*parts, strict=True) for pair in _aligned(*two)]
     return None if None in found else [pair for pair in found if pair is not None]
 
