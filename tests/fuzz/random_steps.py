@@ -1,7 +1,12 @@
 """Draws steps for a schedule, with arguments that have a fair chance of being accepted."""
 
+import contextlib
+
+from random_edits import edited
+
 import tir
 from tir.dtypes import STRONG
+from tir.schedule import Schedule
 from tir.stmt import BOUND, Block
 from tir.tree import find, reads
 
@@ -27,6 +32,7 @@ class Steps:
 
     def __init__(self, sch, rng, target, take):
         self.sch, self.rng, self.target, self.take = sch, rng, target, take
+        self.original = sch.program
 
     def _blocks(self, test=lambda block: True):
         blocks = list(find(self.sch.program.body, Block))
@@ -219,9 +225,30 @@ class Steps:
         _, pair = self.take("split", self._loops(self.sch.get(name))[-1], [None, 2])
         self.take("tensorize", pair, f"pair_{self.target.partition(':')[0]}_{self.sch.get(name).target.dtype}")
 
+    def rewrite(self):
+        """The printed program with an edit or two, or another schedule's program with or without one."""
+        if self.rng.random() < 0.5:
+            text, edits = str(self.sch.program), self.rng.choice([1, 1, 2])
+        else:
+            text, edits = str(self._sibling()), self.rng.choice([0, 0, 0, 1])
+        for _ in range(edits):
+            text = edited(text, self.rng)
+        self.take("rewrite", text)
 
+    def _sibling(self):
+        """A program with other loops around the same blocks, scheduled from here or from the start."""
+        other = Schedule(self.rng.choice([self.sch.program, self.original]))
+        steps = Steps(other, self.rng, self.target, lambda name, *args: getattr(other, name)(*args))
+        for _ in range(self.rng.randint(1, 3)):
+            with contextlib.suppress(tir.ScheduleError):
+                getattr(steps, self.rng.choice(KEEPING_BLOCKS))()
+        return other.program
+
+
+KEEPING_BLOCKS = "split split reorder reorder fuse skew reverse merge fission compute_at reverse_compute_at vectorize".split()
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
 COMMON = ["split", "split", "split", "reorder", "reorder", "compute_at", "reverse_compute_at", "vectorize", "pad_einsum", "fuse"]
+COMMON += ["rewrite"] * 3
 
 
 def step_names(target):
