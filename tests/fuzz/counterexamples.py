@@ -20,8 +20,10 @@ DEPENDENCE = re.compile(rf"{WHO} (\w+)s {ELEMENT}, which (?:{WHO}|\(([^()]*)\)|)
 SOURCE = re.compile(
     rf"(?:{WHO}|the caller) reads {ELEMENT}(?: at the end)?, and would (no longer|now) get the value (?:from {WHO}|that it.*?)\.$"
 )
-TWICE = re.compile(rf"{WHO} would update {ELEMENT} twice")
+TWICE = re.compile(rf"{WHO} would (?:update {ELEMENT}|run) twice")
 EXTRA = re.compile(rf"{WHO} would (run, which it did not|no longer run)")
+# These refusals are about the program's text, and name no execution.
+OF_TEXT = re.compile(r"block \S+( \S+)? (is new|would (be gone|no longer run in loop|combine its terms|store |compute `))")
 MOST_EXECUTIONS = 5000
 WORDS = {"tir": SimpleNamespace(minimum=min, maximum=max)}
 
@@ -66,32 +68,26 @@ def executions(program, sizes):
     return list(itertools.islice(run(original_loops(expand(program.body)), {}), MOST_EXECUTIONS))
 
 
-def sources(found, who, element, mixed, dissolved=()):
+def sources(found, who, element, mixed):
     """For each time that an instance, or at None the caller, reads an element: the instances whose values it gets.
 
     In the buffers that are `mixed`, updates have different reducers, so each reads and then replaces the value.
     """
-    current, seen, passed = defaultdict(lambda: [None]), [], {}
+    current, seen = defaultdict(lambda: [None]), []
     for one in found:
         last, target = one.touches[-1] if one.touches else (None, None)
         is_ordered = last == "update" and target[0] in mixed
         for kind, place in [*one.touches[:-1], ("read", target), ("write", target)] if is_ordered else one.touches:
             if kind == "read":
                 seen += [list(current[place])] * (one.who == who and element in (place, None))
-                passed[one.who] = current[place]
             else:
-                new = (
-                    passed[one.who]
-                    if one.who[0] in dissolved and one.who in passed
-                    else [one.who] * (one.who[0] not in dissolved)
-                )
-                current[place] = (current[place] if kind == "update" else []) + new
+                current[place] = (current[place] if kind == "update" else []) + [one.who]
     return seen if who else [current[element]]
 
 
-def replay(fault, before, after=None, loop=None, dissolved=()):
-    """Asserts that what a refusal says is so. It gives False if that assumes the worst, or is too large to replay."""
-    if "assumes the worst" in fault:
+def replay(fault, before, after=None, loop=None):
+    """Asserts that what a refusal says is so. It gives False if that assumes the worst, names no execution or is too large."""
+    if "assumes the worst" in fault or OF_TEXT.match(fault):
         return False
     given = dict(re.findall(r"(\w+)=(\d+), ", found[0])) if (found := re.search(r"with (\w+=\d+, )+", fault)) else {}
     sizes = {name: int(given.get(name, 1)) for name in size_names(before.params)}
@@ -121,7 +117,7 @@ def replay(fault, before, after=None, loop=None, dissolved=()):
         element = None if who else (buffer, _numbers(indices))
         reducers = {(block.target.buffer, block.reducer) for block in find(before.body, Block) if block.reducer}
         mixed = {name for name, reducer in reducers for other in reducers if other[0] == name and other[1] != reducer}
-        was, now = sources(old, who, element, mixed, dissolved), sources(new, who, element, mixed)
+        was, now = sources(old, who, element, mixed), sources(new, who, element, mixed)
         if who:  # an instance reads several elements, and may run several times
             had, has = (any(source in one for one in each) for each in (was, now))
             is_lost = had and sum(source in one for one in now) / max(len(now), 1) < sum(source in one for one in was) / len(was)

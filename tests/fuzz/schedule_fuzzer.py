@@ -37,8 +37,8 @@ from tir.codegen import validate
 from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.validate import _compare
 from tir.errors import TargetLimit
-from tir.schedule import Schedule, Trace, auto_schedule
-from tir.schedule.primitives import proofs
+from tir.schedule import Schedule, Trace, auto_schedule, gate
+from tir.schedule.proposals import Inlined, Recomputed, Reordered, Rolled
 from tir.stmt import Block
 from tir.tree import rewrite, size_names
 
@@ -64,26 +64,26 @@ SMALL_PROGRAM = "def f(A: f32[4], B: f32[4]):\n for i in range(4):\n  B[i] = 2 *
 
 
 @contextlib.contextmanager
-def replaying_refusals(counts):
-    """Each counterexample that one of the proofs gives is checked against the programs that it was given."""
+def recording_refusals(refusals):
+    """Collects the counterexamples of the proofs that enumeration can check, each with the arguments for `replay`."""
+    prove, race = gate.prove, promises.race
 
-    def checked(function, arguments):
-        def wrapper(*args, **keywords):
-            if fault := function(*args, **keywords):
-                try:
-                    counts["counterexamples replayed"] += replay(fault, **arguments(*args, **keywords))
-                except AssertionError as error:
-                    raise AssertionError(f"{error}: {fault}") from None
-            return fault
+    def recorded_prove(before, proposal):
+        try:
+            prove(before, proposal)
+        except gate.Counterexample as refusal:
+            if isinstance(proposal, Reordered | Recomputed | Rolled):
+                refusals.append((str(refusal), {"before": before, "after": proposal.program}))
+            elif isinstance(proposal, Inlined) and DEPENDENCE.search(str(refusal)):
+                refusals.append((str(refusal), {"before": before}))
+            raise
 
-        return wrapper
+    def recorded_race(program, loop, *args, **keywords):
+        if fault := race(program, loop, *args, **keywords):
+            refusals.append((fault, {"before": program, "loop": loop}))
+        return fault
 
-    order = checked(proofs.changed_order, lambda before, after, *_: {"before": before, "after": after})
-    dataflow = checked(
-        proofs.changed_dataflow, lambda before, after, _, gone: {"before": before, "after": after, "dissolved": gone}
-    )
-    race = checked(promises.race, lambda program, loop, **_: {"before": program, "loop": loop})
-    with mock.patch.multiple(proofs, changed_order=order, changed_dataflow=dataflow), mock.patch.object(promises, "race", race):
+    with mock.patch.object(gate, "prove", recorded_prove), mock.patch.object(promises, "race", recorded_race):
         yield
 
 
@@ -115,32 +115,45 @@ def is_rounding_noise(program, drawn, fault):
 
 
 def take_steps(sch, family, rng, target, counts):
-    def take(name, *args, **keywords):
-        before = sch.program
-        counts[name, "tried"] += 1
+    def replay_all(refusals):
+        for fault, arguments in refusals:
+            try:
+                counts["counterexamples replayed"] += replay(fault, **arguments)
+            except AssertionError as error:
+                raise AssertionError(f"{error}: {fault}") from None
+
+    def attempt(name, args, keywords):
+        before, refusals = sch.program, []
         try:
-            result = getattr(sch, name)(*args, **keywords)
+            with recording_refusals(refusals):
+                result = getattr(sch, name)(*args, **keywords)
         except tir.ScheduleError as error:
             assert sch.program is before
-            if (
-                name in ("compute_inline", "pad_einsum")
-                and not re.search("would now|same time", text := str(error).split("\n")[0])
-                and DEPENDENCE.search(text)
-            ):
-                counts["counterexamples replayed"] += replay(text, before)
+            headline = str(error).split("\n")[0]
+            if name == "pad_einsum" and not re.search("would now|same time", headline) and DEPENDENCE.search(headline):
+                refusals.append((headline, {"before": before}))
+            # `rewrite` first guesses which execution became which. A refused guess says nothing of the program.
+            replay_all(refusals[-1:] if name == "rewrite" else refusals)
             raise
+        if name != "rewrite":
+            replay_all(refusals)
+        return result
+
+    def take(name, *args, **keywords):
+        counts[name, "tried"] += 1
+        try:
+            result = attempt(name, args, keywords)
         except Exception as error:
-            error.add_note(f"in the step {name}{args}")
+            error.add_note(f"in the step {name}({', '.join(map(str, args))})")
             raise
         counts[name, "accepted"] += 1
         return result
 
     steps, names = Steps(sch, rng, target, take), step_names(target)
-    with replaying_refusals(counts):
-        family.open(sch, rng, take)
-        for _ in range(rng.randint(*family.steps)):
-            with contextlib.suppress(tir.ScheduleError):
-                getattr(steps, rng.choice(names))()
+    family.open(sch, rng, take)
+    for _ in range(rng.randint(*family.steps)):
+        with contextlib.suppress(tir.ScheduleError):
+            getattr(steps, rng.choice(names))()
 
 
 def assert_same_executions(replayed, program):
