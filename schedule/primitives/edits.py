@@ -64,7 +64,7 @@ def _with_old_parts(program: Program, written: Program) -> Program:
         rest = tuple(test for test in block.when if test not in moved)
         return replace(block, where=(*block.where, *substitute(moved, block.bindings)), when=rest)
 
-    body = rewrite_nodes(rewrite_nodes(written.body, unguarded, Block), ordered, Block)
+    body = rewrite_nodes(rewrite_nodes(written.body, ordered, Block), unguarded, Block)
     return replace(written, body=tuple(next((old for old in program.body if old == nest), nest) for nest in body))
 
 

@@ -23,6 +23,7 @@ import numpy as np
 import sympy
 import workers
 from counterexamples import DEPENDENCE, executions, replay
+from enumerated_flows import assert_flows_agree
 from plain_python import MATMUL
 from python_meaning import NoAnswer, run_as_python
 from random_programs import random_program
@@ -239,6 +240,7 @@ def check_schedule(subject, sch, target, rng, counts):
         assert tir.parse(str(sch.program)) == sch.program, "the printed program is another"
         Trace.from_json(sch.trace.to_json()).apply(again := Schedule(program))
         assert_same_executions(again.program, sch.program)
+        counts["flows enumerated"] += assert_flows_agree(sch.program, subject.sizes[0])
     sanitize = rng.random() < SANITIZED_SHARE and has_sanitizers(os.environ.get("CC"))
     drawn, has_answer, args = {}, False, None
     inputs = random_inputs(sch.program, subject.has_specials, drawn)

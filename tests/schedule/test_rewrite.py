@@ -174,3 +174,14 @@ def test_names_stay_short_through_splits_and_fusions():
     for _ in range(40):
         sch.fuse(*sch.split(sch.get_loops("B")[0], [None, 2]))
     assert len(str(sch.program)) < 400
+
+
+def test_an_instance_that_never_ran_is_named_as_such():
+    diagonal = """
+def f(A: f32[3, 3]):
+    for i in range(3):
+        with tir.block("A", i=i, j=i):
+            A[i, j] = 1
+"""
+    with refused(sch := schedule(diagonal), r"block A at \(i=\d, j=\d\) would run, which it did not"):
+        sch.rewrite("def f(A: f32[3, 3]):\n for i, j in tir.grid(3, 3):\n  A[i, j] = 1\n A[0, 0] = 1")

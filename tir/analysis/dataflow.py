@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
-from tir.analysis.sites import Site, element_vars, runs_before, sites
+from tir.analysis.sites import Model, Site, element_vars, runs_before, sites
 from tir.analysis.witness import VERBS, Witness, caveat, element, instance
 from tir.stmt import Program
 from tir.tree import substitute, touched
@@ -88,13 +88,16 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) 
             if not (twice := twins.intersect(runs_before(flow.writer, flow.writer))).is_empty():
                 witness, model = Witness.of_pair(twice, flow.writer.model, flow.writer.model), flow.writer.model
                 return f"{witness.sizes()}{witness.execution(model)} would update {witness.element(model.accesses[-1])} twice."
-    for name, site in new.items():
-        if name in old and site.model is not old[name].model:
-            model = site.model
-            if not (extra := model.instances.subtract_range(old[name].model.instances.range())).is_empty():
-                witness = Witness(named(extra, model.vars, model.axis_vars))
-                return f"{witness.sizes()}{witness.execution(model)} would run, which it did not.{caveat(model.accesses[-1])}"
-    return None
+    changed = (site for name, site in new.items() if name in old and site.model is not old[name].model)
+    return next(filter(None, (new_instance(old[site.name].model, site.model) for site in changed)), None)
+
+
+def new_instance(old: Model, new: Model) -> str | None:
+    """An instance that only the second of two forms of one block runs, in words."""
+    if (extra := new.instances.subtract_range(old.instances.range())).is_empty():
+        return None
+    witness = Witness(named(extra, new.vars, new.axis_vars))
+    return f"{witness.sizes()}{witness.execution(new)} would run, which it did not.{caveat(new.accesses[-1])}"
 
 
 def describe_source(wrong: Relation, reader: Site | None, writer: Site | None, names: tuple[str, str], lost: bool) -> str:

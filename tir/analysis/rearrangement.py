@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tir.analysis.dataflow import changed_dataflow, unsteady_instance, unwritten_read
+from tir.analysis.dataflow import changed_dataflow, new_instance, unsteady_instance, unwritten_read
 from tir.analysis.order import changed_order, keeps_order
 from tir.analysis.origins import Origins, Pairing, changed_executions, changed_sites, paired
 from tir.analysis.statements import changed_statement, keeps_instances, same_statement
@@ -18,7 +18,11 @@ def reordering_fault(before: Program, after: Program, origins: Origins) -> str |
     pairings, strangers = paired(old, new, origins)
     if strangers:
         return f"block {strangers[0].name} is new."
-    if fault := changed_executions(old, pairings) or next(filter(None, map(changed_statement, pairings)), None):
+    if fault := changed_executions(old, pairings):
+        # A guessed origin says nothing true of an instance that had none, so such an instance is the fault to report.
+        alike = [(one.old.model, one.new.model) for one in pairings if same_statement(one.old.model.block, one.new.model.block)]
+        return next(filter(None, (new_instance(*models) for models in alike)), fault)
+    if fault := next(filter(None, map(changed_statement, pairings)), None):
         return fault
     relabelled = [one.new.block_name for one in pairings if not one.is_unchanged and not keeps_instances(one)]
     has_same_instances = not relabelled and all(one.old.name == one.new.name for one in pairings)

@@ -42,15 +42,15 @@ def _has_same_parts(facts: Facts, a: Expr, b: Expr) -> bool:
 
 
 def same_statement(old: Block, new: Block) -> bool:
-    """Whether two blocks are spelled alike, wherever they run."""
+    """Whether two blocks are spelled alike and have the same axes in the same order, wherever they run."""
     is_alike = (old.target, old.value, old.reducer, old.when) == (new.target, new.value, new.reducer, new.when)
-    return is_alike and old.bindings.keys() == new.bindings.keys()
+    return is_alike and list(old.bindings) == list(new.bindings)
 
 
 def keeps_instances(pairing: Pairing) -> bool:
     """Whether each execution has the same axes as its origin."""
     old, new = pairing.old.model.block.bindings, pairing.new.model.block.bindings
-    if old.keys() != new.keys():
+    if list(old) != list(new):
         return False
     values = [(simplify(pairing.in_new_loops(old[axis])), simplify(new[axis])) for axis in old]
     return all(a == b or same_value(Facts(pairing.new.model.domain), a, b) for a, b in values)
