@@ -165,12 +165,15 @@ def _standard(dtype: DType) -> str:
 
 
 def _safe_bits(nodes: list[Op]) -> int:
-    """How many bits the sizes may have, so that no sum or product of them in a shape or an assert overflows."""
+    """How many bits the sizes may have, so that no arithmetic on them in a shape or an assert overflows."""
 
     @recursive
     def bound(expr: Expr, limit: int) -> int:
         match expr:
-            case Op("+" | "-", (a, b)):
+            case Op("**" | "<<" as name, (a, b)):
+                base, count = bound(a, limit), min(bound(b, limit), 64)
+                return int(base**count) if name == "**" else base << count
+            case Op("+" | "-" | "|" | "^", (a, b)):
                 return bound(a, limit) + bound(b, limit)
             case Op("*", (a, b)):
                 return bound(a, limit) * bound(b, limit)

@@ -295,3 +295,9 @@ def test_cuda_with_nvcc(cuda_exports, tmp_path):
     run("cc", *STRICT, "-c", tmp_path / "main.c", "-o", tmp_path / "main.o")
     run("nvcc", "--no-device-link", *tmp_path.glob("*.o"), "-o", tmp_path / "main")
     run(tmp_path / "main")
+
+
+@pytest.mark.parametrize(("extent", "bits"), [("N * N", 31), ("N**3", 21), ("N << 40", 23)])
+def test_sizes_are_bounded_so_that_no_shape_overflows(tmp_path, extent, bits):
+    build(tir.parse(f"def f(A: f32[N], B: f32[{extent}]):\n for i in range(N):\n  A[i] = 1")).export(tmp_path)
+    assert f"less than 2^{bits}." in (tmp_path / "f.h").read_text()
