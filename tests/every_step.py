@@ -81,6 +81,9 @@ sch.swizzle("A_shared", 32)
 sch.tensorize(sch.get_loops(copy)[-1], "cp_async_f32")
 sch.bind(j, "threadIdx.x")
 sch.pipeline(i, 2)""",
+    "by_hand": """copy
+sch.rewrite("def copy(A: f32[8, 4], B: f32[8, 4]):\\n for j, i in tir.grid(4, 8):\\n  B[i, j] = A[i, j]")
+sch.vectorize(sch.get_loops("B")[1])""",
     "choices": """copy
 i, j = sch.get_loops("B")
 sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])

@@ -197,7 +197,7 @@ def f(A: i32[10], B: i32[10]):
         B[i] = T[i] if A[i] > 0 else 0
 """)
     sch.split(sch.get_loops("T")[0], [None, 2])
-    with refused(sch, "padding of T that nothing has written"):
+    with refused(sch, "whether an element of T is read before it is written"):
         sch.pad_for_divisibility({("B", 0): 4})
 
 
@@ -241,8 +241,8 @@ def test_a_bound_loop_with_a_pipeline(axis):
     i, _ = sch.get_loops("B")
     sch.compute_at(sch.cache_read("B", "A", "shared"), i)
     sch.pipeline(i, 2)
-    sch.bind(i, axis)
-    validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)
+    with refused(sch, "has a pipeline, so it must be serial"):
+        sch.bind(i, axis)
 
 
 def test_a_barrier_and_a_bound_from_data_in_a_loop_whose_range_differs_among_threads():

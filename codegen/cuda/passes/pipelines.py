@@ -24,8 +24,7 @@ def place_pipelines(program: Program) -> Program:
                 return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
             case ["tma"]:
                 raise TargetLimit(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
-        # A thread or a block runs one iteration of a bound loop, so there is no later one whose copies could run ahead.
-        if isinstance(stmt, For) and stmt.stages > 1 and not stmt.axis and (parts := _taken_apart(stmt)):
+        if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
             allocs, copies, rest = parts
             filled = stored_to(copies)
             if _completions(copies) == ["tma"]:
