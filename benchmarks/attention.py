@@ -15,7 +15,13 @@ import tir
 from tir.codegen import Kernel, build
 from tir.schedule import auto_schedule
 
-SHAPES = [(12, 197, 197, 64), (12, 1023, 1023, 64), (8, 2048, 2048, 128), (16, 333, 777, 80), (32, 1, 2047, 128)]
+SHAPES = [
+    (12, 197, 197, 64),
+    (12, 1023, 1023, 64),
+    (8, 2048, 2048, 128),
+    (16, 333, 777, 80),
+    (32, 1, 2047, 128),
+]
 MASKS = ("none", "keys", "causal", "full")
 
 
@@ -30,7 +36,10 @@ def compiled(mask: str, *arrays: np.ndarray) -> Kernel:
 
 def inputs(mask: str, heads: int, queries: int, keys: int, depth: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    operands = [rng.standard_normal((1, heads, length, depth), np.float32) for length in (queries, keys, keys)]
+    operands = [
+        rng.standard_normal((1, heads, length, depth), np.float32)
+        for length in (queries, keys, keys)
+    ]
     return [*operands, rng.random((1, 1, queries if mask == "full" else 1, keys)) < 0.85]
 
 
@@ -48,11 +57,20 @@ def main() -> None:
     ratios = []
     for shape in SHAPES:
         own = {mask: speedup(mask, shape) for mask in MASKS[: 4 if shape[1] > 1 else 2]}
-        print(" x ".join(map(str, shape)), *(f"{mask} {ratio:.2f}" for mask, ratio in own.items()), sep=", ", flush=True)
+        print(
+            " x ".join(map(str, shape)),
+            *(f"{mask} {ratio:.2f}" for mask, ratio in own.items()),
+            sep=", ",
+            flush=True,
+        )
         ratios += own.values()
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f} x torch")
     for length in (1000, 10_000):
-        print(f"scratch at {length}: {compiled('causal', *inputs('causal', 12, length, length, 64)).scratch_bytes()} bytes")
+        print(
+            f"scratch at {length}:"
+            f" {compiled('causal', *inputs('causal', 12, length, length, 64)).scratch_bytes()}"
+            " bytes"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Contractions that are no plain matmul, beside the faster of NumPy and PyTorch. All allocate their result."""
+"""Contractions that are no plain matmul, beside the faster of NumPy and PyTorch.
+
+All allocate their result.
+"""
 
 import statistics
 from functools import partial
@@ -54,11 +57,17 @@ def main() -> None:
     print(*(f"{spec} at {EINSUMS[spec]}: {ratio:.2f}" for spec, ratio in ratios.items()), sep="\n")
     print(f"geometric mean: {statistics.geometric_mean(ratios.values()):.2f} x the faster peer")
     a, b = random(2, 4096, 13, 13)
-    ratio = measured(tir.einsum("bik,bkj->bij", tir.f32[a.shape], tir.f32[b.shape]), [a, b], partial(np.matmul, a, b))
+    ratio = measured(
+        tir.einsum("bik,bkj->bij", tir.f32[a.shape], tir.f32[b.shape]),
+        [a, b],
+        partial(np.matmul, a, b),
+    )
     print(f"4096 matmuls of 13^3: {ratio:.2f} x NumPy")
     a, w = random(64, 58, 58), random(64, 64, 3, 3)
     ratio = measured(
-        tir.parse(CONVOLUTION), [a, w], partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w))
+        tir.parse(CONVOLUTION),
+        [a, w],
+        partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w)),
     )
     print(f"3x3 convolution of 64 channels at 56x56: {ratio:.2f} x torch")
 

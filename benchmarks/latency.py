@@ -1,4 +1,6 @@
-"""How long users wait: to import, to schedule a matmul, to build it with an empty cache, and to call a kernel."""
+"""How long users wait: to import, to schedule a matmul, to build it with an empty cache, and to
+call a kernel.
+"""
 
 import json
 import os
@@ -42,14 +44,18 @@ def once(extent: int) -> dict[str, float]:
 
 def in_new_process(extent: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        output = subprocess.check_output([sys.executable, __file__, str(extent)], env={**os.environ, "TIR_CACHE_DIR": cache})
+        output = subprocess.check_output(
+            [sys.executable, __file__, str(extent)], env={**os.environ, "TIR_CACHE_DIR": cache}
+        )
     return dict(json.loads(output))
 
 
 def main() -> None:
     for extent in (127, 2047, 4096, 0):
         runs = [in_new_process(extent) for _ in range(5)]
-        figures = ", ".join(f"{name} {statistics.median(run[name] for run in runs):.2f}" for name in runs[0])
+        figures = ", ".join(
+            f"{name} {statistics.median(run[name] for run in runs):.2f}" for name in runs[0]
+        )
         print(f"{extent or 'symbolic'}: {figures}")
 
 

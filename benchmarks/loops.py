@@ -1,4 +1,6 @@
-"""Programs that are no contraction, by `auto_schedule`, beside PyTorch or beside a copy of the same bytes."""
+"""Programs that are no contraction, by `auto_schedule`, beside PyTorch or beside a copy of the same
+bytes.
+"""
 
 from functools import partial
 
@@ -66,17 +68,27 @@ def prepared(text: str, m: int, n: int) -> tuple[timing.Run, timing.Run, list[np
 def main() -> None:
     torch.set_num_threads(timing.THREADS)
     ours, _, (a, _) = prepared(SOFTMAX, 2047, 1023)
-    print(f"softmax: {timing.speedup(ours, partial(torch.softmax, torch.from_numpy(a), -1)):.2f} x torch")
+    print(
+        f"softmax: {timing.speedup(ours, partial(torch.softmax, torch.from_numpy(a), -1)):.2f} x"
+        " torch"
+    )
     ours, _, arrays = prepared(LAYER_NORM, 2047, 1023)
     a, gain, bias = map(torch.from_numpy, arrays[:3])
-    print(f"layer norm: {timing.speedup(ours, partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)):.2f} x torch")
+    print(
+        "layer norm:"
+        f" {timing.speedup(ours, partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)):.2f}"
+        " x torch"
+    )
     _, ours, (a, b) = prepared(TRANSPOSE, 2047, 1023)
     peers = partial(np.copyto, b, a.T), partial(torch.from_numpy(b).copy_, torch.from_numpy(a).T)
     print(f"transpose: {timing.speedup(ours, *peers):.2f} x the faster of NumPy and torch")
     for name, text in (("blur", BLUR), ("blur in two stages", BLUR_IN_TWO)):
         _, ours, (_, b) = prepared(text, 1080, 1920)
         image = b.copy()
-        peers = partial(np.copyto, b, image), partial(torch.from_numpy(b).copy_, torch.from_numpy(image))
+        peers = (
+            partial(np.copyto, b, image),
+            partial(torch.from_numpy(b).copy_, torch.from_numpy(image)),
+        )
         print(f"{name}: {1 / timing.speedup(ours, *peers):.2f} x the time of a copy")
 
 

@@ -36,10 +36,16 @@ def main() -> None:
         ratios.append(statistics.median(peer / own for own, peer, _ in rounds))
         rate = 2e-9 * m * n * k / statistics.median(own for own, _, _ in rounds)
         print(
-            f"{m} x {n} x {k} | {rate:.0f} | {ratios[-1]:.2f} | {statistics.median(own / other for own, _, other in rounds):.2f}"
+            f"{m} x {n} x {k} | {rate:.0f} | {ratios[-1]:.2f} |"
+            f" {statistics.median(own / other for own, _, other in rounds):.2f}"
         )
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f} x NumPy on {timing.THREADS} thread(s)")
-    scratch = build(auto_schedule(MATMUL.specialize(M=4096, N=4096, K=4096)).program).scratch_bytes()
+    print(
+        f"geometric mean: {statistics.geometric_mean(ratios):.2f} x NumPy on {timing.THREADS}"
+        " thread(s)"
+    )
+    scratch = build(
+        auto_schedule(MATMUL.specialize(M=4096, N=4096, K=4096)).program
+    ).scratch_bytes()
     print(f"scratch for 4096^3: {scratch / timing.THREADS / 2**20:.1f} MiB a thread")
 
 

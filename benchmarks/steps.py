@@ -11,13 +11,21 @@ from tir.schedule import Schedule
 
 
 def layers(blocks: int, width: int) -> tir.Program:
-    """A matmul and an activation, again and again. Each layer has its own sizes, so that no proof is found in a cache."""
+    """A matmul and an activation, again and again.
+
+    Each layer has its own sizes, so that no proof is found in a cache.
+    """
     lines = [
-        f"def layers(T0: f32[{width}, {width + blocks}], W: f32[{width + blocks}, {width + blocks}], Out: f32[{width}, {width}]):"
+        f"def layers(T0: f32[{width}, {width + blocks}], W: f32[{width + blocks},"
+        f" {width + blocks}], Out: f32[{width}, {width}]):"
     ]
     for at in range(0, blocks, 2):
         n, result = width + blocks - at - 2, f"T{at + 2}" if at + 2 < blocks else "Out"
-        lines += [f"    {name} = tir.alloc(f32[{width}, {n}])" for name in (f"T{at + 1}", result) if name != "Out"]
+        lines += [
+            f"    {name} = tir.alloc(f32[{width}, {n}])"
+            for name in (f"T{at + 1}", result)
+            if name != "Out"
+        ]
         lines += [
             f"    for i, j in tir.grid({width}, {n}):",
             f"        T{at + 1}[i, j] = tir.sum(T{at}[i, k] * W[k, j] for k in range({n + 2}))",
@@ -54,11 +62,18 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
             start = time.perf_counter()
             build(sch.program)
-            figures.append((statistics.median(seconds), statistics.mean(seconds), time.perf_counter() - start))
+            figures.append(
+                (statistics.median(seconds), statistics.mean(seconds), time.perf_counter() - start)
+            )
         median, mean, built = figures[-1]
-        print(f"{blocks} blocks: a step {1e3 * median:.1f} ms (median), {1e3 * mean:.1f} ms (mean); build {built:.1f} s")
+        print(
+            f"{blocks} blocks: a step {1e3 * median:.1f} ms (median), {1e3 * mean:.1f} ms (mean);"
+            f" build {built:.1f} s"
+        )
     print(
-        "200 over 20: median step {:.2f}, mean step {:.2f}, build {:.1f}".format(*(b / a for a, b in zip(*figures, strict=True)))
+        "200 over 20: median step {:.2f}, mean step {:.2f}, build {:.1f}".format(
+            *(b / a for a, b in zip(*figures, strict=True))
+        )
     )
 
 

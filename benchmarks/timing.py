@@ -1,4 +1,7 @@
-"""Times a kernel beside its peers. Import it before NumPy: it sets the number of threads from `--threads`."""
+"""Times a kernel beside its peers.
+
+Import it before NumPy: it sets the number of threads from `--threads`.
+"""
 
 import argparse
 import os

@@ -1,4 +1,7 @@
-"""Tunes five kinds of program from a cold cache, then times each winner in turns with the default. It takes `--threads` too."""
+"""Tunes five kinds of program from a cold cache, then times each winner in turns with the default.
+
+It takes `--threads` too.
+"""
 
 import argparse
 import os
@@ -45,7 +48,9 @@ def transpose(A: f32[1024, 1024], B: f32[1024, 1024]):
 
 def gain(base: list[float], own: list[float]) -> str:
     """The median over the rounds, and the quartiles."""
-    low, middle, high = statistics.quantiles([theirs / mine for theirs, mine in zip(base, own, strict=True)])
+    low, middle, high = statistics.quantiles(
+        [theirs / mine for theirs, mine in zip(base, own, strict=True)]
+    )
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
@@ -59,19 +64,44 @@ def measure(kinds: list[str], seconds: float, rounds: int) -> None:
     from tir.schedule import auto_schedule, tune
 
     print(f"{timing.THREADS} threads, {seconds:g} s each. Noise is the default against itself.")
-    print("kind | candidates | failed | a minute | default ms | tuned ms | speed-up | noise | decisions that differ")
+    print(
+        "kind | candidates | failed | a minute | default ms | tuned ms | speed-up | noise |"
+        " decisions that differ"
+    )
     for kind in kinds:
         program, start = tir.parse(PROGRAMS[kind]), time.perf_counter()
         tuned = tune(program, seconds=seconds, progress=sys.stderr.isatty())
-        rate = 60 * len(tuned.trials) / (time.perf_counter() - start)  # with the start and the finals counted
+        rate = (
+            60 * len(tuned.trials) / (time.perf_counter() - start)
+        )  # with the start and the finals counted
         default, rng = auto_schedule(program), np.random.default_rng(0)
-        args = [rng.standard_normal(program.buffers[param.name].shape, np.float32) for param in program.params]
+        args = [
+            rng.standard_normal(program.buffers[param.name].shape, np.float32)
+            for param in program.params
+        ]
         runs = (partial(build(sch.program), *args) for sch in (default, tuned, default))
         base, own, again = map(list, zip(*timing.in_turns(*runs, rounds=rounds), strict=True))
-        changed = {name: value for name, value in tuned.trace.decisions.items() if value != default.trace.decisions.get(name)}
-        counts = len(tuned.trials), sum(trial.status != "ok" for trial in tuned.trials), f"{rate:.0f}"
+        changed = {
+            name: value
+            for name, value in tuned.trace.decisions.items()
+            if value != default.trace.decisions.get(name)
+        }
+        counts = (
+            len(tuned.trials),
+            sum(trial.status != "ok" for trial in tuned.trials),
+            f"{rate:.0f}",
+        )
         times = (f"{1e3 * statistics.median(one):.3f}" for one in (base, own))
-        print(kind, *counts, *times, gain(base, own), gain(base, again), changed or "none", sep=" | ", flush=True)
+        print(
+            kind,
+            *counts,
+            *times,
+            gain(base, own),
+            gain(base, again),
+            changed or "none",
+            sep=" | ",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

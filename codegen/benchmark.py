@@ -12,11 +12,11 @@ import numpy as np
 
 from tir.analysis.limits import proof_budget
 from tir.analysis.work import operations
-from tir.arguments import Signature, evaluate
 from tir.errors import CallError
-from tir.expr import Load, Scalar
-from tir.stmt import For
-from tir.tree import find
+from tir.ir.expr import Load, Scalar
+from tir.ir.stmt import For
+from tir.ir.traversal import find
+from tir.running.arguments import Signature, evaluate
 
 BATCH_SECONDS = 0.002  # beside which reading the clock, or waiting for a card, costs little
 LEAST_SAMPLES = 5
@@ -24,7 +24,9 @@ LEAST_SAMPLES = 5
 
 @dataclass(frozen=True, repr=False)
 class Timing:
-    """`seconds` is the median time of a call, and `spread` half the distance between the quartiles."""
+    """`seconds` is the median time of a call, and `spread` half the distance between the
+    quartiles.
+    """
 
     seconds: float
     spread: float
@@ -44,10 +46,22 @@ class Timing:
         return self.bytes / self.seconds / 1e9
 
     def __repr__(self) -> str:
-        scale, unit = next(pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")) if self.seconds >= pair[0])
-        rates = [f"{_rounded(rate)} {name}" for rate, name in ((self.gflops, "GFLOP/s"), (self.gbps, "GB/s")) if rate]
+        scale, unit = next(
+            pair
+            for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
+            if self.seconds >= pair[0]
+        )
+        rates = [
+            f"{_rounded(rate)} {name}"
+            for rate, name in ((self.gflops, "GFLOP/s"), (self.gbps, "GB/s"))
+            if rate
+        ]
         return ", ".join(
-            [f"{_rounded(self.seconds / scale)} {unit} ± {self.spread / self.seconds:.1%}", *rates, f"{self.calls:,} calls"]
+            [
+                f"{_rounded(self.seconds / scale)} {unit} ± {self.spread / self.seconds:.1%}",
+                *rates,
+                f"{self.calls:,} calls",
+            ]
         )
 
 
@@ -85,7 +99,14 @@ def benchmark(
         with proof_budget(CallError, len(list(find(signature.program.body, For)))):
             flops = operations(signature.program.specialize(**trial.sizes))
     low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
-    return Timing(median, (high - low) / 2, min(samples), batch * len(samples), flops, _traffic(signature, trial.sizes))
+    return Timing(
+        median,
+        (high - low) / 2,
+        min(samples),
+        batch * len(samples),
+        flops,
+        _traffic(signature, trial.sizes),
+    )
 
 
 def _sample(trial: Trial, calls: int) -> float:
@@ -99,7 +120,9 @@ def _sample(trial: Trial, calls: int) -> float:
 
 
 def _traffic(signature: Signature, sizes: Mapping[str, int]) -> int:
-    """The bytes that any schedule must move: each argument and constant once, or twice if it is both read and written."""
+    """The bytes that any schedule must move: each argument and constant once, or twice if it is
+    both read and written.
+    """
     return sum(
         buffer.dtype.bytes
         * math.prod(evaluate(extent, sizes) for extent in buffer.shape)
@@ -112,19 +135,29 @@ def _traffic(signature: Signature, sizes: Mapping[str, int]) -> int:
 def _made_up(signature: Signature, sizes: Mapping[str, int]) -> list[Any]:
     """Positive floats, so that no root or logarithm meets a slow special case."""
     program, rng = signature.program, np.random.default_rng(0)
-    steering = [load.indices for load in find(program.body, Load)], [(loop.start, loop.stop) for loop in find(program.body, For)]
+    steering = (
+        [load.indices for load in find(program.body, Load)],
+        [(loop.start, loop.stop) for loop in find(program.body, For)],
+    )
     if [*find(steering, Load), *find(steering, Scalar)]:
         raise CallError(
-            f"{program.name} takes indices or loop bounds from its arguments, so random ones will not do; pass arrays"
+            f"{program.name} takes indices or loop bounds from its arguments, so random ones will"
+            " not do; pass arrays"
         )
     args = []
     for param in program.params:
         shape = signature.shape(param.name, sizes) if param.name in signature.shapes else ()
         try:
-            values = rng.random(shape, np.float32) + 0.5 if param.dtype.is_float else rng.integers(0, 8, shape, np.uint8)
+            values = (
+                rng.random(shape, np.float32) + 0.5
+                if param.dtype.is_float
+                else rng.integers(0, 8, shape, np.uint8)
+            )
             args.append(np.asarray(values, param.dtype.dtype))
         except (ValueError, MemoryError) as error:
-            raise CallError(f"argument {param.name} of shape {shape} cannot be allocated: {error}") from None
+            raise CallError(
+                f"argument {param.name} of shape {shape} cannot be allocated: {error}"
+            ) from None
     return args
 
 

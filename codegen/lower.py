@@ -14,20 +14,29 @@ from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.tiles import separate_full_tiles
 from tir.codegen.passes.unroll import unroll_loops
 from tir.codegen.passes.vectors import split_vectors
-from tir.stmt import For, Program
-from tir.tree import rewrite
+from tir.ir.program import Program
+from tir.ir.stmt import For
+from tir.ir.traversal import rewrite
 
 
 def lower(program: Program, vector_bytes: int) -> Program:
     check_intrinsics(program, "c")
     program = settle_rounding(program)  # before any pass that simplifies
-    program = rewrite(program, lambda loop: replace(loop, kind="serial") if loop.axis else None, For)
-    program = open_blocks(place_inits(program), matches(program))  # the last pass that sees blocks, and can ask about dataflow
-    program = split_vectors(program, vector_bytes)  # a tail is one more guard for the next two passes
+    program = rewrite(
+        program, lambda loop: replace(loop, kind="serial") if loop.axis else None, For
+    )
+    program = open_blocks(
+        place_inits(program), matches(program)
+    )  # the last pass that sees blocks, and can ask about dataflow
+    program = split_vectors(
+        program, vector_bytes
+    )  # a tail is one more guard for the next two passes
     program = hoist_guards(program)
     program = separate_full_tiles(program)
     program = unroll_loops(program)
-    program = promote_to_registers(program)  # after unrolling, which makes a tile's indices constant
+    program = promote_to_registers(
+        program
+    )  # after unrolling, which makes a tile's indices constant
     program = spell_calls(program)
     program = flatten_indices(program)
     return make_integers_exact(program)

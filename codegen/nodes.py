@@ -1,16 +1,35 @@
-"""The statements that only lowered programs have. They speak of the loops' variables, and `For` stays as it is."""
+"""The statements that only lowered programs have.
+
+They speak of the loops' variables, and `For` stays as it is.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tir.analysis.facts import Facts
-from tir.arith import interval, is_affine, simplify
-from tir.dtypes import DType, index
-from tir.expr import FALSE, Expr, Load, Node, Value, Var, all_of, conjuncts, is_const, negate, number, op
-from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import find, global_names, rebuild
+from tir.ir.arith import interval, is_affine, simplify
+from tir.ir.dtypes import DType, index
+from tir.ir.expr import (
+    FALSE,
+    Expr,
+    Load,
+    Value,
+    Var,
+    all_of,
+    conjuncts,
+    is_const,
+    negate,
+    number,
+    op,
+)
+from tir.ir.nodes import Node, Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, rebuild
+from tir.ir.tree import global_names
 
-# What a kernel returns if an integer would outgrow what it computes with: at these sizes, or as it turns out on the way.
+# What a kernel returns if an integer would outgrow what it computes with: at these sizes, or as it
+# turns out on the way.
 BAD_SIZES, TOO_LARGE = -1, -5
 
 
@@ -25,18 +44,26 @@ class Inline(Value):
 
 @dataclass(frozen=True, slots=True)
 class Store(Stmt):
-    """A block without axes. The guards are evaluated in order, each only if those before it hold."""
+    """A block without axes.
+
+    The guards are evaluated in order, each only if those before it hold.
+    """
 
     target: Load
     value: Expr
     reducer: str | None = None
     guards: tuple[Expr, ...] = ()
-    same_along: tuple[str, ...] = ()  # the thread loops around it whose iterations all store the same
+    same_along: tuple[
+        str, ...
+    ] = ()  # the thread loops around it whose iterations all store the same
 
 
 @dataclass(frozen=True, slots=True)
 class Call(Store):
-    """A tensorized nest. The indices of the target and of the sources use the variables of `tile` as well."""
+    """A tensorized nest.
+
+    The indices of the target and of the sources use the variables of `tile` as well.
+    """
 
     intrinsic: str = ""
     roles: tuple[str, ...] = ()  # the intrinsic's names for the target and the sources
@@ -62,7 +89,8 @@ class Raw(Stmt):
     parts: tuple[str | Expr | TensorMap, ...]
     writes: tuple[str, ...] = ()
     support: str = ""  # for the top of the file
-    swizzles: bool = False  # whether an address is where a swizzle puts the element, as is not what instructions want
+    # whether an address is where a swizzle puts the element, as is not what instructions want
+    swizzles: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,18 +127,26 @@ class Alloc(Stmt):
 
 def under(tests: Iterable[Expr], body: Body) -> Body:
     test = all_of(tests)
-    return () if not body else (body if number(test) else ()) if is_const(test) else (If(test, body),)
+    return (
+        () if not body else (body if number(test) else ()) if is_const(test) else (If(test, body),)
+    )
 
 
 def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Body:
-    """Applies `visit` to the statements directly in one, with what is known there. A statement left empty is dropped."""
+    """Applies `visit` to the statements directly in one, with what is known there.
+
+    A statement left empty is dropped.
+    """
 
     def each(body: Body, known: Facts) -> Body:
         return rebuild(body, lambda child: visit(child, known))
 
     match stmt:
         case If(test, body, otherwise):
-            body, otherwise = each(body, facts.given([test])), each(otherwise, facts.given([negate(test)]))
+            body, otherwise = (
+                each(body, facts.given([test])),
+                each(otherwise, facts.given([negate(test)])),
+            )
             return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
         case For() | Let() | Alloc():
             if isinstance(stmt, Let) and is_affine(stmt.value):
@@ -133,11 +169,17 @@ def bound_inside(root: object) -> set[str]:
 
 
 def lowered_names(program: Program) -> set[str]:
-    return global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    return (
+        global_names(program)
+        | bound_inside(program.body)
+        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    )
 
 
 def stored_to(root: object) -> set[str]:
-    return {store.target.buffer for store in find(root, Store)} | {name for raw in find(root, Raw) for name in raw.writes}
+    return {store.target.buffer for store in find(root, Store)} | {
+        name for raw in find(root, Raw) for name in raw.writes
+    }
 
 
 def settle(stmt: Stmt, facts: Facts) -> Body:
@@ -148,10 +190,16 @@ def settle(stmt: Stmt, facts: Facts) -> Body:
             for guard in stmt.guards:
                 guards += conjuncts(facts.decide(guard))
                 facts = facts.given([guard])
-            return () if FALSE in guards else (replace(facts.decide(replace(stmt, guards=())), guards=tuple(guards)),)
+            return (
+                ()
+                if FALSE in guards
+                else (replace(facts.decide(replace(stmt, guards=())), guards=tuple(guards)),)
+            )
         case If(_, body, otherwise):
             if is_const(test := facts.decide(stmt.test)):
-                return rebuild(body if number(test) else otherwise, lambda child: settle(child, facts))
+                return rebuild(
+                    body if number(test) else otherwise, lambda child: settle(child, facts)
+                )
             stmt = replace(stmt, test=test)
         case For(_, start, stop):
             stmt = replace(stmt, start=facts.decide(start), stop=facts.decide(stop))

@@ -9,4 +9,14 @@ from tir.schedule.tuning.cluster import RayExecutor
 from tir.schedule.tuning.trials import TuningError
 from tir.schedule.tuning.tune import tune
 
-__all__ = ["RayExecutor", "Schedule", "Trace", "TuningError", "auto_schedule", "find_attention", "jit", "shard", "tune"]
+__all__ = [
+    "RayExecutor",
+    "Schedule",
+    "Trace",
+    "TuningError",
+    "auto_schedule",
+    "find_attention",
+    "jit",
+    "shard",
+    "tune",
+]

@@ -1,22 +1,31 @@
-"""The forms that a step's arguments and results take for the caller, the primitive and the trace."""
+"""The forms that a step's arguments and results take for the caller, the primitive and the
+trace.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from tir.expr import Size
-from tir.intrinsic import Intrinsic
+from tir.ir.expr import Size
+from tir.ir.program import Buffer, IndexMap, Program
+from tir.ir.stmt import Block, For
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives.padding import PadStages
-from tir.stmt import Block, Buffer, For, IndexMap, Program
+from tir.targets.intrinsic import Intrinsic
 
-Given = list[tuple[str, Any, Any]]  # each argument's parameter, that parameter's annotation, and its value
+Given = list[
+    tuple[str, Any, Any]
+]  # each argument's parameter, that parameter's annotation, and its value
 
 
-def by_position_and_name(given: Given, values: list[Any], named: set[str]) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
+def by_position_and_name(
+    given: Given, values: list[Any], named: set[str]
+) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
     """The values to pass by position, and those to pass by name."""
     pairs = [(name, value) for (name, _, _), value in zip(given, values, strict=True)]
-    return tuple(value for name, value in pairs if name not in named), tuple(pair for pair in pairs if pair[0] in named)
+    return tuple(value for name, value in pairs if name not in named), tuple(
+        pair for pair in pairs if pair[0] in named
+    )
 
 
 def as_traced(value: Any, otherwise: Any) -> Any:

@@ -4,42 +4,63 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tir.arguments import Signature
 from tir.codegen import Kernel, build
-from tir.dtypes import STRONG, BufferType, DType
 from tir.errors import CallError, ProgramError
 from tir.frontend import einsum
+from tir.ir.dtypes import STRONG, DType
+from tir.ir.layouts import BufferType
+from tir.ir.program import Program
+from tir.ir.traversal import size_names
+from tir.running.arguments import Signature
 from tir.schedule.rules import auto_schedule
 from tir.schedule.tuning.records import RecordsPath, recorded_schedule
-from tir.stmt import Program
-from tir.tree import size_names
 
 CUDA_DEVICES = (2, 13)  # DLPack's numbers for a card's memory, and for managed memory
 
 
-def jit(what: Program | str, *, out_dtype: DType | None = None, records: RecordsPath | None = None) -> Callable[..., Any]:
-    """Wraps a program, or an einsum string. Each new combination of shapes, types and device gets a kernel of its own.
+def jit(
+    what: Program | str, *, out_dtype: DType | None = None, records: RecordsPath | None = None
+) -> Callable[..., Any]:
+    """Wraps a program, or an einsum string.
 
-    It is called as a kernel is, and as a decorator it goes above `@tir.program`. `out_dtype` is for an einsum.
-    With `records`, a file that `tune` wrote, shapes that were tuned on this hardware get the schedule that won.
+    Each new combination of shapes, types and device gets a kernel of its own.
+
+    It is called as a kernel is, and as a decorator it goes above `@tir.program`. `out_dtype` is for
+    an einsum. With `records`, a file that `tune` wrote, shapes that were tuned on this hardware get
+    the schedule that won.
     """
     if not isinstance(what, Program | str) or (isinstance(what, Program) and out_dtype is not None):
-        raise ProgramError("jit takes a program, or an einsum string and its out_dtype; put @tir.program under @jit")
+        raise ProgramError(
+            "jit takes a program, or an einsum string and its out_dtype; put @tir.program under"
+            " @jit"
+        )
     return _Jitted(what, out_dtype, records)
 
 
 class _Jitted:
-    """What `jit` returns. It is pickled without its kernels, which are scheduled again for the machine that unpickles it."""
+    """What `jit` returns.
 
-    def __init__(self, what: Program | str, out_dtype: DType | None, records: RecordsPath | None) -> None:
+    It is pickled without its kernels, which are scheduled again for the machine that unpickles it.
+    """
+
+    def __init__(
+        self, what: Program | str, out_dtype: DType | None, records: RecordsPath | None
+    ) -> None:
         self._what, self._out_dtype, self._records = what, out_dtype, records
         self._kernels: dict[object, Kernel] = {}
         self._lock = threading.Lock()  # isl's context serves one thread at a time
         self.__name__ = what.name if isinstance(what, Program) else "einsum"
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
-        on_card = any(hasattr(arg, "__dlpack_device__") and arg.__dlpack_device__()[0] in CUDA_DEVICES for arg in args)
-        key = on_card, tuple(sizes.items()), *((getattr(arg, "shape", None), getattr(arg, "dtype", None)) for arg in args)
+        on_card = any(
+            hasattr(arg, "__dlpack_device__") and arg.__dlpack_device__()[0] in CUDA_DEVICES
+            for arg in args
+        )
+        key = (
+            on_card,
+            tuple(sizes.items()),
+            *((getattr(arg, "shape", None), getattr(arg, "dtype", None)) for arg in args),
+        )
         if key not in self._kernels:
             with self._lock:
                 self._kernels[key] = self._build(args, sizes, "cuda" if on_card else "c")
@@ -50,26 +71,39 @@ class _Jitted:
 
     def _build(self, args: tuple[Any, ...], sizes: dict[str, int], target: str) -> Kernel:
         if isinstance(self._what, str):
-            program = auto_schedule(_einsum_for(self._what, args, self._out_dtype), target, records=self._records).program
+            program = auto_schedule(
+                _einsum_for(self._what, args, self._out_dtype), target, records=self._records
+            ).program
         else:
             program = _scheduled(self._what, _sizes(self._what, args, sizes), target, self._records)
         return build(program, target)
 
 
-def _scheduled(program: Program, sizes: dict[str, int], target: str, records: RecordsPath | None) -> Program:
+def _scheduled(
+    program: Program, sizes: dict[str, int], target: str, records: RecordsPath | None
+) -> Program:
     """The program may have been tuned with its sizes fixed, or symbolic and timed at these."""
     fixed = program.specialize(**sizes)
     if records is not None:
-        if tuned := recorded_schedule(records, fixed, target) or recorded_schedule(records, program, target, sizes):
-            return tuned.program.specialize(**{name: sizes[name] for name in size_names(tuned.program.params)})
+        if tuned := recorded_schedule(records, fixed, target) or recorded_schedule(
+            records, program, target, sizes
+        ):
+            return tuned.program.specialize(
+                **{name: sizes[name] for name in size_names(tuned.program.params)}
+            )
     return auto_schedule(fixed, target).program
 
 
 def _sizes(program: Program, args: tuple[Any, ...], sizes: dict[str, int]) -> dict[str, int]:
     signature = Signature(program)
-    given = {param.name: arg for param, arg in zip(program.params, args, strict=False) if param.name in signature.shapes}
+    given = {
+        param.name: arg
+        for param, arg in zip(program.params, args, strict=False)
+        if param.name in signature.shapes
+    }
     if len(args) > len(program.params) or any(
-        len(getattr(arg, "shape", [None] * 99)) != len(signature.shapes[name]) for name, arg in given.items()
+        len(getattr(arg, "shape", [None] * 99)) != len(signature.shapes[name])
+        for name, arg in given.items()
     ):
         signature.bind(args, sizes)  # it says what is wrong
     return signature.solve({name: tuple(arg.shape) for name, arg in given.items()}, sizes)
@@ -77,18 +111,28 @@ def _sizes(program: Program, args: tuple[Any, ...], sizes: dict[str, int]) -> di
 
 def _einsum_for(spec: str, args: tuple[Any, ...], out_dtype: DType | None) -> Program:
     """An array after the operands is the output."""
-    count, types = spec.partition("->")[0].count(",") + 1, [_type_of(at, arg) for at, arg in enumerate(args)]
+    count, types = (
+        spec.partition("->")[0].count(",") + 1,
+        [_type_of(at, arg) for at, arg in enumerate(args)],
+    )
     try:
-        return einsum(spec, *types[:count], out_dtype=out_dtype or (types[count].dtype if types[count:] else None))
+        return einsum(
+            spec,
+            *types[:count],
+            out_dtype=out_dtype or (types[count].dtype if types[count:] else None),
+        )
     except ProgramError as error:
         raise CallError(str(error)) from None
 
 
 def _type_of(at: int, arg: Any) -> BufferType:
-    name = getattr(dtype := getattr(arg, "dtype", None), "name", None) or str(dtype).removeprefix("torch.")
+    name = getattr(dtype := getattr(arg, "dtype", None), "name", None) or str(dtype).removeprefix(
+        "torch."
+    )
     for known in STRONG:
         if known.numpy_name == name and hasattr(arg, "shape"):
             return known[tuple(arg.shape)]
     raise CallError(
-        f"operand {at} must be an array of real numbers, not {f'one of {name}' if dtype else f'a {type(arg).__name__}'}"
+        f"operand {at} must be an array of real numbers, not"
+        f" {f'one of {name}' if dtype else f'a {type(arg).__name__}'}"
     )

@@ -1,4 +1,6 @@
-"""The kinds of step. A primitive yields one of these, and the gate asks it for a `fault`, which is its proof.
+"""The kinds of step.
+
+A primitive yields one of these, and the gate asks it for a `fault`, which is its proof.
 
 Besides the new program, a proposal holds hints that spare the proof a search. No hint is trusted.
 """
@@ -17,17 +19,19 @@ from tir.analysis.online import OnlineSum, online_fault
 from tir.analysis.origins import Origins, changed_span
 from tir.analysis.rearrangement import recomputing_fault, reordering_fault
 from tir.analysis.skipping import skipping_fault
-from tir.arith import simplify
-from tir.expr import Load
-from tir.stmt import Block, For, Program
-from tir.tree import rewrite
+from tir.ir.arith import simplify
+from tir.ir.expr import Load
+from tir.ir.program import Program
+from tir.ir.stmt import Block, For
+from tir.ir.traversal import rewrite
 
 
 @dataclass(frozen=True)
 class Proposal(ABC):
     program: Program
 
-    # Whether the proof shows that just the old accesses happen, in an order that keeps their sources. If it does not, the gate
+    # Whether the proof shows that just the old accesses happen, in an order that keeps their
+    # sources. If it does not, the gate
     # checks that the new ones are in bounds and read nothing unwritten.
     keeps_accesses: ClassVar[bool] = False
     may_assume: ClassVar[bool] = False  # that more arguments are finite
@@ -43,7 +47,10 @@ class Proposal(ABC):
 
 @dataclass(frozen=True)
 class Annotated(Proposal):
-    """The same loops and blocks, with other annotations or storage. The gate's check of all promises does the rest."""
+    """The same loops and blocks, with other annotations or storage.
+
+    The gate's check of all promises does the rest.
+    """
 
     keeps_accesses = True
 
@@ -53,7 +60,11 @@ class Annotated(Proposal):
 
         old, new = changed_span(before, self.program)
         nests = before.body[old.start : old.stop], self.program.body[new.start : new.stop]
-        return None if rewrite(nests[0], bare, For) == rewrite(nests[1], bare, For) else "more than annotations would change."
+        return (
+            None
+            if rewrite(nests[0], bare, For) == rewrite(nests[1], bare, For)
+            else "more than annotations would change."
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,10 @@ class Reordered(Proposal):
 
 @dataclass(frozen=True)
 class Recomputed(Proposal):
-    """The same instances in other loops. One may run several times, or if nothing needs it, never."""
+    """The same instances in other loops.
+
+    One may run several times, or if nothing needs it, never.
+    """
 
     def fault(self, before: Program) -> str | None:
         return recomputing_fault(before, self.program)
@@ -102,7 +116,10 @@ class Rolled(Proposal):
 
 @dataclass(frozen=True)
 class Copied(Proposal):
-    """Copies come, into new buffers that have `meanings`. They may hold partial results, or padding for extra executions."""
+    """Copies come, into new buffers that have `meanings`.
+
+    They may hold partial results, or padding for extra executions.
+    """
 
     meanings: Meanings
     origins: Origins = field(default_factory=dict)
@@ -120,12 +137,17 @@ class Uncopied(Proposal):
 
     def fault(self, before: Program) -> str | None:
         copied, plain = differing_parts(before, self.program)
-        return copying_fault(plain, copied, self.meanings, {}, observed=self.program.buffers, is_new=False)
+        return copying_fault(
+            plain, copied, self.meanings, {}, observed=self.program.buffers, is_new=False
+        )
 
 
 @dataclass(frozen=True)
 class Padded(Proposal):
-    """As `Copied`, for a whole program, whose temporaries may grow. Executions that are not `real` were extra already."""
+    """As `Copied`, for a whole program, whose temporaries may grow.
+
+    Executions that are not `real` were extra already.
+    """
 
     meanings: Meanings = field(default_factory=dict)
     real: Real = field(default_factory=dict)
@@ -133,10 +155,14 @@ class Padded(Proposal):
     def fault(self, before: Program) -> str | None:
         old, new = spelled_out(before), spelled_out(self.program)
         if self.real and (
-            fault := harmful_extra(old, self.real) or harmful_extra(new, self.real) or unsafe_extra(new, self.real)
+            fault := harmful_extra(old, self.real)
+            or harmful_extra(new, self.real)
+            or unsafe_extra(new, self.real)
         ):
             return fault
-        return copying_fault(without_extras(old, self.real), without_extras(new, self.real), self.meanings, {})
+        return copying_fault(
+            without_extras(old, self.real), without_extras(new, self.real), self.meanings, {}
+        )
 
     def resized(self) -> Collection[str]:
         return [buffer.name for buffer in self.program.temporaries if buffer.real]
@@ -155,7 +181,10 @@ class Inlined(Proposal):
 
 @dataclass(frozen=True)
 class FusedOnline(Proposal):
-    """A sum moves into the loop of a reduction that its terms use. The lemma of the online softmax gives its new terms."""
+    """A sum moves into the loop of a reduction that its terms use.
+
+    The lemma of the online softmax gives its new terms.
+    """
 
     fusion: OnlineSum
 
@@ -165,7 +194,9 @@ class FusedOnline(Proposal):
 
 @dataclass(frozen=True)
 class Skipped(Proposal):
-    """Iterations of a loop no longer run, as they would only combine identities, given that the `finite` buffers are."""
+    """Iterations of a loop no longer run, as they would only combine identities, given that the
+    `finite` buffers are.
+    """
 
     loop_id: int
     finite: tuple[str, ...]

@@ -11,11 +11,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, overload
 
-from tir import printer
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
 from tir.errors import ProgramError, ScheduleError, unknown
-from tir.layout import stored_shape, trace_layout
+from tir.ir import printer
+from tir.ir.layouts import stored_shape, trace_layout
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, IndexMap, Program
+from tir.ir.stmt import Block, Body, For
+from tir.ir.traversal import find
+from tir.ir.tree import changed_nests, claim, holding, path_to, touched
 from tir.schedule.arguments import Given, as_handles, as_plain, as_traced, by_position_and_name
 from tir.schedule.gate import Counterexample, Primitive, primitive
 from tir.schedule.handles import BlockHandle, LoopHandle
@@ -41,15 +46,13 @@ from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
 from tir.schedule.trace import STEP_NAMES, Step, Trace
 from tir.schedule.tuning.choices import UNSET, Choice, Decisions, tile_sizes
-from tir.stmt import Block, Body, Buffer, For, IndexMap, Program, Stmt
-from tir.tree import changed_nests, claim, find, holding, path_to, touched
 
 
 def method_for(declared: Primitive) -> Callable[..., Any]:
     """Turns a primitive into a method of Schedule.
 
-    A parameter annotated For, Block, Buffer or IndexMap takes a handle, a name or a lambda. The caller gets the loops or
-    blocks that the primitive returns as handles.
+    A parameter annotated For, Block, Buffer or IndexMap takes a handle, a name or a lambda. The
+    caller gets the loops or blocks that the primitive returns as handles.
     """
     if not isinstance(declared, Primitive):
         raise TypeError("a step must be declared with @primitive, which proves it")
@@ -63,14 +66,22 @@ def method_for(declared: Primitive) -> Callable[..., Any]:
         try:
             bound = signature.bind(self, *args, **keywords)
         except TypeError as error:
-            raise ScheduleError(f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}") from None
+            raise ScheduleError(
+                f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}"
+            ) from None
         given = [
             (name, kinds[name], one)
             for name, value in list(bound.arguments.items())[1:]
-            for one in (value if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else [value])
+            for one in (
+                value
+                if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+                else [value]
+            )
         ]
         named = set(bound.kwargs) | {
-            name for name in keywords if signature.parameters[name].default is not inspect.Parameter.empty
+            name
+            for name in keywords
+            if signature.parameters[name].default is not inspect.Parameter.empty
         }
         return self._step(declared, given, named)
 
@@ -86,12 +97,21 @@ class Attempt:
 
 
 class Schedule:
-    """Transforms a program step by step. A step either keeps the result or raises ScheduleError and changes nothing."""
+    """Transforms a program step by step.
+
+    A step either keeps the result or raises ScheduleError and changes nothing.
+    """
 
     def __init__(self, program: Program) -> None:
         if not isinstance(program, Program):
-            advice = "pass its .program" if hasattr(program, "program") else "make one with @tir.program or tir.parse"
-            raise ScheduleError(f"a Schedule takes a program, not a {type(program).__name__}; {advice}")
+            advice = (
+                "pass its .program"
+                if hasattr(program, "program")
+                else "make one with @tir.program or tir.parse"
+            )
+            raise ScheduleError(
+                f"a Schedule takes a program, not a {type(program).__name__}; {advice}"
+            )
         self._original, self._program, self._trace = program, program, Trace()
         self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
         self._search: Decisions | None = None
@@ -110,7 +130,9 @@ class Schedule:
 
     @contextmanager
     def attempt(self) -> Iterator[Attempt]:
-        """Takes back all the steps inside if one of them is refused, and keeps that error as `refusal` instead of raising it."""
+        """Takes back all the steps inside if one of them is refused, and keeps that error as
+        `refusal` instead of raising it.
+        """
         before, tried = dict(vars(self)), Attempt()
         try:
             yield tried
@@ -129,17 +151,29 @@ class Schedule:
 
     def get_loops(self, block: BlockHandle | str) -> list[LoopHandle]:
         """The loops around a block, outermost first."""
-        return [LoopHandle(loop.var, loop.id) for loop in path_to(self._program, self._block(block)) if isinstance(loop, For)]
+        return [
+            LoopHandle(loop.var, loop.id)
+            for loop in path_to(self._program, self._block(block))
+            if isinstance(loop, For)
+        ]
 
     def get_producers(self, block: BlockHandle | str) -> list[BlockHandle]:
         """The other blocks whose results a block reads."""
         name = self._block(block).name
-        return [BlockHandle(writer) for writer, reader in feeds(self._program, touched(self._block(name))) if reader == name]
+        return [
+            BlockHandle(writer)
+            for writer, reader in feeds(self._program, touched(self._block(name)))
+            if reader == name
+        ]
 
     def get_consumers(self, block: BlockHandle | str) -> list[BlockHandle]:
         """The other blocks that read a block's results."""
         found = self._block(block)
-        return [BlockHandle(reader) for writer, reader in feeds(self._program, [found.target.buffer]) if writer == found.name]
+        return [
+            BlockHandle(reader)
+            for writer, reader in feeds(self._program, [found.target.buffer])
+            if writer == found.name
+        ]
 
     @overload
     def get(self, handle: LoopHandle) -> For: ...
@@ -150,16 +184,30 @@ class Schedule:
         return self._loop(handle) if isinstance(handle, LoopHandle) else self._block(handle)
 
     def sample_categorical(
-        self, candidates: Iterable[Any], *, default: Any = UNSET, name: str = "choice", decision: Any = UNSET
+        self,
+        candidates: Iterable[Any],
+        *,
+        default: Any = UNSET,
+        name: str = "choice",
+        decision: Any = UNSET,
     ) -> Any:
-        """One of some numbers, strings or lists of them, which come back as tuples. `tune` tries them; otherwise it is `default`.
+        """One of some numbers, strings or lists of them, which come back as tuples.
 
-        The default is the first candidate unless it is given, and counts as one. `decision` fixes the result, as a trace does.
+        `tune` tries them; otherwise it is `default`.
+
+        The default is the first candidate unless it is given, and counts as one. `decision` fixes
+        the result, as a trace does.
         """
-        is_listed = isinstance(candidates, Iterable) and not isinstance(candidates, str | set | frozenset)  # sets have no order
-        choice = Choice.among(as_plain(list(candidates)) if is_listed else candidates, as_plain(default))
+        is_listed = isinstance(candidates, Iterable) and not isinstance(
+            candidates, str | set | frozenset
+        )  # sets have no order
+        choice = Choice.among(
+            as_plain(list(candidates)) if is_listed else candidates, as_plain(default)
+        )
         name, decision = self._decided(choice, name, as_plain(decision))
-        step = Step("sample_categorical", (choice.candidates,), (("name", name), ("decision", decision)))
+        step = Step(
+            "sample_categorical", (choice.candidates,), (("name", name), ("decision", decision))
+        )
         self._trace = Trace((*self._trace.steps, step))
         return decision
 
@@ -174,15 +222,29 @@ class Schedule:
         name: str | None = None,
         decision: int = UNSET,
     ) -> int:
-        """A size to split or pad a loop by, which need not divide its extent. `tune` tries many; otherwise it is `default`.
+        """A size to split or pad a loop by, which need not divide its extent.
 
-        The default is the largest size unless it is given. `decision` fixes the result, as a trace does.
+        `tune` tries many; otherwise it is `default`.
+
+        The default is the largest size unless it is given. `decision` fixes the result, as a trace
+        does.
         """
-        found, limits = self._loop(loop), {"least": as_plain(least), "most": as_plain(most), "multiple": as_plain(multiple)}
+        found, limits = (
+            self._loop(loop),
+            {"least": as_plain(least), "most": as_plain(most), "multiple": as_plain(multiple)},
+        )
         sizes = tile_sizes(found.extent, **limits)
-        given = [whole_number(one, "a tile's size") for one in (default, decision) if one is not UNSET]
-        choice = Choice.among(tuple(sorted({*sizes, *given})), sizes[-1] if default is UNSET else given[0])
-        name, size = self._decided(choice, found.var if name is None else name, decision if decision is UNSET else given[-1])
+        given = [
+            whole_number(one, "a tile's size") for one in (default, decision) if one is not UNSET
+        ]
+        choice = Choice.among(
+            tuple(sorted({*sizes, *given})), sizes[-1] if default is UNSET else given[0]
+        )
+        name, size = self._decided(
+            choice,
+            found.var if name is None else name,
+            decision if decision is UNSET else given[-1],
+        )
         step = Step("sample_tile", (loop,), (*limits.items(), ("name", name), ("decision", size)))
         self._trace = Trace((*self._traced([found]), step))
         return int(size)
@@ -234,12 +296,17 @@ class Schedule:
         if decision is UNSET:
             return name, self._search.decide(name, choice) if self._search else choice.default
         if not choice.has(decision):
-            raise ScheduleError(f"the decision {decision!r} for {name} is not among its candidates, {list(choice.candidates)}")
+            raise ScheduleError(
+                f"the decision {decision!r} for {name} is not among its candidates,"
+                f" {list(choice.candidates)}"
+            )
         return name, decision
 
     def _loop(self, handle: Any) -> For:
         if not isinstance(handle, LoopHandle):
-            raise ScheduleError(f"expected a loop, from get_loops or from an earlier step, not {handle!r}")
+            raise ScheduleError(
+                f"expected a loop, from get_loops or from an earlier step, not {handle!r}"
+            )
         for loop in find(holding(self._program, handle.id), For):
             if loop.id == handle.id:
                 return loop
@@ -249,12 +316,17 @@ class Schedule:
 
     def _block(self, handle: Any) -> Block:
         if not isinstance(name := handle.name if isinstance(handle, BlockHandle) else handle, str):
-            raise ScheduleError(f"expected a block or its name, not {'loop ' * isinstance(handle, LoopHandle)}{handle!r}")
+            raise ScheduleError(
+                "expected a block or its name, not"
+                f" {'loop ' * isinstance(handle, LoopHandle)}{handle!r}"
+            )
         blocks = {block.name: block for block in find(holding(self._program, name), Block)}
         if name not in blocks:
             blocks = {block.name: block for block in find(self._program.body, Block)}
             raise ScheduleError(
-                f"block {name} is gone: {self._gone[name]} consumed it" if name in self._gone else unknown("block", name, blocks)
+                f"block {name} is gone: {self._gone[name]} consumed it"
+                if name in self._gone
+                else unknown("block", name, blocks)
             )
         return blocks[name]
 
@@ -267,9 +339,16 @@ class Schedule:
     def _resolve(self, kind: Any, value: Any, earlier: list[Any]) -> Any:
         if kind is IndexMap:
             return (
-                value if isinstance(value, IndexMap) else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
+                value
+                if isinstance(value, IndexMap)
+                else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
             )
-        finders: dict[Any, Any] = {For: self._loop, Block | For: self.get, Block: self._block, Buffer: self._buffer}
+        finders: dict[Any, Any] = {
+            For: self._loop,
+            Block | For: self.get,
+            Block: self._block,
+            Buffer: self._buffer,
+        }
         return finders.get(kind, as_plain)(value)
 
     def _step(self, declared: Primitive, given: Given, named: set[str]) -> Any:
@@ -283,25 +362,43 @@ class Schedule:
             with proof_budget(ScheduleError):
                 program, made = self._proved(declared, given, values, named)
         except (ScheduleError, ProgramError) as error:
-            verdict = "would change the result" if isinstance(error, Counterexample) else "is refused"
-            listing = printer.program(self._program, [value for value in values if isinstance(value, Stmt)])
+            verdict = (
+                "would change the result" if isinstance(error, Counterexample) else "is refused"
+            )
+            listing = printer.program(
+                self._program, [value for value in values if isinstance(value, Stmt)]
+            )
             call = Step(name, *by_position_and_name(given, shown, named)).summary()
             raise ScheduleError(f"{call} {verdict}: {error}\n\n{listing}") from None
 
         result = as_handles(made)
-        new_loops = result if isinstance(result, LoopHandle) else tuple(result) if isinstance(result, list) else ()
+        new_loops = (
+            result
+            if isinstance(result, LoopHandle)
+            else tuple(result)
+            if isinstance(result, list)
+            else ()
+        )
         step = Step(name, *by_position_and_name(given, shown, named), new_loops)
-        gone = _identities(changed_nests(program, self._program)) - _identities(changed_nests(self._program, program))
+        gone = _identities(changed_nests(program, self._program)) - _identities(
+            changed_nests(self._program, program)
+        )
         self._gone = {**self._gone, **dict.fromkeys(gone, step.summary())}
-        self._program, self._trace = program, Trace((*self._traced(value for value in values if isinstance(value, For)), step))
+        self._program, self._trace = (
+            program,
+            Trace((*self._traced(value for value in values if isinstance(value, For)), step)),
+        )
         return result
 
-    def _proved(self, declared: Primitive, given: Given, values: list[Any], named: set[str]) -> tuple[Program, Any]:
+    def _proved(
+        self, declared: Primitive, given: Given, values: list[Any], named: set[str]
+    ) -> tuple[Program, Any]:
         positional, keywords = by_position_and_name(given, values, named)
         try:
             return declared.apply(self._program, *positional, **dict(keywords))
         except (ScheduleError, ProgramError):
-            # A fusion may have kept its original loops only because that is cheaper, and the step may need the exact indices.
+            # A fusion may have kept its original loops only because that is cheaper, and the step
+            # may need the exact indices.
             exact = self.copy()
             exact._program, _ = primitive(Reordered)(loops.with_remainders).apply(self._program)
             if not changed_nests(self._program, exact._program):

@@ -1,4 +1,7 @@
-"""Traces as JSON. docs/primitives.md gives the format. Reading one builds plain values, and runs nothing."""
+"""Traces as JSON. docs/primitives.md gives the format.
+
+Reading one builds plain values, and runs nothing.
+"""
 
 import json
 import math
@@ -6,11 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tir.errors import ProgramError, ScheduleError
-from tir.expr import Const, Expr, Op, Size, Var, op
-from tir.language import identifier, literal
+from tir.ir.expr import Const, Expr, Op, Size, Var, literal, op
+from tir.ir.program import IndexMap
+from tir.ir.stack import recursive
+from tir.ir.stmt import new_id
 from tir.schedule.handles import LoopHandle
-from tir.stack import recursive
-from tir.stmt import IndexMap, new_id
+from tir.text.language import identifier
 
 FORMAT, VERSION = "tir-trace", 1
 MOST_NESTED = 100  # lists and objects; a printed trace must stay within what Python reads
@@ -35,11 +39,18 @@ def encode(steps: list[Fields]) -> str:
 
     rows = [
         json.dumps(
-            {"step": name, "args": plain(args), "keywords": {key: plain(one) for key, one in keywords}, "loops": plain(made)}
+            {
+                "step": name,
+                "args": plain(args),
+                "keywords": {key: plain(one) for key, one in keywords},
+                "loops": plain(made),
+            }
         )
         for name, args, keywords, made in steps
     ]
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [\n' + ",\n".join(rows) + "\n]}\n"
+    return (
+        f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [\n' + ",\n".join(rows) + "\n]}\n"
+    )
 
 
 @recursive
@@ -55,7 +66,9 @@ def _index_to_json(index: Expr) -> Any:
 def decode(text: str | bytes, names: frozenset[str]) -> list[Fields]:
     """`names` are those that a step may have."""
     try:
-        return _decode(json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text), names)
+        return _decode(
+            json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text), names
+        )
     except (ValueError, TypeError, RecursionError, ProgramError) as error:
         raise ScheduleError(f"this is not a trace: {error}") from None
 
@@ -64,16 +77,22 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
     match document:
         case {"format": "tir-trace", "version": int(version)} if version != VERSION:
             raise ScheduleError(
-                f"this trace has version {version} of the format, and this release reads up to {VERSION}; upgrade it"
+                f"this trace has version {version} of the format, and this release reads up to"
+                f" {VERSION}; upgrade it"
             )
         case {"format": "tir-trace", "version": int(), "steps": list(rows)}:
             pass
         case _:
-            raise ValueError(f'it must be an object with "format": "{FORMAT}", a "version" and "steps"')
+            raise ValueError(
+                f'it must be an object with "format": "{FORMAT}", a "version" and "steps"'
+            )
     level = rows
     for _ in range(MOST_NESTED):
         level = [
-            one for item in level if isinstance(item, list | dict) for one in (item.values() if isinstance(item, dict) else item)
+            one
+            for item in level
+            if isinstance(item, list | dict)
+            for one in (item.values() if isinstance(item, dict) else item)
         ]
     if level:
         raise ValueError(f"it nests more than {MOST_NESTED} deep")
@@ -93,18 +112,30 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
                 return float(spelled)
             case None | int() | float() | str():
                 return item
-        raise ValueError(f"{json.dumps(item)[:80]} is no value, or a loop that no earlier step gives")
+        raise ValueError(
+            f"{json.dumps(item)[:80]} is no value, or a loop that no earlier step gives"
+        )
 
     steps = []
     for number, row in enumerate(rows, 1):
         match row:
-            case {"step": str(name), "args": list(args), "keywords": dict(keywords), "loops": made} if name in names:
-                given = value(args), tuple(zip(_distinct(keywords), map(value, keywords.values()), strict=True))
+            case {
+                "step": str(name),
+                "args": list(args),
+                "keywords": dict(keywords),
+                "loops": made,
+            } if name in names:
+                given = (
+                    value(args),
+                    tuple(zip(_distinct(keywords), map(value, keywords.values()), strict=True)),
+                )
                 if isinstance(made, list) and any(isinstance(one, list) for one in made):
                     raise ValueError(f"step {number} gives a list of lists")
                 steps.append((name, *given, value(made, is_made=True)))
             case _:
-                raise ValueError(f"step {number} is not a primitive with its arguments: {json.dumps(row)[:80]}")
+                raise ValueError(
+                    f"step {number} is not a primitive with its arguments: {json.dumps(row)[:80]}"
+                )
     return steps
 
 

@@ -1,6 +1,9 @@
 import pytest
 
-pytest_plugins = ["pytester", "tir.pytest_plugin"]  # the second is loaded already if the project's entry point is installed
+pytest_plugins = [
+    "pytester",
+    "tir.pytest_plugin",
+]  # the second is loaded already if the project's entry point is installed
 pytest.register_assert_rewrite("plain_python")
 
 
@@ -14,7 +17,10 @@ def kernel_seed(pytestconfig):
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Keeps the user's cache out of it. The workers of `pytest -n` share one folder, as the cache allows."""
+    """Keeps the user's cache out of it.
+
+    The workers of `pytest -n` share one folder, as the cache allows.
+    """
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if base.name.startswith("popen-gw") else base) / "kernels"
     with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,6 @@
-"""Builds kernels for the tests of CUDA: NVRTC compiles each, and it runs on the card if there is one, else emulated."""
+"""Builds kernels for the tests of CUDA: NVRTC compiles each, and it runs on the card if there is
+one, else emulated.
+"""
 
 import re
 from dataclasses import replace
@@ -38,9 +40,15 @@ def cubin_of(kernel):
 
 
 def ptx_of(kernel):
-    options = [f"--gpu-architecture={kernel.module.architecture}", f"--include-path={HERE}", *OPTIONS]
+    options = [
+        f"--gpu-architecture={kernel.module.architecture}",
+        f"--include-path={HERE}",
+        *OPTIONS,
+    ]
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"device.cu", 0, [], [])
-    assert not nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]
+    assert not nvrtc.nvrtcCompileProgram(
+        program, len(options), [option.encode() for option in options]
+    )[0]
     nvrtc.nvrtcGetPTX(program, text := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
     nvrtc.nvrtcDestroyProgram(program)
     return text.decode()
@@ -70,13 +78,17 @@ def assert_all_in_registers(kernel):
     assert set(cubin.spill_bytes.values()) == {0}, cubin.log
     assert set(re.findall(r"(\d+) bytes stack frame", cubin.log)) == {"0"}
     assert "Potential Performance Loss" not in cubin.log and "setmaxnreg" not in cubin.log
-    assert "tir_claim_registers" not in kernel.source or max(cubin.registers.values()) == 168  # with fewer, a claim never ends
+    assert (
+        "tir_claim_registers" not in kernel.source or max(cubin.registers.values()) == 168
+    )  # with fewer, a claim never ends
 
 
 def without(kernel, statement):
     """The kernel in the emulator, with one kind of statement cut out of its source."""
     assert statement in kernel.source
-    return EmulatedKernel(kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";")))
+    return EmulatedKernel(
+        kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";"))
+    )
 
 
 def matmul_text(dtype="f16", order="nn", result="f32"):
@@ -100,5 +112,12 @@ def operands(dtype, *shapes):
 
 def assert_multiplies(kernel, dtype, order, m, n, k):
     a, b = operands(dtype, (m, k), (k, n))
-    got = kernel(*(np.ascontiguousarray(one.T) if letter == "t" else one for one, letter in zip((a, b), order, strict=True)))
-    np.testing.assert_array_equal(got.astype(float), (a.astype(float) @ b.astype(float)).astype(got.dtype).astype(float))
+    got = kernel(
+        *(
+            np.ascontiguousarray(one.T) if letter == "t" else one
+            for one, letter in zip((a, b), order, strict=True)
+        )
+    )
+    np.testing.assert_array_equal(
+        got.astype(float), (a.astype(float) @ b.astype(float)).astype(got.dtype).astype(float)
+    )

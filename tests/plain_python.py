@@ -1,4 +1,6 @@
-"""The tests' reference: a program's text run as plain Python on NumPy arrays, with none of the project's code."""
+"""The tests' reference: a program's text run as plain Python on NumPy arrays, with none of the
+project's code.
+"""
 
 import contextlib
 import itertools
@@ -19,7 +21,11 @@ from tir.pytest_plugin.target import Target
 from tir.schedule import Schedule
 
 TYPES = {
-    **{f"{kind[0]}{bits}": getattr(np, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{
+        f"{kind[0]}{bits}": getattr(np, f"{kind}{bits}")
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
     "f16": np.float16,
     "bf16": ml_dtypes.bfloat16,
     "f32": np.float32,
@@ -41,7 +47,9 @@ class _Type:
         self.type = TYPES[name]
 
     def __getitem__(self, shape):
-        return SimpleNamespace(type=self.type, shape=shape if isinstance(shape, tuple) else (shape,))
+        return SimpleNamespace(
+            type=self.type, shape=shape if isinstance(shape, tuple) else (shape,)
+        )
 
     def __call__(self, value):
         return np.asarray(value).astype(self.type)[()]
@@ -52,7 +60,10 @@ def _extreme(function, empty):
 
 
 WORDS = SimpleNamespace(
-    **{name: getattr(np, name) for name in "maximum minimum exp exp2 log tanh sqrt sin cos floor ceil round inf".split()},
+    **{
+        name: getattr(np, name)
+        for name in "maximum minimum exp exp2 log tanh sqrt sin cos floor ceil round inf".split()
+    },
     grid=lambda *extents: itertools.product(*map(range, extents)),
     alloc=lambda of: np.zeros([max(extent, 0) for extent in of.shape], of.type),
     block=lambda name: contextlib.nullcontext(),
@@ -84,7 +95,9 @@ def random_array(rng, dtype, shape):
     """Eighths and small integers, whose sums and products are exact in any order."""
     values = rng.integers(-9, 10, shape)
     kind = np.dtype(dtype).kind
-    return np.asarray(values > 0 if kind == "b" else values if kind in "iu" else (2 * values + 1) / 8).astype(dtype)
+    return np.asarray(
+        values > 0 if kind == "b" else values if kind in "iu" else (2 * values + 1) / 8
+    ).astype(dtype)
 
 
 def _fenced(array):
@@ -101,35 +114,52 @@ def assert_same(got, want, note=""):
         np.testing.assert_array_equal(got, want, note)
     else:
         error = float(ml_dtypes.finfo(got.dtype).eps) * (1 if got.itemsize == 2 else 16)
-        np.testing.assert_allclose(got.astype(float), want.astype(float), error, error, err_msg=note)
+        np.testing.assert_allclose(
+            got.astype(float), want.astype(float), error, error, err_msg=note
+        )
 
 
 def assert_runs_as(function, text, sizes=({},), **inputs):
-    """Calls a kernel on random arguments, or on `inputs`, and compares every argument with what Python leaves in it."""
+    """Calls a kernel on random arguments, or on `inputs`, and compares every argument with what
+    Python leaves in it.
+    """
     for own in sizes:
         reference, rng = as_python(text, **own), np.random.default_rng(SEED)
         want = {}
         for name, of in reference.__annotations__.items():
             want[name] = random_array(rng, of.type, getattr(of, "shape", ()))
             if name in inputs:
-                want[name][...] = inputs[name](want[name]) if callable(inputs[name]) else inputs[name]
+                want[name][...] = (
+                    inputs[name](want[name]) if callable(inputs[name]) else inputs[name]
+                )
         fenced = {name: _fenced(array) for name, array in want.items()}
-        scalars = {name: want[name][()] for name, of in reference.__annotations__.items() if not hasattr(of, "shape")}
+        scalars = {
+            name: want[name][()]
+            for name, of in reference.__annotations__.items()
+            if not hasattr(of, "shape")
+        }
         with np.errstate(all="ignore"):
             reference(**want | scalars)
         function(*({name: array for name, (array, _) in fenced.items()} | scalars).values())
         for name, (array, whole) in fenced.items():
             assert_same(array, want[name], f"{name} at {own}")
-            assert set(whole[:MARGIN].tobytes() + whole[-MARGIN:].tobytes()) == {255}, f"a store outside {name} at {own}"
+            assert set(whole[:MARGIN].tobytes() + whole[-MARGIN:].tobytes()) == {255}, (
+                f"a store outside {name} at {own}"
+            )
 
 
 def check_on(target, sch, text, sizes=({},), /, **inputs):
-    """The kernel does what Python does with the text. If not, the plugin reports its source and the step to blame."""
+    """The kernel does what Python does with the text.
+
+    If not, the plugin reports its source and the step to blame.
+    """
     return target.check(sch, lambda kernel: assert_runs_as(kernel, text, sizes, **inputs))
 
 
 def check_program(text, sizes=({},), **inputs):
-    """The interpreter and the kernel both do what Python does, and the printed program reads back."""
+    """The interpreter and the kernel both do what Python does, and the printed program reads
+    back.
+    """
     program = tir.parse(text)
     assert tir.parse(str(program)) == program
     assert_runs_as(lambda *args: tir.interpret(program, *args), text, sizes, **inputs)
@@ -137,7 +167,9 @@ def check_program(text, sizes=({},), **inputs):
 
 
 def check_schedule(sch, text, sizes=({},), **inputs):
-    """The scheduled kernel does what Python does with the original text, and the program and the trace both read back."""
+    """The scheduled kernel does what Python does with the original text, and the program and the
+    trace both read back.
+    """
     check_on(Target("c"), sch, text, sizes, **inputs)
     assert tir.parse(str(sch.program)) == sch.program
     replayed = schedule(text)

@@ -11,8 +11,8 @@ from plain_python import check_program, check_schedule, schedule
 
 import tir
 from tir.codegen import build, validate
+from tir.ir.stack import recursive
 from tir.schedule import auto_schedule
-from tir.stack import recursive
 
 HEAD = "def f(A: f32[600], B: f32[9]):\n for i in range(9):\n  "
 
@@ -24,17 +24,27 @@ def joined(separator, part, count):
 DEEP = {
     "terms": HEAD + "B[i] = " + joined(" + ", "A[i + {k}]", 490),
     "products": HEAD + "B[i] = " + joined(" - ", "A[{k}] * 2", 490),
-    "reduction": HEAD + "B[i] = tir.sum(" + joined(" + ", "A[{k} + j]", 250) + " for j in range(i))",
+    "reduction": HEAD
+    + "B[i] = tir.sum("
+    + joined(" + ", "A[{k} + j]", 250)
+    + " for j in range(i))",
     "signs": HEAD + "B[i] = " + "-" * 491 + "A[i]",
     "selections": HEAD + "B[i] = " + joined(" else ", "{k} if A[i] == {k} / 8", 200) + " else -1",
     "index": HEAD + "B[i] = A[i" + " + 2 - 1" * 240 + "]",
     "names": HEAD + "x = i\n  " + "x = x + 1\n  " * 490 + "B[i] = A[x] + x",
     "bound": HEAD + "for j in range(i" + " + 2 - 1" * 240 + "):\n   B[i] += A[j]",
     "and": HEAD + "if " + joined(" and ", "A[i] != {k}", 300) + ":\n   B[i] = 1",
-    "or": HEAD + "if " + joined(" or ", "A[i] == {k} / 8", 200) + ":\n   B[i] = 1\n  else:\n   B[i] = 2",
+    "or": HEAD
+    + "if "
+    + joined(" or ", "A[i] == {k} / 8", 200)
+    + ":\n   B[i] = 1\n  else:\n   B[i] = 2",
     "calls": HEAD + "B[i] = " + "abs(1 - " * 140 + "A[i]" + ")" * 140,
     "arguments": HEAD + "B[i] = max(" + joined(", ", "A[i + {k}]", 140) + ")",
-    "shape": "def f(B: f32[N" + " + 2 - 1" * 200 + "]):\n assert N" + " + 1" * 400 + " > 400\n B[0] = 1",
+    "shape": "def f(B: f32[N"
+    + " + 2 - 1" * 200
+    + "]):\n assert N"
+    + " + 1" * 400
+    + " > 400\n B[0] = 1",
 }
 
 
@@ -77,7 +87,12 @@ def test_expressions_that_differ_only_at_the_bottom():
 
 def test_inlining_makes_a_deep_expression():
     text = HEAD.replace(" for", " T = tir.alloc(f32[9])\n for")
-    text += "T[i] = " + joined(" + ", "A[{k}] * 2", 240) + "\n  B[i] = T[i] + " + joined(" + ", "A[i + {k}]", 240)
+    text += (
+        "T[i] = "
+        + joined(" + ", "A[{k}] * 2", 240)
+        + "\n  B[i] = T[i] + "
+        + joined(" + ", "A[i + {k}]", 240)
+    )
     (sch := schedule(text)).compute_inline("T")
     check_schedule(sch, text)
 

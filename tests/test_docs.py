@@ -1,4 +1,7 @@
-"""The Python blocks of each page run, from top to bottom, and print what its `output` blocks show. Its links resolve."""
+"""The Python blocks of each page run, from top to bottom, and print what its `output` blocks show.
+
+Its links resolve.
+"""
 
 import re
 import runpy
@@ -10,7 +13,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def code_of(page):
-    """The page with all but its Python blocks blanked, so that a traceback's line numbers are the page's."""
+    """The page with all but its Python blocks blanked, so that a traceback's line numbers are the
+    page's.
+    """
     parts = re.split(r"(?ms)^```python$(.*?)^```$", page.read_text(encoding="utf-8"))
     return "".join(part if at % 2 else "\n" * part.count("\n") for at, part in enumerate(parts))
 
@@ -35,10 +40,15 @@ def prose_of(page):
 
 def anchors_of(page):
     """As GitHub makes them from the headings."""
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose_of(page))}
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        for title in re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    }
 
 
-@pytest.mark.parametrize("page", [*MANUAL, ROOT / "tutorials/README.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*MANUAL, ROOT / "tutorials/README.md"], ids=lambda page: page.name
+)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", prose_of(page)):
         target = page.parent / path if path else page

@@ -9,7 +9,12 @@ WORDS, WIDTH, HEADS, LAYERS = 101, 24, 3, 2
 
 
 def random_weights():
-    shapes = {"wte.weight": (WORDS, WIDTH), "wpe.weight": (32, WIDTH), "ln_f.weight": (WIDTH,), "ln_f.bias": (WIDTH,)}
+    shapes = {
+        "wte.weight": (WORDS, WIDTH),
+        "wpe.weight": (32, WIDTH),
+        "ln_f.weight": (WIDTH,),
+        "ln_f.bias": (WIDTH,),
+    }
     in_a_layer = {
         "ln_1": (WIDTH,), "attn.c_attn": (WIDTH, 3 * WIDTH), "attn.c_proj": (WIDTH, WIDTH),
         "ln_2": (WIDTH,), "mlp.c_fc": (WIDTH, 4 * WIDTH), "mlp.c_proj": (4 * WIDTH, WIDTH),
@@ -25,7 +30,9 @@ def reference(w, tokens):
     """In float64, one position and one head at a time, with no mask."""
 
     def norm(x, name):
-        return (x - x.mean(1)[:, None]) / np.sqrt(x.var(1) + 1e-5)[:, None] * w[name + ".weight"] + w[name + ".bias"]
+        return (x - x.mean(1)[:, None]) / np.sqrt(x.var(1) + 1e-5)[:, None] * w[
+            name + ".weight"
+        ] + w[name + ".bias"]
 
     def dense(x, name):
         return x.dot(w[name + ".weight"]) + w[name + ".bias"]
@@ -40,7 +47,9 @@ def reference(w, tokens):
                 mixed[at, own] = np.average(v[: at + 1, own], 0, shares)
         x = x + dense(mixed, layer + "attn.c_proj")
         h = dense(norm(x, layer + "ln_2"), layer + "mlp.c_fc")
-        x = x + dense(h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))), layer + "mlp.c_proj")
+        x = x + dense(
+            h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))), layer + "mlp.c_proj"
+        )
     return norm(x, "ln_f").dot(w["wte.weight"].T)
 
 

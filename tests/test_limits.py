@@ -22,7 +22,10 @@ def allow(monkeypatch, operations):
 
 
 def nest(depth):
-    return f"def f(A: f32[1]):\n for {', '.join(f'i{at}' for at in range(depth))} in tir.grid({'1, ' * depth}):\n  A[i0] = 2"
+    return (
+        f"def f(A: f32[1]):\n for {', '.join(f'i{at}' for at in range(depth))} in"
+        f" tir.grid({'1, ' * depth}):\n  A[i0] = 2"
+    )
 
 
 def test_a_long_chain_of_elif():
@@ -40,17 +43,26 @@ TOO_MUCH = {
     "loops": (nest(49), "nested more than 48 deep"),
     "many loops": (nest(3000), "nested more than 48 deep"),
     "blocks": (HEAD + "B[i] = 1\n  " * 1001, "more than 1000 blocks"),
-    **{f"{count} terms": (HEAD + "B[i] = A[i]" + " + A[i]" * count, "500 deep") for count in (501, 900, 50_000)},
+    **{
+        f"{count} terms": (HEAD + "B[i] = A[i]" + " + A[i]" * count, "500 deep")
+        for count in (501, 900, 50_000)
+    },
     "signs": (HEAD + "B[i] = " + "-" * 50_000 + "i", "500 deep"),
     "names": (HEAD + "x = i\n  " + "x = x + 1\n  " * 600, "nests more than 500 deep"),
     "doubling": (HEAD + "x = i\n  " + "x = x + x\n  " * 60, "more than 10,000 parts"),
     "brackets": (HEAD + "x = i\n  " + "x = i - x\n  " * 250, "brackets more than 150 deep"),
-    "cases": (HEAD + "B[i] = A[" + " + ".join(f"abs(i - {k})" for k in range(30)) + "]", "more than 128 cases"),
+    "cases": (
+        HEAD + "B[i] = A[" + " + ".join(f"abs(i - {k})" for k in range(30)) + "]",
+        "more than 128 cases",
+    ),
     "reductions": (
         HEAD + "B[i] = " + "tir.sum(" * 22 + "1" + " for k in range(1))" * 22,
         "reductions are nested more than 5 deep",
     ),
-    "unrolling": ("def f(A: f32[1]):\n for i in tir.unrolled(2**32):\n  A[0] += 1", "past the limit of 4096"),
+    "unrolling": (
+        "def f(A: f32[1]):\n for i in tir.unrolled(2**32):\n  A[0] += 1",
+        "past the limit of 4096",
+    ),
 }
 
 
@@ -72,7 +84,9 @@ def test_a_helper_that_never_ends():
             A[0] = again(A[0])
 
 
-@pytest.mark.parametrize(("grow", "message"), [(lambda x: x + 1, "500 deep"), (lambda x: x * x, "10,000 parts")])
+@pytest.mark.parametrize(
+    ("grow", "message"), [(lambda x: x + 1, "500 deep"), (lambda x: x * x, "10,000 parts")]
+)
 def test_builder_and_layouts(grow, message):
     def grown(value):
         for _ in range(3000):
@@ -136,7 +150,10 @@ def test_the_interpreter_does_without_its_proof(monkeypatch):
 )
 def test_wherever_isl_runs_out_no_answer_is_wrong(monkeypatch, ask, answer):
     for operations in itertools.count(1):
-        a, b = isl.Set("{[i, j]: 0 <= i, j < 99 and (3i + 5j) % 7 = 2}"), isl.Set("{[i, j]: (3i + 5j) % 7 <= 2}")
+        a, b = (
+            isl.Set("{[i, j]: 0 <= i, j < 99 and (3i + 5j) % 7 = 2}"),
+            isl.Set("{[i, j]: (3i + 5j) % 7 <= 2}"),
+        )
         allow(monkeypatch, operations)
         answers = []
         try:
@@ -158,7 +175,9 @@ def test_an_inner_budget_neither_renews_nor_lifts_the_outer(monkeypatch):
 
 
 def test_inlining_stops_doubling():
-    lines = "".join(f" T{k + 1} = tir.alloc(f32[1])\n T{k + 1}[0] = T{k}[0] - T{k}[0]\n" for k in range(14))
+    lines = "".join(
+        f" T{k + 1} = tir.alloc(f32[1])\n T{k + 1}[0] = T{k}[0] - T{k}[0]\n" for k in range(14)
+    )
     sch = schedule(f"def f(T0: f32[1]):\n{lines} T0[0] = T14[0]")
     with pytest.raises(tir.ScheduleError, match="more than 10,000 parts"):
         for k in range(1, 15):
@@ -174,14 +193,23 @@ def test_steps_stop_adding_blocks():
 def test_rules_give_up_on_a_nest(monkeypatch):
     program, spent = tir.parse(CROWD.replace("8", "9")), []
     allow(monkeypatch, 20_000)
-    vectorize = rules.cpu_loops.vectorize_block
-    monkeypatch.setattr(rules.cpu_loops, "vectorize_block", lambda *args: (spent.append(limits._is_spent()), vectorize(*args)))
+    vectorize = rules.cpu.loops.vectorize_block
+    monkeypatch.setattr(
+        rules.cpu.loops,
+        "vectorize_block",
+        lambda *args: (spent.append(limits._is_spent()), vectorize(*args)),
+    )
     assert auto_schedule(program).program == program
     assert spent.count(False) == 1
 
 
 def test_a_fault_inside_isl_is_a_refusal_and_any_other_is_not_hidden():
-    with pytest.raises(tir.ScheduleError, match="isl cannot solve"), limits.proof_budget(tir.ScheduleError):
-        raise limits.isl.Error("compute_flow failed: affine expression involves some of the domain dimensions")
+    with (
+        pytest.raises(tir.ScheduleError, match="isl cannot solve"),
+        limits.proof_budget(tir.ScheduleError),
+    ):
+        raise limits.isl.Error(
+            "compute_flow failed: affine expression involves some of the domain dimensions"
+        )
     with pytest.raises(limits.isl.Error), limits.proof_budget(tir.ScheduleError):
         raise limits.isl.Error("spaces don't match")

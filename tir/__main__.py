@@ -7,7 +7,9 @@ import sys
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tir")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="say what this machine has, and what to install for what it lacks")
+    commands.add_parser(
+        "doctor", help="say what this machine has, and what to install for what it lacks"
+    )
     parser.parse_args()
     from tir.doctor import examine
 

@@ -1,4 +1,7 @@
-"""What this machine has for building and running kernels. Each finding comes from trying the thing."""
+"""What this machine has for building and running kernels.
+
+Each finding comes from trying the thing.
+"""
 
 import contextlib
 import functools
@@ -32,15 +35,38 @@ PROGRAM = "def double(A: f32[4], B: f32[4]):\n    for i in range(4):\n        B[
 
 def examine() -> bool:
     """Prints a line for each finding, and says whether C kernels work."""
-    print(f"tir-scheduler in {os.path.dirname(tir.__file__)}, Python {platform.python_version()}, {platform.platform()}\n")
-    _report("Cache", _cache, f"Set $TIR_CACHE_DIR to a folder that can be written, in place of {toolchain.cache_folder()}.")
+    print(
+        f"tir-scheduler in {os.path.dirname(tir.__file__)}, Python {platform.python_version()},"
+        f" {platform.platform()}\n"
+    )
+    _report(
+        "Cache",
+        _cache,
+        "Set $TIR_CACHE_DIR to a folder that can be written, in place of"
+        f" {toolchain.cache_folder()}.",
+    )
     with _empty_cache():
         if works := _report("C compiler", _c_compiler, toolchain.INSTALL["C"]):
             _report("Vectors", _vectors)
-            _report("OpenMP", _openmp, f"Without it, `parallel` loops run on one thread. {toolchain.INSTALL_OPENMP}")
-            _report("Sanitizers", _sanitizers, "`sanitize=True` needs them. Use GCC, or for Clang: apt install libclang-rt-dev")
-        _report("C++ compiler", _cxx_compiler, f"Emulated CUDA needs it. {toolchain.INSTALL['C++']}")
-        _report("NVRTC", _nvrtc, "Kernels for a card need it: pip install '.[cuda]', or '.[cuda12]' for a driver older than 580")
+            _report(
+                "OpenMP",
+                _openmp,
+                f"Without it, `parallel` loops run on one thread. {toolchain.INSTALL_OPENMP}",
+            )
+            _report(
+                "Sanitizers",
+                _sanitizers,
+                "`sanitize=True` needs them. Use GCC, or for Clang: apt install libclang-rt-dev",
+            )
+        _report(
+            "C++ compiler", _cxx_compiler, f"Emulated CUDA needs it. {toolchain.INSTALL['C++']}"
+        )
+        _report(
+            "NVRTC",
+            _nvrtc,
+            "Kernels for a card need it: pip install '.[cuda]', or '.[cuda12]' for a driver older"
+            " than 580",
+        )
     _report("GPU", _gpu, "Without one, CUDA kernels run on the CPU with `emulate=True`.")
     for extra, packages in EXTRAS.items():
         _report(f"[{extra}]", functools.partial(_versions, packages), f"pip install '.[{extra}]'")
@@ -54,7 +80,9 @@ def _report(name: str, probe: Callable[[], str], advice: str = "") -> bool:
     except (Error, OSError) as error:
         lines = str(error).splitlines()
         # Of a compiler's failure, its own complaint says more than the command.
-        cause = next((line for line in lines[1:] if re.search("error|cannot|unrecognized", line)), lines[0])
+        cause = next(
+            (line for line in lines[1:] if re.search("error|cannot|unrecognized", line)), lines[0]
+        )
         print(f"missing  {name:<13} {cause.partition(' Install ')[0]}\n{'':<23}{advice}")
         return False
     print(f"ok       {name:<13} {finding}")
@@ -63,7 +91,9 @@ def _report(name: str, probe: Callable[[], str], advice: str = "") -> bool:
 
 @contextlib.contextmanager
 def _empty_cache() -> Iterator[None]:
-    """So that nothing passes only because it was built before, or fails only because the cache cannot be written."""
+    """So that nothing passes only because it was built before, or fails only because the cache
+    cannot be written.
+    """
     before = os.environ.get("TIR_CACHE_DIR", "")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TIR_CACHE_DIR"] = folder
@@ -75,15 +105,27 @@ def _empty_cache() -> Iterator[None]:
 
 def _cache() -> str:
     folder = toolchain.cache_folder()
-    tempfile.TemporaryFile(dir=next(one for one in (folder, *folder.parents) if one.exists())).close()
+    tempfile.TemporaryFile(
+        dir=next(one for one in (folder, *folder.parents) if one.exists())
+    ).close()
     sizes = [path.stat().st_size for path in folder.glob("*") if path.is_file()]
-    return f"{folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB; $TIR_CACHE_DIR moves it, and deleting it is safe)"
+    return (
+        f"{folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB; $TIR_CACHE_DIR moves it, and"
+        " deleting it is safe)"
+    )
 
 
 def _version_of(found: toolchain.Compiler) -> str:
     macros = dict(re.findall(r"#define (\w+) (\d+)", found.macros))
-    name, parts = ("Clang", ("clang_major", "clang_minor")) if found.defines("__clang__") else ("GCC", ("GNUC", "GNUC_MINOR"))
-    return f"{name} {'.'.join(macros.get(f'__{part}__', '?') for part in parts)} (`{shlex.join(found.command)}`)"
+    name, parts = (
+        ("Clang", ("clang_major", "clang_minor"))
+        if found.defines("__clang__")
+        else ("GCC", ("GNUC", "GNUC_MINOR"))
+    )
+    return (
+        f"{name} {'.'.join(macros.get(f'__{part}__', '?') for part in parts)}"
+        f" (`{shlex.join(found.command)}`)"
+    )
 
 
 def _c_compiler() -> str:
@@ -93,7 +135,9 @@ def _c_compiler() -> str:
 
 def _vectors() -> str:
     found = host()
-    caches = ", ".join(f"L{level} {size >> 10} KiB" for level, size in enumerate(found.cache_bytes, 1))
+    caches = ", ".join(
+        f"L{level} {size >> 10} KiB" for level, size in enumerate(found.cache_bytes, 1)
+    )
     return f"{8 * found.vector_bytes} bits, {found.vector_registers} registers; caches {caches}"
 
 

@@ -23,7 +23,9 @@ class BuildError(Error):
 
 
 class TargetLimit(BuildError):
-    """A program is valid, but asks for what the target's hardware or one of its instructions cannot do."""
+    """A program is valid, but asks for what the target's hardware or one of its instructions cannot
+    do.
+    """
 
 
 class CallError(Error):
@@ -38,7 +40,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a mistyped name, with the near ones."""
     names = list(known)
     near = difflib.get_close_matches(str(name), names) or names[:12]
-    return f"there is no {kind} named {name!r}" + (f"; did you mean {', '.join(near)}?" if near else "")
+    return f"there is no {kind} named {name!r}" + (
+        f"; did you mean {', '.join(near)}?" if near else ""
+    )
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,6 @@
-"""The main job from end to end: a program, its schedule, a refused step, the validation and the speed."""
+"""The main job from end to end: a program, its schedule, a refused step, the validation and the
+speed.
+"""
 
 import timeit
 
@@ -50,14 +52,26 @@ def main() -> None:
         show("A step that is refused", error)
 
     automatic = auto_schedule(awkward, "c")
-    show("Validation", f"by hand: {validate(sch.program, matmul)}\nby rules: {validate(automatic.program, matmul)}")
+    show(
+        "Validation",
+        f"by hand: {validate(sch.program, matmul)}\nby rules:"
+        f" {validate(automatic.program, matmul)}",
+    )
 
     a, b, c = np.random.default_rng(0).standard_normal((3, 127, 127), np.float32)
-    kernels = {"by hand": build(sch.program), "by rules": build(automatic.program), "NumPy": np.matmul}
-    seconds = {
-        name: min(timeit.repeat(lambda run=run: run(a, b, c), number=200, repeat=20)) / 200 for name, run in kernels.items()
+    kernels = {
+        "by hand": build(sch.program),
+        "by rules": build(automatic.program),
+        "NumPy": np.matmul,
     }
-    lines = [f"{name:9}{2e-9 * 127**3 / one:6.1f} GFLOP/s, {seconds['NumPy'] / one:.2f}x NumPy" for name, one in seconds.items()]
+    seconds = {
+        name: min(timeit.repeat(lambda run=run: run(a, b, c), number=200, repeat=20)) / 200
+        for name, run in kernels.items()
+    }
+    lines = [
+        f"{name:9}{2e-9 * 127**3 / one:6.1f} GFLOP/s, {seconds['NumPy'] / one:.2f}x NumPy"
+        for name, one in seconds.items()
+    ]
     show("Speed", "\n".join(lines))
 
 

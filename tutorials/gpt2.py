@@ -1,4 +1,5 @@
-"""GPT-2 on a prompt, through three kernels made from plain jax.numpy, checked against `transformers`.
+"""GPT-2 on a prompt, through three kernels made from plain jax.numpy, checked against
+`transformers`.
 
 pip install '.[tutorials]'
 python tutorials/gpt2.py "The capital of France is"
@@ -18,13 +19,19 @@ from tir.schedule import Schedule, auto_schedule
 
 MODEL = "openai-community/gpt2"
 HEAD_TILE = 64  # 50257 is 29 x 1733, so no useful tile divides the vocabulary
-ROWS, LANES = 6, 16  # the part of a tile that is summed at once: 12 of the 16 vector registers of AVX2
+ROWS, LANES = (
+    6,
+    16,
+)  # the part of a tile that is summed at once: 12 of the 16 vector registers of AVX2
 TOLERANCE = 1e-3
 
 
 def layer_norm(x, w, name):
     centred = x - x.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
+    return (
+        centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * w[f"{name}.weight"]
+        + w[f"{name}.bias"]
+    )
 
 
 def linear(x, w, name):
@@ -43,7 +50,9 @@ def embed(w, tokens):
 
 
 def block(w, x, heads):
-    x += linear(attention(linear(layer_norm(x, w, "ln_1"), w, "attn.c_attn"), heads), w, "attn.c_proj")
+    x += linear(
+        attention(linear(layer_norm(x, w, "ln_1"), w, "attn.c_attn"), heads), w, "attn.c_proj"
+    )
     return x + linear(jax.nn.gelu(linear(layer_norm(x, w, "ln_2"), w, "mlp.c_fc")), w, "mlp.c_proj")
 
 
@@ -52,7 +61,10 @@ def head(w, x):
 
 
 def padded_head(w, x):
-    """The head's schedule. The vocabulary is padded by factor, to whole tiles, and the padding moves into those tiles."""
+    """The head's schedule.
+
+    The vocabulary is padded by factor, to whole tiles, and the padding moves into those tiles.
+    """
     sch = Schedule(tir.from_jax(head, w, x))
     *rows, _, _ = sch.get_loops("out")  # a single token has no loop over the rows
     stages = sch.pad_einsum("out", [*[1] * len(rows), HEAD_TILE, 1])
@@ -78,15 +90,24 @@ def padded_head(w, x):
 
 
 def callable_on_pytrees(sch):
-    """The rules schedule what is still unscheduled. A kernel takes the leaves of the function's arguments."""
+    """The rules schedule what is still unscheduled.
+
+    A kernel takes the leaves of the function's arguments.
+    """
     kernel = build(auto_schedule(sch.program, "c").program, "c")
     return lambda *args: kernel(*jax.tree.leaves(args))
 
 
 def compile_model(weights, length, heads):
-    """A function from `length` tokens to their logits. `weights` has the names that the checkpoint has."""
-    # Arrays that are mapped from a checkpoint's file may be misaligned, and a kernel would copy those at every call.
-    weights = {name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in weights.items()}
+    """A function from `length` tokens to their logits.
+
+    `weights` has the names that the checkpoint has.
+    """
+    # Arrays that are mapped from a checkpoint's file may be misaligned, and a kernel would copy
+    # those at every call.
+    weights = {
+        name: np.require(array, requirements=["C", "ALIGNED"]) for name, array in weights.items()
+    }
     outer = {name: array for name, array in weights.items() if not name.startswith("h.")}
     layers = {}
     for name in weights.keys() - outer.keys():
@@ -95,7 +116,9 @@ def compile_model(weights, length, heads):
     tokens = jax.ShapeDtypeStruct((length,), np.int32)
     x = jax.eval_shape(embed, outer, tokens)
     run_embed = callable_on_pytrees(Schedule(tir.from_jax(embed, outer, tokens)))
-    run_block = callable_on_pytrees(Schedule(tir.from_jax(functools.partial(block, heads=heads), layers[0], x)))
+    run_block = callable_on_pytrees(
+        Schedule(tir.from_jax(functools.partial(block, heads=heads), layers[0], x))
+    )
     run_head = callable_on_pytrees(padded_head(outer, x))
 
     def logits(tokens):
@@ -108,26 +131,46 @@ def compile_model(weights, length, heads):
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Runs GPT-2 on a prompt, and compares its logits with those of transformers.")
-    parser.add_argument("prompt", nargs="?", default="A compiler that proves each step of a schedule can never give a wrong")
+    parser = argparse.ArgumentParser(
+        description="Runs GPT-2 on a prompt, and compares its logits with those of transformers."
+    )
+    parser.add_argument(
+        "prompt",
+        nargs="?",
+        default="A compiler that proves each step of a schedule can never give a wrong",
+    )
     prompt = parser.parse_args().prompt
 
     import torch
     import transformers
 
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(MODEL), transformers.GPT2LMHeadModel.from_pretrained(MODEL)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(MODEL),
+        transformers.GPT2LMHeadModel.from_pretrained(MODEL),
+    )
     tokens = tokenizer.encode(prompt)
     if not 0 < len(tokens) <= model.config.n_positions:
-        parser.error(f"the prompt has {len(tokens)} tokens, but GPT-2 takes from 1 to {model.config.n_positions}")
+        parser.error(
+            f"the prompt has {len(tokens)} tokens, but GPT-2 takes from 1 to"
+            f" {model.config.n_positions}"
+        )
     weights = {name: tensor.numpy() for name, tensor in model.transformer.state_dict().items()}
 
-    sch = padded_head({name: weights[name] for name in ("ln_f.weight", "ln_f.bias", "wte.weight")}, weights["wte.weight"][tokens])
+    sch = padded_head(
+        {name: weights[name] for name in ("ln_f.weight", "ln_f.bias", "wte.weight")},
+        weights["wte.weight"][tokens],
+    )
     print(f"The head's steps:\n\n{sch.trace}\n\nWhat they make of it:\n\n{sch.program}\n")
     logits = compile_model(weights, len(tokens), model.config.n_head)(tokens)
     with torch.no_grad():
         difference = np.abs(logits - model(torch.tensor([tokens])).logits[0].numpy()).max()
-    print(f"After {prompt!r}:", *(repr(tokenizer.decode(word)) for word in np.argsort(-logits[-1])[:5]))
-    print(f"The largest difference from transformers, over {logits.size:,} logits: {difference:.1e}")
+    print(
+        f"After {prompt!r}:",
+        *(repr(tokenizer.decode(word)) for word in np.argsort(-logits[-1])[:5]),
+    )
+    print(
+        f"The largest difference from transformers, over {logits.size:,} logits: {difference:.1e}"
+    )
     if not difference <= TOLERANCE:
         raise SystemExit(f"That is more than {TOLERANCE}.")
 

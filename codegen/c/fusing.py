@@ -1,25 +1,30 @@
 """The one rule by which multiplications are fused with additions, for C and for CUDA.
 
-Compilers are never left to choose, as they choose anew for each copy of an expression, and across statements.
+Compilers are never left to choose, as they choose anew for each copy of an expression, and across
+statements.
 """
 
 from dataclasses import dataclass
 
-from tir.dtypes import DType
-from tir.expr import Expr, Op, cast, factors_of, op
+from tir.ir.dtypes import DType
+from tir.ir.expr import Expr, Op, cast, factors_of, op
 
 
 @dataclass(frozen=True)
 class MultiplyAdd:
     """A call of a function of scalars.h, or of its form for vectors, on operands of one type."""
 
-    function: str  # "fma" for a * b + c, "plus_square" for c + a * a, or "minus_square" for c - a * a
+    function: (
+        str  # "fma" for a * b + c, "plus_square" for c + a * a, or "minus_square" for c - a * a
+    )
     operands: tuple[Expr, ...]
     dtype: DType
 
 
 def multiply_add(expr: Op) -> MultiplyAdd | None:
-    """A sum or difference is fused with its first operand that is a product of its own type, or the negative of one."""
+    """A sum or difference is fused with its first operand that is a product of its own type, or the
+    negative of one.
+    """
     if expr.name not in ("+", "-") or not expr.dtype.is_float:
         return None
     left, right = (cast(arg, expr.dtype) for arg in expr.args)

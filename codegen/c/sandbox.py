@@ -8,19 +8,26 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tir.arguments import Array
 from tir.codegen.c.kernel import Kernel, words
 from tir.codegen.c.toolchain import HERE, compile_cached
 from tir.errors import ValidationError
+from tir.running.arguments import Array
 
 STRAYED = 3
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
 def run_guarded(
-    kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], at_end: bool, sanitize: bool = False
+    kernel: Kernel,
+    args: Mapping[str, Array],
+    sizes: Mapping[str, int],
+    at_end: bool,
+    sanitize: bool = False,
 ) -> dict[str, Array]:
-    """What the kernel leaves in the arguments that it writes. Each buffer ends at a guard page, or starts at one."""
+    """What the kernel leaves in the arguments that it writes.
+
+    Each buffer ends at a guard page, or starts at one.
+    """
     written, numbers = kernel._signature.written, kernel._size_list(sizes)
     message = [words([at_end, len(numbers), *numbers, len(args)])]
     for name, array in args.items():
@@ -37,22 +44,36 @@ def run_guarded(
     if done.returncode == STRAYED:
         raise ValidationError(_stray(args, *struct.unpack_from("2q", done.stdout)))
     if done.returncode:
-        cause = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
-        raise ValidationError(f"the kernel crashed ({cause}) {done.stderr.decode(errors='replace')[:3000]}".strip())
+        cause = (
+            signal.strsignal(-done.returncode)
+            if done.returncode < 0
+            else f"exit status {done.returncode}"
+        )
+        raise ValidationError(
+            f"the kernel crashed ({cause}) {done.stderr.decode(errors='replace')[:3000]}".strip()
+        )
     if status := struct.unpack_from("q", done.stdout)[0]:
         raise ValidationError(f"in the kernel, {kernel._failure(status)}")
     results, offset = {}, 8
     for name, array in args.items():
         if name in written:
-            results[name] = np.frombuffer(done.stdout[offset : offset + array.nbytes], array.dtype).reshape(array.shape)
+            results[name] = np.frombuffer(
+                done.stdout[offset : offset + array.nbytes], array.dtype
+            ).reshape(array.shape)
             offset += array.nbytes
     return results
 
 
 def _stray(args: Mapping[str, Array], number: int, offset: int) -> str:
     if not 0 <= number < len(args):
-        return f"the kernel crashed: it touched memory outside {'its temporaries' if number == len(args) else 'all its buffers'}"
+        return (
+            "the kernel crashed: it touched memory outside"
+            f" {'its temporaries' if number == len(args) else 'all its buffers'}"
+        )
     name, array = list(args.items())[number]
     if 0 <= offset < array.nbytes:
         return f"the kernel crashed: it wrote to its input {name}"
-    return f"the kernel crashed: it touched element {offset // array.itemsize} of {name}, which has {array.size}"
+    return (
+        f"the kernel crashed: it touched element {offset // array.itemsize} of {name}, which has"
+        f" {array.size}"
+    )

@@ -1,17 +1,22 @@
-"""Which loops the C compiler must not vectorize on its own. `tir_stay_scalar` in vector_masks.h says why."""
+"""Which loops the C compiler must not vectorize on its own.
+
+`tir_stay_scalar` in vector_masks.h says why.
+"""
 
 from collections.abc import Collection, Iterator
 
-from tir.arith import stride
 from tir.codegen.nodes import If, Let, Store
-from tir.expr import Expr, Op, Var
-from tir.stack import recursive
-from tir.stmt import For
-from tir.tree import find, touched, variables
+from tir.ir.arith import stride
+from tir.ir.expr import Expr, Op, Var
+from tir.ir.stack import recursive
+from tir.ir.stmt import For
+from tir.ir.traversal import find, variables
+from tir.ir.tree import touched
 
 
 def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
-    """Whether the loop's variable decides if an access happens: in the other iterations, it may lie outside its buffer.
+    """Whether the loop's variable decides if an access happens: in the other iterations, it may lie
+    outside its buffer.
 
     `local` are the buffers in registers or on the stack.
     """
@@ -26,21 +31,33 @@ def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
 
 def access_tests(root: object) -> list[Expr]:
     """The tests inside expressions that decide whether a buffer is read."""
-    return [node.args[0] for node in find(root, Op) if node.name in ("select", "and", "or") and touched(node.args[1:])]
+    return [
+        node.args[0]
+        for node in find(root, Op)
+        if node.name in ("select", "and", "or") and touched(node.args[1:])
+    ]
 
 
 def _has_vectors(loop: For, local: Collection[str]) -> bool:
-    """Whether it stores whole vectors to memory, or accumulates them. Compilers may make scalars of all other vectors."""
+    """Whether it stores whole vectors to memory, or accumulates them.
+
+    Compilers may make scalars of all other vectors.
+    """
     for vector in find(loop.body, For):
         for store in find(vector, Store) if vector.kind == "vectorized" else ():
-            is_whole = stride(store.target.indices[0], vector.var) == 1 and vector.var not in variables(store.guards)
+            is_whole = stride(
+                store.target.indices[0], vector.var
+            ) == 1 and vector.var not in variables(store.guards)
             if is_whole and (store.reducer or store.target.buffer not in local):
                 return True
     return False
 
 
 def _tests(loop: For) -> Iterator[Expr]:
-    """All that an access in the loop may depend on. The bounds of a short inner loop become tests when it is unrolled."""
+    """All that an access in the loop may depend on.
+
+    The bounds of a short inner loop become tests when it is unrolled.
+    """
     for inner in find(loop.body, For):
         yield from (inner.start, inner.stop)
     for branch in find(loop.body, If):

@@ -9,14 +9,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tir.arith import Ranges, interval
 from tir.codegen.c.fusing import multiply_add
 from tir.codegen.nodes import Inline
-from tir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
-from tir.expr import Const, Expr, Load, Op, Scalar, Size, Value, Var, const, dtype_of, is_const, number, rounded
-from tir.operators import COMPARISONS, REDUCERS, working_type
-from tir.stack import recursive
-from tir.tree import claim
+from tir.ir.arith import Ranges, interval
+from tir.ir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
+from tir.ir.expr import (
+    Const,
+    Expr,
+    Load,
+    Op,
+    Scalar,
+    Size,
+    Value,
+    Var,
+    const,
+    dtype_of,
+    is_const,
+    number,
+    rounded,
+)
+from tir.ir.operators import COMPARISONS, REDUCERS, working_type
+from tir.ir.stack import recursive
+from tir.ir.tree import claim
 
 KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long register
 restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof alignas alignof
@@ -64,8 +78,12 @@ class Code(Value):
 def binary(left: Code, symbol: str, right: Code, dtype: DType) -> Code:
     level = LEVEL[symbol]
     # Few know how the bitwise operators rank, so their operands get parentheses anyway.
-    least = UNARY if symbol in ("&", "|", "^", "<<", ">>") else level + (symbol in (*COMPARISONS, "||"))
-    return Code(f"{left.within(least)} {symbol} {right.within(max(least, level + 1))}", dtype, level)
+    least = (
+        UNARY if symbol in ("&", "|", "^", "<<", ">>") else level + (symbol in (*COMPARISONS, "||"))
+    )
+    return Code(
+        f"{left.within(least)} {symbol} {right.within(max(least, level + 1))}", dtype, level
+    )
 
 
 def call(function: str, dtype: DType, *args: Code) -> Code:
@@ -88,8 +106,13 @@ class Names:
 
     def __getitem__(self, name: str) -> str:
         if name not in self.given:
-            plain = "".join(letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name)
-            self.given[name] = claim(f"v{plain}" if RESERVED.match(plain) or RESERVED.match(f"{plain}_") else plain, self.taken)
+            plain = "".join(
+                letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name
+            )
+            self.given[name] = claim(
+                f"v{plain}" if RESERVED.match(plain) or RESERVED.match(f"{plain}_") else plain,
+                self.taken,
+            )
         return self.given[name]
 
     def vector(self, dtype: DType, lanes: int) -> str:
@@ -115,7 +138,9 @@ class Names:
         """The name of a function of vector_math.h, now declared."""
         vector = self.fusing(dtype, lanes)
         self.vector(i32 if dtype is f32 else i64, lanes)
-        self.support[f"TIR_EXP_{dtype}({lanes})" if name == "exp" else f"TIR_FUNCTIONS({lanes})"] = None
+        self.support[
+            f"TIR_EXP_{dtype}({lanes})" if name == "exp" else f"TIR_FUNCTIONS({lanes})"
+        ] = None
         return f"{vector}_{name}"
 
 
@@ -130,12 +155,16 @@ class Scalars:
 
     def element(self, load: Load) -> str:
         name = self.names[load.buffer]
-        return name if load.buffer in self.variables else f"{name}[{self.code(load.indices[0]).text}]"
+        return (
+            name if load.buffer in self.variables else f"{name}[{self.code(load.indices[0]).text}]"
+        )
 
     def loaded(self, stored: Code) -> Code:
         if stored.dtype.is_half:
             return call(f"{self._half(stored.dtype)}_widen", stored.dtype, stored)
-        return binary(stored, "!=", Code("0", index), boolean) if stored.dtype is boolean else stored
+        return (
+            binary(stored, "!=", Code("0", index), boolean) if stored.dtype is boolean else stored
+        )
 
     def stored(self, value: Expr, dtype: DType) -> Code:
         """A value as the bits that a buffer of this type holds."""
@@ -144,7 +173,9 @@ class Scalars:
         match value:
             case Load() if value.dtype is dtype:
                 return Code(self.element(value), dtype)
-            case Op("select", (test, Load() as load, fill)) if load.dtype is dtype and fill == const(0, dtype):
+            case Op("select", (test, Load() as load, fill)) if (
+                load.dtype is dtype and fill == const(0, dtype)
+            ):
                 return Code(f"{self.code(test).within(1)} ? {self.element(load)} : 0", dtype, 0)
         via = dtype if is_const(value) or dtype_of(value).strong is f64 else f32
         return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, via))
@@ -152,7 +183,13 @@ class Scalars:
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
         dtype = target.dtype
         result = rounded(Op(REDUCERS[reducer], (target, value), dtype) if reducer else value)
-        if reducer and dtype.bytes >= 4 and isinstance(result, Op) and result.name in ("+", "*") and not multiply_add(result):
+        if (
+            reducer
+            and dtype.bytes >= 4
+            and isinstance(result, Op)
+            and result.name in ("+", "*")
+            and not multiply_add(result)
+        ):
             return f"{self.element(target)} {result.name}= {self.converted(value, dtype).text};"
         return f"{self.element(target)} = {self.stored(result, dtype).text};"
 
@@ -184,15 +221,23 @@ class Scalars:
                 return call("tir_check", boolean, *map(self.code, args), Code("&tir_fault", index))
             case Op("select", (test, *arms), dtype):
                 then, otherwise = (self.converted(arm, dtype) for arm in arms)
-                choice = Code(f"{self.code(test).within(1)} ? {then.within(1)} : {otherwise.text}", dtype, 0)
-                return _cast(choice, i64, dtype) if dtype is index and all(map(is_const, arms)) else choice
+                choice = Code(
+                    f"{self.code(test).within(1)} ? {then.within(1)} : {otherwise.text}", dtype, 0
+                )
+                return (
+                    _cast(choice, i64, dtype)
+                    if dtype is index and all(map(is_const, arms))
+                    else choice
+                )
             case Op("not", (operand,)):
                 return Code(f"!{self.code(operand).within(UNARY)}", boolean, UNARY)
             case Op("and" | "or" as name, (a, b)):
                 return binary(self.code(a), "&&" if name == "and" else "||", self.code(b), boolean)
         assert isinstance(expr, Op)
         if fused := multiply_add(expr):
-            return call(f"{fused.dtype}_{fused.function}", fused.dtype, *map(self.code, fused.operands))
+            return call(
+                f"{fused.dtype}_{fused.function}", fused.dtype, *map(self.code, fused.operands)
+            )
         return self._operator(expr)
 
     def _unfused(self, product: Code) -> Code:
@@ -203,14 +248,20 @@ class Scalars:
         if is_const(expr) and source is not dtype:
             return self.code(const(number(expr), dtype))
         code = self.code(expr)
-        if source.strong is dtype.strong and not (source.kind == "b" and dtype.kind != "b") or (source.is_half and dtype is f32):
+        if (
+            source.strong is dtype.strong
+            and not (source.kind == "b" and dtype.kind != "b")
+            or (source.is_half and dtype is f32)
+        ):
             return code
         if dtype.kind == "b":
             return binary(code, "!=", Code("0", index), boolean)
         if dtype is f16 and source.strong is f64:
             return self._to_half(call("f32_odd", f32, code), dtype)
         if dtype.is_half:
-            return self._to_half(code if source.is_half or source is f32 else _cast(code, f32, f32), dtype)
+            return self._to_half(
+                code if source.is_half or source is f32 else _cast(code, f32, f32), dtype
+            )
         if source.is_float and dtype.is_integer:
             via = u64 if dtype is u64 else i32 if dtype.limits[1] < 2**31 else i64
             code = call(f"{via}_from_float", via, code)
@@ -224,23 +275,36 @@ class Scalars:
         working = working_type(name, types)
         if name in COMPARISONS:
             if working is u64 and any(dtype.kind == "i" for dtype in types):
-                left, right = (Code(f"(__int128){self.code(arg).within(UNARY)}", index, UNARY) for arg in expr.args)
+                left, right = (
+                    Code(f"(__int128){self.code(arg).within(UNARY)}", index, UNARY)
+                    for arg in expr.args
+                )
             else:
                 left, right = (self.converted(arg, working) for arg in expr.args)
             return binary(left, name, right, boolean)
         args = [self.converted(arg, working) for arg in expr.args]
         if working.kind == "b":
             if len(args) == 1:
-                return args[0] if name == "abs" else Code(f"!{args[0].within(UNARY)}", working, UNARY)
+                return (
+                    args[0] if name == "abs" else Code(f"!{args[0].within(UNARY)}", working, UNARY)
+                )
             return binary(args[0], ON_BOOLEANS.get(name, name), args[1], working)
         if working.is_float:
             code = self._float(expr, args, computed_as(working))
             if working.weak and name in ("*", "**"):
                 return self._unfused(code)
-            return self._to_half(code, working) if working.is_half and name not in ("neg", "abs", "maximum", "minimum") else code
+            return (
+                self._to_half(code, working)
+                if working.is_half and name not in ("neg", "abs", "maximum", "minimum")
+                else code
+            )
         code = self._integer(expr, args, working)
         # C computes in int at least, and the helpers in 64 bits.
-        return _cast(code, working, working) if working.bytes < 4 or (working.bytes < 8 and code.level == ATOM) else code
+        return (
+            _cast(code, working, working)
+            if working.bytes < 4 or (working.bytes < 8 and code.level == ATOM)
+            else code
+        )
 
     def _float(self, expr: Op, args: list[Code], dtype: DType) -> Code:
         name = expr.name
@@ -252,7 +316,10 @@ class Scalars:
             return call(f"{dtype}_square", dtype, args[0])
         if name in ("//", "%", "maximum", "minimum", "rsqrt"):
             return call(f"{dtype}_{HELPERS.get(name, name)}", dtype, *args)
-        if (name, dtype) in self.names.polynomials:  # math.h's would give a second value for the same argument
+        if (
+            name,
+            dtype,
+        ) in self.names.polynomials:  # math.h's would give a second value for the same argument
             lanes = 16 // dtype.bytes
             vector = call(f"{self.names.vector(dtype, lanes)}_splat", dtype, args[0])
             return Code(f"{self.names.function(name, dtype, lanes)}({vector.text})[0]", dtype)
@@ -271,8 +338,12 @@ class Scalars:
             case "//" | "%", (value, int() as divisor) if dtype is index and 0 < divisor < 2**63:
                 if interval(value, self.ranges)[0] >= 0:
                     return binary(args[0], name[0], args[1], dtype)
-                if divisor.bit_count() == 1 and (name == "%" or divisor < 2**32):  # CUDA may shift a number of 32 bits
-                    symbol, operand = (">>", divisor.bit_length() - 1) if name == "//" else ("&", divisor - 1)
+                if divisor.bit_count() == 1 and (
+                    name == "%" or divisor < 2**32
+                ):  # CUDA may shift a number of 32 bits
+                    symbol, operand = (
+                        (">>", divisor.bit_length() - 1) if name == "//" else ("&", divisor - 1)
+                    )
                     return binary(args[0], symbol, self.code(operand), dtype)
             case "maximum" | "minimum", _ if wide is i64:
                 return call(f"tir_{name[:3]}", dtype, *args)
@@ -286,7 +357,11 @@ def _cast(code: Code, to: DType, dtype: DType) -> Code:
 def _literal(value: float, dtype: DType) -> Code:
     if dtype.is_float:
         suffix = "f" * (computed_as(dtype) is f32)
-        text = f'__builtin_nan{suffix}("")' if math.isnan(value) else f"{value!r}".replace("inf", f"__builtin_inf{suffix}()")
+        text = (
+            f'__builtin_nan{suffix}("")'
+            if math.isnan(value)
+            else f"{value!r}".replace("inf", f"__builtin_inf{suffix}()")
+        )
         if math.isfinite(value) and suffix:
             text = f"{np.float32(value)!s}f"
     elif dtype.kind == "u" and dtype.bytes >= 4 or value >= 2**63:

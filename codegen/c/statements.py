@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tir.arith import Ranges, interval, is_affine, within
 from tir.codegen.c.scalars import LEVEL, Names, Scalars
 from tir.codegen.nodes import Alloc, If, Inline, Let, Raw, Store, TensorMap, stored_to
-from tir.expr import Expr, Load, Op, Scalar, all_of
-from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import find, variables
+from tir.ir.arith import Ranges, interval, is_affine, within
+from tir.ir.expr import Expr, Load, Op, Scalar, all_of
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, variables
 
 
 def braced(head: str, lines: list[str]) -> list[str]:
@@ -37,7 +39,10 @@ class Statements:
         lines: list[str] = []
         for stmt in body:
             own = self.statement(stmt, ranges)
-            declares = len(own) > 1 and (isinstance(stmt, Alloc | Let) or (isinstance(stmt, For) and own[0].startswith("const ")))
+            declares = len(own) > 1 and (
+                isinstance(stmt, Alloc | Let)
+                or (isinstance(stmt, For) and own[0].startswith("const "))
+            )
             lines += braced("", own) if declares and len(body) > 1 else own
         return lines
 
@@ -48,14 +53,22 @@ class Statements:
                 return self.guarded(guards, [scalars.assignment(target, value, reducer)], ranges)
             case If(test, then, otherwise):
                 lines = braced(f"if ({scalars.code(test).text})", self.body(then, ranges))
-                return [*lines[:-1], *braced("} else", self.body(otherwise, ranges))] if otherwise else lines
+                return (
+                    [*lines[:-1], *braced("} else", self.body(otherwise, ranges))]
+                    if otherwise
+                    else lines
+                )
             case Let(var, value, body) if var in variables(body):
                 self.unbounded |= set() if is_affine(value) else {var}
-                line = f"const {self.index_type(value, ranges=ranges)} {self.names[var]} = {scalars.code(value).text};"
+                line = (
+                    f"const {self.index_type(value, ranges=ranges)} {self.names[var]} ="
+                    f" {scalars.code(value).text};"
+                )
                 return [line, *self.body(body, {**ranges, var: interval(value, ranges)})]
             case Let(_, value, body):  # reading it may still fail a check
                 return [
-                    *[f"(void)({scalars.code(value).text});"] * any(True for _ in find(value, Load)),
+                    *[f"(void)({scalars.code(value).text});"]
+                    * any(True for _ in find(value, Load)),
                     *self.body(body, ranges),
                 ]
             case Alloc(buffer, body):
@@ -65,20 +78,33 @@ class Statements:
                 return "".join(self.part(stmt, one, ranges) for one in parts).splitlines()
             case For():
                 before, head = self.head(stmt, ranges, can_break=True)
-                return [*before, *braced(head, self.body(stmt.body, within(ranges, stmt.var, stmt.start, stmt.stop)))]
+                return [
+                    *before,
+                    *braced(
+                        head, self.body(stmt.body, within(ranges, stmt.var, stmt.start, stmt.stop))
+                    ),
+                ]
         return [";"]
 
     def part(self, raw: Raw, part: str | Expr | TensorMap, ranges: Ranges) -> str:
         assert not isinstance(part, TensorMap)
         if isinstance(part, Load):
             return f"(&{self.scalars(ranges).element(part)})"
-        return part if isinstance(part, str) else self.scalars(ranges).code(part).within(LEVEL["*"] + 1)
+        return (
+            part
+            if isinstance(part, str)
+            else self.scalars(ranges).code(part).within(LEVEL["*"] + 1)
+        )
 
     def guarded(self, tests: Collection[Expr], lines: list[str], ranges: Ranges) -> list[str]:
         if not tests:
             return lines
         head = f"if ({self.scalars(ranges).code(all_of(tests)).text})"
-        return [f"{head} {lines[0]}"] if len(lines) == 1 and not lines[0].startswith(("if", "TIR")) else braced(head, lines)
+        return (
+            [f"{head} {lines[0]}"]
+            if len(lines) == 1 and not lines[0].startswith(("if", "TIR"))
+            else braced(head, lines)
+        )
 
     def head(self, loop: For, ranges: Ranges, can_break: bool) -> tuple[list[str], str]:
         """What must come before a loop, and its `for`."""
@@ -86,10 +112,17 @@ class Statements:
         kind = self.index_type(loop.start, loop.stop, ranges=ranges)
         stop, before = scalars.code(loop.stop).within(LEVEL["<<"]), []
         if isinstance(loop.stop, Op | Inline):
-            before, stop = [f"const {kind} tir_{var}_stop = {scalars.code(loop.stop).text};"], f"tir_{var}_stop"
+            before, stop = (
+                [f"const {kind} tir_{var}_stop = {scalars.code(loop.stop).text};"],
+                f"tir_{var}_stop",
+            )
         # After a failed check, a loop whose bounds came from data may have no end in sight.
         on_data = (
-            variables((loop.start, loop.stop)) | {one.name for one in find((loop.start, loop.stop), Scalar)}
+            variables((loop.start, loop.stop))
+            | {one.name for one in find((loop.start, loop.stop), Scalar)}
         ) & self.unbounded
         sound = " && tir_is_sound(&tir_fault)" if can_break and self.has_checks and on_data else ""
-        return before, f"for ({kind} {var} = {scalars.code(loop.start).text}; {var} < {stop}{sound}; ++{var})"
+        return (
+            before,
+            f"for ({kind} {var} = {scalars.code(loop.start).text}; {var} < {stop}{sound}; ++{var})",
+        )

@@ -19,12 +19,28 @@ import platformdirs
 from tir.errors import BuildError, warn
 
 HERE = Path(__file__).parent
-# Integers wrap. Floats follow IEEE arithmetic, and only the multiply-adds that the source spells out are fused.
-FLAGS = ("-std=gnu11", "-pipe", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
+# Integers wrap. Floats follow IEEE arithmetic, and only the multiply-adds that the source spells
+# out are fused.
+FLAGS = (
+    "-std=gnu11",
+    "-pipe",
+    "-O2",
+    "-fwrapv",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-Wno-psabi",
+)
 CXX_FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 INSTALL = {
-    "C": "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or Clang.",
-    "C++": "Install one (apt install g++, dnf install gcc-c++ or brew install gcc), or set $CXX to GCC or Clang.",
+    "C": (
+        "Install one (apt install gcc, dnf install gcc or brew install gcc), or set $CC to GCC or"
+        " Clang."
+    ),
+    "C++": (
+        "Install one (apt install g++, dnf install gcc-c++ or brew install gcc), or set $CXX to GCC"
+        " or Clang."
+    ),
 }
 INSTALL_OPENMP = (
     "For Clang, install libomp (apt install libomp-dev, or dnf install libomp-devel). "
@@ -56,7 +72,10 @@ class Compiler:
 
 
 def compiler() -> Compiler:
-    """`$CC`, else `cc`. It builds for this machine's CPU unless `$CC` names another with -march or -mcpu."""
+    """`$CC`, else `cc`.
+
+    It builds for this machine's CPU unless `$CC` names another with -march or -mcpu.
+    """
     return _probe(os.environ.get("CC", "").strip() or "cc")
 
 
@@ -70,45 +89,81 @@ def _split(variable: str, setting: str) -> list[str]:
 @functools.cache
 def _probe_cxx(setting: str) -> Compiler:
     command = _split("CXX", setting)
-    return Compiler(tuple(command), "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull], "C++").splitlines())))
+    return Compiler(
+        tuple(command),
+        "\n".join(
+            sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull], "C++").splitlines())
+        ),
+    )
 
 
 @functools.cache
 def _probe(setting: str) -> Compiler:
     command = _split("CC", setting)
     if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
-        command.append("-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native")
-    found = Compiler(tuple(command), "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())))
+        command.append(
+            "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+        )
+    found = Compiler(
+        tuple(command),
+        "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())),
+    )
     if not found.defines("__GNUC__"):
-        raise BuildError(f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use. {INSTALL['C']}")
-    return Compiler((*command, *["-mprefer-vector-width=512"] * found.defines("__AVX512F__")), found.macros)
+        raise BuildError(
+            f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use."
+            f" {INSTALL['C']}"
+        )
+    return Compiler(
+        (*command, *["-mprefer-vector-width=512"] * found.defines("__AVX512F__")), found.macros
+    )
 
 
 def _run(command: Sequence[str], language: str = "C") -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            stdin=subprocess.DEVNULL,
+            check=False,
+        )
     except OSError as error:
         raise BuildError(
-            f"there is no {language} compiler: `{command[0]}` cannot be run ({error.strerror}). {INSTALL[language]}"
+            f"there is no {language} compiler: `{command[0]}` cannot be run ({error.strerror})."
+            f" {INSTALL[language]}"
         ) from None
     if done.returncode:
-        raise _CompilerError(f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}")
+        raise _CompilerError(
+            f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}"
+        )
     return done.stdout
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TIR_CACHE_DIR") or platformdirs.user_cache_dir("tir-scheduler")).expanduser().absolute()
+    return (
+        Path(os.environ.get("TIR_CACHE_DIR") or platformdirs.user_cache_dir("tir-scheduler"))
+        .expanduser()
+        .absolute()
+    )
 
 
 @functools.cache
 def _headers(folders: str) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.parent.glob(f"{folders}/*.*h")))).hexdigest()
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(HERE.parent.glob(f"{folders}/*.*h")))
+    ).hexdigest()
 
 
 def _name_by_contents(entry: Path, file: Path) -> str:
-    """The name that a file must have in the cache. Damage changes it, as does the loss of the right to run the file."""
+    """The name that a file must have in the cache.
+
+    Damage changes it, as does the loss of the right to run the file.
+    """
     is_executable = bool(file.stat().st_mode & stat.S_IXUSR)
-    return hashlib.sha256(f"{entry.name} {is_executable} ".encode() + file.read_bytes()).hexdigest()[:NAME_LENGTH]
+    return hashlib.sha256(
+        f"{entry.name} {is_executable} ".encode() + file.read_bytes()
+    ).hexdigest()[:NAME_LENGTH]
 
 
 def _intact_file(entry: Path) -> Path | None:
@@ -121,13 +176,19 @@ def _intact_file(entry: Path) -> Path | None:
 
 
 def cached(key: object, make: Callable[[Path], None], headers: str = "*") -> Path:
-    """The file that `make` writes, in a folder of its own. It appears whole or not at all, however many processes build it.
+    """The file that `make` writes, in a folder of its own.
 
-    A file is named by a hash of its contents, and the key's entry holds that name. So a damaged one is noticed and made
-    again; loading a truncated library would kill the process. `headers` names the folders whose headers it may include.
+    It appears whole or not at all, however many processes build it.
+
+    A file is named by a hash of its contents, and the key's entry holds that name. So a damaged one
+    is noticed and made again; loading a truncated library would kill the process. `headers` names
+    the folders whose headers it may include.
     """
     folder = cache_folder()
-    entry = folder / f"{hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:NAME_LENGTH]}.entry"
+    entry = (
+        folder
+        / f"{hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:NAME_LENGTH]}.entry"
+    )
     if path := _intact_file(entry):
         return path
     try:
@@ -140,18 +201,23 @@ def cached(key: object, make: Callable[[Path], None], headers: str = "*") -> Pat
             new_entry.replace(entry)
     except OSError as error:
         raise BuildError(
-            f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to a folder that can"
+            f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to"
+            " a folder that can"
         ) from None
     return path
 
 
-def _compile(language: str, found: Compiler, source: str, before: Sequence[str], after: Sequence[str]) -> Path:
+def _compile(
+    language: str, found: Compiler, source: str, before: Sequence[str], after: Sequence[str]
+) -> Path:
     def make(made: Path) -> None:
         text = made.with_name("kernel.c" if language == "C" else "kernel.cpp")
         text.write_text(source, encoding="utf-8")
         _run([*found.command, *before, f"-I{HERE}", str(text), "-o", str(made), *after], language)
 
-    return cached((source, before, after, found), make, "c" if source.startswith('#include "tir.h"') else "*")
+    return cached(
+        (source, before, after, found), make, "c" if source.startswith('#include "tir.h"') else "*"
+    )
 
 
 def compile_cached(source: str, *flags: str) -> Path:
@@ -161,14 +227,21 @@ def compile_cached(source: str, *flags: str) -> Path:
 
 def compile_cxx(source: str, *flags: str) -> Path:
     """The file that `$CXX`, else `c++`, makes of a source."""
-    return _compile("C++", _probe_cxx(os.environ.get("CXX", "").strip() or "c++"), source, CXX_FLAGS, flags)
+    return _compile(
+        "C++", _probe_cxx(os.environ.get("CXX", "").strip() or "c++"), source, CXX_FLAGS, flags
+    )
 
 
 @functools.cache
 def openmp_probe(found: Compiler) -> ctypes.CDLL | None:
-    """OPENMP_PROBE, loaded. It is None if the compiler refuses -fopenmp, or if its OpenMP runtime is missing."""
+    """OPENMP_PROBE, loaded.
+
+    It is None if the compiler refuses -fopenmp, or if its OpenMP runtime is missing.
+    """
     try:
-        return ctypes.CDLL(str(_compile("C", found, OPENMP_PROBE, FLAGS, (*LIBRARY_FLAGS, "-fopenmp"))))
+        return ctypes.CDLL(
+            str(_compile("C", found, OPENMP_PROBE, FLAGS, (*LIBRARY_FLAGS, "-fopenmp")))
+        )
     except (_CompilerError, OSError):
         return None
 
@@ -186,5 +259,8 @@ def compile_library(source: str, *flags: str) -> Path:
     threads = thread_flags(source)
     library = compile_cached(source, *LIBRARY_FLAGS, *flags, *threads, "-lm")
     if is_parallel(source) and not threads:
-        warn(f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread. {INSTALL_OPENMP}")
+        warn(
+            f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread."
+            f" {INSTALL_OPENMP}"
+        )
     return library

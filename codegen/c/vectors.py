@@ -5,20 +5,49 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tir.arith import is_affine, simplify, solve, stride
 from tir.codegen.c.fusing import multiply_add
 from tir.codegen.c.scalar_loops import access_tests
-from tir.codegen.c.scalars import ATOM, LEVEL, ON_BOOLEANS, POLYNOMIALS, UNARY, Code, Scalars, binary, call, computed_as
+from tir.codegen.c.scalars import (
+    ATOM,
+    LEVEL,
+    ON_BOOLEANS,
+    POLYNOMIALS,
+    UNARY,
+    Code,
+    Scalars,
+    binary,
+    call,
+    computed_as,
+)
 from tir.codegen.nodes import Inline, Store
-from tir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
-from tir.expr import Expr, Load, Op, Var, cast, const, dtype_of, factors_of, is_const, negate, number, op, rounded
-from tir.operators import COMPARISONS, REDUCERS, identity, working_type
-from tir.stack import recursive
-from tir.tree import find, substitute, touched, variables
+from tir.ir.arith import is_affine, simplify, solve, stride
+from tir.ir.dtypes import DType, boolean, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u64
+from tir.ir.expr import (
+    Expr,
+    Load,
+    Op,
+    Var,
+    cast,
+    const,
+    dtype_of,
+    factors_of,
+    is_const,
+    negate,
+    number,
+    op,
+    rounded,
+)
+from tir.ir.operators import COMPARISONS, REDUCERS, identity, working_type
+from tir.ir.stack import recursive
+from tir.ir.traversal import find, variables
+from tir.ir.tree import substitute, touched
 
 SUM = LEVEL["+"]
 SIGNED = {dtype.bytes: dtype for dtype in (i8, i16, i32, i64)}
-FUNCTIONS = {f32: (*POLYNOMIALS[f32], "sqrt", "rsqrt"), f64: POLYNOMIALS[f64]}  # all that vector_math.h has
+FUNCTIONS = {
+    f32: (*POLYNOMIALS[f32], "sqrt", "rsqrt"),
+    f64: POLYNOMIALS[f64],
+}  # all that vector_math.h has
 
 
 @dataclass(frozen=True)
@@ -30,10 +59,18 @@ class Mask:
 
 
 class Vectors:
-    """A `Code` here is a vector, and its dtype that of the lanes in C: f32 for a 16-bit float, a signed integer for a boolean."""
+    """A `Code` here is a vector, and its dtype that of the lanes in C: f32 for a 16-bit float, a
+    signed integer for a boolean.
+    """
 
     def __init__(self, scalars: Scalars, lane: str, lanes: int, registers: Collection[str]) -> None:
-        self.scalars, self.names, self.lane, self.lanes, self.registers = scalars, scalars.names, lane, lanes, registers
+        self.scalars, self.names, self.lane, self.lanes, self.registers = (
+            scalars,
+            scalars.names,
+            lane,
+            lanes,
+            registers,
+        )
         self.lines: list[str] = []
         self.bound: dict[Code, Code] = {}
 
@@ -47,12 +84,22 @@ class Vectors:
         if step == 0 and store.reducer:
             self._reduce(store, mask)
         elif step == 1:
-            value = op(REDUCERS[store.reducer], target, store.value) if store.reducer else store.value
+            value = (
+                op(REDUCERS[store.reducer], target, store.value) if store.reducer else store.value
+            )
             self._write(target, self._stored(rounded(value), target.dtype, mask), mask)
         else:  # one lane after another, so that updates of one element all count
             value = cast(store.value, target.dtype)
-            value = self._term_of_lane(value, mask) if store.reducer == "sum" else self._of_lane(rounded(value), mask)
-            self._each_lane(self.scalars.assignment(target, value, store.reducer), mask, bool(access_tests(target)))
+            value = (
+                self._term_of_lane(value, mask)
+                if store.reducer == "sum"
+                else self._of_lane(rounded(value), mask)
+            )
+            self._each_lane(
+                self.scalars.assignment(target, value, store.reducer),
+                mask,
+                bool(access_tests(target)),
+            )
         return self.lines
 
     def _of_lane(self, expr: Expr, mask: Mask | None) -> Code:
@@ -61,11 +108,16 @@ class Vectors:
 
     @recursive
     def _term_of_lane(self, term: Expr, mask: Mask | None) -> Expr:
-        """One lane of a sum's term. A product is left to the lane's own addition, to be fused as it is in scalar code."""
+        """One lane of a sum's term.
+
+        A product is left to the lane's own addition, to be fused as it is in scalar code.
+        """
         if isinstance(term, Op) and term.name == "neg":
             return op("neg", self._term_of_lane(term.args[0], mask))
         if factors := factors_of(term):
-            return op("*", *(self._of_lane(cast(factor, dtype_of(term)), mask) for factor in factors))
+            return op(
+                "*", *(self._of_lane(cast(factor, dtype_of(term)), mask) for factor in factors)
+            )
         return self._of_lane(term, mask)
 
     def _type(self, dtype: DType) -> str:
@@ -78,14 +130,26 @@ class Vectors:
         """A variable that holds the value."""
         if not code.text.isidentifier() and code not in self.bound:
             self.bound[code] = Code(f"tir_{len(self.lines)}", code.dtype)
-            self.lines.append(f"const {self._type(code.dtype)} {self.bound[code].text} = {code.text};")
+            self.lines.append(
+                f"const {self._type(code.dtype)} {self.bound[code].text} = {code.text};"
+            )
         return self.bound.get(code, code)
 
     def _as(self, code: Code, dtype: DType) -> Code:
         source = code.dtype
-        if source.is_integer and source.bytes < 4 and dtype.bytes > source.bytes * (1 if dtype.is_float else 2):
-            return self._as(self._as(code, SIGNED[2 * source.bytes]), dtype)  # in one step, GCC converts lane by lane
-        return code if code.dtype is dtype else Code(f"__builtin_convertvector({code.text}, {self._type(dtype)})", dtype)
+        if (
+            source.is_integer
+            and source.bytes < 4
+            and dtype.bytes > source.bytes * (1 if dtype.is_float else 2)
+        ):
+            return self._as(
+                self._as(code, SIGNED[2 * source.bytes]), dtype
+            )  # in one step, GCC converts lane by lane
+        return (
+            code
+            if code.dtype is dtype
+            else Code(f"__builtin_convertvector({code.text}, {self._type(dtype)})", dtype)
+        )
 
     def _bits(self, code: Code, dtype: DType) -> Code:
         return Code(f"({self._type(dtype)}){code.within(UNARY)}", dtype, UNARY)
@@ -101,14 +165,24 @@ class Vectors:
         bound = solve(test, self.lane) if is_affine(test) else None
         if bound and bound[0] and (mask is None or mask.count is not None):
             count = self.scalars.code(
-                bound[1] if mask is None or mask.count is None else Op("minimum", (mask.count, bound[1]), index)
+                bound[1]
+                if mask is None or mask.count is None
+                else Op("minimum", (mask.count, bound[1]), index)
             )
             return Mask(self._call("below", width, count), count)
         own = self.value(test, mask)
-        return Mask(self._name(own if mask is None else binary(self._for(mask, own.dtype), "&", own, own.dtype)))
+        return Mask(
+            self._name(
+                own if mask is None else binary(self._for(mask, own.dtype), "&", own, own.dtype)
+            )
+        )
 
     def _any(self, mask: Mask) -> str:
-        return f"{mask.count.within(SUM)} > 0" if mask.count is not None else self._call("any", mask.code.dtype, mask.code).text
+        return (
+            f"{mask.count.within(SUM)} > 0"
+            if mask.count is not None
+            else self._call("any", mask.code.dtype, mask.code).text
+        )
 
     def _each_lane(self, line: str, mask: Mask | None, chooses: bool = False) -> None:
         """`chooses` says that the line itself has an access that only some lanes make."""
@@ -116,7 +190,11 @@ class Vectors:
         if mask is not None and mask.count is not None and mask.count.text.isdigit():
             lanes, mask = min(int(mask.count.text), lanes), None
         if mask is not None:
-            test = f"{mask.code.text}[{lane}]" if mask.count is None else f"{lane} < {mask.count.within(SUM)}"
+            test = (
+                f"{mask.code.text}[{lane}]"
+                if mask.count is None
+                else f"{lane} < {mask.count.within(SUM)}"
+            )
             line = f"if ({test}) {line}"
         if mask is not None or chooses:
             line = f"{{ tir_stay_scalar(); {line} }}"
@@ -132,15 +210,24 @@ class Vectors:
         result = Code(f"tir_{len(self.lines)}", i32 if is_boolean else computed_as(dtype_of(expr)))
         self.lines.append(f"{self._type(result.dtype)} {result.text} = {{0}};")
         value = f"-{scalar.within(ATOM)}" if is_boolean else scalar.text
-        self._each_lane(f"{result.text}[{self.names[self.lane]}] = {value};", mask, chooses=bool(access_tests(expr)))
+        self._each_lane(
+            f"{result.text}[{self.names[self.lane]}] = {value};",
+            mask,
+            chooses=bool(access_tests(expr)),
+        )
         return result
 
     def _address(self, load: Load, mask: Mask | None = None) -> Code:
         first = simplify(substitute(load, {self.lane: 0}))
         if mask is None or mask.count is not None or load.buffer in self.scalars.variables:
             return Code(f"&{self.scalars.element(first)}", index)
-        offset = self.scalars.code(first.indices[0]).within(UNARY)  # it may lie before the array, where C has no pointers
-        return Code(f"({load.dtype}*)((u64){self.names[load.buffer]} + {offset} * {load.dtype.bytes})", index)
+        offset = self.scalars.code(first.indices[0]).within(
+            UNARY
+        )  # it may lie before the array, where C has no pointers
+        return Code(
+            f"({load.dtype}*)((u64){self.names[load.buffer]} + {offset} * {load.dtype.bytes})",
+            index,
+        )
 
     def _read(self, load: Load, mask: Mask | None) -> Code:
         dtype = held_as(load.dtype)
@@ -159,41 +246,71 @@ class Vectors:
 
     def _stored(self, value: Expr, dtype: DType, mask: Mask | None) -> Code:
         if dtype.is_half:
-            return self._half("narrow", dtype, self.converted(value, dtype if dtype_of(value).strong is f64 else f32, mask))
+            return self._half(
+                "narrow",
+                dtype,
+                self.converted(value, dtype if dtype_of(value).strong is f64 else f32, mask),
+            )
         code = self.converted(value, dtype, mask)
         return binary(self._as(code, u8), "&", Code("1", u8), u8) if dtype is boolean else code
 
     def _write(self, target: Load, value: Code, mask: Mask | None) -> None:
         name, dtype = self.names[target.buffer], value.dtype
         if target.buffer in self.registers:
-            value = value if mask is None else self._call("select", dtype, self._for(mask, dtype), value, Code(name, dtype))
+            value = (
+                value
+                if mask is None
+                else self._call("select", dtype, self._for(mask, dtype), value, Code(name, dtype))
+            )
             self.lines.append(f"{name} = {value.text};")
         elif mask is None:
             self.lines.append(f"{self._call('store', dtype, self._address(target), value).text};")
-        elif mask.count is not None and mask.count.text.isdigit() and int(mask.count.text) <= self.lanes:
-            self.lines.append(f"{self._call('store_first', dtype, self._address(target), value, mask.count).text};")
+        elif (
+            mask.count is not None
+            and mask.count.text.isdigit()
+            and int(mask.count.text) <= self.lanes
+        ):
+            self.lines.append(
+                f"{self._call('store_first', dtype, self._address(target), value, mask.count).text};"
+            )
         else:
             value = self._name(value)
             masked = f"{self._call('store_if', dtype, self._address(target, mask), value, self._for(mask, dtype)).text};"
-            if mask.count is not None:  # a masked store is slow on some CPUs even when it stores all lanes or none
+            if (
+                mask.count is not None
+            ):  # a masked store is slow on some CPUs even when it stores all lanes or none
                 whole = self._call("store", dtype, self._address(target), value).text
                 self.lines.append(f"if ({mask.count.within(SUM)} >= {self.lanes}) {whole};")
-            self.lines.append(masked if mask.count is None else f"else if ({self._any(mask)}) {masked}")
+            self.lines.append(
+                masked if mask.count is None else f"else if ({self._any(mask)}) {masked}"
+            )
 
     def _reduce(self, store: Store, mask: Mask | None) -> None:
         assert store.reducer is not None
         dtype, combine = store.target.dtype, REDUCERS[store.reducer]
         total = self.converted(rounded(store.value), dtype, mask)
         if mask is not None:
-            neutral = self._as(self.value(const(identity(store.reducer, dtype), dtype), None), total.dtype)
+            neutral = self._as(
+                self.value(const(identity(store.reducer, dtype), dtype), None), total.dtype
+            )
             total = self._call("select", total.dtype, self._for(mask, total.dtype), total, neutral)
         for level in reversed(range(self.lanes.bit_length() - 1)):
             total = self._name(total)
             swapped = self._call("swap", total.dtype, total, Code(str(1 << level), index))
-            total = self._native(ON_BOOLEANS.get(combine, combine) if dtype is boolean else combine, [total, swapped])
-        first = Code(f"({self._name(total).text}[0] != 0)" if dtype is boolean else f"{self._name(total).text}[0]", dtype)
+            total = self._native(
+                ON_BOOLEANS.get(combine, combine) if dtype is boolean else combine, [total, swapped]
+            )
+        first = Code(
+            (
+                f"({self._name(total).text}[0] != 0)"
+                if dtype is boolean
+                else f"{self._name(total).text}[0]"
+            ),
+            dtype,
+        )
         self.lines.append(
-            (f"if ({self._any(mask)}) " if mask else "") + self.scalars.assignment(store.target, first, store.reducer)
+            (f"if ({self._any(mask)}) " if mask else "")
+            + self.scalars.assignment(store.target, first, store.reducer)
         )
 
     def _half(self, way: str, dtype: DType, code: Code) -> Code:
@@ -215,7 +332,9 @@ class Vectors:
         source = dtype_of(expr)
         if self.lane not in variables(expr):
             return self.value(cast(expr, dtype), mask)
-        if (source.is_float and dtype.is_integer and dtype.limits[1] >= 2**31) or (source.strong is f64 and dtype is f16):
+        if (source.is_float and dtype.is_integer and dtype.limits[1] >= 2**31) or (
+            source.strong is f64 and dtype is f16
+        ):
             return self._generic(Op("cast", (expr,), dtype), mask)
         code = self.value(expr, mask)
         if dtype.kind == "b":
@@ -230,9 +349,16 @@ class Vectors:
                 self._compare(code, "<", limit),
                 SIGNED[code.dtype.bytes],
             )
-            code = self._as(self._call("select", code.dtype, fits, code, Code(f"-{limit.text}", code.dtype)), i32)
+            code = self._as(
+                self._call("select", code.dtype, fits, code, Code(f"-{limit.text}", code.dtype)),
+                i32,
+            )
         code = self._as(code, computed_as(dtype))
-        return self._half("widen", dtype, self._half("narrow", dtype, code)) if dtype.is_half and source is not dtype else code
+        return (
+            self._half("widen", dtype, self._half("narrow", dtype, code))
+            if dtype.is_half and source is not dtype
+            else code
+        )
 
     @recursive
     def value(self, expr: Expr, mask: Mask | None) -> Code:
@@ -263,9 +389,13 @@ class Vectors:
             case Op("and" | "or" as name, (first, second)):
                 left = self.value(first, mask)
                 inner = (
-                    self._both(mask, first if name == "and" else negate(first), left.dtype) if _shields(first, second) else mask
+                    self._both(mask, first if name == "and" else negate(first), left.dtype)
+                    if _shields(first, second)
+                    else mask
                 )
-                return self._native("&" if name == "and" else "|", [left, self.value(second, inner)])
+                return self._native(
+                    "&" if name == "and" else "|", [left, self.value(second, inner)]
+                )
             case Op("not" | "~", (operand,)):
                 code = self.value(operand, mask)
                 return Code(f"~{code.within(UNARY)}", code.dtype, UNARY)
@@ -275,38 +405,72 @@ class Vectors:
         assert isinstance(expr, Op)
         if fused := multiply_add(expr):
             operands = [self.value(operand, mask) for operand in fused.operands]
-            return call(f"{self.names.fusing(dtype, self.lanes)}_{fused.function}", dtype, *operands)
+            return call(
+                f"{self.names.fusing(dtype, self.lanes)}_{fused.function}", dtype, *operands
+            )
         return self._operator(expr, mask)
 
-    def _select(self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None) -> Code:
+    def _select(
+        self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None
+    ) -> Code:
         if self.lane not in variables(test) and is_affine(test) and dtype.kind != "b":
             trial = Vectors(self.scalars, self.lane, self.lanes, self.registers)
             arms = [trial.converted(arm, dtype, mask) for arm in (then, otherwise)]
             if not trial.lines:  # C evaluates just the chosen arm
-                return Code(f"{self.scalars.code(test).within(1)} ? {arms[0].within(1)} : {arms[1].text}", arms[0].dtype, 0)
+                return Code(
+                    f"{self.scalars.code(test).within(1)} ? {arms[0].within(1)} : {arms[1].text}",
+                    arms[0].dtype,
+                    0,
+                )
         width = SIGNED[computed_as(dtype).bytes]
         masks = [
             self._both(mask, side, width) if _shields(test, arm) else mask
             for side, arm in ((test, then), (negate(test), otherwise))
         ]
-        first, second = (self.converted(arm, dtype, inner) for arm, inner in zip((then, otherwise), masks, strict=True))
-        is_masked_load = (
-            isinstance(then, Load) and then.dtype is dtype and first.text.startswith(f"{self._type(first.dtype)}_load_if(")
+        first, second = (
+            self.converted(arm, dtype, inner)
+            for arm, inner in zip((then, otherwise), masks, strict=True)
         )
-        if is_masked_load and masks[0] is not mask and is_const(otherwise) and cast(otherwise, dtype) == const(0, dtype):
+        is_masked_load = (
+            isinstance(then, Load)
+            and then.dtype is dtype
+            and first.text.startswith(f"{self._type(first.dtype)}_load_if(")
+        )
+        if (
+            is_masked_load
+            and masks[0] is not mask
+            and is_const(otherwise)
+            and cast(otherwise, dtype) == const(0, dtype)
+        ):
             return first  # its other lanes are 0 already
-        chosen = masks[0] if masks[0] is not mask and masks[0] is not None else self.value(test, mask)
-        return self._call("select", first.dtype, self._for(chosen, first.dtype), first, self._as(second, first.dtype))
+        chosen = (
+            masks[0] if masks[0] is not mask and masks[0] is not None else self.value(test, mask)
+        )
+        return self._call(
+            "select",
+            first.dtype,
+            self._for(chosen, first.dtype),
+            first,
+            self._as(second, first.dtype),
+        )
 
     def _operator(self, expr: Op, mask: Mask | None) -> Code:
         name, types = expr.name, tuple(map(dtype_of, expr.args))
         working, second = working_type(name, types), expr.args[-1]
-        is_shift = name in ("<<", ">>") and is_const(second) and 0 <= number(second) < 8 * working.bytes
+        is_shift = (
+            name in ("<<", ">>") and is_const(second) and 0 <= number(second) < 8 * working.bytes
+        )
         is_square = name == "**" and is_const(second) and number(second) == 2
         if name in COMPARISONS:
-            is_native = working.kind != "b" and not (working is u64 and any(dtype.kind == "i" for dtype in types))
+            is_native = working.kind != "b" and not (
+                working is u64 and any(dtype.kind == "i" for dtype in types)
+            )
         else:
-            is_native = name in ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum") or is_shift or is_square
+            is_native = (
+                name in ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum")
+                or is_shift
+                or is_square
+            )
             is_native |= name == "abs" and working.kind in "fi"
             is_native |= name in FUNCTIONS.get(computed_as(working), ())
         if not is_native:
@@ -322,21 +486,35 @@ class Vectors:
         elif name == "abs" and working.is_float:
             signed = SIGNED[dtype.bytes]
             code = self._bits(
-                binary(self._bits(args[0], signed), "&", self.value(const(signed.limits[1], signed), None), signed), dtype
+                binary(
+                    self._bits(args[0], signed),
+                    "&",
+                    self.value(const(signed.limits[1], signed), None),
+                    signed,
+                ),
+                dtype,
             )
         elif name == "abs" or is_square:
             operand = self._name(args[0])
             code = self._native(
-                "*" if is_square else "maximum", [operand, operand if is_square else Code(f"-{operand.text}", dtype, UNARY)]
+                "*" if is_square else "maximum",
+                [operand, operand if is_square else Code(f"-{operand.text}", dtype, UNARY)],
             )
         else:
             code = self._native(ON_BOOLEANS.get(name, name) if working.kind == "b" else name, args)
         if working.weak and working.is_float and name in ("*", "**"):
             return call("tir_rounded", dtype, code)
-        return self._half("widen", working, self._half("narrow", working, code)) if working.is_half else code
+        return (
+            self._half("widen", working, self._half("narrow", working, code))
+            if working.is_half
+            else code
+        )
 
     def _generic(self, expr: Op, mask: Mask | None) -> Code:
-        """An operator that has no vector form, on vector operands. No operator traps, so all lanes may run."""
+        """An operator that has no vector form, on vector operands.
+
+        No operator traps, so all lanes may run.
+        """
         if is_affine(expr):
             return self._lanewise(expr, None)
         args = tuple(arg if is_const(arg) else self._of_lane(arg, mask) for arg in expr.args)
@@ -352,6 +530,11 @@ def _has_check(expr: Expr) -> bool:
 
 
 def _shields(test: Expr, arm: Expr) -> bool:
-    """Whether an arm may be evaluated only where a test allows. Accesses are proved in bounds without regard to tests on data."""
-    on_indices = any(node.dtype.weak and node.dtype.kind == "b" for node in find(test, Op)) or is_affine(test)
+    """Whether an arm may be evaluated only where a test allows.
+
+    Accesses are proved in bounds without regard to tests on data.
+    """
+    on_indices = any(
+        node.dtype.weak and node.dtype.kind == "b" for node in find(test, Op)
+    ) or is_affine(test)
     return _has_check(arm) or (bool(touched(arm)) and on_indices)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tir.arguments import Array
-from tir.dtypes import bf16
 from tir.errors import CallError
+from tir.ir.dtypes import bf16
+from tir.running.arguments import Array
 
 ALIGNMENT = 16  # of every buffer, as kernels assume
 ON_CARD = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
@@ -21,7 +21,10 @@ KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
 class Library:
-    """Any producer of DLPack. Nothing is known of its streams or its allocator, so a call waits for its kernels."""
+    """Any producer of DLPack.
+
+    Nothing is known of its streams or its allocator, so a call waits for its kernels.
+    """
 
     has_streams, is_mutable = False, True
 
@@ -119,13 +122,23 @@ class DeviceArray:
     is_writable: bool
 
     def stand_in(self) -> Array:
-        """A NumPy array at the same addresses, for checks of shape and overlap. Reading it would crash."""
-        interface = {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}"}
+        """A NumPy array at the same addresses, for checks of shape and overlap.
+
+        Reading it would crash.
+        """
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
         interface["data"] = self.address or ALIGNMENT, not self.is_writable
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype)
 
     def fits_kernels(self) -> bool:
-        return 0 in self.shape or (self.address % ALIGNMENT == 0 and self.stand_in().flags.c_contiguous)
+        return 0 in self.shape or (
+            self.address % ALIGNMENT == 0 and self.stand_in().flags.c_contiguous
+        )
 
 
 def exported(name: str, arg: Any, stream: int) -> DeviceArray:
@@ -137,11 +150,27 @@ def exported(name: str, arg: Any, stream: int) -> DeviceArray:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise CallError(f"argument {name} cannot be read through DLPack: {error}") from None
     if tensor.kind not in KINDS or tensor.lanes != 1 or tensor.bits < 8:
-        raise CallError(f"argument {name} has dtype {getattr(arg, 'dtype', '?')}, which no program takes")
+        raise CallError(
+            f"argument {name} has dtype {getattr(arg, 'dtype', '?')}, which no program takes"
+        )
     kind = KINDS[tensor.kind]
-    dtype = bf16.dtype if kind == "bfloat" else np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
-    strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.rank]) if tensor.strides else None
+    dtype = (
+        bf16.dtype
+        if kind == "bfloat"
+        else np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    )
+    strides = (
+        tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.rank])
+        if tensor.strides
+        else None
+    )
     is_writable = library.is_mutable and not (isinstance(library, Torch) and arg.is_neg())
     return DeviceArray(
-        array, capsule, tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, is_writable
+        array,
+        capsule,
+        tensor.data + tensor.byte_offset,
+        tuple(tensor.shape[: tensor.rank]),
+        strides,
+        dtype,
+        is_writable,
     )

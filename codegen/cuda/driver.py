@@ -31,13 +31,18 @@ def call(name: str, *args: Any) -> Any:
 
 
 def card(device: int = 0) -> Card | None:
-    """None if there is no such GPU, or it is older than sm_80, or the driver or the extra `[cuda]` is missing."""
+    """None if there is no such GPU, or it is older than sm_80, or the driver or the extra `[cuda]`
+    is missing.
+    """
     return found if isinstance(found := _probe(device), Card) else None
 
 
 def require_card(device: int) -> Card:
     if isinstance(found := _probe(device), str):
-        raise CallError(f"there is no GPU to run this kernel on ({found}); build it with `emulate=True` to run it on the CPU")
+        raise CallError(
+            f"there is no GPU to run this kernel on ({found}); build it with `emulate=True` to run"
+            " it on the CPU"
+        )
     return found
 
 
@@ -49,8 +54,16 @@ def _probe(device: int) -> Card | str:
         handle = call("cuDeviceGet", device)
         name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
         major, minor, multiprocessors = (
-            call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"), handle)
-            for attribute in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            call(
+                "cuDeviceGetAttribute",
+                getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"),
+                handle,
+            )
+            for attribute in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MULTIPROCESSOR_COUNT",
+            )
         )
     except ImportError:
         return "the extra [cuda] is not installed"
@@ -60,7 +73,9 @@ def _probe(device: int) -> Card | str:
         return str(error)
     if major < 8:
         return f"the {name} is sm_{major}{minor}, and kernels need sm_80 or later"
-    return Card(name, "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}", multiprocessors)
+    return Card(
+        name, "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}", multiprocessors
+    )
 
 
 @functools.cache
@@ -80,11 +95,19 @@ def on_device(device: int) -> Iterator[None]:
 
 @functools.cache
 def functions(device: int, cubin: bytes, names: tuple[str, ...]) -> dict[str, Any]:
-    """A cubin's kernels, each allowed all the shared memory. They stay loaded, since a captured graph may still use them."""
+    """A cubin's kernels, each allowed all the shared memory.
+
+    They stay loaded, since a captured graph may still use them.
+    """
     module = call("cuModuleLoadData", cubin)
     attribute = api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     most = call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device))
     found = {name: call("cuModuleGetFunction", module, name.encode()) for name in names}
     for function in found.values():
-        call("cuFuncSetAttribute", function, api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+        call(
+            "cuFuncSetAttribute",
+            function,
+            api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            most,
+        )
     return found

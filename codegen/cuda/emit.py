@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from tir.arith import Ranges, product, simplify
 from tir.codegen.c.entry import Entry
 from tir.codegen.c.statements import braced
 from tir.codegen.cuda.device import MOST_BLOCKS, SHARED_ALIGNMENT, Device, first_block
@@ -10,15 +9,26 @@ from tir.codegen.cuda.module import Module, most_shared_bytes
 from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.nodes import TensorMap
 from tir.errors import TargetLimit
-from tir.expr import Expr, op
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Buffer, For, Program, Stmt
+from tir.ir.arith import Ranges, product, simplify
+from tir.ir.expr import Expr, op
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, For
 
 
 def emit(program: Program, sizes: Collection[str], architecture: str) -> Module:
     host = _Host(program, sizes, architecture)
     text = host.file()
-    sections = [['#include "tir.cuh"', *host.support], *(device.lines for device in host.kernels.values())]
-    return Module("\n\n".join("\n".join(section) for section in sections) + "\n", text, tuple(host.kernels), architecture)
+    sections = [
+        ['#include "tir.cuh"', *host.support],
+        *(device.lines for device in host.kernels.values()),
+    ]
+    return Module(
+        "\n\n".join("\n".join(section) for section in sections) + "\n",
+        text,
+        tuple(host.kernels),
+        architecture,
+    )
 
 
 class _Host(Entry):
@@ -34,15 +44,25 @@ class _Host(Entry):
     def checked(self, body: list[str]) -> list[str]:
         if not self.has_checks:
             return [*body, "return 0;"]
-        start = ["int* tir_faults = (int*)(tir_scratch + (i64)tir_faults_at);", "tir_clear_fault(tir_faults);"]
+        start = [
+            "int* tir_faults = (int*)(tir_scratch + (i64)tir_faults_at);",
+            "tir_clear_fault(tir_faults);",
+        ]
         return [*start, *body, "return tir_read_fault(tir_faults);"]
 
     def constant(self, buffer: Buffer) -> list[str]:
         name = self.names[buffer.name]
-        return [self.declaration(buffer), f"tir_upload({name}, tir_{name}_data.bytes, {len(buffer.data)});"]
+        return [
+            self.declaration(buffer),
+            f"tir_upload({name}, tir_{name}_data.bytes, {len(buffer.data)});",
+        ]
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
-        return self.launch(stmt, ranges) if isinstance(stmt, For) and stmt.axis else super().statement(stmt, ranges)
+        return (
+            self.launch(stmt, ranges)
+            if isinstance(stmt, For) and stmt.axis
+            else super().statement(stmt, ranges)
+        )
 
     def head(self, loop: For, ranges: Ranges, can_break: bool) -> tuple[list[str], str]:
         """The host learns of a failed check only at the end."""
@@ -56,37 +76,69 @@ class _Host(Entry):
         if device.shared_bytes > (most := most_shared_bytes(self.architecture)):
             parts = ", ".join(f"{part} {size}" for part, size in device.shared.items())
             raise TargetLimit(
-                f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and {SHARED_ALIGNMENT} to align); "
-                f"the limit on {self.architecture} is {most}"
+                f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and"
+                f" {SHARED_ALIGNMENT} to align); the limit on {self.architecture} is {most}"
             )
-        lines = [line for one, variable in device.maps.items() for line in self.tensor_map(one, variable, ranges)]
+        lines = [
+            line
+            for one, variable in device.maps.items()
+            for line in self.tensor_map(one, variable, ranges)
+        ]
         counts = {axis: scalars.code(device.extents[axis]).text for axis in BLOCK_AXES}
         grid = [
-            f"tir_min(({counts[axis]}) - {first_block(axis)}, {MOST_BLOCKS[axis]})" if axis in device.chunked else counts[axis]
+            (
+                f"tir_min(({counts[axis]}) - {first_block(axis)}, {MOST_BLOCKS[axis]})"
+                if axis in device.chunked
+                else counts[axis]
+            )
             for axis in BLOCK_AXES
         ]
         block = ", ".join(str(device.extents[axis]) for axis in THREAD_AXES)
         launch = [
             f"const i64 tir_grid[] = {{{', '.join(grid)}}}, tir_block[] = {{{block}}};",
-            f"void* tir_args[] = {{{', '.join(f'(void*)&{one}' for one in device.arguments) or 0}}};",
+            (
+                "void* tir_args[] ="
+                f" {{{', '.join(f'(void*)&{one}' for one in device.arguments) or 0}}};"
+            ),
             f"tir_launch({number}, tir_grid, tir_block, {device.shared_bytes}, tir_args);",
         ]
         for axis in device.chunked:
             first = first_block(axis)
-            launch = braced(f"for (i64 {first} = 0; {first} < ({counts[axis]}); {first} += {MOST_BLOCKS[axis]})", launch)
-        tests = [simplify(op(">", device.extents[axis], 0), ranges) for axis in BLOCK_AXES if axis not in device.chunked]
-        return self.guarded([test for test in tests if str(test) != "True"], braced("", lines + launch), ranges)
+            launch = braced(
+                f"for (i64 {first} = 0; {first} < ({counts[axis]}); {first} +="
+                f" {MOST_BLOCKS[axis]})",
+                launch,
+            )
+        tests = [
+            simplify(op(">", device.extents[axis], 0), ranges)
+            for axis in BLOCK_AXES
+            if axis not in device.chunked
+        ]
+        return self.guarded(
+            [test for test in tests if str(test) != "True"], braced("", lines + launch), ranges
+        )
 
     def tensor_map(self, of: TensorMap, variable: str, ranges: Ranges) -> list[str]:
         buffer, scalars = of.buffer, self.scalars(ranges)
-        strides = [product([buffer.dtype.bytes, *buffer.shape[axis + 1 :]]) for axis in range(len(buffer.shape))]
+        strides = [
+            product([buffer.dtype.bytes, *buffer.shape[axis + 1 :]])
+            for axis in range(len(buffer.shape))
+        ]
 
         def array(name: str, values: Collection[Expr]) -> str:
-            return f"{variable}_{name}[] = {{{', '.join(scalars.code(one).text for one in reversed(list(values)))}}}"
+            return (
+                f"{variable}_{name}[] ="
+                f" {{{', '.join(scalars.code(one).text for one in reversed(list(values)))}}}"
+            )
 
         arrays = {"extents": of.extents, "strides": strides, "box": of.box}
         passed = (
-            f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)}, {', '.join(f'{variable}_{one}' for one in arrays)}"
+            f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)},"
+            f" {', '.join(f'{variable}_{one}' for one in arrays)}"
         )
         declared = ", ".join(array(name, values) for name, values in arrays.items())
-        return [f"TensorMap {variable};", f"const i64 {declared};", f"tir_tensor_map(&{variable}, {passed}, 128);"]
+        return [
+            f"TensorMap {variable};",
+            f"const i64 {declared};",
+            f"tir_tensor_map(&{variable}, {passed}, 128);",
+        ]

@@ -1,4 +1,6 @@
-"""Runs a CUDA module on the CPU. emulator.h stands in for CUDA, and emulator_core.h for the card."""
+"""Runs a CUDA module on the CPU. emulator.h stands in for CUDA, and emulator_core.h for the
+card.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +11,37 @@ from typing import Any
 
 import numpy as np
 
-from tir.arguments import Array
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.c.toolchain import compile_cxx
 from tir.codegen.cuda.arrays import ALIGNMENT
 from tir.codegen.cuda.module import Module
 from tir.errors import CallError
-from tir.stmt import Program
+from tir.ir.program import Program
+from tir.running.arguments import Array
 
 FAILED = -3  # as in emulator_core.h
-SHARED_KIB = {"sm_80": 163, "sm_87": 163, "sm_90a": 227, "sm_100": 227, "sm_103": 227}  # for one block; the others have 99
+SHARED_KIB = {
+    "sm_80": 163,
+    "sm_87": 163,
+    "sm_90a": 227,
+    "sm_100": 227,
+    "sm_103": 227,
+}  # for one block; the others have 99
 # Signed overflow stays undefined, as it is on the card. Shared memory is reused at different types.
-FLAGS = (f"-I{Path(__file__).parent}", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing")
+FLAGS = (
+    f"-I{Path(__file__).parent}",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+)
 
 
 class EmulatedKernel(Kernel):
-    """Threads and blocks run in an order that $TIR_EMULATOR_SEED chooses. What the card would refuse is a CallError."""
+    """Threads and blocks run in an order that $TIR_EMULATOR_SEED chooses.
+
+    What the card would refuse is a CallError.
+    """
 
     def __init__(self, program: Program, module: Module) -> None:
         self.module = module
@@ -37,7 +54,14 @@ class EmulatedKernel(Kernel):
 
     def _sanitized(self, *flags: str) -> Path:
         core = compile_cxx('#include "emulator_core.h"\n', *FLAGS, *flags, "-O3", "-c")
-        return compile_cxx(_library(self.module, len(self.program.params)), *FLAGS, *flags, "-O1", "-shared", str(core))
+        return compile_cxx(
+            _library(self.module, len(self.program.params)),
+            *FLAGS,
+            *flags,
+            "-O1",
+            "-shared",
+            str(core),
+        )
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         arrays, solved = self._signature.bind(args, sizes)
@@ -53,22 +77,33 @@ class EmulatedKernel(Kernel):
         return EmulatedKernel, (self.program, self.module)
 
     def _failure(self, status: int) -> CallError:
-        return CallError(self._library.tir_last_failure().decode()) if status == FAILED else super()._failure(status)
+        return (
+            CallError(self._library.tir_last_failure().decode())
+            if status == FAILED
+            else super()._failure(status)
+        )
 
 
 def _aligned(array: Array) -> Array:
     if array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0:
         return array
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, array.dtype.newbyteorder("="), memory.data, -memory.ctypes.data % ALIGNMENT)
+    copy: Array = np.ndarray(
+        array.shape, array.dtype.newbyteorder("="), memory.data, -memory.ctypes.data % ALIGNMENT
+    )
     copy[...] = array
     return copy
 
 
 def _library(module: Module, argument_count: int) -> str:
     """The module's own `tir_entry` is renamed, and runs inside the emulator's."""
-    bounds = {name: most for most, name in re.findall(r"__launch_bounds__\((\d+)[\d, ]*\)\s*(\w+)", module.device)}
-    table = "".join(f'{{"{name}", tir_run<{name}>, {bounds.get(name, 1024)}}}, ' for name in module.kernels)
+    bounds = {
+        name: most
+        for most, name in re.findall(r"__launch_bounds__\((\d+)[\d, ]*\)\s*(\w+)", module.device)
+    }
+    table = "".join(
+        f'{{"{name}", tir_run<{name}>, {bounds.get(name, 1024)}}}, ' for name in module.kernels
+    )
     shared_bytes = 1024 * SHARED_KIB.get(module.architecture, 99)
     lines = [
         '#include "emulator.h"',
@@ -80,7 +115,10 @@ def _library(module: Module, argument_count: int) -> str:
         "#undef tir_entry",
         f"static const tir_Kernel tir_kernels[] = {{{table}{{}}}};",
         "TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {",
-        f'  tir_Module module = {{tir_host_entry, {argument_count}, tir_kernels, "{module.architecture}", {shared_bytes}}};',
+        (
+            f"  tir_Module module = {{tir_host_entry, {argument_count}, tir_kernels,"
+            f' "{module.architecture}", {shared_bytes}}};'
+        ),
         "  return tir_emulate(module, arguments, sizes, scratch);",
         "}",
     ]

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tir.arguments import Array, Signature
 from tir.codegen.benchmark import Trial
 from tir.codegen.c.kernel import MOST_PLANS, NO_MEMORY, Kernel, words
 from tir.codegen.c.toolchain import compile_library
@@ -19,11 +18,15 @@ from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import HERE, compile_cubin
 from tir.codegen.cuda.transfers import Transfers
 from tir.errors import CallError
-from tir.stmt import Buffer, Program
+from tir.ir.program import Buffer, Program
+from tir.running.arguments import Array, Signature
 
 
 class CudaKernel(Kernel):
-    """With PyTorch or CuPy arrays on the card, a call only adds work to their current stream. With others it waits."""
+    """With PyTorch or CuPy arrays on the card, a call only adds work to their current stream.
+
+    With others it waits.
+    """
 
     def __init__(self, program: Program, module: Module) -> None:
         self.module, self.cubin = module, compile_cubin(module.device, module.architecture)
@@ -39,13 +42,18 @@ class CudaKernel(Kernel):
         device, on_card = self._placed(args)
         card = driver.require_card(device)
         like = args[on_card[0]] if on_card else None
-        with driver.on_device(device), Launcher(self._loaded(device, card), library_of(like).stream(device)) as launcher:
+        with (
+            driver.on_device(device),
+            Launcher(self._loaded(device, card), library_of(like).stream(device)) as launcher,
+        ):
             transfers = Transfers(launcher, like)
             views = {at: transfers.view(self.program.params[at].name, args[at]) for at in on_card}
             on_host, solved = self._bound(args, views, sizes)
             self._signature.tell_autograd(args)
             made = self._run(transfers, len(args), views, on_host, self._size_list(solved))
-        results = [made[at] if made[at] is not None else self._wrapped(args, on_host[at]) for at in made]
+        results = [
+            made[at] if made[at] is not None else self._wrapped(args, on_host[at]) for at in made
+        ]
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,7 +63,9 @@ class CudaKernel(Kernel):
         """The card to run on, and the positions of the arguments that are on it."""
         params = self.program.params
         found = {
-            at: device_of(params[at].name, arg) for at, arg in enumerate(args[: len(params)]) if isinstance(params[at], Buffer)
+            at: device_of(params[at].name, arg)
+            for at, arg in enumerate(args[: len(params)])
+            if isinstance(params[at], Buffer)
         }
         devices = {at: device for at, device in found.items() if device is not None}
         if len(set(devices.values())) > 1:
@@ -64,13 +74,16 @@ class CudaKernel(Kernel):
         return next(iter(devices.values()), 0), list(devices)
 
     def _loaded(self, device: int, card: driver.Card) -> dict[str, Any]:
-        """A cubin runs only on its own generation of cards, so the source is compiled again for another."""
+        """A cubin runs only on its own generation of cards, so the source is compiled again for
+        another.
+        """
         if device not in self._functions:
             is_same = card.architecture == self.module.architecture
             if not is_same and self.module.architecture.endswith("a"):
                 raise CallError(
-                    f"this kernel is for {self.module.architecture} only, but the {card.name} is {card.architecture}; "
-                    'schedule and build it for "cuda", or with `emulate=True`'
+                    f"this kernel is for {self.module.architecture} only, but the {card.name} is"
+                    f' {card.architecture}; schedule and build it for "cuda", or with'
+                    " `emulate=True`"
                 )
             cubin = self.cubin if is_same else compile_cubin(self.module.device, card.architecture)
             self._functions[device] = driver.functions(device, cubin.data, self.module.kernels)
@@ -79,19 +92,30 @@ class CudaKernel(Kernel):
     def _bound(
         self, args: Sequence[Any], views: Mapping[int, DeviceArray], sizes: Mapping[str, int]
     ) -> tuple[dict[int, Array], dict[str, int]]:
-        """The arguments that are not on the card, outputs left out included, by position; and the sizes."""
+        """The arguments that are not on the card, outputs left out included, by position; and the
+        sizes.
+        """
         try:
             arrays, solved = self._signature.bind(
                 [views[at].stand_in() if at in views else arg for at, arg in enumerate(args)], sizes
             )
         except CallError as error:
-            raise error.with_traceback(None) from None  # a debugger that printed a stand-in in those frames would crash
+            raise error.with_traceback(
+                None
+            ) from None  # a debugger that printed a stand-in in those frames would crash
         return {at: array for at, array in enumerate(arrays) if at not in views}, solved
 
     def _run(
-        self, transfers: Transfers, given: int, views: Mapping[int, DeviceArray], on_host: Mapping[int, Array], sizes: list[int]
+        self,
+        transfers: Transfers,
+        given: int,
+        views: Mapping[int, DeviceArray],
+        on_host: Mapping[int, Array],
+        sizes: list[int],
     ) -> dict[int, Any]:
-        """The outputs left out, by position: each an array on the card, or None if it is in `on_host`."""
+        """The outputs left out, by position: each an array on the card, or None if it is in
+        `on_host`.
+        """
         signature, pointers, made = self._signature, [], {}
         for at, param in enumerate(self.program.params):
             is_written = param.name in signature.written
@@ -102,7 +126,9 @@ class CudaKernel(Kernel):
             elif at < given:
                 address = transfers.from_host(on_host[at], is_needed=True, is_written=is_written)
             else:
-                address, made[at] = transfers.output(param.name, on_host[at], signature.pure_outputs[param.name])
+                address, made[at] = transfers.output(
+                    param.name, on_host[at], signature.pure_outputs[param.name]
+                )
             pointers.append(address)
         self._launch(transfers.launcher, pointers, sizes, self._scratch(transfers, sizes))
         transfers.finish()
@@ -113,7 +139,9 @@ class CudaKernel(Kernel):
             raise self._failure(NO_MEMORY)
         return transfers.scratch(int(scratch_bytes))
 
-    def _launch(self, launcher: Launcher, pointers: Sequence[int], sizes: list[int], scratch: int) -> None:
+    def _launch(
+        self, launcher: Launcher, pointers: Sequence[int], sizes: list[int], scratch: int
+    ) -> None:
         if status := launcher.run(self._library, pointers, sizes, scratch):
             raise self._failure(status)
 
@@ -123,7 +151,10 @@ class CudaKernel(Kernel):
         signature, (device, on_card) = self._signature, self._placed(args)
         card = driver.require_card(device)
         like = args[on_card[0]] if on_card else None
-        with driver.on_device(device), Launcher(self._loaded(device, card), library_of(like).stream(device)) as launcher:
+        with (
+            driver.on_device(device),
+            Launcher(self._loaded(device, card), library_of(like).stream(device)) as launcher,
+        ):
             transfers = Transfers(launcher, like)
             views = {at: transfers.view(self.program.params[at].name, args[at]) for at in on_card}
             on_host, solved = self._bound(args, views, given)
@@ -140,17 +171,27 @@ class CudaKernel(Kernel):
                     address = transfers.from_card(param.name, views[at], is_written=False)
                 else:
                     address = transfers.from_host(on_host[at], is_needed=True, is_written=False)
-                pointers.append(launcher.allocate(size) if param.name in signature.written else address)
+                pointers.append(
+                    launcher.allocate(size) if param.name in signature.written else address
+                )
                 if param.name in signature.written and size:
                     copies.append((pointers[-1], address, size))
-                    may_batch &= param.dtype.is_float  # their drift does not slow a card, but integers may be indices
+                    may_batch &= (
+                        param.dtype.is_float
+                    )  # their drift does not slow a card, but integers may be indices
             scratch = self._scratch(transfers, sizes)
 
             def restore() -> None:
                 for copy in copies:
                     driver.call("cuMemcpyDtoDAsync", *copy, launcher.stream)
 
-            yield Trial(solved, lambda: self._launch(launcher, pointers, sizes, scratch), launcher.wait, restore, may_batch)
+            yield Trial(
+                solved,
+                lambda: self._launch(launcher, pointers, sizes, scratch),
+                launcher.wait,
+                restore,
+                may_batch,
+            )
 
     def _wrapped(self, args: Sequence[Any], output: Array) -> Any:
         """An output in main memory, as the inputs' kind of array."""
@@ -164,7 +205,9 @@ class _RememberingSignature(Signature):
         super().__init__(program)
         self.solved: dict[str, dict[str, int]] = {}
 
-    def solve(self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any]) -> dict[str, int]:
+    def solve(
+        self, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any]
+    ) -> dict[str, int]:
         if (sizes := self.solved.get(key := repr((shapes, given)))) is None:
             if len(self.solved) >= MOST_PLANS:
                 self.solved.clear()

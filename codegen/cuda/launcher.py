@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_void_p
 from typing import Any
 
-from tir.arguments import Array
 from tir.codegen.c.kernel import words
 from tir.codegen.cuda import driver
 from tir.errors import CallError
+from tir.running.arguments import Array
 
 ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a load only moves bits
 SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
@@ -57,27 +57,53 @@ class Launcher:
     def wait(self) -> None:
         driver.call("cuStreamSynchronize", self.stream)
 
-    def run(self, library: ctypes.CDLL, pointers: Sequence[int], sizes: Sequence[int], scratch: int) -> int:
+    def run(
+        self, library: ctypes.CDLL, pointers: Sequence[int], sizes: Sequence[int], scratch: int
+    ) -> int:
         """The status of a module's host code."""
         _running.launcher = self
         try:
-            status: int = library.tir_entry((c_void_p * len(pointers))(*pointers), words(sizes), c_void_p(scratch))
+            status: int = library.tir_entry(
+                (c_void_p * len(pointers))(*pointers), words(sizes), c_void_p(scratch)
+            )
         finally:
             _running.launcher = None
         if self.failure:
             raise self.failure
         return status
 
-    def tir_launch(self, kernel: int, grid: Any, block: Any, shared_bytes: int, args: int | None) -> None:
+    def tir_launch(
+        self, kernel: int, grid: Any, block: Any, shared_bytes: int, args: int | None
+    ) -> None:
         name, function = self.functions[kernel]
         try:
-            driver.call("cuLaunchKernel", function, *grid[:3], *block[:3], shared_bytes, self.stream, args or 0, 0)
+            driver.call(
+                "cuLaunchKernel",
+                function,
+                *grid[:3],
+                *block[:3],
+                shared_bytes,
+                self.stream,
+                args or 0,
+                0,
+            )
         except (CallError, OverflowError) as error:
-            shape = f"{grid[:3]} blocks of {block[:3]} threads and {shared_bytes} bytes of shared memory"
+            shape = (
+                f"{grid[:3]} blocks of {block[:3]} threads and {shared_bytes} bytes of shared"
+                " memory"
+            )
             raise CallError(f"kernel {name}, with {shape}: {error}") from None
 
     def tir_tensor_map(
-        self, to: int, data: int | None, element_bytes: int, rank: int, extents: Any, strides: Any, box: Any, swizzle: int
+        self,
+        to: int,
+        data: int | None,
+        element_bytes: int,
+        rank: int,
+        extents: Any,
+        strides: Any,
+        box: Any,
+        swizzle: int,
     ) -> None:
         api, extents, strides = driver.api(), extents[:rank], strides[1:rank]
         if 0 in extents:  # which the driver refuses; a single zero loads the same
@@ -108,7 +134,9 @@ class Launcher:
 
     def tir_read_fault(self, address: int) -> int:
         fault = c_int()
-        driver.call("cuMemcpyDtoHAsync", ctypes.addressof(fault), address, ctypes.sizeof(fault), self.stream)
+        driver.call(
+            "cuMemcpyDtoHAsync", ctypes.addressof(fault), address, ctypes.sizeof(fault), self.stream
+        )
         self.wait()
         return fault.value
 

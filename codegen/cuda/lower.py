@@ -19,22 +19,31 @@ from tir.codegen.passes.integers import make_integers_exact
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
 from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.unroll import unroll_loops
-from tir.inits import expand
-from tir.stmt import For, Program
-from tir.tree import find, rewrite
+from tir.ir.inits import expand
+from tir.ir.program import Program
+from tir.ir.stmt import For
+from tir.ir.traversal import find, rewrite
 
 
 def lower(program: Program, architecture: str) -> Program:
     check_intrinsics(program, f"cuda:{architecture}")
     program = settle_rounding(program)  # before any pass that simplifies
-    program = rewrite(program, lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")), For)
+    program = rewrite(
+        program,
+        lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")),
+        For,
+    )
     blocks = replace(program, body=expand(program.body))
     program = open_blocks(blocks, matches(program))
     program = fold_unit_variables(program)
     # Before guards change its loops.
     program = spread_fragments(program, lambda loop: not race(blocks, loop, updates_commute=True))
-    varying = derived_from(program.body, {loop.var for loop in find(program.body, For) if runs_on_threads(loop)})
-    program = hoist_guards(program, avoid=varying)  # only the guards that may come to stand around a barrier
+    varying = derived_from(
+        program.body, {loop.var for loop in find(program.body, For) if runs_on_threads(loop)}
+    )
+    program = hoist_guards(
+        program, avoid=varying
+    )  # only the guards that may come to stand around a barrier
     program = place_pipelines(program)
     program = split_kernels(program, pieces(blocks.body))
     program = hoist_guards(program)  # the rest, as far as the barriers let them

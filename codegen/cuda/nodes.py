@@ -1,15 +1,17 @@
 """The statements that only lowered CUDA has.
 
-A kernel is six loops, one for each hardware axis, whose variables have the axes' names. Every thread runs their body.
+A kernel is six loops, one for each hardware axis, whose variables have the axes' names. Every
+thread runs their body.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tir.codegen.nodes import Let, Store
-from tir.expr import Expr
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, For, Stmt
-from tir.tree import find, variables
+from tir.ir.expr import Expr
+from tir.ir.nodes import Stmt
+from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Body, For
+from tir.ir.traversal import find, variables
 
 AXES = (*BLOCK_AXES[::-1], *THREAD_AXES[::-1])
 LANE = "lane"  # the kind of a loop over the threads that share a fragment or an intrinsic
@@ -30,7 +32,10 @@ class Atomic(Store):
 
 @dataclass(frozen=True, slots=True)
 class Across(Store):
-    """Combines the values of the threads along `axes`, all of which run it. The first of them updates the target."""
+    """Combines the values of the threads along `axes`, all of which run it.
+
+    The first of them updates the target.
+    """
 
     axes: tuple[str, ...] = ()
     writers: tuple[Expr, ...] = ()  # what holds of a thread that does
@@ -39,7 +44,10 @@ class Across(Store):
 
 @dataclass(frozen=True, slots=True)
 class Shuffle(Store):
-    """An update by the value that another lane has: this one's number XOR `distance`. The whole warp runs it."""
+    """An update by the value that another lane has: this one's number XOR `distance`.
+
+    The whole warp runs it.
+    """
 
     distance: int = 1
 
@@ -69,7 +77,9 @@ def derived_from(root: object, names: set[str]) -> set[str]:
 def leaves(
     body: Body, path: tuple[Stmt, ...] = (), position: tuple[int, ...] = ()
 ) -> Iterator[tuple[Stmt, tuple[Stmt, ...], tuple[int, ...]]]:
-    """Every statement, with the statements around it and its place among the siblings at each depth."""
+    """Every statement, with the statements around it and its place among the siblings at each
+    depth.
+    """
     for at, stmt in enumerate(body):
         yield stmt, path, (*position, at)
         yield from leaves(getattr(stmt, "body", ()), (*path, stmt), (*position, at))

@@ -1,4 +1,6 @@
-"""Brings one call's arguments to the card in the form that kernels assume, and their results back."""
+"""Brings one call's arguments to the card in the form that kernels assume, and their results
+back.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tir.arguments import Array
 from tir.codegen.cuda.arrays import ALIGNMENT, NO_WAIT, DeviceArray, Jax, exported, library_of
 from tir.codegen.cuda.launcher import Launcher
 from tir.errors import CallError
+from tir.running.arguments import Array
 
 
 class Transfers:
-    """`like` is the first argument on the card, if there is one. Its library gives the stream and the new arrays."""
+    """`like` is the first argument on the card, if there is one.
+
+    Its library gives the stream and the new arrays.
+    """
 
     def __init__(self, launcher: Launcher, like: Any) -> None:
         self.launcher, self.like, self.library = launcher, like, library_of(like)
@@ -25,19 +30,29 @@ class Transfers:
     def view(self, name: str, arg: Any) -> DeviceArray:
         is_in_order = library_of(arg) is self.library and self.library.has_streams
         self.must_wait |= not is_in_order
-        self.held.append(view := exported(name, arg, NO_WAIT if is_in_order else self.launcher.stream))
+        self.held.append(
+            view := exported(name, arg, NO_WAIT if is_in_order else self.launcher.stream)
+        )
         return view
 
     def new(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray | None:
         try:
             array = self.library.empty(shape, dtype, self.like)
         except (RuntimeError, MemoryError, TypeError, ValueError) as error:
-            raise CallError(f"there is no room on the card for {name}, of shape {shape}: {error}") from None
+            raise CallError(
+                f"there is no room on the card for {name}, of shape {shape}: {error}"
+            ) from None
         return None if array is None else self.view(name, array)
 
     def scratch(self, size: int) -> int:
-        """A library's own allocator is faster than the driver's, and may hold all the memory that is free."""
-        view = self.new("the temporaries", (size,), np.dtype(np.uint8)) if size and self.library.has_streams else None
+        """A library's own allocator is faster than the driver's, and may hold all the memory that
+        is free.
+        """
+        view = (
+            self.new("the temporaries", (size,), np.dtype(np.uint8))
+            if size and self.library.has_streams
+            else None
+        )
         return view.address if view else self.launcher.allocate(size)
 
     def from_card(self, name: str, view: DeviceArray, is_written: bool) -> int:
@@ -47,7 +62,10 @@ class Transfers:
         if isinstance(library, Jax):
             return self.from_host(np.asarray(view.array), is_needed=True, is_written=False)
         if (copy := library.empty(view.shape, view.dtype, view.array)) is None:
-            raise CallError(f"argument {name} must be contiguous and start at a multiple of {ALIGNMENT} bytes; pass a copy")
+            raise CallError(
+                f"argument {name} must be contiguous and start at a multiple of {ALIGNMENT} bytes;"
+                " pass a copy"
+            )
         copy[...] = view.array
         if is_written:
             self.returns.append(lambda: view.array.__setitem__(..., copy))
@@ -70,7 +88,9 @@ class Transfers:
         return address
 
     def output(self, name: str, on_host: Array, is_all_written: bool) -> tuple[int, Any]:
-        """The address of an output that was left out, and its array on the card, or None if it comes back to `on_host`."""
+        """The address of an output that was left out, and its array on the card, or None if it
+        comes back to `on_host`.
+        """
         if (view := self.new(name, on_host.shape, on_host.dtype)) is None:
             return self.from_host(on_host, is_needed=not is_all_written, is_written=True), None
         if not is_all_written:

@@ -1,4 +1,6 @@
-"""Puts a kernel's own source, the headers that it includes and its public functions into one file."""
+"""Puts a kernel's own source, the headers that it includes and its public functions into one
+file.
+"""
 
 import os
 import re
@@ -7,19 +9,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tir.arguments import Signature
 from tir.codegen.c.toolchain import FLAGS, compiler, is_parallel, thread_flags
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.export.interface import Interface, PublicNames
 from tir.errors import BuildError
-from tir.tree import all_names
+from tir.ir.tree import all_names
+from tir.running.arguments import Signature
 
 HERE = Path(__file__).parent
 MARK = "// Exported by tir-scheduler"
 INCLUDE = re.compile(r'(?m)^#include "(.+)".*\n')
 # The frame that `Entry` writes for Python's calls.
-ENTRY = re.compile(r"(?m)^(?:TIR_EXPORT )?int tir_entry\(.*\n  return (\w+)\(.*\n}\n\n(?:TIR_EXPORT )?(?=f64 tir_scratch_bytes)")
+ENTRY = re.compile(
+    r"(?m)^(?:TIR_EXPORT )?int tir_entry\(.*\n  return (\w+)\(.*\n}\n\n(?:TIR_EXPORT )?(?=f64"
+    r" tir_scratch_bytes)"
+)
 
 
 class Exported(NamedTuple):
@@ -28,11 +33,15 @@ class Exported(NamedTuple):
     flags: tuple[str, ...]  # for the C compiler, or for nvcc
 
 
-def export(signature: Signature, code: str | Module, folder: str | os.PathLike[str], name: str | None) -> Exported:
+def export(
+    signature: Signature, code: str | Module, folder: str | os.PathLike[str], name: str | None
+) -> Exported:
     """`code` is a C kernel's source, or a CUDA kernel's module."""
     name = signature.program.name if name is None else name
     if not isinstance(name, str) or not name.isidentifier():
-        raise BuildError(f"the name of an exported kernel is an identifier, such as 'matmul', not {name!r}")
+        raise BuildError(
+            f"the name of an exported kernel is an identifier, such as 'matmul', not {name!r}"
+        )
     if not isinstance(folder, str | os.PathLike):
         raise BuildError(f"export takes the path of a folder, not a {type(folder).__name__}")
     stem, place = PublicNames()[f"{name}_run"].removesuffix("_run"), Path(folder).expanduser()
@@ -47,24 +56,48 @@ def export(signature: Signature, code: str | Module, folder: str | os.PathLike[s
     else:
         source, (flags, compiling) = place / f"{stem}.cu", _cuda_flags(code.architecture, stem)
         kernels = ", ".join(f"(const void*){kernel}" for kernel in code.kernels)
-        # nvcc includes much of the C library, unasked, and any name of the program may be one of its macros.
-        macros = [one for one in sorted(all_names(signature.program)) if one.isidentifier() and CudaNames()[one] == one]
+        # nvcc includes much of the C library, unasked, and any name of the program may be one of
+        # its macros.
+        macros = [
+            one
+            for one in sorted(all_names(signature.program))
+            if one.isidentifier() and CudaNames()[one] == one
+        ]
         parts = [
             ('#include "prelude.cuh"\n', HERE),
             ("".join(f"#undef {one}\n" for one in macros), HERE),
-            (code.device.replace('extern "C" __global__', "static __global__"), HERE.parent / "cuda"),
-            (f'static const void* const tir_kernels[] = {{{kernels or "nullptr"}}};\n\n#include "runtime.cuh"\n', HERE),
+            (
+                code.device.replace('extern "C" __global__', "static __global__"),
+                HERE.parent / "cuda",
+            ),
+            (
+                (
+                    "static const void* const tir_kernels[] ="
+                    f' {{{kernels or "nullptr"}}};\n\n#include "runtime.cuh"\n'
+                ),
+                HERE,
+            ),
             (host.replace('#include "host.h"\n', ""), HERE),
         ]
     seen: set[Path] = set()
     sections = [
-        f"{MARK}. {stem}.h says how to compile and call it. The kernel, {entry[1]}, follows the support code.\n",
-        *(_inlined(text, base, seen) for text, base in [*parts, ('#include "checks.h"\n', HERE)] if text),
+        (
+            f"{MARK}. {stem}.h says how to compile and call it. The kernel, {entry[1]}, follows the"
+            " support code.\n"
+        ),
+        *(
+            _inlined(text, base, seen)
+            for text, base in [*parts, ('#include "checks.h"\n', HERE)]
+            if text
+        ),
         f'#include "{stem}.h"\n',
         "\n".join(interface.definitions()) + "\n",
     ]
     header = place / f"{stem}.h"
-    declarations = [f"{MARK}.", *interface.header("&tir_fault" in host or "tir_read_fault" in host, compiling)]
+    declarations = [
+        f"{MARK}.",
+        *interface.header("&tir_fault" in host or "tir_read_fault" in host, compiling),
+    ]
     _write(place, {source: "\n".join(sections), header: "\n".join(declarations) + "\n"})
     return Exported(source, header, flags)
 
@@ -75,21 +108,38 @@ def _c_flags(source: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
     compiling = [
         "Compile it as C or C++, with GCC or Clang, and link with -lm:",
         f"  cc {' '.join(flags)} -c {stem}.c",
-        "The results rely on -fwrapv and on the absence of -ffast-math. Name the CPU that will run it in -march or -mcpu.",
+        (
+            "The results rely on -fwrapv and on the absence of -ffast-math. Name the CPU that will"
+            " run it in -march or -mcpu."
+        ),
     ]
     if is_parallel(source):
-        compiling.append("It runs on threads if it is compiled and linked with -fopenmp. Scratch memory may grow with them.")
+        compiling.append(
+            "It runs on threads if it is compiled and linked with -fopenmp. Scratch memory may grow"
+            " with them."
+        )
     return flags, compiling
 
 
 def _cuda_flags(architecture: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
     # With a plain -arch=sm_90a, nvcc would also make code for sm_90, which lacks its instructions.
-    flags = ("-std=c++17", "-O2", "--fmad=false", f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}")
-    return flags, ["Compile it with CUDA 12.5 or later, and without --use_fast_math:", f"  nvcc {' '.join(flags)} -c {stem}.cu"]
+    flags = (
+        "-std=c++17",
+        "-O2",
+        "--fmad=false",
+        f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}",
+    )
+    return flags, [
+        "Compile it with CUDA 12.5 or later, and without --use_fast_math:",
+        f"  nvcc {' '.join(flags)} -c {stem}.cu",
+    ]
 
 
 def _inlined(text: str, base: Path, seen: set[Path]) -> str:
-    """With the text of each of this project's headers where it is first included. Those of users' intrinsics stay."""
+    """With the text of each of this project's headers where it is first included.
+
+    Those of users' intrinsics stay.
+    """
 
     def contents(include: re.Match[str]) -> str:
         path = (base / include[1]).resolve()
@@ -98,7 +148,12 @@ def _inlined(text: str, base: Path, seen: set[Path]) -> str:
         if path in seen:
             return ""
         seen.add(path)
-        return _inlined(path.read_text(encoding="utf-8").replace("#pragma once\n", ""), path.parent, seen) + "\n"
+        return (
+            _inlined(
+                path.read_text(encoding="utf-8").replace("#pragma once\n", ""), path.parent, seen
+            )
+            + "\n"
+        )
 
     return re.sub(r"\n{3,}", "\n\n", INCLUDE.sub(contents, text))
 
@@ -108,7 +163,10 @@ def _write(folder: Path, files: Mapping[Path, str]) -> None:
     try:
         for path in files:
             if path.exists() and not path.read_bytes().startswith(MARK.encode()):
-                raise BuildError(f"{path} exists, and is not an earlier export; choose another folder, or another name=")
+                raise BuildError(
+                    f"{path} exists, and is not an earlier export; choose another folder, or"
+                    " another name="
+                )
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as work:
             for path, text in files.items():

@@ -4,19 +4,22 @@ import re
 from collections.abc import Iterable
 
 from tir.analysis.facts import context
-from tir.arguments import Signature
 from tir.codegen.c.scalars import UNARY, Scalars
 from tir.codegen.c.statements import braced
 from tir.codegen.cuda.arrays import ALIGNMENT
 from tir.codegen.cuda.scalars import CudaNames
-from tir.dtypes import DType
-from tir.expr import Expr, Op, Scalar, Size, is_const, op
-from tir.printer import layout_text
-from tir.stack import recursive
-from tir.stmt import Buffer
-from tir.tree import claim, find
+from tir.ir.dtypes import DType
+from tir.ir.expr import Expr, Op, Scalar, Size, is_const, op
+from tir.ir.printer import layout_text
+from tir.ir.program import Buffer
+from tir.ir.stack import recursive
+from tir.ir.traversal import find
+from tir.ir.tree import claim
+from tir.running.arguments import Signature
 
-STANDARD_TYPE = re.compile(r"u?int\d+_t")  # a parameter with such a name would hide the type from those after it
+STANDARD_TYPE = re.compile(
+    r"u?int\d+_t"
+)  # a parameter with such a name would hide the type from those after it
 
 
 class PublicNames(CudaNames):
@@ -31,34 +34,73 @@ class Interface:
     """`inner` is the generated function that does the work."""
 
     def __init__(self, signature: Signature, stem: str, inner: str, is_cuda: bool) -> None:
-        self.signature, self.program, self.stem, self.inner, self.is_cuda = signature, signature.program, stem, inner, is_cuda
+        self.signature, self.program, self.stem, self.inner, self.is_cuda = (
+            signature,
+            signature.program,
+            stem,
+            inner,
+            is_cuda,
+        )
         self.names = names = PublicNames()
         names.taken |= {inner, f"{stem}_scratch_bytes"}
-        params = [f"{self._pointer(one, _standard(one.dtype))} {names[one.name]}" for one in self.program.params]
+        params = [
+            f"{self._pointer(one, _standard(one.dtype))} {names[one.name]}"
+            for one in self.program.params
+        ]
         self.sizes = [names[size] for size in signature.sizes]
         sizes = [f"int64_t {size}" for size in self.sizes]
-        self.scratch, self.room, self.stream = (claim(own, names.taken) for own in ("scratch", "scratch_bytes", "stream"))
-        last = [f"void* {self.scratch}", f"int64_t {self.room}", *[f"void* {self.stream}"] * is_cuda]
-        self.parameters = [*(names[one.name] for one in self.program.params), *self.sizes, self.scratch, self.room]
+        self.scratch, self.room, self.stream = (
+            claim(own, names.taken) for own in ("scratch", "scratch_bytes", "stream")
+        )
+        last = [
+            f"void* {self.scratch}",
+            f"int64_t {self.room}",
+            *[f"void* {self.stream}"] * is_cuda,
+        ]
+        self.parameters = [
+            *(names[one.name] for one in self.program.params),
+            *self.sizes,
+            self.scratch,
+            self.room,
+        ]
         if is_cuda:
             self.parameters.append(self.stream)
         self.measure = f"int64_t {stem}_scratch_bytes({', '.join(sizes) or 'void'})"
         self.run = f"int {stem}_run({', '.join([*params, *sizes, *last])})"
         self.tests = [test for test in context(self.program) if not is_const(test)]
-        extents = [*signature.shapes.values(), *(buffer.shape for buffer in self.program.buffers.values())]
+        extents = [
+            *signature.shapes.values(),
+            *(buffer.shape for buffer in self.program.buffers.values()),
+        ]
         self.size_bits = _safe_bits(list(find((self.tests, extents), Op)))
 
     def header(self, has_checks: bool, compiling: Iterable[str]) -> list[str]:
         faults = [
-            (str(at), f"an index of {self.names[name]} is out of bounds") for at, name in enumerate(self.program.buffers, 1)
+            (str(at), f"an index of {self.names[name]} is out of bounds")
+            for at, name in enumerate(self.program.buffers, 1)
         ]
         alignment = f"{ALIGNMENT} bytes" if self.is_cuda else "its type"
         codes = [
             ("0", "the work is on the stream" if self.is_cuda and not has_checks else "done"),
             ("-1", "the sizes are not allowed"),
             ("-2", "the scratch memory is missing or too small"),
-            ("-3", f"an array is null or not aligned to {alignment}, or one that is written overlaps another"),
-            *[("-4", "a CUDA call failed; cudaGetLastError() says why, unless the driver refused a tensor map")] * self.is_cuda,
+            (
+                "-3",
+                (
+                    f"an array is null or not aligned to {alignment}, or one that is written"
+                    " overlaps another"
+                ),
+            ),
+            *[
+                (
+                    "-4",
+                    (
+                        "a CUDA call failed; cudaGetLastError() says why, unless the driver refused a"
+                        " tensor map"
+                    ),
+                )
+            ]
+            * self.is_cuda,
             ("-5", "an integer needs more than 128 bits, or a loop's variable more than 64"),
             *faults * has_checks,
         ]
@@ -67,17 +109,30 @@ class Interface:
             *(f"  {self._described(param)}" for param in self.program.params),
             *[f"Each size is at least 0 and less than 2^{self.size_bits}."] * bool(self.sizes),
             *(f"It must hold that {self._code(test)}." for test in self.program.assumptions),
-            f"`{self.scratch}` is memory for this call alone, with any contents and alignment. It may be null if none is needed.",
-            *[f"`{self.stream}` is a cudaStream_t. The call {'waits' if has_checks else 'does not wait'} for it."] * self.is_cuda,
+            (
+                f"`{self.scratch}` is memory for this call alone, with any contents and alignment."
+                " It may be null if none is needed."
+            ),
+            *[
+                f"`{self.stream}` is a cudaStream_t. The call"
+                f" {'waits' if has_checks else 'does not wait'} for it."
+            ]
+            * self.is_cuda,
             "It returns:",
             *(f"  {code:>2}  {meaning}" for code, meaning in codes),
-            "After -1, -2 and -3 nothing has been written. After another failure the outputs hold nothing meaningful.",
+            (
+                "After -1, -2 and -3 nothing has been written. After another failure the outputs"
+                " hold nothing meaningful."
+            ),
         ]
         guard = f"TIR_EXPORTED_{self.stem}_H"
         return [
             *(f"// {line}" for line in compiling),
             *(f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""),
-            "// A parameter's name may be a macro where this file is included. Such macros are set aside until its end.",
+            (
+                "// A parameter's name may be a macro where this file is included. Such macros are"
+                " set aside until its end."
+            ),
             *(f'#pragma push_macro("{name}")' for name in self.parameters),
             *self._undefine_parameters(),
             *("#ifdef __cplusplus", 'extern "C" {', "#endif", ""),
@@ -106,7 +161,9 @@ class Interface:
         arrays.append(f"{{{self.scratch}, (f64)tir_needed, 1, 1}},")
         # The generated code's 64-bit integers are `long long`, which the standard ones need not be.
         passed = [
-            f"({self._pointer(one, str(one.dtype))})" * (one.dtype.bytes == 8 and one.dtype.is_integer) + self.names[one.name]
+            f"({self._pointer(one, str(one.dtype))})"
+            * (one.dtype.bytes == 8 and one.dtype.is_integer)
+            + self.names[one.name]
             for one in self.program.params
         ]
         call = f"{self.inner}({', '.join([*passed, *self.sizes, f'tir_aligned({self.scratch})'])})"
@@ -124,7 +181,12 @@ class Interface:
             "if (tir_refusal) return tir_refusal;",
             *(on_stream if self.is_cuda else [f"return {call};"]),
         ]
-        return [*self._undefine_parameters(), *braced(self.measure, measure), "", *braced(self.run, run)]
+        return [
+            *self._undefine_parameters(),
+            *braced(self.measure, measure),
+            "",
+            *braced(self.run, run),
+        ]
 
     def _undefine_parameters(self) -> list[str]:
         return [*(f"#undef {name}" for name in self.parameters), ""]
@@ -133,14 +195,24 @@ class Interface:
         return Scalars(self.names, {}, ()).code(expr).within(level)
 
     def _pointer(self, param: Buffer | Scalar, element: str) -> str:
-        return element if isinstance(param, Scalar) else f"{'const ' * (param.name not in self.signature.written)}{element}*"
+        return (
+            element
+            if isinstance(param, Scalar)
+            else f"{'const ' * (param.name not in self.signature.written)}{element}*"
+        )
 
     def _array(self, param: Buffer) -> str:
         size = " * ".join(
-            [f"{param.dtype.bytes}.0", *(self._code(extent, UNARY) for extent in self.signature.shapes[param.name])]
+            [
+                f"{param.dtype.bytes}.0",
+                *(self._code(extent, UNARY) for extent in self.signature.shapes[param.name]),
+            ]
         )
         alignment = ALIGNMENT if self.is_cuda else param.dtype.bytes
-        return f"{{{self.names[param.name]}, {size}, {alignment}, {int(param.name in self.signature.written)}}},"
+        return (
+            f"{{{self.names[param.name]}, {size}, {alignment},"
+            f" {int(param.name in self.signature.written)}}},"
+        )
 
     def _described(self, param: Buffer | Scalar) -> str:
         name, dtype, signature = self.names[param.name], param.dtype, self.signature
@@ -155,7 +227,12 @@ class Interface:
         if layout := param.layout:
             notes.append(f"which holds {list(param.shape)} in the layout {layout_text(layout)}")
             notes += [f"with {layout.pad_value} in its holes"] * (layout.pad_value is not None)
-        return ", ".join([f"{name}: {dtype}[{', '.join(map(self._code, signature.shapes[param.name])) or '()'}]", *notes])
+        return ", ".join(
+            [
+                f"{name}: {dtype}[{', '.join(map(self._code, signature.shapes[param.name])) or '()'}]",
+                *notes,
+            ]
+        )
 
 
 def _standard(dtype: DType) -> str:
@@ -165,7 +242,9 @@ def _standard(dtype: DType) -> str:
 
 
 def _safe_bits(nodes: list[Op]) -> int:
-    """How many bits the sizes may have, so that no arithmetic on them in a shape or an assert overflows."""
+    """How many bits the sizes may have, so that no arithmetic on them in a shape or an assert
+    overflows.
+    """
 
     @recursive
     def bound(expr: Expr, limit: int) -> int:
@@ -181,4 +260,11 @@ def _safe_bits(nodes: list[Op]) -> int:
                 return max(bound(arg, limit) for arg in args)
         return abs(expr) if isinstance(expr, int) else limit
 
-    return next((bits for bits in range(62, 0, -1) if all(bound(node, 2**bits - 1) < 2**63 for node in nodes)), 62)
+    return next(
+        (
+            bits
+            for bits in range(62, 0, -1)
+            if all(bound(node, 2**bits - 1) < 2**63 for node in nodes)
+        ),
+        62,
+    )

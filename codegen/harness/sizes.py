@@ -4,10 +4,12 @@ import itertools
 import math
 
 from tir.analysis.facts import Facts
-from tir.arguments import Signature
-from tir.expr import Op
-from tir.stmt import Block, For, Program, Unravel
-from tir.tree import find, paths, size_names, substitute, variables
+from tir.ir.expr import Op
+from tir.ir.program import Program
+from tir.ir.stmt import Block, For, Unravel
+from tir.ir.traversal import find, size_names, variables
+from tir.ir.tree import paths, substitute
+from tir.running.arguments import Signature
 
 MODEST = (5, 3, 7, 2)  # unlike each other, so that no two axes can be mistaken for one another
 MOST_ELEMENTS = 2**22
@@ -20,7 +22,13 @@ def factors(program: Program) -> dict[str, list[int]]:
 
     def note(part: object, loops: list[For]) -> None:
         roots = (part, [(loop.start, loop.stop) for loop in loops])
-        numbers = {arg for node in find(roots, Op) if node.name in ("*", "//", "%") for arg in node.args if isinstance(arg, int)}
+        numbers = {
+            arg
+            for node in find(roots, Op)
+            if node.name in ("*", "//", "%")
+            for arg in node.args
+            if isinstance(arg, int)
+        }
         numbers |= {loop.stop for loop in loops if isinstance(loop.stop, int)}
         numbers |= {lanes for loop in loops if loop.kind == "vectorized" for lanes in (4, 8, 16)}
         for name in size_names(roots):
@@ -40,15 +48,24 @@ def factors(program: Program) -> dict[str, list[int]]:
 
 
 def hurtful_sizes(program: Program, fixed: dict[str, int]) -> list[dict[str, int]]:
-    """0, 1, and each factor, less and plus one: for each size alone, then for all at once. Asserts are respected."""
+    """0, 1, and each factor, less and plus one: for each size alone, then for all at once.
+
+    Asserts are respected.
+    """
     cuts = {name: numbers for name, numbers in factors(program).items() if name not in fixed}
     modest = dict(zip(cuts, itertools.cycle(MODEST)))
     wanted = [modest, *(dict.fromkeys(cuts, value) for value in (0, 1))]
     for name, numbers in cuts.items():
-        wanted += [{**modest, name: value} for value in (0, 1, *(number + step for number in numbers for step in (-1, 0, 1)))]
+        wanted += [
+            {**modest, name: value}
+            for value in (0, 1, *(number + step for number in numbers for step in (-1, 0, 1)))
+        ]
     for rank, step in itertools.product(range(max(map(len, cuts.values()), default=0)), (-1, 0, 1)):
         wanted.append(
-            {name: numbers[min(rank, len(numbers) - 1)] + step if numbers else modest[name] for name, numbers in cuts.items()}
+            {
+                name: numbers[min(rank, len(numbers) - 1)] + step if numbers else modest[name]
+                for name, numbers in cuts.items()
+            }
         )
     wanted.append({name: 2 * numbers[0] + 1 if numbers else 19 for name, numbers in cuts.items()})
 
@@ -57,7 +74,12 @@ def hurtful_sizes(program: Program, fixed: dict[str, int]) -> list[dict[str, int
     for sizes in wanted:
         allowed = facts.nearest_sizes({**fixed, **sizes})
         if allowed is not None and allowed not in chosen and signature.allows(allowed):
-            largest = max((math.prod(signature.shape(name, allowed)) for name in signature.shapes), default=0)
-            if not chosen or (largest <= MOST_ELEMENTS and math.prod(max(allowed[name], 1) for name in cuts) <= MOST_WORK):
+            largest = max(
+                (math.prod(signature.shape(name, allowed)) for name in signature.shapes), default=0
+            )
+            if not chosen or (
+                largest <= MOST_ELEMENTS
+                and math.prod(max(allowed[name], 1) for name in cuts) <= MOST_WORK
+            ):
                 chosen.append(allowed)
     return chosen

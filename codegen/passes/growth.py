@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tir.arith import Interval, Ranges
-from tir.dtypes import index, real
-from tir.expr import Expr, Op, Size, Var, cast, const, op
-from tir.magnitudes import bounds, loop_range, magnitude
-from tir.stack import recursive
+from tir.ir.arith import Interval, Ranges
+from tir.ir.dtypes import index, real
+from tir.ir.expr import Expr, Op, Size, Var, cast, const, op
+from tir.ir.magnitudes import bounds, loop_range, magnitude
+from tir.ir.stack import recursive
 
 Monomial = tuple[str, ...]  # sizes, sorted, each as often as it is a factor
 SMALL = 2**16  # a bound under this is better than any polynomial
@@ -31,7 +31,12 @@ class Polynomial:
         return Polynomial({(): float(value)} if value > 0 else {})
 
     def __add__(self, other: Polynomial) -> Polynomial:
-        return Polynomial({one: self.terms.get(one, 0) + other.terms.get(one, 0) for one in {**self.terms, **other.terms}})
+        return Polynomial(
+            {
+                one: self.terms.get(one, 0) + other.terms.get(one, 0)
+                for one in {**self.terms, **other.terms}
+            }
+        )
 
     def __mul__(self, other: Polynomial) -> Polynomial:
         terms: dict[Monomial, float] = {}
@@ -51,11 +56,19 @@ class Polynomial:
 
     def union(self, other: Polynomial) -> Polynomial:
         """One that is never less than either."""
-        return Polynomial({one: max(self.terms.get(one, 0), other.terms.get(one, 0)) for one in {**self.terms, **other.terms}})
+        return Polynomial(
+            {
+                one: max(self.terms.get(one, 0), other.terms.get(one, 0))
+                for one in {**self.terms, **other.terms}
+            }
+        )
 
     def at(self, size: float) -> float:
         """Its value if all sizes are the same."""
-        return sum(factor * math.prod(float(size) for _ in monomial) for monomial, factor in self.terms.items())
+        return sum(
+            factor * math.prod(float(size) for _ in monomial)
+            for monomial, factor in self.terms.items()
+        )
 
     def expr(self) -> Expr:
         """In doubles, which cannot wrap."""
@@ -96,7 +109,9 @@ def _lesser(one: Polynomial, other: Polynomial) -> Polynomial:
 
 @dataclass(frozen=True)
 class Scope:
-    """The variables at one place in a program: their bounds at any sizes, and how they grow with the sizes."""
+    """The variables at one place in a program: their bounds at any sizes, and how they grow with
+    the sizes.
+    """
 
     ranges: Ranges = field(default_factory=dict)
     growths: Mapping[str, Growth] = field(default_factory=dict)
@@ -107,10 +122,15 @@ class Scope:
 
     def over(self, var: str, start: Expr, stop: Expr) -> Scope:
         growth = Growth(self.growth(start).below, self.growth(stop).above)
-        return Scope({**self.ranges, var: loop_range(start, stop, self.ranges)}, {**self.growths, var: growth})
+        return Scope(
+            {**self.ranges, var: loop_range(start, stop, self.ranges)},
+            {**self.growths, var: growth},
+        )
 
     def naming(self, var: str, value: Expr) -> Scope:
-        return Scope({**self.ranges, var: self.bounds(value)}, {**self.growths, var: self.growth(value)})
+        return Scope(
+            {**self.ranges, var: self.bounds(value)}, {**self.growths, var: self.growth(value)}
+        )
 
     def limited(self, names: Iterable[str], most: int) -> Scope:
         """The scope in which these variables or scalars are no further from zero than this."""
@@ -154,7 +174,10 @@ def _of_operator(name: str, last: Expr, a: Growth, b: Growth | None = None) -> G
         case "-", _:
             return Growth(a.below + b.above, a.above + b.below)
         case "*", _:
-            return Growth((a.below * b.above).union(a.above * b.below), (a.above * b.above).union(a.below * b.below))
+            return Growth(
+                (a.below * b.above).union(a.above * b.below),
+                (a.above * b.above).union(a.below * b.below),
+            )
         case "minimum", _:
             return Growth(a.below.union(b.below), _lesser(a.above, b.above))
         case "maximum", _:

@@ -1,4 +1,6 @@
-"""Makes inits explicit, or folds them into the first update where they would cost a pass over memory."""
+"""Makes inits explicit, or folds them into the first update where they would cost a pass over
+memory.
+"""
 
 from dataclasses import replace
 
@@ -6,11 +8,13 @@ from tir.analysis.facts import Facts
 from tir.analysis.regions import writes_once
 from tir.analysis.sites import site_of
 from tir.analysis.unravel import visible_vars
-from tir.expr import Var, all_of, cast, negate, op, select
-from tir.inits import expand, init_name, init_of, reduction_vars
-from tir.operators import REDUCERS
-from tir.stmt import Axis, Block, Body, For, Program
-from tir.tree import Path, block_named, find, nest, path_to, reads, substitute, swap, touched, variables
+from tir.ir.expr import Var, all_of, cast, negate, op, select
+from tir.ir.inits import expand, init_name, init_of, reduction_vars
+from tir.ir.operators import REDUCERS
+from tir.ir.program import Program
+from tir.ir.stmt import Axis, Block, Body, For
+from tir.ir.traversal import find, variables
+from tir.ir.tree import Path, block_named, nest, path_to, reads, substitute, swap, touched
 
 
 def place_inits(program: Program) -> Program:
@@ -21,7 +25,10 @@ def place_inits(program: Program) -> Program:
 
 
 def _folded(program: Program, block: Block, path: Path) -> Program | None:
-    """The first update stores instead of adding. What is left of the init runs only if the reduction's range is empty."""
+    """The first update stores instead of adding.
+
+    What is left of the init runs only if the reduction's range is empty.
+    """
     assert block.reducer is not None
     names, (shared, own, init) = reduction_vars(block, path), init_of(block, path)
     reducing = [loop for loop in path if isinstance(loop, For) and loop.var in names]
@@ -33,12 +40,19 @@ def _folded(program: Program, block: Block, path: Path) -> Program | None:
     ):
         return None
     if repeating := [loop for loop in reducing if loop.extent != 1]:
-        # With nothing but a tile inside the reduction, a test for the first update would sit in the hottest loop.
+        # With nothing but a tile inside the reduction, a test for the first update would sit in the
+        # hottest loop.
         inside = path[[id(loop) for loop in path].index(id(repeating[-1])) + 1 :]
-        if not any(isinstance(loop, For) and loop.kind in ("serial", "parallel") and loop.extent != 1 for loop in inside):
+        if not any(
+            isinstance(loop, For) and loop.kind in ("serial", "parallel") and loop.extent != 1
+            for loop in inside
+        ):
             return None
     if reducing:
-        is_plain = all(loop.kind != "vectorized" and not variables((loop.start, loop.stop)) for loop in reducing)
+        is_plain = all(
+            loop.kind != "vectorized" and not variables((loop.start, loop.stop))
+            for loop in reducing
+        )
         others = [other for other in find(path[shared], Block) if other is not block]
         if not is_plain or block.target.buffer in touched((others, reads(block))):
             return None
@@ -46,16 +60,25 @@ def _folded(program: Program, block: Block, path: Path) -> Program | None:
             return None
     elif block.target.buffer in touched(reads(block)):
         return None
-    facts, starts = Facts.of(program, path).given(init.where), {loop.var: loop.start for loop in reducing}
+    facts, starts = (
+        Facts.of(program, path).given(init.where),
+        {loop.var: loop.start for loop in reducing},
+    )
     if not facts.proves(all_of(substitute(block.where, starts))):
         return None
 
     axes = tuple(Axis(f"{loop.var} (loop)", Var(loop.var)) for loop in reducing)
-    is_first = all_of(op("==", Var(axis.name), loop.start) for axis, loop in zip(axes, reducing, strict=True))
+    is_first = all_of(
+        op("==", Var(axis.name), loop.start) for axis, loop in zip(axes, reducing, strict=True)
+    )
     term = cast(block.value, block.target.dtype)
     value = select(is_first, term, op(REDUCERS[block.reducer], block.target, term))
     anchor = (*path, block)[shared]
-    body: Body = swap((anchor,), block, Block(block.name, (*block.axes, *axes), block.target, value, where=block.where))
+    body: Body = swap(
+        (anchor,),
+        block,
+        Block(block.name, (*block.axes, *axes), block.target, value, where=block.where),
+    )
     has_terms = all_of(op("<", loop.start, loop.stop) for loop in reducing)
     if not Facts.of(program).proves(has_terms):
         body = (*nest(own, (replace(init, where=(negate(has_terms), *init.where)),)), *body)

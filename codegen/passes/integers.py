@@ -1,11 +1,14 @@
-"""Makes arithmetic on Python's integers exact, as the proofs take it to be. The emitters compute it in 64 bits.
+"""Makes arithmetic on Python's integers exact, as the proofs take it to be.
 
-A sum or a product that wraps still has the right low bits, and those are all that an index or a store needs. A comparison,
-a division, a loop's bound or a conversion to a float needs its operands whole. Where their bounds do not show that 64 bits
-hold them, they are computed in 128, or modulo the divisor. What might outgrow that too is checked.
+The emitters compute it in 64 bits.
 
-Bounds that grow with the sizes are tested when the kernel is called. A nest that would wrap at sizes that can really occur
-gets two versions, and the one for small sizes stays as it is.
+A sum or a product that wraps still has the right low bits, and those are all that an index or a
+store needs. A comparison, a division, a loop's bound or a conversion to a float needs its operands
+whole. Where their bounds do not show that 64 bits hold them, they are computed in 128, or modulo
+the divisor. What might outgrow that too is checked.
+
+Bounds that grow with the sizes are tested when the kernel is called. A nest that would wrap at
+sizes that can really occur gets two versions, and the one for small sizes stays as it is.
 """
 
 from __future__ import annotations
@@ -14,16 +17,45 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tir.arith import is_affine, is_invariant, solve
-from tir.codegen.nodes import BAD_SIZES, TOO_LARGE, Alloc, If, Inline, Let, Raw, Store, lowered_names, under
+from tir.codegen.nodes import (
+    BAD_SIZES,
+    TOO_LARGE,
+    Alloc,
+    If,
+    Inline,
+    Let,
+    Raw,
+    Store,
+    lowered_names,
+    under,
+)
 from tir.codegen.passes.growth import ONE, ZERO, Monomial, Polynomial, Scope, divides
-from tir.dtypes import DType, i64, index, real, truth, u64
-from tir.expr import Expr, Load, Op, Scalar, Value, Var, all_of, any_of, cast, const, dtype_of, negate, op, select
-from tir.magnitudes import is_within
-from tir.operators import COMPARISONS, working_type
-from tir.stack import recursive
-from tir.stmt import Body, For, Program, Stmt
-from tir.tree import claim, find, rebuild, substitute, variables
+from tir.ir.arith import is_affine, is_invariant, solve
+from tir.ir.dtypes import DType, i64, index, real, truth, u64
+from tir.ir.expr import (
+    Expr,
+    Load,
+    Op,
+    Scalar,
+    Value,
+    Var,
+    all_of,
+    any_of,
+    cast,
+    const,
+    dtype_of,
+    negate,
+    op,
+    select,
+)
+from tir.ir.magnitudes import is_within
+from tir.ir.nodes import Stmt
+from tir.ir.operators import COMPARISONS, working_type
+from tir.ir.program import Program
+from tir.ir.stack import recursive
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, rebuild, variables
+from tir.ir.tree import claim, substitute
 
 NARROW, WIDE = i64.limits, (-(2**127), 2**127 - 1)
 # What tests in doubles allow. The rest of the range is room for their rounding.
@@ -33,7 +65,16 @@ COMMON_DATA = 2**40  # a loop's bound from data is seldom past this
 MOST_FACTOR = 2**16  # by which a number may exceed a count of iterations, and still be taken to fit
 
 # The functions of integers.h. The low bits of the first kind follow from their operands' low bits.
-WRAPPING = {"+": "add", "-": "sub", "*": "mul", "neg": "neg", "&": "and", "|": "or", "^": "xor", "~": "not"}
+WRAPPING = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "neg": "neg",
+    "&": "and",
+    "|": "or",
+    "^": "xor",
+    "~": "not",
+}
 WHOLE = {"//": "div", "%": "mod", ">>": "right", "abs": "abs", "minimum": "min", "maximum": "max"}
 
 
@@ -58,7 +99,9 @@ class _Call:
     def is_modest(self, bound: Polynomial) -> bool:
         """Whether 64 bits hold a bound in every call that would ever finish."""
         return all(
-            factor <= MOST_FACTOR and (len(monomial) == 1 or divides(monomial, self.counts)) if monomial else factor <= 2**60
+            factor <= MOST_FACTOR and (len(monomial) == 1 or divides(monomial, self.counts))
+            if monomial
+            else factor <= 2**60
             for monomial, factor in bound.terms.items()
         )
 
@@ -78,7 +121,9 @@ def _nests(body: Body, call: _Call) -> Body:
     @recursive
     def visit(stmt: Stmt) -> Body:
         if isinstance(stmt, Alloc):
-            return (Alloc(_Place(_Version(call), Scope()).visit(stmt.buffer), _nests(stmt.body, call)),)
+            return (
+                Alloc(_Place(_Version(call), Scope()).visit(stmt.buffer), _nests(stmt.body, call)),
+            )
         fast = _Version(call, for_small_sizes=True)
         scalars = [one for one in dict.fromkeys(find(stmt, Scalar)) if one.dtype is i64]
         found = _Place(fast, Scope()).by_magnitude(scalars, (stmt,))
@@ -120,23 +165,34 @@ def _cost(body: Body) -> int:
 
 def _power_of_two(expr: Expr) -> int | None:
     """The exponent, if this is a constant power of two."""
-    return expr.bit_length() - 1 if isinstance(expr, int) and expr > 0 and expr.bit_count() == 1 else None
+    return (
+        expr.bit_length() - 1
+        if isinstance(expr, int) and expr > 0 and expr.bit_count() == 1
+        else None
+    )
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Rewrites what stands at one place. Only `visit`, `low`, `clamped` and `to_float` give values that the emitters can use."""
+    """Rewrites what stands at one place.
+
+    Only `visit`, `low`, `clamped` and `to_float` give values that the emitters can use.
+    """
 
     version: _Version
     scope: Scope
-    host_refusals: list[Expr] | None = None  # in the code that launches kernels, which has no checks: the tests to make first
+    host_refusals: list[Expr] | None = (
+        None  # in the code that launches kernels, which has no checks: the tests to make first
+    )
 
     # Statements
 
     def statement(self, stmt: Stmt) -> Body:
         is_host = _launches(stmt)
         if is_host and self.host_refusals is not None and isinstance(stmt, For) and stmt.axis:
-            return self._statement(stmt)  # nothing may come between a kernel's loops, so the refusals go before them all
+            return self._statement(
+                stmt
+            )  # nothing may come between a kernel's loops, so the refusals go before them all
         refusals: list[Expr] = []
         found = replace(self, host_refusals=refusals if is_host else None)._statement(stmt)
         return (*_refusing(refusals, TOO_LARGE), *found)
@@ -148,30 +204,63 @@ class _Place:
             case Let():
                 return self._let(stmt)
             case Store(target, value):
-                return (replace(rebuild(replace(stmt, value=0), self.visit), value=self.converted(value, target.dtype)),)
+                return (
+                    replace(
+                        rebuild(replace(stmt, value=0), self.visit),
+                        value=self.converted(value, target.dtype),
+                    ),
+                )
         inner = replace(self, host_refusals=None)
-        return (rebuild(stmt, lambda child: inner.statement(child) if isinstance(child, Stmt) else self.visit(child)),)
+        return (
+            rebuild(
+                stmt,
+                lambda child: (
+                    inner.statement(child) if isinstance(child, Stmt) else self.visit(child)
+                ),
+            ),
+        )
 
     def _inside(self, scope: Scope, body: Body, in_kernel: bool = False) -> Body:
-        return rebuild(body, _Place(self.version, scope, self.host_refusals if in_kernel else None).statement)
+        return rebuild(
+            body, _Place(self.version, scope, self.host_refusals if in_kernel else None).statement
+        )
 
     def _loop(self, loop: For) -> Body:
         if loop.kind == "vectorized" and (solved := self._with_lanes_solved(loop)):
             return self._statement(solved)
         start, stop = self.clamped(loop.start), self.clamped(loop.stop)
-        # Clamping cuts a loop short. That only shows if what is left of it is short enough to finish.
-        is_far = self.scope.bounds(loop.start)[1] > 2**62 and self.scope.bounds(loop.stop)[1] > NARROW[1]
-        is_far |= self.scope.bounds(loop.stop)[0] < -(2**62) and self.scope.bounds(loop.start)[0] < NARROW[0]
+        # Clamping cuts a loop short. That only shows if what is left of it is short enough to
+        # finish.
+        is_far = (
+            self.scope.bounds(loop.start)[1] > 2**62 and self.scope.bounds(loop.stop)[1] > NARROW[1]
+        )
+        is_far |= (
+            self.scope.bounds(loop.stop)[0] < -(2**62)
+            and self.scope.bounds(loop.start)[0] < NARROW[0]
+        )
         if is_far and not (self.is_narrow(loop.start) and self.is_narrow(loop.stop)):
             leaves = op("or", op("<", loop.start, NARROW[0]), op(">", loop.stop, NARROW[1]))
-            stop = self._unless(self.visit(op("and", op("<", loop.start, loop.stop), leaves)), stop, self.low(NARROW[0]))
-        body = self._inside(self.scope.over(loop.var, loop.start, loop.stop), loop.body, in_kernel=bool(loop.axis))
+            stop = self._unless(
+                self.visit(op("and", op("<", loop.start, loop.stop), leaves)),
+                stop,
+                self.low(NARROW[0]),
+            )
+        body = self._inside(
+            self.scope.over(loop.var, loop.start, loop.stop), loop.body, in_kernel=bool(loop.axis)
+        )
         return (replace(loop, start=start, stop=stop, body=body),)
 
     def _with_lanes_solved(self, loop: For) -> Let | None:
-        """The emitter solves an inequality for the lane. If that may wrap, it is done here, and the solution gets a name."""
+        """The emitter solves an inequality for the lane.
+
+        If that may wrap, it is done here, and the solution gets a name.
+        """
         for test in find(loop.body, Op):
-            if test.name not in COMPARISONS or not is_affine(test) or not variables(test) <= {loop.var, *self.scope.ranges}:
+            if (
+                test.name not in COMPARISONS
+                or not is_affine(test)
+                or not variables(test) <= {loop.var, *self.scope.ranges}
+            ):
                 continue
             solved = solve(test, loop.var)
             if solved is None or self.is_narrow(solved[1]):
@@ -179,7 +268,11 @@ class _Place:
             is_stop, bound = solved
             var = claim(f"{loop.var}_bound", self.version.call.taken)
             named = op("<" if is_stop else ">=", Var(loop.var), Var(var))
-            return Let(var, op("minimum", op("maximum", bound, loop.start), loop.stop), (_swapped(loop, test, named),))
+            return Let(
+                var,
+                op("minimum", op("maximum", bound, loop.start), loop.stop),
+                (_swapped(loop, test, named),),
+            )
         return None
 
     def _let(self, let: Let) -> Body:
@@ -188,13 +281,27 @@ class _Place:
         # A variable has 64 bits, so this takes two.
         whole, (least, greatest) = self.whole(let.value), self.scope.bounds(let.value)
         low, high = let.var, claim(f"{let.var}_high", self.version.call.taken)
-        ranges = {**self.scope.ranges, low: NARROW, high: (max(least, WIDE[0]) >> 64, min(greatest, WIDE[1]) >> 64)}
+        ranges = {
+            **self.scope.ranges,
+            low: NARROW,
+            high: (max(least, WIDE[0]) >> 64, min(greatest, WIDE[1]) >> 64),
+        }
         joined = Var(high) * 2**64 + Var(low) % 2**64
-        body = self._inside(Scope(ranges, self.scope.growths), substitute(let.body, {let.var: joined}))
-        return (Let(low, _wide_call("low", whole), (Let(high, _wide_call("low", _wide_call("right", whole, 64)), body),)),)
+        body = self._inside(
+            Scope(ranges, self.scope.growths), substitute(let.body, {let.var: joined})
+        )
+        return (
+            Let(
+                low,
+                _wide_call("low", whole),
+                (Let(high, _wide_call("low", _wide_call("right", whole, 64)), body),),
+            ),
+        )
 
     def _narrow_lets(self, let: Let, from_data: list[Var]) -> Body:
-        """Lets that stand directly in one another, as a loop's two bounds do, share one test of their magnitudes."""
+        """Lets that stand directly in one another, as a loop's two bounds do, share one test of
+        their magnitudes.
+        """
         inner = _Place(self.version, self.scope.naming(let.var, let.value))
         if inner.scope.growth(Var(let.var)).magnitude.at(1) > COMMON_DATA:
             from_data = [*from_data, Var(let.var)]
@@ -206,15 +313,24 @@ class _Place:
         return (Let(let.var, self.low(let.value), body),)
 
     def by_magnitude(self, numbers: Sequence[Var | Scalar], body: Body) -> Body:
-        """Numbers from data may need all their 64 bits, but seldom do. If they cost a body speed, it gets two versions."""
+        """Numbers from data may need all their 64 bits, but seldom do.
+
+        If they cost a body speed, it gets two versions.
+        """
         general = self._inside(self.scope, body)
-        is_shared = any(alloc.buffer.scope == "shared" for alloc in find(body, Alloc))  # two versions would need it twice
+        is_shared = any(
+            alloc.buffer.scope == "shared" for alloc in find(body, Alloc)
+        )  # two versions would need it twice
         if not numbers or not _cost(general) or (is_shared and not any(map(_launches, body))):
             return general
         fast = self._inside(self.scope.limited([one.name for one in numbers], COMMON_DATA), body)
         if _cost(fast) == _cost(general):
             return general
-        tests = [op(name, one, limit) for one in numbers for name, limit in ((">", -COMMON_DATA), ("<", COMMON_DATA))]
+        tests = [
+            op(name, one, limit)
+            for one in numbers
+            for name, limit in ((">", -COMMON_DATA), ("<", COMMON_DATA))
+        ]
         return (If(all_of(tests), fast, general),)
 
     # What is known
@@ -255,7 +371,10 @@ class _Place:
         if self.host_refusals is not None:
             self.host_refusals.append(is_too_large)
             return value
-        return Inline("({} ? {} : {})", (Op("check", (cast(is_too_large, index), 1, TOO_LARGE), truth), value, stand_in))
+        return Inline(
+            "({} ? {} : {})",
+            (Op("check", (cast(is_too_large, index), 1, TOO_LARGE), truth), value, stand_in),
+        )
 
     # Values for the emitters
 
@@ -278,7 +397,9 @@ class _Place:
             case "cast", (operand,):
                 return _with(node, self.converted(operand, node.dtype))
             case "select", (test, *arms):
-                return _with(node, self.visit(test), *(self.converted(arm, node.dtype) for arm in arms))
+                return _with(
+                    node, self.visit(test), *(self.converted(arm, node.dtype) for arm in arms)
+                )
         working = working_type(node.name, types)
         if node.name in COMPARISONS and not working.is_float:
             if all(self.is_narrow(arg) for arg in node.args if dtype_of(arg) is index):
@@ -300,7 +421,10 @@ class _Place:
 
     @recursive
     def low(self, expr: Expr, is_address: bool = False) -> Expr:
-        """The low 64 bits. An address is known to be in range, and keeps its form so that the emitters see its strides."""
+        """The low 64 bits.
+
+        An address is known to be in range, and keeps its form so that the emitters see its strides.
+        """
         if isinstance(expr, int) and not is_within((expr, expr), NARROW):
             return _wide_call("low", const(expr, u64))
         if not isinstance(expr, Op) or expr.dtype is not index:
@@ -310,15 +434,23 @@ class _Place:
                 return _with(expr, self.visit(operand))
             case "select", (test, *arms):
                 return _with(expr, self.visit(test), *(self.low(arm, is_address) for arm in arms))
-            case "+" | "-" | "*" | "neg", args if not is_address and not self._is_commonly_narrow(expr):
-                return cast(self._unsigned(expr), index)  # a signed number that wraps is undefined in CUDA
+            case "+" | "-" | "*" | "neg", args if not is_address and not self._is_commonly_narrow(
+                expr
+            ):
+                return cast(
+                    self._unsigned(expr), index
+                )  # a signed number that wraps is undefined in CUDA
             case "+" | "-" | "*" | "neg", args:
-                return _with(expr, *(self.low(arg, is_address=True) for arg in args))  # its parts are as narrow
+                return _with(
+                    expr, *(self.low(arg, is_address=True) for arg in args)
+                )  # its parts are as narrow
             case name, args if name in WRAPPING:
                 return _with(expr, *(self.low(arg, is_address) for arg in args))
             case "<<" | "**", (base, amount) if self.is_narrow(amount):
                 return _with(expr, self.low(base), self.low(amount))
-            case "%", (value, divisor) if _power_of_two(divisor) in range(65) and not self._is_always_narrow(value):
+            case "%", (value, divisor) if _power_of_two(divisor) in range(
+                65
+            ) and not self._is_always_narrow(value):
                 return self.low(value & (divisor - 1))
             case _, args if all(map(self.is_narrow, args)):
                 return _with(expr, *map(self.low, args))
@@ -329,7 +461,10 @@ class _Place:
         return _wide_call("low", self._wide_operator(expr))
 
     def _is_commonly_narrow(self, expr: Expr) -> bool:
-        return is_within(self.scope.bounds(expr), NARROW) or self.scope.growth(expr).magnitude.at(COMMON_SIZE) < MOST_NARROW
+        return (
+            is_within(self.scope.bounds(expr), NARROW)
+            or self.scope.growth(expr).magnitude.at(COMMON_SIZE) < MOST_NARROW
+        )
 
     @recursive
     def _unsigned(self, expr: Expr) -> Expr:
@@ -343,7 +478,9 @@ class _Place:
             return cast(self.low(expr), real)
         if self._is_wide(expr) or (rough := self._in_floats(expr)) is None:
             return _wide_call("float", self.whole(expr), dtype=real)
-        return select(self._is_too_large(expr), rough, _wide_call("float", self.wide(expr), dtype=real))
+        return select(
+            self._is_too_large(expr), rough, _wide_call("float", self.wide(expr), dtype=real)
+        )
 
     @recursive
     def _in_floats(self, expr: Expr) -> Expr | None:
@@ -364,7 +501,11 @@ class _Place:
     # Values of 128 bits, which only the functions of integers.h take
 
     def whole(self, expr: Expr) -> Expr:
-        return self.wide(expr) if self._is_wide(expr) else self._unless(self._is_too_large(expr), self.wide(expr))
+        return (
+            self.wide(expr)
+            if self._is_wide(expr)
+            else self._unless(self._is_too_large(expr), self.wide(expr))
+        )
 
     @recursive
     def wide(self, expr: Expr) -> Expr:
@@ -378,7 +519,10 @@ class _Place:
             case "cast", (operand,):
                 return self.low(operand)
             case "select", (test, then, otherwise):
-                return Inline("({} ? (tir_wide){} : (tir_wide){})", (self.visit(test), self.wide(then), self.wide(otherwise)))
+                return Inline(
+                    "({} ? (tir_wide){} : (tir_wide){})",
+                    (self.visit(test), self.wide(then), self.wide(otherwise)),
+                )
         return self._wide_operator(expr)
 
     def _wide_operator(self, expr: Op) -> Expr:
@@ -386,7 +530,9 @@ class _Place:
             case name, args if name in WRAPPING:
                 return _wide_call(WRAPPING[name], *map(self.wide, args))
             case "<<" | "**" as name, (base, amount):
-                return _wide_call("left" if name == "<<" else "pow", self.wide(base), self.whole(amount))
+                return _wide_call(
+                    "left" if name == "<<" else "pow", self.wide(base), self.whole(amount)
+                )
             case "%", (value, divisor) if _power_of_two(divisor) in range(129):
                 return _wide_call("and", self.wide(value), self.wide(divisor - 1))
             case "%", (value, divisor) if self.is_narrow(divisor):
@@ -395,24 +541,38 @@ class _Place:
 
     @recursive
     def _remainder(self, expr: Expr, divisor: Expr) -> Expr:
-        """`expr % divisor` for a divisor of 64 bits. The remainders of the parts stay small, however large the parts are."""
+        """`expr % divisor` for a divisor of 64 bits.
+
+        The remainders of the parts stay small, however large the parts are.
+        """
         by = self.low(divisor)
         match None if is_within(self.scope.bounds(expr), WIDE) else expr:
             case int() as huge if isinstance(divisor, int):
                 return huge % divisor
             case Op("+" | "-" | "*" | "neg" as name, args):
-                return _wide_call("mod", _wide_call(WRAPPING[name], *(self._remainder(arg, divisor) for arg in args)), by)
+                return _wide_call(
+                    "mod",
+                    _wide_call(WRAPPING[name], *(self._remainder(arg, divisor) for arg in args)),
+                    by,
+                )
             case Op("**", (base, power)):
                 small = self.low(base) if self.is_narrow(base) else self._remainder(base, divisor)
                 return _wide_call("pow_mod", small, self.whole(power), by)
             case Op("<<", (value, amount)):
-                return self._remainder(Op("*", (value, Op("**", (2, amount), index)), index), divisor)
+                return self._remainder(
+                    Op("*", (value, Op("**", (2, amount), index)), index), divisor
+                )
             case Op(">>", (value, int() as shift)) if 0 <= shift < 63:
                 return self._remainder(value // 2**shift, divisor)
-            case Op("//", (value, int() as first)) if isinstance(divisor, int) and first > 0 and 0 < first * divisor < 2**63:
+            case Op("//", (value, int() as first)) if (
+                isinstance(divisor, int) and first > 0 and 0 < first * divisor < 2**63
+            ):
                 return _wide_call("div", self._remainder(value, first * divisor), first)
             case Op("select", (test, *arms)):
-                return Inline("({} ? {} : {})", (self.visit(test), *(self._remainder(arm, divisor) for arm in arms)))
+                return Inline(
+                    "({} ? {} : {})",
+                    (self.visit(test), *(self._remainder(arm, divisor) for arm in arms)),
+                )
         return _wide_call("mod", self.whole(expr), by)
 
     def _is_too_large(self, expr: Expr) -> Expr:
@@ -442,10 +602,16 @@ class _Place:
 
 
 def _with(node: Op, *args: Expr) -> Op:
-    """The operator on rewritten operands, with no folding: they may be no more than the low bits of what they stand for."""
+    """The operator on rewritten operands, with no folding: they may be no more than the low bits of
+    what they stand for.
+    """
     return node if args == node.args else replace(node, args=args)
 
 
 @recursive
 def _swapped(root: Any, old: Expr, new: Expr) -> Any:
-    return new if isinstance(root, Op) and root == old else rebuild(root, lambda child: _swapped(child, old, new))
+    return (
+        new
+        if isinstance(root, Op) and root == old
+        else rebuild(root, lambda child: _swapped(child, old, new))
+    )

@@ -1,6 +1,8 @@
-"""Keeps the elements that every iteration of a loop writes in variables, and stores them once, after it.
+"""Keeps the elements that every iteration of a loop writes in variables, and stores them once,
+after it.
 
-A C compiler does this only when it can tell the addresses apart, and never for a reduction across lanes.
+A C compiler does this only when it can tell the addresses apart, and never for a reduction across
+lanes.
 """
 
 import itertools
@@ -9,19 +11,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.analysis.facts import Facts
-from tir.arith import simplify, stride
 from tir.codegen.nodes import Alloc, Call, Prefetch, Store, bound_inside, descend, transform, under
-from tir.expr import Load, Var, const, op
-from tir.operators import identity
-from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import claim, find, global_names, rebuild, rewrite, touched, variables
+from tir.ir.arith import simplify, stride
+from tir.ir.expr import Load, Var, const, op
+from tir.ir.nodes import Stmt
+from tir.ir.operators import identity
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, rebuild, rewrite, variables
+from tir.ir.tree import claim, global_names, touched
 
 MOST_SLOTS = 64
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One element, or with `lanes`, a vector: of neighbours, or with a `reducer`, of partial results for one element."""
+    """One element, or with `lanes`, a vector: of neighbours, or with a `reducer`, of partial
+    results for one element.
+    """
 
     element: Load
     lane: str | None = None
@@ -29,7 +36,11 @@ class Slot:
     reducer: str | None = None
 
     def buffer(self, name: str) -> Buffer:
-        return Buffer(name, self.element.dtype, (self.lanes,), "register") if self.lane else Buffer(name, self.element.dtype, ())
+        return (
+            Buffer(name, self.element.dtype, (self.lanes,), "register")
+            if self.lane
+            else Buffer(name, self.element.dtype, ())
+        )
 
     def held_in(self, buffer: Buffer) -> Load:
         return buffer[(Var(self.lane),) if self.lane else ()]
@@ -39,9 +50,15 @@ class Slot:
 
 
 def promote_to_registers(program: Program) -> Program:
-    taken = global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    taken = (
+        global_names(program)
+        | bound_inside(program.body)
+        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    )
     registers = {
-        alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "register" or not alloc.buffer.shape
+        alloc.buffer.name
+        for alloc in find(program.body, Alloc)
+        if alloc.buffer.scope == "register" or not alloc.buffer.shape
     }
 
     registers |= touched(list(find(program.body, Call)))  # an intrinsic takes addresses
@@ -54,17 +71,32 @@ def promote_to_registers(program: Program) -> Program:
     def visit(stmt: Stmt, facts: Facts) -> Body:
         if isinstance(stmt, Alloc) and stmt.buffer.name not in registers:
             slots = _slots(stmt, stmt.buffer.name)
-            if slots and not any(slot.reducer for slot in slots):  # the variables are all the storage that it needs
+            if slots and not any(
+                slot.reducer for slot in slots
+            ):  # the variables are all the storage that it needs
                 held = hold(slots)
-                return _allocated(held, rebuild(_rerouted(stmt, None, held).body, lambda child: visit(child, facts)))
+                return _allocated(
+                    held,
+                    rebuild(_rerouted(stmt, None, held).body, lambda child: visit(child, facts)),
+                )
         if not isinstance(stmt, For) or stmt.kind != "serial":
             return descend(stmt, facts, visit)
-        names = {store.target.buffer for store in find(stmt, Store)} - {alloc.buffer.name for alloc in find(stmt, Alloc)}
-        if not (held := hold([slot for name in sorted(names - registers) for slot in _slots(stmt, name)])):
+        names = {store.target.buffer for store in find(stmt, Store)} - {
+            alloc.buffer.name for alloc in find(stmt, Alloc)
+        }
+        if not (
+            held := hold(
+                [slot for name in sorted(names - registers) for slot in _slots(stmt, name)]
+            )
+        ):
             return descend(stmt, facts, visit)
         before, after = [], []
         for slot, buffer in held.items():
-            first = const(identity(slot.reducer, buffer.dtype), buffer.dtype) if slot.reducer else slot.element
+            first = (
+                const(identity(slot.reducer, buffer.dtype), buffer.dtype)
+                if slot.reducer
+                else slot.element
+            )
             before.append(slot.around(Store(slot.held_in(buffer), first)))
             after.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
         body = (*before, *descend(_rerouted(stmt, None, held), facts, visit), *after)
@@ -82,29 +114,44 @@ def _allocated(held: dict[Slot, Buffer], body: Body) -> Body:
 def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:
     if vector is None or (vector.var not in variables(load) and not reducer):
         return Slot(load)
-    return Slot(load, vector.var, int(vector.stop), None if vector.var in variables(load) else reducer)
+    return Slot(
+        load, vector.var, int(vector.stop), None if vector.var in variables(load) else reducer
+    )
 
 
 def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot, bool]]:
     """Each access, and whether it is a write that happens whenever the statement runs."""
     if isinstance(stmt, Store):
         yield _slot(stmt.target, vector, stmt.reducer), is_sure and not stmt.guards
-        yield from ((_slot(load, vector, None), False) for load in find((stmt.target.indices, stmt.value, stmt.guards), Load))
+        yield from (
+            (_slot(load, vector, None), False)
+            for load in find((stmt.target.indices, stmt.value, stmt.guards), Load)
+        )
     elif not isinstance(stmt, Prefetch):
         heads = [getattr(stmt, name, ()) for name in ("start", "stop", "test", "value")]
         yield from ((Slot(load), False) for load in find(heads, Load))
-        runs = isinstance(stmt, Alloc) or (isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0)
+        runs = isinstance(stmt, Alloc) or (
+            isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0
+        )
         for child in (*getattr(stmt, "body", ()), *getattr(stmt, "otherwise", ())):
-            yield from _uses(child, stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector, is_sure and runs)
+            yield from _uses(
+                child,
+                stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector,
+                is_sure and runs,
+            )
 
 
 def _slots(scope: For | Alloc, name: str) -> list[Slot]:
-    """All that a statement touches of a buffer, if that is a few places that stay put and do not overlap.
+    """All that a statement touches of a buffer, if that is a few places that stay put and do not
+    overlap.
 
     A loop must surely write each, or the load before it and the store after it might stray.
     """
     uses = [
-        (slot, is_written) for stmt in scope.body for slot, is_written in _uses(stmt, None, True) if slot.element.buffer == name
+        (slot, is_written)
+        for stmt in scope.body
+        for slot, is_written in _uses(stmt, None, True)
+        if slot.element.buffer == name
     ]
     slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(scope)
     if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(scope, For)):
@@ -117,15 +164,26 @@ def _slots(scope: For | Alloc, name: str) -> list[Slot]:
             or variables(indices) & (inner - {slot.lane})
         ):
             return []
-        if slot.lane and not slot.reducer and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1])):
+        if (
+            slot.lane
+            and not slot.reducer
+            and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1]))
+        ):
             return []
     return slots if all(_are_apart(a, b) for a, b in itertools.combinations(slots, 2)) else []
 
 
 def _are_apart(first: Slot, second: Slot) -> bool:
-    gaps = [simplify(a - b) for a, b in zip(first.element.indices, second.element.indices, strict=True)]
-    widths = [*[1] * (len(gaps) - 1), max(1 if slot.reducer else slot.lanes for slot in (first, second))]
-    return any(isinstance(gap, int) and abs(gap) >= width for gap, width in zip(gaps, widths, strict=False))
+    gaps = [
+        simplify(a - b) for a, b in zip(first.element.indices, second.element.indices, strict=True)
+    ]
+    widths = [
+        *[1] * (len(gaps) - 1),
+        max(1 if slot.reducer else slot.lanes for slot in (first, second)),
+    ]
+    return any(
+        isinstance(gap, int) and abs(gap) >= width for gap, width in zip(gaps, widths, strict=False)
+    )
 
 
 def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
@@ -139,5 +197,10 @@ def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
         return () if any(slot.element.buffer == stmt.corner.buffer for slot in held) else stmt
     inner = stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector
     return rebuild(
-        stmt, lambda child: _rerouted(child, inner, held) if isinstance(child, Stmt) else rewrite(child, register, Load)
+        stmt,
+        lambda child: (
+            _rerouted(child, inner, held)
+            if isinstance(child, Stmt)
+            else rewrite(child, register, Load)
+        ),
     )

@@ -1,8 +1,10 @@
-"""Fixes which products are fused, so that every copy of a statement that later passes make rounds alike."""
+"""Fixes which products are fused, so that every copy of a statement that later passes make rounds
+alike.
+"""
 
-from tir.expr import Op, settled
-from tir.stmt import Program
-from tir.tree import rewrite
+from tir.ir.expr import Op, settled
+from tir.ir.program import Program
+from tir.ir.traversal import rewrite
 
 
 def settle_rounding(program: Program) -> Program:

@@ -4,10 +4,13 @@ import functools
 import math
 
 from tir.analysis.facts import Facts
-from tir.arith import simplify
 from tir.codegen.nodes import descend, settle, transform
-from tir.stmt import Body, For, Program, Stmt
-from tir.tree import rebuild, substitute
+from tir.ir.arith import simplify
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import rebuild
+from tir.ir.tree import substitute
 
 
 def unroll_loops(program: Program, most: float = math.inf) -> Program:
@@ -17,9 +20,13 @@ def unroll_loops(program: Program, most: float = math.inf) -> Program:
 
 def _visit(stmt: Stmt, facts: Facts, most: float) -> Body:
     if isinstance(stmt, For) and stmt.kind != "vectorized" and not stmt.axis:
-        if isinstance(extent := facts.decide(stmt.extent), int) and (extent <= 1 or (stmt.kind == "unrolled" and extent <= most)):
+        if isinstance(extent := facts.decide(stmt.extent), int) and (
+            extent <= 1 or (stmt.kind == "unrolled" and extent <= most)
+        ):
             copies = tuple(
-                one for step in range(extent) for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
+                one
+                for step in range(extent)
+                for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
             )
             return rebuild(copies, lambda one: _visit(one, facts, most))
     return descend(stmt, facts, functools.partial(_visit, most=most))

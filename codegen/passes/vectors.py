@@ -1,18 +1,27 @@
-"""Cuts vectorized loops to the machine's width and sinks them, until each is `for lane in range(lanes)` around one store."""
+"""Cuts vectorized loops to the machine's width and sinks them, until each is `for lane in
+range(lanes)` around one store.
+"""
 
 from dataclasses import replace
 
-from tir.arith import ceil_div, simplify
 from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, bound_inside
-from tir.expr import Expr, Load, Op, Var, dtype_of, op
-from tir.stmt import Body, For, Program, Stmt
-from tir.tree import claim, find, global_names, rebuild, rewrite, substitute, variables
+from tir.ir.arith import ceil_div, simplify
+from tir.ir.expr import Expr, Load, Op, Var, dtype_of, op
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, rebuild, rewrite, variables
+from tir.ir.tree import claim, global_names, substitute
 
 MOST_UNROLLED = 4  # vectors; a longer loop stays a loop
 
 
 def split_vectors(program: Program, vector_bytes: int) -> Program:
-    taken = global_names(program) | bound_inside(program.body) | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    taken = (
+        global_names(program)
+        | bound_inside(program.body)
+        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
+    )
     lane = claim("lane", taken)
 
     def rule(loop: For) -> Stmt | None:
@@ -27,39 +36,69 @@ def split_vectors(program: Program, vector_bytes: int) -> Program:
         body = simplify(substitute(loop.body, {loop.var: loop.start + offset}))
         tail = None if simplify(extent % lanes) == 0 else op("<", offset, extent)
         is_short = isinstance(chunks, int) and chunks <= MOST_UNROLLED
-        return For(loop.var, 0, chunks, _sunk(body, lane, lanes, tail), "unrolled" if is_short else "serial")
+        return For(
+            loop.var,
+            0,
+            chunks,
+            _sunk(body, lane, lanes, tail),
+            "unrolled" if is_short else "serial",
+        )
 
     return rewrite(program, rule, For)
 
 
 def _widest(loop: For) -> int:
-    """The bytes of the widest value that a lane holds. Indices do not count, and 16-bit floats are computed as f32."""
+    """The bytes of the widest value that a lane holds.
+
+    Indices do not count, and 16-bit floats are computed as f32.
+    """
     types = {dtype_of(value) for kind in (Load, Op) for value in find(loop.body, kind)}
     return max(4 if dtype.is_half else dtype.bytes for dtype in types if not dtype.weak)
 
 
 def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
-    """The lanes do not depend on each other, so each statement can run for all of them before the next."""
+    """The lanes do not depend on each other, so each statement can run for all of them before the
+    next.
+    """
 
     def visit(stmt: Stmt) -> Stmt | Body:
         match stmt:
             case Store():
-                return For(lane, 0, lanes, (stmt if tail is None else replace(stmt, guards=(tail, *stmt.guards)),), "vectorized")
+                return For(
+                    lane,
+                    0,
+                    lanes,
+                    (stmt if tail is None else replace(stmt, guards=(tail, *stmt.guards)),),
+                    "vectorized",
+                )
             case Prefetch():
                 return simplify(substitute(stmt, {lane: 0}))
             case Alloc(buffer, inner):  # each lane needs its own
                 inner = rewrite(
                     inner,
-                    lambda load: replace(load, indices=(*load.indices, Var(lane))) if load.buffer == buffer.name else None,
+                    lambda load: (
+                        replace(load, indices=(*load.indices, Var(lane)))
+                        if load.buffer == buffer.name
+                        else None
+                    ),
                     Load,
                 )
-                inner = rewrite(inner, lambda one: () if one.corner.buffer == buffer.name else None, Prefetch)
+                inner = rewrite(
+                    inner, lambda one: () if one.corner.buffer == buffer.name else None, Prefetch
+                )
                 scope = "register" if all(extent == 1 for extent in buffer.shape) else buffer.scope
-                return Alloc(replace(buffer, shape=(*buffer.shape, lanes), scope=scope), rebuild(inner, visit))
-            case For(start=first, stop=last) | If(test=first as last) | Let(value=first as last) if lane not in variables(
-                (first, last)
-            ):
-                return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
-        return For(lane, 0, lanes, (stmt,) if tail is None else (If(tail, (stmt,)),))  # the lanes take paths of their own
+                return Alloc(
+                    replace(buffer, shape=(*buffer.shape, lanes), scope=scope),
+                    rebuild(inner, visit),
+                )
+            case (
+                For(start=first, stop=last) | If(test=first as last) | Let(value=first as last)
+            ) if lane not in variables((first, last)):
+                return rebuild(
+                    stmt, lambda child: visit(child) if isinstance(child, Stmt) else child
+                )
+        return For(
+            lane, 0, lanes, (stmt,) if tail is None else (If(tail, (stmt,)),)
+        )  # the lanes take paths of their own
 
     return rebuild(body, visit)

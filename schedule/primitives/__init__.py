@@ -1,1 +1,4 @@
-"""The primitives, one family a file. Each states its rewrite and proposes the result; `gate.py` proves it."""
+"""The primitives, one family a file.
+
+Each states its rewrite and proposes the result; `gate.py` proves it.
+"""

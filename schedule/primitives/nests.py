@@ -7,26 +7,26 @@ from typing import TypeVar
 from tir.analysis.facts import Facts
 from tir.analysis.regions import Region
 from tir.analysis.unravel import is_piece
-from tir.arith import is_affine, simplify
 from tir.errors import ScheduleError
-from tir.expr import Expr, Var
-from tir.inits import reduction_vars
-from tir.stmt import Block, Body, For, Program, Stmt, Unravel, new_id
-from tir.tree import (
+from tir.ir.arith import is_affine, simplify
+from tir.ir.expr import Expr, Var
+from tir.ir.inits import reduction_vars
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import Block, Body, For, Unravel, new_id
+from tir.ir.traversal import find, rewrite, variables
+from tir.ir.tree import (
     Path,
     bound_by,
     claim,
-    find,
     global_names,
     holding,
     inner_names,
     path_to,
     paths,
-    rewrite,
     rewrite_holding,
     substitute,
     swap,
-    variables,
 )
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ def names_around(program: Program, stmt: Stmt) -> set[str]:
 def require_reshapable(loop: For) -> None:
     if loop.axis or loop.intrinsic:
         raise ScheduleError(
-            f"loop {loop.var} is {'bound to' if loop.axis else 'tensorized as'} {loop.axis or loop.intrinsic}; reshape it first"
+            f"loop {loop.var} is {'bound to' if loop.axis else 'tensorized as'}"
+            f" {loop.axis or loop.intrinsic}; reshape it first"
         )
 
 
@@ -54,18 +55,29 @@ def guarded(root: T, *tests: Expr) -> T:
 
 
 def rebound(body: Body, values: dict[str, Expr]) -> Body:
-    """Substitutes for loop variables. No range is used to simplify: a reduction loop must not vanish from the axes it feeds."""
+    """Substitutes for loop variables.
+
+    No range is used to simplify: a reduction loop must not vanish from the axes it feeds.
+    """
 
     def tidy(stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, Block):
-            return replace(stmt, axes=simplify(stmt.axes), where=tuple(_tidy_test(test) for test in stmt.where))
-        return replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop)) if isinstance(stmt, For) else None
+            return replace(
+                stmt, axes=simplify(stmt.axes), where=tuple(_tidy_test(test) for test in stmt.where)
+            )
+        return (
+            replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop))
+            if isinstance(stmt, For)
+            else None
+        )
 
     return rewrite(substitute(body, values), tidy, Stmt)
 
 
 def _tidy_test(test: Expr) -> Expr:
-    """Which variables a guard mentions decides whether it holds back an init, so tidying may not drop any."""
+    """Which variables a guard mentions decides whether it holds back an init, so tidying may not
+    drop any.
+    """
     return tidy if variables(tidy := simplify(test)) == variables(test) else test
 
 
@@ -80,12 +92,26 @@ def only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:
     return rewrite((stmt,), rule, Stmt)
 
 
-def distribute(program: Program, loop: For, groups: Sequence[Collection[str]], keeper: int) -> Program:
-    """Gives each group of blocks its own copy of a loop. Handles go on to refer to the loops of group number `keeper`."""
+def distribute(
+    program: Program, loop: For, groups: Sequence[Collection[str]], keeper: int
+) -> Program:
+    """Gives each group of blocks its own copy of a loop.
+
+    Handles go on to refer to the loops of group number `keeper`.
+    """
     outermost = next(
-        (one for one in path_to(program, loop) if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)), loop
+        (
+            one
+            for one in path_to(program, loop)
+            if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)
+        ),
+        loop,
     )
-    parts = tuple(stmt for at, group in enumerate(groups) for stmt in only_blocks(outermost, group, keep_ids=at == keeper))
+    parts = tuple(
+        stmt
+        for at, group in enumerate(groups)
+        for stmt in only_blocks(outermost, group, keep_ids=at == keeper)
+    )
     return swap(program, outermost, parts)
 
 
@@ -94,7 +120,11 @@ def isolated(program: Program, block: Block, loop: For | Unravel) -> Program:
     names = [one.name for one in find(loop, Block)]
     at = names.index(block.name)
     assert isinstance(loop, For)
-    return distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1) if len(names) > 1 else program
+    return (
+        distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1)
+        if len(names) > 1
+        else program
+    )
 
 
 def without_buffer(program: Program, name: str) -> Program:
@@ -105,7 +135,9 @@ def without_buffer(program: Program, name: str) -> Program:
         return replace(loop, prefetches=kept) if kept != loop.prefetches else None
 
     program = rewrite_holding(program, name, rule, For)
-    return replace(program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name))
+    return replace(
+        program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name)
+    )
 
 
 def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
@@ -113,11 +145,16 @@ def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
 
 
 def facts_around(program: Program, *loops: For) -> Facts:
-    """What holds wherever these sibling loops run. An init copies them outside its reduction loops, which may be empty."""
+    """What holds wherever these sibling loops run.
+
+    An init copies them outside its reduction loops, which may be empty.
+    """
     path, left = path_to(program, loops[0]), set()
     for loop in loops:
         for block, own in paths((loop,), path):
-            if isinstance(block, Block) and loop.var not in (reducing := reduction_vars(block, own)):
+            if isinstance(block, Block) and loop.var not in (
+                reducing := reduction_vars(block, own)
+            ):
                 left |= reducing
     return Facts.of(program, tuple(one for one in path if not left & set(bound_by((one,)))))
 
@@ -127,7 +164,8 @@ def facts_at(program: Program, path: Path) -> Facts:
     for loop in path:
         if isinstance(loop, For) and not (is_affine(loop.start) and is_affine(loop.stop)):
             raise ScheduleError(
-                f"the bounds of loop {loop.var} depend on data or are not affine, so no region can be derived inside it"
+                f"the bounds of loop {loop.var} depend on data or are not affine, so no region can"
+                " be derived inside it"
             )
     return Facts.of(program, tuple(loop for loop in path if not is_piece(loop)))
 

@@ -6,24 +6,35 @@ from tir.analysis.regions import Region, instances_named, instances_needed, inst
 from tir.analysis.sites import Site, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
-from tir.inits import init_name
+from tir.ir.inits import init_name
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import THREAD_AXES, Axis, Block, For, Unravel
+from tir.ir.traversal import find, variables
+from tir.ir.tree import Path, holding, nest, path_to, paths, reads, swap
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import Cover
 from tir.schedule.proposals import Recomputed
-from tir.stmt import THREAD_AXES, Axis, Block, For, Program, Stmt, Unravel
-from tir.tree import Path, find, holding, nest, path_to, paths, reads, swap, variables
 
 
 @primitive(Recomputed)
 def compute_at(
-    program: Program, block: Block, loop: For, preserve_unit_loops: bool = False, *, whole_tiles: bool = False
+    program: Program,
+    block: Block,
+    loop: For,
+    preserve_unit_loops: bool = False,
+    *,
+    whole_tiles: bool = False,
 ) -> Proposing[None]:
-    """Moves a producer into a loop of its consumers. Each iteration computes just the elements that it reads.
+    """Moves a producer into a loop of its consumers.
 
-    The block gets new loops, one for each axis; those of extent 1 are left out. Elements that several iterations read are
-    computed again in each. A "shared" buffer covers what all threads of a block read.
-    With `whole_tiles`, an element in the arm of a conditional counts as read even where a mask or padding takes the other.
-    Refused if any read, or the caller, would get another value.
+    Each iteration computes just the elements that it reads.
+
+    The block gets new loops, one for each axis; those of extent 1 are left out. Elements that
+    several iterations read are computed again in each. A "shared" buffer covers what all threads of
+    a block read. With `whole_tiles`, an element in the arm of a conditional counts as read even
+    where a mask or padding takes the other. Refused if any read, or the caller, would get another
+    value.
 
         for i in range(8):                  for io in range(2):
             T[i] = A[i] * 2                     for i in range(4):
@@ -33,7 +44,9 @@ def compute_at(
     path = _inside(program, block, loop)
     regions = instances_needed(program, block, path)
     if whole_tiles and not regions[block.name].is_empty():
-        regions = {name: instances_named(program, name, path, region) for name, region in regions.items()}
+        regions = {
+            name: instances_named(program, name, path, region) for name, region in regions.items()
+        }
     if program.buffers[block.target.buffer].scope == "shared":
         threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]
         regions = {name: region.over_all(threads) for name, region in regions.items()}
@@ -44,7 +57,8 @@ def compute_at(
     ]
     if not users:
         raise ScheduleError(
-            f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer, use reverse_compute_at"
+            f"no other block in loop {loop.var} reads {block.target.buffer}; to move a consumer,"
+            " use reverse_compute_at"
         )
     spatial = regions.get(init_name(block.name), regions[block.name])
     moved = _covering(program, block, path, spatial, regions[block.name], [], preserve_unit_loops)
@@ -52,21 +66,29 @@ def compute_at(
 
 
 def _reads(site: Site, producer: Block) -> bool:
-    return not site.belongs_to(producer.name) and any(access.kind == "read" for access in site.accesses(producer.target.buffer))
+    return not site.belongs_to(producer.name) and any(
+        access.kind == "read" for access in site.accesses(producer.target.buffer)
+    )
 
 
 @primitive(Recomputed)
-def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_loops: bool = False) -> Proposing[None]:
-    """Moves a consumer into a loop of its producers. Each of its instances runs in the iteration that finishes its inputs.
+def reverse_compute_at(
+    program: Program, block: Block, loop: For, preserve_unit_loops: bool = False
+) -> Proposing[None]:
+    """Moves a consumer into a loop of its producers.
 
-    A reduction may move under one of its own reduction loops. Refused if any read, or the caller, would get another value.
+    Each of its instances runs in the iteration that finishes its inputs.
+
+    A reduction may move under one of its own reduction loops. Refused if any read, or the caller,
+    would get another value.
     """
     path = _inside(program, block, loop)
     inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
     producers = [other.name for other in find(loop, Block) if other.target.buffer in inputs]
     if not producers:
         raise ScheduleError(
-            f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer, use compute_at"
+            f"no block in loop {loop.var} writes what block {block.name} reads; to move a producer,"
+            " use compute_at"
         )
     region = instances_ready(program, block, path)
     moved = _covering(program, block, path, region, region, list(region.outer), preserve_unit_loops)
@@ -76,21 +98,34 @@ def reverse_compute_at(program: Program, block: Block, loop: For, preserve_unit_
 def _inside(program: Program, block: Block, loop: For) -> Path:
     """The loops around a statement that stands in this loop."""
     if not site_of(program, block.name).model.exact:
-        raise ScheduleError(f"the loops of block {block.name} depend on data or are not affine, so they cannot be derived anew")
+        raise ScheduleError(
+            f"the loops of block {block.name} depend on data or are not affine, so they cannot be"
+            " derived anew"
+        )
     path = (*path_to(program, loop), loop)
     if not is_piece(loop):
         return path
     if not isinstance(loop.body[0], Unravel):
         raise ScheduleError(
-            f"what an iteration of loop {loop.var} covers is not affine, as its parts have symbolic extents; split by a constant"
+            f"what an iteration of loop {loop.var} covers is not affine, as its parts have symbolic"
+            " extents; split by a constant"
         )
     return (*path, loop.body[0])
 
 
 def _covering(
-    program: Program, block: Block, path: Path, spatial: Region, whole: Region, reducing: list[str], keep: bool
+    program: Program,
+    block: Block,
+    path: Path,
+    spatial: Region,
+    whole: Region,
+    reducing: list[str],
+    keep: bool,
 ) -> Stmt:
-    """The block in loops of its own. The axes that it reduces over may follow the outer loops named in `reducing`."""
+    """The block in loops of its own.
+
+    The axes that it reduces over may follow the outer loops named in `reducing`.
+    """
     cover = Cover(program, path, keep)
     for axis in block.axes:
         if axis.name not in block.over:
@@ -105,12 +140,22 @@ def _covering(
     return nest(cover.loops, (replace(block, axes=axes, where=tuple(cover.guards)),))[0]
 
 
-def _moved(program: Program, block: Block, moved: Stmt, path: Path, neighbours: list[str], after: bool) -> Program:
-    """Puts `moved` in the innermost of `path`, just before the first of `neighbours` or just after the last."""
+def _moved(
+    program: Program, block: Block, moved: Stmt, path: Path, neighbours: list[str], after: bool
+) -> Program:
+    """Puts `moved` in the innermost of `path`, just before the first of `neighbours` or just after
+    the last.
+    """
     without = swap(program, block, ())
     host = next(
-        stmt for stmt, _ in paths(holding(without, path[-1].id)) if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id
+        stmt
+        for stmt, _ in paths(holding(without, path[-1].id))
+        if isinstance(stmt, For | Unravel) and stmt.id == path[-1].id
     )
-    holders = [at for at, stmt in enumerate(host.body) if any(one.name in neighbours for one in find(stmt, Block))]
+    holders = [
+        at
+        for at, stmt in enumerate(host.body)
+        if any(one.name in neighbours for one in find(stmt, Block))
+    ]
     at = holders[-1] + 1 if after else holders[0]
     return swap(without, host, replace(host, body=(*host.body[:at], moved, *host.body[at:])))

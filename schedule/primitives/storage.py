@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from tir.arith import simplify
 from tir.errors import ScheduleError, unknown
-from tir.layout import index_map as make_index_map
-from tir.layout import stored_shape
-from tir.printer import layout_text
+from tir.ir.arith import simplify
+from tir.ir.layouts import index_map as make_index_map
+from tir.ir.layouts import stored_shape
+from tir.ir.printer import layout_text
+from tir.ir.program import SCOPES, Buffer, IndexMap, Program
+from tir.ir.stmt import Block
+from tir.ir.traversal import size_names
+from tir.ir.tree import substitute
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Annotated
-from tir.stmt import SCOPES, Block, Buffer, IndexMap, Program
-from tir.tree import size_names, substitute
 
 
 def checked_scope(scope: str) -> str:
@@ -20,77 +22,120 @@ def checked_scope(scope: str) -> str:
     return scope
 
 
-def picked_buffer(program: Program, block: Block, buffer: str | int, names: list[str], verb: str) -> Buffer:
+def picked_buffer(
+    program: Program, block: Block, buffer: str | int, names: list[str], verb: str
+) -> Buffer:
     names = list(dict.fromkeys(names))
     if buffer in names:
         return program.buffers[str(buffer)]
     if isinstance(buffer, int) and 0 <= buffer < len(names):
         return program.buffers[names[buffer]]
     raise ScheduleError(
-        f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them, by name or by position"
+        f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them,"
+        " by name or by position"
     )
 
 
 def _temporary(program: Program, buffer: Buffer) -> Buffer:
     if not program.is_temporary(buffer.name):
         raise ScheduleError(
-            f"{buffer.name} is an argument or a constant, so its place is fixed; make a copy with cache_read or cache_write"
+            f"{buffer.name} is an argument or a constant, so its place is fixed; make a copy with"
+            " cache_read or cache_write"
         )
     return buffer
 
 
 def _with_buffer(program: Program, new: Buffer) -> Program:
     if any(one.name == new.name for one in program.constants):
-        raise ScheduleError(f"{new.name} is a constant, which is stored row by row; make a copy with cache_read")
+        raise ScheduleError(
+            f"{new.name} is a constant, which is stored row by row; make a copy with cache_read"
+        )
     params, temporaries = (
-        tuple(new if one.name == new.name else one for one in group) for group in (program.params, program.temporaries)
+        tuple(new if one.name == new.name else one for one in group)
+        for group in (program.params, program.temporaries)
     )
     return replace(program, params=params, temporaries=temporaries)  # type: ignore[arg-type]
 
 
 @primitive(Annotated)
-def transform_layout(program: Program, buffer: Buffer, index_map: IndexMap, pad_value: float | None = None) -> Proposing[None]:
-    """Stores the element at `indices` at `index_map(*indices)`. Blocks keep their indices. The map must be injective.
+def transform_layout(
+    program: Program, buffer: Buffer, index_map: IndexMap, pad_value: float | None = None
+) -> Proposing[None]:
+    """Stores the element at `indices` at `index_map(*indices)`.
 
-    It may also be a `tir.Layout`, or its text. A second map applies to the result of the first. An argument is then
-    passed in its stored shape; if the program writes it, `pad_value` goes into the places where no element falls.
+    Blocks keep their indices. The map must be injective.
+
+    It may also be a `tir.Layout`, or its text. A second map applies to the result of the first. An
+    argument is then passed in its stored shape; if the program writes it, `pad_value` goes into the
+    places where no element falls.
 
         sch.transform_layout("B_pad", lambda k, j: (j // 16, k, j % 16))
     """
     old, names, indices = buffer.layout, index_map.vars, index_map.indices
     if old is not None and (old.xla or index_map.xla):
-        raise ScheduleError(f"{buffer.name} has the layout {layout_text(old)}, and one of XLA's neither takes nor joins a second")
+        raise ScheduleError(
+            f"{buffer.name} has the layout {layout_text(old)}, and one of XLA's neither takes nor"
+            " joins a second"
+        )
     if old is not None:
-        names, indices = old.vars, simplify(substitute(indices, dict(zip(names, old.indices, strict=True))))
+        names, indices = (
+            old.vars,
+            simplify(substitute(indices, dict(zip(names, old.indices, strict=True)))),
+        )
     if stray := set(size_names(indices)) - set(size_names(program.params)):
         raise ScheduleError(f"the layout uses {min(stray)}, which is not a size of this program")
     fill = old.pad_value if old and pad_value is None else pad_value
-    new = replace(buffer, layout=replace(make_index_map(list(names), indices, buffer, fill), xla=index_map.xla))
+    new = replace(
+        buffer,
+        layout=replace(make_index_map(list(names), indices, buffer, fill), xla=index_map.xla),
+    )
     yield Annotated(_with_buffer(program, new))
 
 
 @primitive(Annotated)
 def set_scope(program: Program, buffer: Buffer, scope: str) -> Proposing[None]:
-    """Sets a temporary's scope: "global", "local" or "shared". In C, its size and its use decide where it goes."""
-    yield Annotated(_with_buffer(program, replace(_temporary(program, buffer), scope=checked_scope(scope))))
+    """Sets a temporary's scope: "global", "local" or "shared".
+
+    In C, its size and its use decide where it goes.
+    """
+    yield Annotated(
+        _with_buffer(program, replace(_temporary(program, buffer), scope=checked_scope(scope)))
+    )
 
 
 @primitive(Annotated)
-def storage_align(program: Program, block: Block, buffer: str | int, axis: int, factor: int, offset: int = 0) -> Proposing[None]:
-    """Leaves gaps in the temporary that a block writes, so that the stride of `axis`, modulo `factor`, is `offset`."""
-    old = _temporary(program, picked_buffer(program, block, buffer, [block.target.buffer], "writes"))
+def storage_align(
+    program: Program, block: Block, buffer: str | int, axis: int, factor: int, offset: int = 0
+) -> Proposing[None]:
+    """Leaves gaps in the temporary that a block writes, so that the stride of `axis`, modulo
+    `factor`, is `offset`.
+    """
+    old = _temporary(
+        program, picked_buffer(program, block, buffer, [block.target.buffer], "writes")
+    )
     rank = len(stored_shape(old))
     axis = whole_number(axis, "the axis", -rank) + rank * (axis < 0)
     wanted = (axis, whole_number(factor, "the factor"), whole_number(offset, "the offset", 0))
     yield Annotated(
-        _with_buffer(program, replace(old, align=tuple(sorted([wanted, *(one for one in old.align if one[0] != axis)]))))
+        _with_buffer(
+            program,
+            replace(
+                old, align=tuple(sorted([wanted, *(one for one in old.align if one[0] != axis)]))
+            ),
+        )
     )
 
 
 @primitive(Annotated)
 def swizzle(program: Program, buffer: Buffer, span: int = 128) -> Proposing[None]:
-    """Spreads the rows of a temporary in shared memory over all banks, as TMA and wgmma do, after any layout.
+    """Spreads the rows of a temporary in shared memory over all banks, as TMA and wgmma do, after
+    any layout.
 
-    Within each `span` bytes (32, 64 or 128), the number of a 16-byte chunk is XORed with that of its 128-byte row.
+    Within each `span` bytes (32, 64 or 128), the number of a 16-byte chunk is XORed with that of
+    its 128-byte row.
     """
-    yield Annotated(_with_buffer(program, replace(_temporary(program, buffer), swizzle=whole_number(span, "the span", 0))))
+    yield Annotated(
+        _with_buffer(
+            program, replace(_temporary(program, buffer), swizzle=whole_number(span, "the span", 0))
+        )
+    )

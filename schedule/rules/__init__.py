@@ -6,29 +6,40 @@ from tir.analysis.limits import proof_budget
 from tir.codegen.build import architecture_of
 from tir.codegen.c.host import host
 from tir.errors import ScheduleError
-from tir.schedule.rules import cpu_attention, cpu_loops, cpu_matmul, gpu_attention, gpu_loops, gpu_matmul
+from tir.ir.program import Program
+from tir.ir.stmt import For
+from tir.ir.traversal import find
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.attention_search import Attention, candidates
+from tir.schedule.rules.cpu import attention as cpu_attention
+from tir.schedule.rules.cpu import loops as cpu_loops
+from tir.schedule.rules.cpu import matmul as cpu_matmul
 from tir.schedule.rules.fusion import inline_elementwise, join_nests
+from tir.schedule.rules.gpu import attention as gpu_attention
+from tir.schedule.rules.gpu import loops as gpu_loops
+from tir.schedule.rules.gpu import matmul as gpu_matmul
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import blocks_in, untouched_nests
 from tir.schedule.rules.sums import sum_in_blocks
 from tir.schedule.schedule import Schedule
 from tir.schedule.tuning.records import RecordsPath, recorded_schedule
-from tir.stmt import For, Program
-from tir.tree import find
 
 __all__ = ["auto_schedule", "find_attention"]
 
 
 def auto_schedule(
-    program: Program, target: str = "c", *, records: RecordsPath | None = None, skip_neutral: bool = True
+    program: Program,
+    target: str = "c",
+    *,
+    records: RecordsPath | None = None,
+    skip_neutral: bool = True,
 ) -> Schedule:
     """A schedule by rules alone, for this machine's CPU or for a GPU.
 
     Loops that no rule fits are left as they are, and so are nests that have been scheduled before.
-    With `records`, a file that `tune` wrote, it is the best schedule there for this program and hardware, if there is one.
-    Attention skips the tiles that its mask hides, which assumes finite values, unless `skip_neutral` is False.
+    With `records`, a file that `tune` wrote, it is the best schedule there for this program and
+    hardware, if there is one. Attention skips the tiles that its mask hides, which assumes finite
+    values, unless `skip_neutral` is False.
     """
     sch = Schedule(program)
     if records is not None and (tuned := recorded_schedule(records, program, target)):
@@ -39,7 +50,9 @@ def auto_schedule(
 
 
 def find_attention(program: Program, target: str = "c") -> list[Attention]:
-    """What `auto_schedule` takes for attention in a program, and for each near miss, why it is not fused."""
+    """What `auto_schedule` takes for attention in a program, and for each near miss, why it is not
+    fused.
+    """
     return _fuse_attention(Schedule(program), architecture_of(target, program), skip_neutral=False)
 
 
@@ -67,10 +80,15 @@ def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     for name in blocks_in(untouched_nests(sch)):
         with sch.attempt():
             if architecture is None and name in blocks_in(untouched_nests(sch)):
-                collapse_short_rows(sch, name, host().vector_bytes // max(sch.get(name).target.dtype.bytes, 4))
+                collapse_short_rows(
+                    sch, name, host().vector_bytes // max(sch.get(name).target.dtype.bytes, 4)
+                )
             if name in blocks_in(untouched_nests(sch)) and (job := as_matmul(sch, name)):
                 gpu_matmul.schedule(job, architecture) if architecture else cpu_matmul.schedule(job)
     join_nests(sch, windows=architecture is None)
     for nest in untouched_nests(sch):
-        with sch.attempt(), proof_budget(ScheduleError, len(list(find(nest, For)))):  # one for all the nest's steps
+        with (
+            sch.attempt(),
+            proof_budget(ScheduleError, len(list(find(nest, For)))),
+        ):  # one for all the nest's steps
             (gpu_loops if architecture else cpu_loops).schedule(sch, nest)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 
-from tir.arith import stride
-from tir.expr import Load, Var
+from tir.ir.arith import stride
+from tir.ir.expr import Load, Var
+from tir.ir.stmt import Block, For, Unravel
+from tir.ir.traversal import find, variables
+from tir.ir.tree import substitute
 from tir.schedule.handles import LoopHandle
 from tir.schedule.schedule import Schedule
-from tir.stmt import Block, For, Unravel
-from tir.tree import find, substitute, variables
 
 ASSUMED_EXTENT = 1024  # of a symbolic loop
 
@@ -34,18 +35,27 @@ def blocks_in(root: object) -> list[str]:
 
 def untouched_nests(sch: Schedule) -> list[For]:
     """The outermost loops in which no loop has been told how to run."""
-    nests = [stmt for stmt in sch.program.body if isinstance(stmt, For) and not any(find(stmt, Unravel))]
+    nests = [
+        stmt for stmt in sch.program.body if isinstance(stmt, For) and not any(find(stmt, Unravel))
+    ]
     return [
         nest
         for nest in nests
-        if all(loop.kind == "serial" and loop.stages == 1 and not loop.intrinsic for loop in find(nest, For))
+        if all(
+            loop.kind == "serial" and loop.stages == 1 and not loop.intrinsic
+            for loop in find(nest, For)
+        )
     ]
 
 
 def loops_by_axis(sch: Schedule, block: str) -> dict[str, LoopHandle]:
     """The loop of each axis that is just a loop."""
     loops = {Var(loop.name): loop for loop in sch.get_loops(block)}
-    return {axis: loops[value] for axis, value in sch.get(block).bindings.items() if isinstance(value, Var) and value in loops}
+    return {
+        axis: loops[value]
+        for axis, value in sch.get(block).bindings.items()
+        if isinstance(value, Var) and value in loops
+    }
 
 
 def inner_loops(sch: Schedule, block: str, count: int) -> list[LoopHandle]:
@@ -64,7 +74,11 @@ def isolate(sch: Schedule, block: str) -> None:
 
 def runs_along(load: Load, name: str | None) -> bool:
     """Whether successive values of a variable give neighbouring elements."""
-    return bool(name and load.indices) and name not in variables(load.indices[:-1]) and stride(load.indices[-1], name or "") == 1
+    return (
+        bool(name and load.indices)
+        and name not in variables(load.indices[:-1])
+        and stride(load.indices[-1], name or "") == 1
+    )
 
 
 def accesses(block: Block) -> list[Load]:
@@ -91,6 +105,8 @@ def rounded_up(value: int, multiple: int) -> int:
 
 
 def even_part(extent: int, most: int, multiple: int = 1, groups: int = 1) -> int:
-    """The size, a `multiple` and about `most` at most, that cuts an extent into equal parts, as many for each of `groups`."""
+    """The size, a `multiple` and about `most` at most, that cuts an extent into equal parts, as
+    many for each of `groups`.
+    """
     parts = rounded_up(-(-extent // max(most, multiple)), groups)
     return rounded_up(-(-extent // parts), multiple)

@@ -11,19 +11,28 @@ from tir.schedule.tuning.station import LocalStation, Outcome, Station
 from tir.schedule.tuning.trials import Task, Trial, TuningError
 from tir.schedule.tuning.worker import Lost
 
-FIRST_WAIT, LATER_WAIT = 300, 30  # seconds, for the first station to get its resources, and then for the others
+FIRST_WAIT, LATER_WAIT = (
+    300,
+    30,
+)  # seconds, for the first station to get its resources, and then for the others
 RESTARTS = 3  # of one station
 CPUS_PER_GPU = 4  # to build on
 
 
 def _ray() -> Any:
     if not (ray := library("ray", "ray")).is_initialized():
-        raise TuningError("Ray is not connected; call ray.init() first, with the cluster's address if there is one")
+        raise TuningError(
+            "Ray is not connected; call ray.init() first, with the cluster's address if there"
+            " is one"
+        )
     return ray
 
 
 class RayExecutor(Executor):
-    """Runs each call as a Ray task, as for `Sharded.run`. `options` are those of `ray.remote`, such as `num_cpus=4`."""
+    """Runs each call as a Ray task, as for `Sharded.run`.
+
+    `options` are those of `ray.remote`, such as `num_cpus=4`.
+    """
 
     def __init__(self, **options: Any) -> None:
         self._remote = _ray().remote(_call).options(**options)
@@ -52,16 +61,25 @@ class StationActor:
 
 
 class RayStation:
-    """An actor that holds whole CPUs or a GPU of one node. If it dies, another takes its place there."""
+    """An actor that holds whole CPUs or a GPU of one node.
+
+    If it dies, another takes its place there.
+    """
 
     task: Task
 
     def __init__(self, node: str, job: bytes, cpus: int, gpus: int, time_limit: float) -> None:
-        self._ray, self._settings, self.workers = _ray(), (node, job, cpus, gpus, time_limit), max(cpus, 1)
+        self._ray, self._settings, self.workers = (
+            _ray(),
+            (node, job, cpus, gpus, time_limit),
+            max(cpus, 1),
+        )
         self._restarts, self._is_closed = 0, False
         self._launch()
 
-    def trials(self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float) -> Iterator[Outcome]:
+    def trials(
+        self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float
+    ) -> Iterator[Outcome]:
         left = list(batch)
         while left:
             try:
@@ -93,7 +111,11 @@ class RayStation:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         node, job, cpus, gpus, time_limit = self._settings
-        options = {"num_cpus": cpus, "num_gpus": gpus, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+        options = {
+            "num_cpus": cpus,
+            "num_gpus": gpus,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
+        }
         self._actor = self._ray.remote(StationActor).options(**options).remote()
         self.started = self._actor.start.remote(job, self.workers, self.workers, time_limit)
 
@@ -110,14 +132,21 @@ class RayStation:
     def _require_same_task(self) -> None:
         """The node may be gone or busy, or have given it another kind of card."""
         with suppress(self._ray.exceptions.RayError):
-            if self._ray.get(self.started, timeout=2 * LATER_WAIT) == self.task and not self._is_closed:
+            if (
+                self._ray.get(self.started, timeout=2 * LATER_WAIT) == self.task
+                and not self._is_closed
+            ):
                 return
         self.close()
         raise Lost
 
 
-def ray_stations(job: bytes, here: Task, threads: int, time_limit: float, hardware: str | None) -> list[Station]:
-    """As many as the nodes of one kind hold: the kind named, or else this machine's, or else the commonest."""
+def ray_stations(
+    job: bytes, here: Task, threads: int, time_limit: float, hardware: str | None
+) -> list[Station]:
+    """As many as the nodes of one kind hold: the kind named, or else this machine's, or else the
+    commonest.
+    """
     ray, stations, kept = _ray(), [], []
     try:
         for node in (node for node in ray.nodes() if node["Alive"]):
@@ -127,12 +156,22 @@ def ray_stations(job: bytes, here: Task, threads: int, time_limit: float, hardwa
                 shares = [(min(cpus // gpus, CPUS_PER_GPU), 1) for _ in range(gpus)]
             stations += [RayStation(node["NodeID"], job, *share, time_limit) for share in shares]
         if not stations:
-            need = f"{threads} CPUs; OMP_NUM_THREADS sets how many a kernel has" if here.target == "c" else "a GPU to time on"
+            need = (
+                f"{threads} CPUs; OMP_NUM_THREADS sets how many a kernel has"
+                if here.target == "c"
+                else "a GPU to time on"
+            )
             raise TuningError(f"no node of the Ray cluster has {need}")
         started = _started(ray, stations)
         counts = Counter(station.task.hardware for station in started)
-        if not (kinds := [kind for kind, _ in counts.most_common() if (hardware or "").lower() in kind.lower()]):
-            raise TuningError(f"the Ray cluster has no hardware like {hardware!r}, only: {'; '.join(counts)}")
+        if not (
+            kinds := [
+                kind for kind, _ in counts.most_common() if (hardware or "").lower() in kind.lower()
+            ]
+        ):
+            raise TuningError(
+                f"the Ray cluster has no hardware like {hardware!r}, only: {'; '.join(counts)}"
+            )
         kind = here.hardware if here.hardware in kinds else kinds[0]
         kept = [station for station in started if station.task.hardware == kind]
         return list(kept)

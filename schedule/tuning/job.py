@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from tir.intrinsic import Intrinsic
+from tir.ir.program import Program
 from tir.schedule.schedule import Schedule
 from tir.schedule.tuning.trials import TuningError
-from tir.stmt import Program
+from tir.targets.intrinsic import Intrinsic
 
 Space = Callable[[Schedule], object]
 
@@ -26,10 +26,16 @@ class Job:
     intrinsics: Mapping[str, Intrinsic]  # those that the user has defined
 
     def pickled(self) -> bytes:
-        """The user's functions travel whole, as a worker may be unable to import their modules, or would run a script again."""
+        """The user's functions travel whole, as a worker may be unable to import their modules, or
+        would run a script again.
+        """
         cloudpickle = library("cloudpickle", "tune")
-        functions = [getattr(one, "func", one) for one in (self.space, self.reference, *self.inputs.values())]
-        names = {one.__module__ for one in functions if isinstance(one, FunctionType)} & set(sys.modules)
+        functions = [
+            getattr(one, "func", one) for one in (self.space, self.reference, *self.inputs.values())
+        ]
+        names = {one.__module__ for one in functions if isinstance(one, FunctionType)} & set(
+            sys.modules
+        )
         modules = [
             sys.modules[name]
             for name in names - cloudpickle.list_registry_pickle_by_value()
@@ -41,7 +47,8 @@ class Job:
             return bytes(cloudpickle.dumps(self))
         except Exception as error:  # whatever the objects' own methods raise
             raise TuningError(
-                f"space, inputs and reference go to other processes, but hold something that cannot: {error}"
+                "space, inputs and reference go to other processes, but hold something that"
+                f" cannot: {error}"
             ) from None
         finally:
             for module in modules:
@@ -53,4 +60,6 @@ def library(name: str, extra: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise TuningError(f"this needs the extra [{extra}] ({error}); install it with `pip install '.[{extra}]'`") from None
+        raise TuningError(
+            f"this needs the extra [{extra}] ({error}); install it with `pip install '.[{extra}]'`"
+        ) from None

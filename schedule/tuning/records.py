@@ -10,21 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from tir.errors import ScheduleError
+from tir.ir.program import Program
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
 from tir.schedule.tuning.trials import Task, Trial, TuningError
-from tir.stmt import Program
 
 APPLICATION, VERSION = int.from_bytes(b"tirR"), 1
 PATIENCE = 60  # seconds to wait for another writer
 TABLES = (
-    "tasks (id INTEGER PRIMARY KEY, program TEXT NOT NULL, target TEXT NOT NULL, hardware TEXT NOT NULL, sizes TEXT NOT NULL,"
-    " UNIQUE (program, target, hardware, sizes))",
-    "trials (id INTEGER PRIMARY KEY, task INTEGER NOT NULL REFERENCES tasks, status TEXT NOT NULL, decisions TEXT NOT NULL,"
-    " seconds REAL, message TEXT NOT NULL, trace TEXT NOT NULL, digest TEXT NOT NULL, elapsed REAL NOT NULL)",
+    (
+        "tasks (id INTEGER PRIMARY KEY, program TEXT NOT NULL, target TEXT NOT NULL, hardware TEXT"
+        " NOT NULL, sizes TEXT NOT NULL, UNIQUE (program, target, hardware, sizes))"
+    ),
+    (
+        "trials (id INTEGER PRIMARY KEY, task INTEGER NOT NULL REFERENCES tasks, status TEXT NOT"
+        " NULL, decisions TEXT NOT NULL, seconds REAL, message TEXT NOT NULL, trace TEXT NOT NULL,"
+        " digest TEXT NOT NULL, elapsed REAL NOT NULL)"
+    ),
     "winners (id INTEGER PRIMARY KEY, task INTEGER NOT NULL REFERENCES tasks, trace TEXT NOT NULL)",
 )
-TASKS = "SELECT id FROM tasks WHERE program = ?1 AND target = ?2 AND hardware = ?3 AND sizes = coalesce(?4, sizes)"
+TASKS = (
+    "SELECT id FROM tasks WHERE program = ?1 AND target = ?2 AND hardware = ?3 AND sizes ="
+    " coalesce(?4, sizes)"
+)
 LATEST = f"SELECT max(id) FROM trials WHERE task IN ({TASKS}) GROUP BY trace"
 NOT_FAILED = f"trace NOT IN (SELECT trace FROM trials WHERE id IN ({LATEST}) AND status != 'ok')"
 
@@ -32,19 +40,29 @@ RecordsPath = str | os.PathLike[str]
 
 
 class Records:
-    """Each method is one transaction on a connection of its own, so threads and processes can share a file."""
+    """Each method is one transaction on a connection of its own, so threads and processes can share
+    a file.
+    """
 
     def __init__(self, path: RecordsPath, create: bool = False) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TuningError(f'records is the path of a file, such as "tuning.db", not {path!r}')
         self.path = Path(path).expanduser().absolute()
         if not (self.path.parent if create else self.path).exists():
-            missing = "its folder does not exist" if create else "there is no such file; tune(..., records=...) makes it"
+            missing = (
+                "its folder does not exist"
+                if create
+                else "there is no such file; tune(..., records=...) makes it"
+            )
             raise TuningError(f"the records {self.path} cannot be used: {missing}")
         with self._transaction(writes=create) as db:
             (application,), (version,), (tables,) = (
                 db.execute(query).fetchone()
-                for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+                for query in (
+                    "PRAGMA application_id",
+                    "PRAGMA user_version",
+                    "SELECT count(*) FROM sqlite_master",
+                )
             )
             # SQLite takes a file of one byte for an empty one.
             self._is_empty = not (application or version or tables or self.path.stat().st_size)
@@ -58,8 +76,14 @@ class Records:
                 if application != APPLICATION:
                     raise ValueError("the file is not one of tuning records")
                 if version != VERSION:
-                    raise ValueError(f"they have version {version} of the format, and this release reads up to {VERSION}")
-                if create and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                    raise ValueError(
+                        f"they have version {version} of the format, and this release reads up to"
+                        f" {VERSION}"
+                    )
+                if (
+                    create
+                    and (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok"
+                ):
                     raise ValueError(f"the file is damaged ({verdict})")
 
     def add(self, task: Task, trial: Trial) -> None:
@@ -71,23 +95,40 @@ class Records:
     def trials(self, task: Task) -> list[Trial]:
         columns = "status, decisions, seconds, message, trace, digest, elapsed"
         with self._transaction() as db:
-            rows = db.execute(f"SELECT {columns} FROM trials WHERE task IN ({TASKS}) ORDER BY id", astuple(task))
-            return [Trial(status, json.loads(decisions, object_hook=_with_tuples), *rest) for status, decisions, *rest in rows]
+            rows = db.execute(
+                f"SELECT {columns} FROM trials WHERE task IN ({TASKS}) ORDER BY id", astuple(task)
+            )
+            return [
+                Trial(status, json.loads(decisions, object_hook=_with_tuples), *rest)
+                for status, decisions, *rest in rows
+            ]
 
     def traces(self, task: Task) -> list[str]:
-        """The best first: the latest winners, then the fastest trials, which are all that a killed tuning leaves."""
+        """The best first: the latest winners, then the fastest trials, which are all that a killed
+        tuning leaves.
+        """
         queries = (
             f"SELECT trace FROM winners WHERE task IN ({TASKS}) AND {NOT_FAILED} ORDER BY id DESC",
-            f"SELECT trace FROM trials WHERE task IN ({TASKS}) AND status = 'ok' AND {NOT_FAILED} ORDER BY task DESC, seconds",
+            (
+                f"SELECT trace FROM trials WHERE task IN ({TASKS}) AND status = 'ok' AND"
+                f" {NOT_FAILED} ORDER BY task DESC, seconds"
+            ),
         )
         with self._transaction() as db:
-            return [] if self._is_empty else [trace for query in queries for (trace,) in db.execute(query, astuple(task))]
+            return (
+                []
+                if self._is_empty
+                else [trace for query in queries for (trace,) in db.execute(query, astuple(task))]
+            )
 
     def _insert(self, table: str, task: Task, row: Mapping[str, Any]) -> None:
         with self._transaction(writes=True) as db:
             db.execute("INSERT OR IGNORE INTO tasks VALUES (NULL, ?, ?, ?, ?)", astuple(task))
             (number,) = db.execute(TASKS, astuple(task)).fetchone()
-            db.execute(f"INSERT INTO {table} (task, {', '.join(row)}) VALUES (?{', ?' * len(row)})", (number, *row.values()))
+            db.execute(
+                f"INSERT INTO {table} (task, {', '.join(row)}) VALUES (?{', ?' * len(row)})",
+                (number, *row.values()),
+            )
 
     @contextmanager
     def _transaction(self, writes: bool = False) -> Iterator[sqlite3.Connection]:
@@ -97,7 +138,9 @@ class Records:
                 yield db
                 db.execute("COMMIT")
         except (sqlite3.Error, ValueError) as error:
-            raise TuningError(f"the records {self.path} cannot be used, and are left as they are: {error}") from None
+            raise TuningError(
+                f"the records {self.path} cannot be used, and are left as they are: {error}"
+            ) from None
 
 
 def recorded_schedule(

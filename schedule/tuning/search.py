@@ -1,4 +1,6 @@
-"""Proposes decisions: the defaults, then in turns Optuna's guess and a change of one choice in the best so far."""
+"""Proposes decisions: the defaults, then in turns Optuna's guess and a change of one choice in the
+best so far.
+"""
 
 import math
 import random
@@ -11,7 +13,8 @@ from tir.schedule.tuning.job import library
 from tir.schedule.tuning.station import Outcome
 from tir.schedule.tuning.trials import Trial
 
-DEFAULT = "default"  # no value's repr. A default may follow earlier decisions, so it is an option of its own.
+# no value's repr. A default may follow earlier decisions, so it is an option of its own.
+DEFAULT = "default"
 WARM_UP = 8  # trials before Optuna has anything to go by
 GUESSES = 4  # that it may waste on what has been tried
 
@@ -25,9 +28,13 @@ class Search:
         self._optuna, self._random = library("optuna", "tune"), random.Random(seed)
         self._history = [(trial.decisions, trial.seconds or math.inf) for trial in earlier]
         self._earlier = {_key(trial.decisions) for trial in earlier}
-        best = sorted((trial for trial in earlier if trial.seconds), key=lambda trial: trial.seconds or 0)[:2]
+        best = sorted(
+            (trial for trial in earlier if trial.seconds), key=lambda trial: trial.seconds or 0
+        )[:2]
         self._first: deque[Wanted] = deque(trial.decisions for trial in best)
-        self._last: deque[Wanted] = deque()  # tried in an earlier run, though perhaps by a function that has changed since
+        self._last: deque[Wanted] = (
+            deque()
+        )  # tried in an earlier run, though perhaps by a function that has changed since
         self._options: dict[str, dict[str, Any]] = {}  # of each choice, by repr
         self._done: list[tuple[float, Outcome, Iterator[Wanted]]] = []
         self._asked: set[str] = set()
@@ -48,7 +55,11 @@ class Search:
         self._history.append((outcome.trial.decisions, score))
         before = sum(map(len, self._options.values()))
         for name, choice in outcome.met.items():
-            others = {repr(value): value for value in choice.candidates if repr(value) != repr(choice.default)}
+            others = {
+                repr(value): value
+                for value in choice.candidates
+                if repr(value) != repr(choice.default)
+            }
             self._options.setdefault(name, {}).update(others)
         if sum(map(len, self._options.values())) > before:  # a study's distributions cannot change
             self._study, self._guesses = None, {}
@@ -63,7 +74,9 @@ class Search:
         self._first.append(wanted)
 
     def _proposals(self) -> Iterator[Wanted]:
-        """Whatever is untried differs at some first choice from something tried, so the neighbours reach all of a space."""
+        """Whatever is untried differs at some first choice from something tried, so the neighbours
+        reach all of a space.
+        """
         yield {}
         while self._first and self._done:
             yield self._first.popleft()
@@ -85,7 +98,8 @@ class Search:
             return repr(choice.given(wanted, name)) == repr(choice.given(other, name))
 
         return _key(wanted) in self._asked or any(
-            done.met and all(agrees(name, choice, done.wanted) for name, choice in done.met.items()) for _, done, _ in self._done
+            done.met and all(agrees(name, choice, done.wanted) for name, choice in done.met.items())
+            for _, done, _ in self._done
         )
 
     def _neighbours(self, outcome: Outcome) -> Iterator[Wanted]:
@@ -93,7 +107,9 @@ class Search:
         changes = [
             (turn + self._random.random(), name, value, repr(value) == repr(choice.default))
             for name, choice in outcome.met.items()
-            for turn, value in enumerate(self._random.sample(choice.candidates, len(choice.candidates)))
+            for turn, value in enumerate(
+                self._random.sample(choice.candidates, len(choice.candidates))
+            )
         ]
         for _, name, value, is_default in sorted(changes, key=lambda change: change[0]):
             others = {other: one for other, one in outcome.trial.decisions.items() if other != name}
@@ -104,13 +120,19 @@ class Search:
         if self._study is None:
             verbosity = optuna.logging.get_verbosity()
             optuna.logging.set_verbosity(optuna.logging.WARNING)
-            sampler = optuna.samplers.TPESampler(n_startup_trials=WARM_UP, seed=self._random.getrandbits(32))
+            sampler = optuna.samplers.TPESampler(
+                n_startup_trials=WARM_UP, seed=self._random.getrandbits(32)
+            )
             self._study = optuna.create_study(sampler=sampler)
             optuna.logging.set_verbosity(verbosity)
             self._study.add_trials([self._finished(*pair) for pair in self._history])
         for _ in range(GUESSES):
             guess = self._study.ask(self._distributions())
-            wanted = {name: self._options[name][option] for name, option in guess.params.items() if option != DEFAULT}
+            wanted = {
+                name: self._options[name][option]
+                for name, option in guess.params.items()
+                if option != DEFAULT
+            }
             if self._is_tried(wanted) or _key(wanted) in self._earlier:
                 self._study.tell(guess, state=optuna.trial.TrialState.FAIL)
             else:
@@ -119,13 +141,21 @@ class Search:
 
     def _distributions(self) -> dict[str, Any]:
         among = self._optuna.distributions.CategoricalDistribution
-        return {name: among([DEFAULT, *options]) for name, options in self._options.items() if options}
+        return {
+            name: among([DEFAULT, *options]) for name, options in self._options.items() if options
+        }
 
     def _finished(self, decisions: Wanted, score: float) -> Any:
         distributions = self._distributions()
-        spelled = {name: repr(value) for name, value in decisions.items() if repr(value) in self._options.get(name, ())}
+        spelled = {
+            name: repr(value)
+            for name, value in decisions.items()
+            if repr(value) in self._options.get(name, ())
+        }
         params = {name: spelled.get(name, DEFAULT) for name in distributions}
-        return self._optuna.trial.create_trial(params=params, distributions=distributions, value=math.log(score))
+        return self._optuna.trial.create_trial(
+            params=params, distributions=distributions, value=math.log(score)
+        )
 
 
 def _key(wanted: Wanted) -> str:

@@ -27,13 +27,16 @@ class Verdict:
 
 
 class Session:
-    """Only the caller's thread touches it; each busy station has one that passes its outcomes on."""
+    """Only the caller's thread touches it; each busy station has one that passes its outcomes
+    on.
+    """
 
     def __init__(self, stations: list[Station], records: Records | None, seed: int) -> None:
         self.stations, self.task, self._records = stations, stations[0].task, records
         earlier = records.trials(self.task) if records else []
         self.trials: list[Trial] = []
-        # An earlier failure may have come from that run's reference, time limit or compiler, so it can be tried again.
+        # An earlier failure may have come from that run's reference, time limit or compiler, so it
+        # can be tried again.
         latest = {trial.digest: trial for trial in earlier}
         self._known = {digest: trial for digest, trial in latest.items() if trial.seconds}
         self._champion = records.traces(self.task)[:1] if records else []
@@ -46,11 +49,18 @@ class Session:
 
     @property
     def ranked(self) -> list[Trial]:
-        return sorted((trial for trial in self._known.values() if trial.seconds), key=lambda trial: trial.seconds or 0)
+        return sorted(
+            (trial for trial in self._known.values() if trial.seconds),
+            key=lambda trial: trial.seconds or 0,
+        )
 
     def explore(self, seconds: float, most: float, show: Callable[[], None]) -> None:
-        """Until the time is up, `most` trials are made, the space is exhausted or all stations are lost."""
-        events: queue.SimpleQueue[tuple[Station, Outcome | BaseException | None]] = queue.SimpleQueue()
+        """Until the time is up, `most` trials are made, the space is exhausted or all stations are
+        lost.
+        """
+        events: queue.SimpleQueue[tuple[Station, Outcome | BaseException | None]] = (
+            queue.SimpleQueue()
+        )
         busy: dict[Station, list[Wanted]] = {}
         waiting: list[Outcome] = []  # twins of a candidate that has yet to be timed
 
@@ -64,11 +74,19 @@ class Session:
 
         while True:
             for station in self.stations:
-                room = min(2 * station.workers, most - len(self.trials) - sum(map(len, busy.values())))
+                room = min(
+                    2 * station.workers, most - len(self.trials) - sum(map(len, busy.values()))
+                )
                 if station not in busy and (self.elapsed < seconds or self._default is None):
-                    if batch := [wanted for _ in range(int(room)) if (wanted := self._search.ask()) is not None]:
+                    if batch := [
+                        wanted
+                        for _ in range(int(room))
+                        if (wanted := self._search.ask()) is not None
+                    ]:
                         busy[station] = list(batch)
-                        threading.Thread(target=run, args=(station, batch, set(self._known)), daemon=True).start()
+                        threading.Thread(
+                            target=run, args=(station, batch, set(self._known)), daemon=True
+                        ).start()
             if not busy:
                 return
             show()
@@ -89,7 +107,9 @@ class Session:
                 self._search.retry(wanted)
 
     def finals(self) -> Verdict:
-        """Times the best few again in turns with the default, since the fastest of many noisy times is partly luck."""
+        """Times the best few again in turns with the default, since the fastest of many noisy times
+        is partly luck.
+        """
         if not (ranked := self.ranked):
             return self.unconfirmed()
         best, first = ranked[0].seconds or 0, self._default_trial()
@@ -98,21 +118,31 @@ class Session:
         traces = list(dict.fromkeys([*filter(None, [default]), *self._champion, *near]))
         while self.stations:
             try:
-                results = self.stations[0].in_turns(traces, 1 if len(traces) == 1 else FEW_ROUNDS if best > SLOW else ROUNDS)
+                results = self.stations[0].in_turns(
+                    traces, 1 if len(traces) == 1 else FEW_ROUNDS if best > SLOW else ROUNDS
+                )
                 break
             except Lost:
                 self.stations.pop(0).close()
         else:
             return self.unconfirmed()
-        if failed := {trace: result for trace, result in results.items() if isinstance(result, Trial)}:
+        if failed := {
+            trace: result for trace, result in results.items() if isinstance(result, Trial)
+        }:
             self._champion = [trace for trace in self._champion if trace not in failed]
             for trial in ranked:
                 if (fault := failed.get(trial.trace)) and fault.status == "refused":
-                    del self._known[trial.digest]  # a stored trace, which may still fit where its intrinsics are defined
+                    del self._known[
+                        trial.digest
+                    ]  # a stored trace, which may still fit where its intrinsics are defined
                 elif fault:
-                    self._keep(replace(trial, status=fault.status, message=fault.message, seconds=None))
+                    self._keep(
+                        replace(trial, status=fault.status, message=fault.message, seconds=None)
+                    )
             return self.finals()
-        verdict = winner({trace: times for trace, times in results.items() if isinstance(times, list)}, default)
+        verdict = winner(
+            {trace: times for trace, times in results.items() if isinstance(times, list)}, default
+        )
         if self._records:
             self._records.add_winner(self.task, verdict.trace)
         return verdict
@@ -121,10 +151,18 @@ class Session:
         """The fastest trial, when there can be no finals."""
         default = self._default_trial()
         if not (ranked := self.ranked):
-            cause = f"the default's trial is {default.status!r}: {default.message}" if default else "every worker was lost"
+            cause = (
+                f"the default's trial is {default.status!r}: {default.message}"
+                if default
+                else "every worker was lost"
+            )
             raise TuningError(f"no candidate has passed; {cause}")
         seconds = ranked[0].seconds or 0
-        return Verdict(ranked[0].trace, seconds, default.seconds / seconds if default and default.seconds else None)
+        return Verdict(
+            ranked[0].trace,
+            seconds,
+            default.seconds / seconds if default and default.seconds else None,
+        )
 
     def _default_trial(self) -> Trial | None:
         return self._default and self._known.get(self._default.digest, self._default)
@@ -136,7 +174,9 @@ class Session:
             if trial.status == "ok" and trial.seconds is None:
                 return False
             self._keep(trial)
-        elif not outcome.wanted:  # an earlier run may have reached the default's kernel by other steps
+        elif (
+            not outcome.wanted
+        ):  # an earlier run may have reached the default's kernel by other steps
             self._known[trial.digest] = replace(self._known[trial.digest], trace=trial.trace)
         if not outcome.wanted:
             self._default = trial
@@ -156,7 +196,14 @@ def winner(times: Mapping[str, Sequence[float]], default: str | None) -> Verdict
     if default is None:
         trace = min(times, key=lambda trace: statistics.median(times[trace]))
         return Verdict(trace, statistics.median(times[trace]), None)
-    gains = {trace: [theirs / own for theirs, own in zip(times[default], mine, strict=True)] for trace, mine in times.items()}
-    better = [trace for trace, own in gains.items() if sum(gain > MARGIN for gain in own) >= 0.75 * len(own)]
+    gains = {
+        trace: [theirs / own for theirs, own in zip(times[default], mine, strict=True)]
+        for trace, mine in times.items()
+    }
+    better = [
+        trace
+        for trace, own in gains.items()
+        if sum(gain > MARGIN for gain in own) >= 0.75 * len(own)
+    ]
     trace = max(better, key=lambda trace: statistics.median(gains[trace]), default=default)
     return Verdict(trace, statistics.median(times[trace]), statistics.median(gains[trace]))

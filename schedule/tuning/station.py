@@ -1,4 +1,7 @@
-"""Cores, or a GPU, that a tuning has to itself. They build several candidates at once, or time one, but never both."""
+"""Cores, or a GPU, that a tuning has to itself.
+
+They build several candidates at once, or time one, but never both.
+"""
 
 import queue
 import threading
@@ -31,8 +34,13 @@ class Station(Protocol):
     task: Task
     workers: int
 
-    def trials(self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float) -> Iterator[Outcome]:
-        """Tries each set of decisions, but starts none after `seconds`. Kernels whose digests are `known` are not built."""
+    def trials(
+        self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float
+    ) -> Iterator[Outcome]:
+        """Tries each set of decisions, but starts none after `seconds`.
+
+        Kernels whose digests are `known` are not built.
+        """
 
     def in_turns(self, traces: Sequence[str], rounds: int) -> dict[str, list[float] | Trial]:
         """For each trace, its seconds in each round, or how it failed."""
@@ -54,10 +62,14 @@ class LocalStation:
             self.close()
             raise
 
-    def trials(self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float) -> Iterator[Outcome]:
+    def trials(
+        self, batch: Sequence[Mapping[str, Any]], known: Collection[str], seconds: float
+    ) -> Iterator[Outcome]:
         digests, lock, end = set(known), threading.Lock(), time.monotonic() + seconds
 
-        def prepared(worker: Worker, wanted: Mapping[str, Any]) -> tuple[Outcome | None, Worker | None]:
+        def prepared(
+            worker: Worker, wanted: Mapping[str, Any]
+        ) -> tuple[Outcome | None, Worker | None]:
             """With the worker that holds its kernel, if it is to be timed."""
             if wanted is not batch[0] and time.monotonic() > end:
                 return None, None
@@ -99,7 +111,9 @@ class LocalStation:
         for turn in range(rounds):
             for trace in traces[:: -1 if turn % 2 else 1]:
                 try:
-                    if isinstance(times := results[trace], list):  # one process gives all the same arrays and threads
+                    if isinstance(
+                        times := results[trace], list
+                    ):  # one process gives all the same arrays and threads
                         times.append(self._all[0].call("time", trace, TURN_SECONDS))
                 except Failed as failed:
                     results[trace] = failed.trial
@@ -121,7 +135,9 @@ class LocalStation:
             raise
         self._validated.add(trace)
 
-    def _on_all(self, work: Callable[[Worker, Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def _on_all(
+        self, work: Callable[[Worker, Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
         """Gives each item to the next idle worker, and the results as they come."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._all:
@@ -136,10 +152,18 @@ class LocalStation:
 
         pool = ThreadPoolExecutor(self.workers)
         try:
-            yield from (future.result() for future in as_completed([pool.submit(run, item) for item in items]))
+            yield from (
+                future.result()
+                for future in as_completed([pool.submit(run, item) for item in items])
+            )
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # after an error or Ctrl-C, closing the workers ends the rest
+            pool.shutdown(
+                wait=False, cancel_futures=True
+            )  # after an error or Ctrl-C, closing the workers ends the rest
 
 
 def _failed(outcome: Outcome, failed: Failed) -> Outcome:
-    return replace(outcome, trial=replace(outcome.trial, status=failed.trial.status, message=failed.trial.message))
+    return replace(
+        outcome,
+        trial=replace(outcome.trial, status=failed.trial.status, message=failed.trial.message),
+    )

@@ -6,23 +6,34 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tir.arguments import Array
 from tir.codegen.benchmark import BATCH_SECONDS
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.cuda.kernel import CudaKernel
-from tir.stmt import Buffer
+from tir.ir.program import Buffer
+from tir.running.arguments import Array
 
 
-def seconds_per_call(kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], duration: float) -> float:
-    """In the fastest burst, since whatever else runs on a machine can only add time. A CPU's kernel writes to `args`."""
-    values = [args[param.name] if isinstance(param, Buffer) else args[param.name].item() for param in kernel.program.params]
+def seconds_per_call(
+    kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], duration: float
+) -> float:
+    """In the fastest burst, since whatever else runs on a machine can only add time.
+
+    A CPU's kernel writes to `args`.
+    """
+    values = [
+        args[param.name] if isinstance(param, Buffer) else args[param.name].item()
+        for param in kernel.program.params
+    ]
     if isinstance(kernel, CudaKernel):
         with kernel._trial(values, sizes) as trial:
             trial.restore()  # which also gives the arguments that it updates their first values
             return _fastest(trial.run, trial.wait, duration)
-    # A trial would write to copies, whose alignment differs from one candidate to the next.
-    # Sizes by name, and scalars as arrays, take the slow way into a kernel, which would hide a small one's time.
-    shown = kernel._signature.partial_sizes({name: np.shape(args[name]) for name in kernel._signature.shapes})
+    # A trial would write to copies, whose alignment differs from one candidate to the next. Sizes
+    # by name, and scalars as arrays, take the slow way into a kernel, which would hide a small
+    # one's time.
+    shown = kernel._signature.partial_sizes(
+        {name: np.shape(args[name]) for name in kernel._signature.shapes}
+    )
     hidden = {name: size for name, size in sizes.items() if name not in shown}
     return _fastest(lambda: kernel(*values, **hidden), lambda: None, duration)
 

@@ -1,4 +1,7 @@
-"""A long-lived process that holds a Bench. A candidate may kill it or hang it, and it then starts again."""
+"""A long-lived process that holds a Bench.
+
+A candidate may kill it or hang it, and it then starts again.
+"""
 
 import math
 import multiprocessing
@@ -16,7 +19,8 @@ from typing import Any
 from tir.schedule.tuning.bench import Bench, failure
 from tir.schedule.tuning.trials import Trial, TuningError
 
-# multiprocessing would run an unguarded script again, and a fork would inherit OpenMP's and CUDA's dead threads.
+# multiprocessing would run an unguarded script again, and a fork would inherit OpenMP's and CUDA's
+# dead threads.
 START = "from tir.schedule.tuning.worker import serve; serve()"
 
 
@@ -104,7 +108,8 @@ class Worker:
 
 
 def serve() -> None:
-    # Standard input closes when the tuner dies, even of kill -9. The watch is a process, as a hung thread may hold the GIL.
+    # Standard input closes when the tuner dies, even of kill -9. The watch is a process, as a hung
+    # thread may hold the GIL.
     watch = subprocess.Popen(["/bin/sh", "-c", "read line; kill -s KILL 0"])
     pipe, bench = Connection(int(sys.argv[1])), None
 

@@ -1,4 +1,7 @@
-"""What a benchmark counts and leaves alone. An asserted time is a mock's. test_runtime.py has the card's part."""
+"""What a benchmark counts and leaves alone.
+
+An asserted time is a mock's. test_runtime.py has the card's part.
+"""
 
 import itertools
 from types import SimpleNamespace
@@ -36,8 +39,16 @@ def test_a_padded_kernel_with_symbolic_sizes():
     kernel = build(sch.program)
     timing = kernel.benchmark(M=9, N=17, K=5, seconds=0.01)
     assert (timing.flops, timing.bytes) == (2 * 9 * 17 * 5, 4 * (45 + 85 + 153))
-    assert timing.gflops == pytest.approx(timing.flops / timing.seconds / 1e9) and 0 < timing.best <= timing.seconds
-    assert kernel.benchmark(np.ones((2, 3), np.float32), np.ones((4, 3), np.float32).T, seconds=0).flops == 48
+    assert (
+        timing.gflops == pytest.approx(timing.flops / timing.seconds / 1e9)
+        and 0 < timing.best <= timing.seconds
+    )
+    assert (
+        kernel.benchmark(
+            np.ones((2, 3), np.float32), np.ones((4, 3), np.float32).T, seconds=0
+        ).flops
+        == 48
+    )
     assert kernel.benchmark(M=0, N=1, K=1, seconds=0).flops == 0
     assert kernel.benchmark(M=1, N=1, K=1, seconds=0, flops=7).flops == 7
 
@@ -49,13 +60,29 @@ def test_a_padded_kernel_with_symbolic_sizes():
         (MATMUL, "cuda:sm_80", {"M": 127, "N": 131, "K": 77}, 2 * 127 * 131 * 77),
         (CONVOLUTION, "c", {}, 2 * 6 * 19 * 15),
         (
-            "def f(A: f32[N, N]):\n for i in range(N):\n  for j in range(i):\n   A[i, j] = tir.exp(A[j, i + 0]) / N",
+            (
+                "def f(A: f32[N, N]):\n for i in range(N):\n  for j in range(i):\n   A[i, j] ="
+                " tir.exp(A[j, i + 0]) / N"
+            ),
             "c",
             {"N": 10},
             90,
         ),
-        ("def f(A: i8[N], S: i32[()]):\n S[()] = tir.sum(i32(A[N - 1 - i]) * 2 for i in range(N))", "c", {"N": 99999}, 199998),
-        ("def f(A: f32[9], n: u8, S: f32[()]):\n S[()] = tir.sum(A[i] for i in range(n))", "c", {}, None),
+        (
+            (
+                "def f(A: i8[N], S: i32[()]):\n S[()] = tir.sum(i32(A[N - 1 - i]) * 2 for i in"
+                " range(N))"
+            ),
+            "c",
+            {"N": 99999},
+            199998,
+        ),
+        (
+            "def f(A: f32[9], n: u8, S: f32[()]):\n S[()] = tir.sum(A[i] for i in range(n))",
+            "c",
+            {},
+            None,
+        ),
     ],
     ids=["matmul", "gpu matmul", "convolution", "triangle", "integers", "bound from data"],
 )
@@ -91,7 +118,10 @@ def test_refusals():
         (lambda: add.benchmark(np.ones(3), 1.0, np.ones(3)), "argument A has dtype f64"),
         (lambda: chase.benchmark(N=4), "random ones will not do; pass arrays"),
         (lambda: chase.benchmark(np.full(4, 4, np.int32)), "an index of Out is out of bounds"),
-        (lambda: build(tir.parse(ADD), "cuda:sm_80", emulate=True).benchmark(N=4), "an emulated kernel cannot be benchmarked"),
+        (
+            lambda: build(tir.parse(ADD), "cuda:sm_80", emulate=True).benchmark(N=4),
+            "an emulated kernel cannot be benchmarked",
+        ),
     ]:
         with pytest.raises(tir.CallError, match=message):
             call()

@@ -19,7 +19,11 @@ from tir.schedule import Schedule, auto_schedule
 
 STRICT = ("-Wall", "-Wextra", "-Werror")
 COMPILERS = [
-    pytest.param(pair, id=pair[0], marks=pytest.mark.skipif(not all(map(shutil.which, pair)), reason=f"there is no {pair[1]}"))
+    pytest.param(
+        pair,
+        id=pair[0],
+        marks=pytest.mark.skipif(not all(map(shutil.which, pair)), reason=f"there is no {pair[1]}"),
+    )
     for pair in (("gcc", "g++"), ("clang", "clang++"))
 ]
 GATHER = """
@@ -31,9 +35,15 @@ def gather(Table: f32[M], At: i64[N], scale: f32, Out: f32[N]):
     for i in range(N):
         Out[i] = T[N - 1 - i] * scale
 """
-CONSTANT = "def template(A: f64[4]):\n W = tir.constant(i32[4], [1, 1, 1, 2])\n for i in range(4):\n  A[i] *= W[i]"
+CONSTANT = (
+    "def template(A: f64[4]):\n W = tir.constant(i32[4], [1, 1, 1, 2])\n for i in range(4):\n  A[i]"
+    " *= W[i]"
+)
 KINDS = {
-    "matmul": (MATMUL, [{"M": 13, "N": 37, "K": 20}, {"M": 0, "N": 2, "K": 1}, {"M": 2, "N": 2, "K": 0}]),
+    "matmul": (
+        MATMUL,
+        [{"M": 13, "N": 37, "K": 20}, {"M": 0, "N": 2, "K": 1}, {"M": 2, "N": 2, "K": 0}],
+    ),
     "softmax": (
         """
 def softmax(A: f16[M, N], B: bf16[M, N]):
@@ -58,7 +68,13 @@ def größe(int: f32[new], scratch: f32[new], int64_t: i32, this: f32[new, μ], 
         NAN[switch] = int[switch] + scratch[switch] * f32(int64_t) + tir.sum(this[switch, k] for k in range(μ))""",
         [{"new": 9, "μ": 3}],
     ),
-    "math": ("def f(A: f32[N], B: f32[N]):\n for i in range(N):\n  B[i] = tir.tanh(A[i]) + tir.log(abs(A[i]))", [{"N": 19}]),
+    "math": (
+        (
+            "def f(A: f32[N], B: f32[N]):\n for i in range(N):\n  B[i] = tir.tanh(A[i]) +"
+            " tir.log(abs(A[i]))"
+        ),
+        [{"N": 19}],
+    ),
 }
 
 
@@ -69,7 +85,9 @@ def run(*command):
 
 
 def scheduled(text, target="c", **sizes):
-    return build(auto_schedule(tir.parse(text).specialize(**sizes), target).program, target, emulate=True)
+    return build(
+        auto_schedule(tir.parse(text).specialize(**sizes), target).program, target, emulate=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -83,21 +101,37 @@ def exports(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=COMPILERS)
 def compiled(request, exports, tmp_path_factory):
-    """The compilers, and one library of all the kernels. Clang goes without OpenMP, which it may lack."""
+    """The compilers, and one library of all the kernels.
+
+    Clang goes without OpenMP, which it may lack.
+    """
     (cc, cxx), folder = request.param, tmp_path_factory.mktemp("objects")
     for name, one in exports.items():
         flags = [flag for flag in one.flags if cc == "gcc" or flag != "-fopenmp"]
         run(cc, *flags, *STRICT, "-fPIC", "-c", one.source, "-o", folder / f"{name}.o")
-    run(cc, "-shared", *folder.glob("*.o"), *["-fopenmp"] * (cc == "gcc"), "-lm", "-o", folder / "kernels.so")
+    run(
+        cc,
+        "-shared",
+        *folder.glob("*.o"),
+        *["-fopenmp"] * (cc == "gcc"),
+        "-lm",
+        "-o",
+        folder / "kernels.so",
+    )
     return cc, cxx, folder / "kernels.so"
 
 
 def as_header_says(library, header, sizes):
     """Calls the functions by their prototypes."""
-    name, parameters = re.search(r"(?m)^int (\w+)_run\((.*)\);", header.read_text(encoding="utf-8")).groups()
+    name, parameters = re.search(
+        r"(?m)^int (\w+)_run\((.*)\);", header.read_text(encoding="utf-8")
+    ).groups()
     function, measure = library[f"{name}_run"], library[f"{name}_scratch_bytes"]
     types = [one.rsplit(" ", 1)[0] for one in parameters.split(", ")]
-    function.argtypes = [ctypes.c_void_p if "*" in one else getattr(ctypes, f"c_{one.removesuffix('_t')}") for one in types]
+    function.argtypes = [
+        ctypes.c_void_p if "*" in one else getattr(ctypes, f"c_{one.removesuffix('_t')}")
+        for one in types
+    ]
     measure.argtypes, measure.restype = [ctypes.c_int64] * len(sizes), ctypes.c_int64
 
     def call(*args):
@@ -115,7 +149,11 @@ def test_results(compiled, exports, kind):
     text, all_sizes = KINDS[kind]
     for sizes in all_sizes:
         ordered = {name: sizes[name] for name in tir.tree.size_names(tir.parse(text).params)}
-        assert_runs_as(as_header_says(ctypes.CDLL(str(compiled[2])), exports[kind].header, ordered), text, [sizes])
+        assert_runs_as(
+            as_header_says(ctypes.CDLL(str(compiled[2])), exports[kind].header, ordered),
+            text,
+            [sizes],
+        )
 
 
 @pytest.mark.parametrize("language", ["c", "c++"])
@@ -145,7 +183,11 @@ def test_a_program_that_calls_them(compiled, exports, language, tmp_path):
 
 def test_the_source_is_cxx_too(compiled, exports):
     for one in exports.values():
-        flags = [flag for flag in one.flags if flag.startswith("-m") or (flag, compiled[1]) == ("-fopenmp", "g++")]
+        flags = [
+            flag
+            for flag in one.flags
+            if flag.startswith("-m") or (flag, compiled[1]) == ("-fopenmp", "g++")
+        ]
         run(compiled[1], *flags, *STRICT, "-fsyntax-only", "-x", "c++", one.source)
 
 
@@ -157,7 +199,10 @@ def test_only_the_two_functions_are_public(compiled):
 def test_the_header(exports):
     header = exports["gather"].header.read_text()
     for line in [
-        "int gather_run(const float* Table, const int64_t* At, float scale, float* Out, int64_t M, int64_t N, void* scratch,",
+        (
+            "int gather_run(const float* Table, const int64_t* At, float scale, float* Out, int64_t"
+            " M, int64_t N, void* scratch,"
+        ),
         "Table: f32[M], read",
         "Out: f32[N], written",
         "== 0.",
@@ -165,7 +210,9 @@ def test_the_header(exports):
         "-fwrapv",
     ]:
         assert line in header
-    assert re.findall(r"#include.*", exports["matmul"].source.read_text()) == ['#include "matmul.h"']
+    assert re.findall(r"#include.*", exports["matmul"].source.read_text()) == [
+        '#include "matmul.h"'
+    ]
 
 
 MACROS = """M_PI M_PIf I errno stdin EOF NULL SIZE_MAX INT8_C EDOM L_tmpnam SIGINT si_pid math_errhandling complex noreturn bool
@@ -176,24 +223,56 @@ STANDARD_HEADERS = "assert complex errno iso646 limits math signal stdbool stdde
 @pytest.mark.parametrize("compilers", COMPILERS)
 def test_names_that_are_macros_or_keywords(compilers, tmp_path):
     buffers = ", ".join(f"{name}: u8[M_E]" for name in MACROS)
-    text = f"def errno({buffers}, N: f32):\n for INT_MAX in range(M_E):\n  M_PI[INT_MAX] = I[INT_MAX] + SIZE_MAX[INT_MAX]"
+    text = (
+        f"def errno({buffers}, N: f32):\n for INT_MAX in range(M_E):\n  M_PI[INT_MAX] = I[INT_MAX]"
+        " + SIZE_MAX[INT_MAX]"
+    )
     exported = build(tir.parse(text)).export(tmp_path)
     includes = "".join(f"#include <{name}.h>\n" for name in STANDARD_HEADERS)
-    uses_macros = "int main(void) { errno = EDOM; return errno_scratch_bytes(N) + (M_PI < M_E) + (SIZE_MAX < N); }"
-    (main := tmp_path / "main.c").write_text(f'{includes}#define N 3\n#include "errno.h"\n{uses_macros}\n')
+    uses_macros = (
+        "int main(void) { errno = EDOM; return errno_scratch_bytes(N) + (M_PI < M_E) + (SIZE_MAX <"
+        " N); }"
+    )
+    (main := tmp_path / "main.c").write_text(
+        f'{includes}#define N 3\n#include "errno.h"\n{uses_macros}\n'
+    )
     for compiler, language in zip(compilers, ("c", "c++"), strict=True):
-        run(compiler, *STRICT, "-fwrapv", "-x", language, main, exported.source, "-o", tmp_path / "main")
+        run(
+            compiler,
+            *STRICT,
+            "-fwrapv",
+            "-x",
+            language,
+            main,
+            exported.source,
+            "-o",
+            tmp_path / "main",
+        )
         run(tmp_path / "main")
 
 
 def test_another_cpu_and_fast_math(exports, tmp_path):
-    run("cc", "-fwrapv", "-Wno-psabi", *STRICT, "-c", exports["softmax"].source, "-o", tmp_path / "plain.o")
+    run(
+        "cc",
+        "-fwrapv",
+        "-Wno-psabi",
+        *STRICT,
+        "-c",
+        exports["softmax"].source,
+        "-o",
+        tmp_path / "plain.o",
+    )
     with pytest.raises(AssertionError, match="relies on IEEE arithmetic"):
         run("cc", "-Ofast", "-fsyntax-only", exports["softmax"].source)
 
 
 def test_a_layout_and_sizes_that_would_overflow(tmp_path):
-    sch = Schedule(tir.parse("def f(A: f32[M, N]):\n assert M * N <= 100\n for i, j in tir.grid(M, N):\n  A[i, j] = 1"))
+    sch = Schedule(
+        tir.parse(
+            "def f(A: f32[M, N]):\n assert M * N <= 100\n for i, j in tir.grid(M, N):\n  A[i,"
+            " j] = 1"
+        )
+    )
     sch.transform_layout("A", lambda i, j: (j, i))
     exported = build(sch.program).export(tmp_path)
     assert "which holds [M, N] in the layout lambda i, j: (j, i)" in exported.header.read_text()
@@ -223,7 +302,9 @@ def test_nothing_is_lost_or_half_written(tmp_path, monkeypatch):
         patch.setattr(Path, "write_text", fill_the_disk)
         kernel.export(tmp_path, name="other")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("gather.h", "mine")]
-    assert kernel.export(str(tmp_path / "new" / "deep"), "other") == kernel.export(tmp_path / "new" / "deep", "other")
+    assert kernel.export(str(tmp_path / "new" / "deep"), "other") == kernel.export(
+        tmp_path / "new" / "deep", "other"
+    )
 
 
 CONSTANT_LINES = ":\n    M_PI = tir.constant(f32[1], [3])\n    größe_kernel[0] = M_PI[0]\n"
@@ -236,19 +317,29 @@ CUDA = {
 
 @pytest.fixture(scope="module")
 def cuda_exports(tmp_path_factory):
-    folder, kernels = tmp_path_factory.mktemp("cuda"), {name: scheduled(*pair) for name, pair in CUDA.items()}
+    folder, kernels = (
+        tmp_path_factory.mktemp("cuda"),
+        {name: scheduled(*pair) for name, pair in CUDA.items()},
+    )
     assert "tir_tensor_map" in kernels["hopper"].module.host
     return {name: (kernel, kernel.export(folder, name)) for name, kernel in kernels.items()}
 
 
 def emulated(kernel, exported):
-    """The exported file, whole, on a stand-in for the CUDA runtime that launches in the emulator."""
+    """The exported file, whole, on a stand-in for the CUDA runtime that launches in the
+    emulator.
+    """
     program, stem = kernel.program, exported.source.stem
-    text = re.sub(r"#include <cuda.*|#include \".*", "", exported.source.read_text("utf-8")).replace(
-        "tir_tensor_map", "own_tensor_map"
-    )
-    types = re.findall(r"(?:\(|, )([\w *]+) \w+", re.search(rf"(?m)^int {stem}_run(.*)", text)[1])[: len(program.params)]
-    arguments = [f"({of})arguments[{at}]" if "*" in of else f"*({of}*)arguments[{at}]" for at, of in enumerate(types)]
+    text = re.sub(
+        r"#include <cuda.*|#include \".*", "", exported.source.read_text("utf-8")
+    ).replace("tir_tensor_map", "own_tensor_map")
+    types = re.findall(r"(?:\(|, )([\w *]+) \w+", re.search(rf"(?m)^int {stem}_run(.*)", text)[1])[
+        : len(program.params)
+    ]
+    arguments = [
+        f"({of})arguments[{at}]" if "*" in of else f"*({of}*)arguments[{at}]"
+        for at, of in enumerate(types)
+    ]
     sizes = [f"sizes[{at}]" for at in range(len(tir.tree.size_names(program.params)))]
     device = f"""{Path(__file__).with_name("export_runtime.h").read_text()}
 namespace exported {{\n{text}\n}}
@@ -259,7 +350,9 @@ TIR_EXPORT f64 tir_scratch_bytes(const i64* sizes) {{ return exported::{stem}_sc
 TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {{
   return exported::{stem}_run({", ".join(arguments + sizes)}, scratch, tir_scratch_bytes(sizes), MOCK_STREAM);
 }}"""
-    return EmulatedKernel(program, Module(device, host, kernel.module.kernels, kernel.module.architecture))
+    return EmulatedKernel(
+        program, Module(device, host, kernel.module.kernels, kernel.module.architecture)
+    )
 
 
 def test_cuda_in_the_emulator(cuda_exports):
@@ -268,7 +361,9 @@ def test_cuda_in_the_emulator(cuda_exports):
     with pytest.raises(tir.CallError, match="index of Table is out of bounds"):
         gather(np.ones(3, np.float32), np.array([0, 3]), 1.0)
     ones, constant = np.ones(2, np.float32), np.zeros(1, np.float32)
-    assert emulated(*cuda_exports["names"])(ones, ones, 5, np.ones((2, 3), np.float32), constant).tolist() == [9, 9]
+    assert emulated(*cuda_exports["names"])(
+        ones, ones, 5, np.ones((2, 3), np.float32), constant
+    ).tolist() == [9, 9]
     assert constant[0] == 3
     hopper = emulated(*cuda_exports["hopper"])
     for shape in ((70, 131, 77), (3, 3, 0)):
@@ -290,8 +385,12 @@ def test_cuda_with_nvcc(cuda_exports, tmp_path):
             tmp_path / f"{name}.o",
         )
     includes = "".join(f'#include "{one.header}"\n' for _, one in cuda_exports.values())
-    calls = "gather_run(0, 0, 1, 0, 1, 3, 0, 0, 0) != -1 || gather_run(0, 0, 1, 0, 1, 2, 0, 0, 0) != -2"
-    (tmp_path / "main.c").write_text(f"{includes}int main(void) {{ return {calls} || hopper_scratch_bytes(1, 1, -1) != -1; }}\n")
+    calls = (
+        "gather_run(0, 0, 1, 0, 1, 3, 0, 0, 0) != -1 || gather_run(0, 0, 1, 0, 1, 2, 0, 0, 0) != -2"
+    )
+    (tmp_path / "main.c").write_text(
+        f"{includes}int main(void) {{ return {calls} || hopper_scratch_bytes(1, 1, -1) != -1; }}\n"
+    )
     run("cc", *STRICT, "-c", tmp_path / "main.c", "-o", tmp_path / "main.o")
     run("nvcc", "--no-device-link", *tmp_path.glob("*.o"), "-o", tmp_path / "main")
     run(tmp_path / "main")
@@ -299,5 +398,7 @@ def test_cuda_with_nvcc(cuda_exports, tmp_path):
 
 @pytest.mark.parametrize(("extent", "bits"), [("N * N", 31), ("N**3", 21), ("N << 40", 23)])
 def test_sizes_are_bounded_so_that_no_shape_overflows(tmp_path, extent, bits):
-    build(tir.parse(f"def f(A: f32[N], B: f32[{extent}]):\n for i in range(N):\n  A[i] = 1")).export(tmp_path)
+    build(
+        tir.parse(f"def f(A: f32[N], B: f32[{extent}]):\n for i in range(N):\n  A[i] = 1")
+    ).export(tmp_path)
     assert f"less than 2^{bits}." in (tmp_path / "f.h").read_text()

@@ -18,13 +18,17 @@ from tir.codegen import build
 from tir.schedule import Schedule, auto_schedule
 
 COMPILERS = [
-    pytest.param(name, marks=pytest.mark.skipif(not shutil.which(name), reason=f"there is no {name}"))
+    pytest.param(
+        name, marks=pytest.mark.skipif(not shutil.which(name), reason=f"there is no {name}")
+    )
     for name in ("gcc", "clang")
 ]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="this reads x86's assembly")
 COUNT = 37
 A, B = np.random.default_rng(0).standard_normal((2, COUNT)).astype(np.float32)
-MINUS_PRODUCT = -(A * B)  # a fused multiply-add leaves the product's rounding error; an unfused one leaves 0
+MINUS_PRODUCT = -(
+    A * B
+)  # a fused multiply-add leaves the product's rounding error; an unfused one leaves 0
 
 # In each, the product is stored or named before it meets the addition.
 APART = """
@@ -66,18 +70,32 @@ def test_an_export_asked_to_fuse_does_not(tmp_path, command, make):
     source = build(make(APART)).export(tmp_path).source
     machine = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     library = tmp_path / "apart.so"
-    subprocess.run([command, "-O3", machine, "-ffp-contract=fast", "-shared", "-fPIC", source, "-o", library], check=True)
+    subprocess.run(
+        [command, "-O3", machine, "-ffp-contract=fast", "-shared", "-fPIC", source, "-o", library],
+        check=True,
+    )
     results = np.ones((4, COUNT), np.float32)
     arrays = [ctypes.c_void_p(array.ctypes.data) for array in (A, B, MINUS_PRODUCT, *results)]
-    assert ctypes.CDLL(library).apart_run(*arrays, ctypes.c_int64(COUNT), None, ctypes.c_int64(0)) == 0
+    assert (
+        ctypes.CDLL(library).apart_run(*arrays, ctypes.c_int64(COUNT), None, ctypes.c_int64(0)) == 0
+    )
     assert_array_equal(results, 0)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
-@pytest.mark.parametrize(("text", "is_fused"), [(APART, False), (MATMUL, True)], ids=["apart", "matmul"])
+@pytest.mark.parametrize(
+    ("text", "is_fused"), [(APART, False), (MATMUL, True)], ids=["apart", "matmul"]
+)
 def test_nvcc_fuses_just_what_the_source_does(tmp_path, text, is_fused):
-    source = build(auto_schedule(tir.parse(text), "cuda").program, "cuda", emulate=True).export(tmp_path).source
-    subprocess.run(["nvcc", "-std=c++17", "--fmad=true", "-ptx", source, "-o", tmp_path / "kernel.ptx"], check=True)
+    source = (
+        build(auto_schedule(tir.parse(text), "cuda").program, "cuda", emulate=True)
+        .export(tmp_path)
+        .source
+    )
+    subprocess.run(
+        ["nvcc", "-std=c++17", "--fmad=true", "-ptx", source, "-o", tmp_path / "kernel.ptx"],
+        check=True,
+    )
     ptx = (tmp_path / "kernel.ptx").read_text()
     assert ("fma.rn.f32" in ptx) == is_fused
     assert "mul.f32" not in ptx  # with no rounding mode, ptxas may fuse it
@@ -105,7 +123,10 @@ def test_all_uses_of_a_helpers_argument_are_the_same():
     [
         (lambda a, b: (product := a * b) - product, (A, B)),
         (lambda a, b: (product := a * b) - jax.numpy.maximum(product, -9), (A[0], B[0])),
-        (lambda a, b: jax.lax.round(a * b) - 3, (np.float32([2.5]) / np.float32(7), np.float32([7]))),
+        (
+            lambda a, b: jax.lax.round(a * b) - 3,
+            (np.float32([2.5]) / np.float32(7), np.float32([7])),
+        ),
     ],
     ids=["twice in one operator", "of scalars", "twice in a formula"],
 )
@@ -129,10 +150,15 @@ VALUES = [
 
 
 @pytest.mark.parametrize("command", COMPILERS)
-def test_an_inlined_value_is_the_same_in_vectors_in_scalars_and_at_a_fixed_index(monkeypatch, command):
+def test_an_inlined_value_is_the_same_in_vectors_in_scalars_and_at_a_fixed_index(
+    monkeypatch, command
+):
     monkeypatch.setenv("CC", command)
     shape = f"f32[{len(VALUES)}, {COUNT}]"
-    text = f"def f(A: f32[{COUNT}], B: f32[{COUNT}], C: f32[{COUNT}], scale: f32, Y: {shape}, Z: {shape}, W: {shape}):\n"
+    text = (
+        f"def f(A: f32[{COUNT}], B: f32[{COUNT}], C: f32[{COUNT}], scale: f32, Y: {shape}, Z:"
+        f" {shape}, W: {shape}):\n"
+    )
     for row, value in enumerate(VALUES):
         text += f"""
     T{row} = tir.alloc(f32[{COUNT}])
@@ -156,7 +182,10 @@ def test_an_inlined_value_is_the_same_in_vectors_in_scalars_and_at_a_fixed_index
 
 
 def test_a_strided_update_rounds_as_a_scalar_one_does():
-    text = "def f(A: f32[N], B: f32[N], Y: f32[N, 2]):\n for i in range(N):\n  Y[i, 0] += -(A[i] * B[i])"
+    text = (
+        "def f(A: f32[N], B: f32[N], Y: f32[N, 2]):\n for i in range(N):\n  Y[i, 0] += -(A[i] *"
+        " B[i])"
+    )
     results = np.stack([A * B] * 4, 1).reshape(COUNT, 2, 2).swapaxes(0, 1).copy()
     for program, result in zip((tir.parse(text), vectorized(text)), results, strict=True):
         build(program)(A, B, result)
@@ -178,20 +207,28 @@ def f(X: f32[6, 40], Y: f32[6, 40]):
     sch = Schedule(tir.parse(text))
     sch.compute_inline("T")
     kernel = build(auto_schedule(sch.program, target).program, target, emulate=True)
-    assert_array_equal(kernel(np.random.default_rng(0).standard_normal((6, 40), np.float32)).max(1), 1)
+    assert_array_equal(
+        kernel(np.random.default_rng(0).standard_normal((6, 40), np.float32)).max(1), 1
+    )
 
 
 @on_x86
 @pytest.mark.parametrize("command", COMPILERS)
-@pytest.mark.parametrize(("cpu", "register"), [("skylake-avx512", "zmm"), ("haswell", "ymm"), ("x86-64", None)])
-def test_sums_of_products_and_polynomials_use_the_instruction_if_there_is_one(monkeypatch, tmp_path, command, cpu, register):
+@pytest.mark.parametrize(
+    ("cpu", "register"), [("skylake-avx512", "zmm"), ("haswell", "ymm"), ("x86-64", None)]
+)
+def test_sums_of_products_and_polynomials_use_the_instruction_if_there_is_one(
+    monkeypatch, tmp_path, command, cpu, register
+):
     monkeypatch.setenv("CC", f"{command} -march={cpu}")
     text = """
 def f(A: f32[256], B: f32[256], Y: f32[()]):
     Y[()] = tir.sum(tir.exp(A[i]) * B[i] for i in range(256))
 """
     exported = build(vectorized(text)).export(tmp_path)
-    assembly = subprocess.check_output([command, *exported.flags, "-S", exported.source, "-o", "-"], text=True)
+    assembly = subprocess.check_output(
+        [command, *exported.flags, "-S", exported.source, "-o", "-"], text=True
+    )
     assert "fmaf" not in assembly and not re.search(r"vfn?m(add|sub)\d+ss", assembly)
     if register:
         assert re.search(rf"vfn?m(add|sub)\d+ps.*{register}", assembly) and "vmulps" not in assembly

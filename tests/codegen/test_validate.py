@@ -10,7 +10,10 @@ from tir.codegen.c import kernel
 from tir.schedule import Schedule
 
 INCREMENT = "def f(A: f32[N], B: f32[N]):\n for i in range(N):\n  B[i] = A[i] + 1"
-ROW_SUMS = "def f(A: f32[M, K], W: f32[M], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] * W[i] for k in range(K))"
+ROW_SUMS = (
+    "def f(A: f32[M, K], W: f32[M], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] *"
+    " W[i] for k in range(K))"
+)
 
 
 def edited(text, old, new):
@@ -22,7 +25,9 @@ def edited(text, old, new):
 def plant(monkeypatch):
     """Edits the generated C, as a bug in the back end would."""
     emit = kernel.emit
-    return lambda old, new: monkeypatch.setattr(kernel, "emit", lambda *args: edited(emit(*args), old, new))
+    return lambda old, new: monkeypatch.setattr(
+        kernel, "emit", lambda *args: edited(emit(*args), old, new)
+    )
 
 
 def test_sizes_surround_each_factor():
@@ -30,13 +35,22 @@ def test_sizes_surround_each_factor():
     sch.pad_einsum("C", [6, 1, 1])
     sch.split(sch.get_loops("C")[2], [None, 10])
     tried = validate(sch.program, tir.parse(MATMUL)).sizes
-    assert {one["M"] for one in tried} >= {0, 1, 5, 6, 7} and {one["K"] for one in tried} >= {0, 1, 9, 10, 11}
+    assert {one["M"] for one in tried} >= {0, 1, 5, 6, 7} and {one["K"] for one in tried} >= {
+        0,
+        1,
+        9,
+        10,
+        11,
+    }
 
 
 def test_sizes_surround_the_factor_of_a_fused_loop():
     sch = schedule(text := "def f(A: f32[M, N]):\n for i, j in tir.grid(M, N):\n  A[i, j] += 1")
     sch.split(sch.fuse(*sch.get_loops("A")), [None, 64])
-    assert any(64 < one["M"] * one["N"] < 640 and 65 in one.values() for one in validate(sch.program, tir.parse(text)).sizes)
+    assert any(
+        64 < one["M"] * one["N"] < 640 and 65 in one.values()
+        for one in validate(sch.program, tir.parse(text)).sizes
+    )
 
 
 def test_sizes_surround_the_tile_of_a_layout():
@@ -51,7 +65,14 @@ def test_sizes_respect_asserts():
 
 
 @pytest.mark.parametrize(
-    "reference", [lambda a, b: a @ b, np.matmul, np.dot, lambda a, b, c: np.copyto(c, a @ b), lambda a, b, c: a @ b]
+    "reference",
+    [
+        lambda a, b: a @ b,
+        np.matmul,
+        np.dot,
+        lambda a, b, c: np.copyto(c, a @ b),
+        lambda a, b, c: a @ b,
+    ],
 )
 def test_a_numpy_reference(reference):
     assert validate(tir.parse(MATMUL), reference, sizes=[{"M": 2, "N": 3, "K": 3000}]).runs == 4
@@ -68,19 +89,28 @@ def test_a_dropped_guard(plant):
     sch = schedule(INCREMENT)
     sch.split(sch.get_loops("B")[0], [None, 4])
     plant("ii < tir_ii_stop", "ii < 4")
-    with pytest.raises(tir.ValidationError, match="f at N=5, seed 0.*crashed: it touched element 5 of A, which has 5"):
+    with pytest.raises(
+        tir.ValidationError,
+        match="f at N=5, seed 0.*crashed: it touched element 5 of A, which has 5",
+    ):
         validate(sch.program, lambda a: a + 1)
 
 
 def test_a_wrong_fill():
     sch = schedule(text := edited(ROW_SUMS, "sum(A[i, k] * W[i]", "max(A[i, k]"))
     sch.pad_einsum("S", [1, 4])
-    with pytest.raises(tir.ValidationError, match=r"seed 7.*S\[\d+\] is 0.0, but the reference gives -"):
+    with pytest.raises(
+        tir.ValidationError, match=r"seed 7.*S\[\d+\] is 0.0, but the reference gives -"
+    ):
         validate(tir.parse(edited(str(sch.program), "-tir.inf", "0")), tir.parse(text), seed=7)
 
 
 def test_a_fill_that_is_wrong_only_beside_an_inf():
-    zeros = edited(ROW_SUMS, "A[i, k] * W[i] for k in range(K)", "(A[i, k] if k < K else 0) * W[i] for k in range(K + 1)")
+    zeros = edited(
+        ROW_SUMS,
+        "A[i, k] * W[i] for k in range(K)",
+        "(A[i, k] if k < K else 0) * W[i] for k in range(K + 1)",
+    )
     with pytest.raises(tir.ValidationError, match="on infs and NaNs: .* is nan"):
         validate(tir.parse(zeros), tir.parse(ROW_SUMS), sizes=[{"M": 9, "K": 1}])
 
@@ -112,16 +142,28 @@ def test_temporaries_are_poisoned(plant):
 
 @pytest.mark.parametrize(
     ("name", "wrong", "depth"),
-    [("f32", "range(1, K)", 20000), ("bf16", "range(1, K)", 64), ("i32", "range(1, K)", 64), ("f64", "range(K) if k != 7", 64)],
+    [
+        ("f32", "range(1, K)", 20000),
+        ("bf16", "range(1, K)", 64),
+        ("i32", "range(1, K)", 64),
+        ("f64", "range(K) if k != 7", 64),
+    ],
 )
 def test_one_missing_term_is_no_rounding(name, wrong, depth):
     text = MATMUL.replace("f32", name)
     with pytest.raises(tir.ValidationError, match="elements are wrong"):
-        validate(tir.parse(edited(text, "range(K)", wrong)), tir.parse(text), sizes=[{"M": 4, "N": 4, "K": depth}])
+        validate(
+            tir.parse(edited(text, "range(K)", wrong)),
+            tir.parse(text),
+            sizes=[{"M": 4, "N": 4, "K": depth}],
+        )
 
 
 def test_a_half_output_does_not_loosen_the_others():
-    text = "def f(A: f32[N], B: f32[N], H: bf16[N]):\n for i in range(N):\n  B[i] = A[i]\n  H[i] = A[i]"
+    text = (
+        "def f(A: f32[N], B: f32[N], H: bf16[N]):\n for i in range(N):\n  B[i] = A[i]\n  H[i] ="
+        " A[i]"
+    )
     with pytest.raises(tir.ValidationError, match=r"B\[\d+\] is"):
         validate(tir.parse(edited(text, "B[i] = A[i]", "B[i] = A[i] * 1.01")), tir.parse(text))
 
@@ -133,7 +175,10 @@ def test_large_integers_are_compared_exactly():
 
 
 def test_inputs_of_the_users_own():
-    gather = tir.parse("def f(A: f32[M], I: i32[N], B: f32[N]):\n assert M > 0\n for i in range(N):\n  B[i] = A[I[i]]")
+    gather = tir.parse(
+        "def f(A: f32[M], I: i32[N], B: f32[N]):\n assert M > 0\n for i in range(N):\n  B[i] ="
+        " A[I[i]]"
+    )
     for indices in (0, np.zeros(3), lambda rng, shape, sizes: rng.integers(sizes["M"], size=shape)):
         assert validate(gather, lambda a, at: a[at], inputs={"I": indices}).runs
     with pytest.raises(tir.ValidationError, match="pass inputs="):
@@ -163,7 +208,10 @@ def test_sanitizers_see_what_changes_no_result(target):
     text = "def f(A: i32[2], B: i32[2]):\n for i in range(2):\n  B[i] = A[i]"
     shifts = "{ volatile int by = 40; ($B)[0] = ($A)[0], ($B)[1] = ($A)[1], by = 1 << by; }"
     sch = Schedule(tir.parse(text))
-    sch.tensorize(sch.get_loops("B")[0], tir.define_intrinsic("shifts_too_far", sch.program, shifts, target=target))
+    sch.tensorize(
+        sch.get_loops("B")[0],
+        tir.define_intrinsic("shifts_too_far", sch.program, shifts, target=target),
+    )
     if "the card" in validate(sch.program, tir.parse(text), target).target:
         pytest.skip("a card has no sanitizers")
     validate(tir.parse(text), tir.parse(text), target, sanitize=True)
@@ -177,5 +225,10 @@ def test_integers_are_given_no_tolerance():
 
 
 def test_a_reference_that_raises_is_told_what_it_was_given():
-    with pytest.raises(ValueError, match=r"(?s)zero-size.*reference with A of shape \(0,\).*list the `sizes`"):
-        validate(tir.parse("def f(A: f32[N], S: f32[()]):\n S[()] = tir.min(A[k] for k in range(N))"), lambda a: a.min())
+    with pytest.raises(
+        ValueError, match=r"(?s)zero-size.*reference with A of shape \(0,\).*list the `sizes`"
+    ):
+        validate(
+            tir.parse("def f(A: f32[N], S: f32[()]):\n S[()] = tir.min(A[k] for k in range(N))"),
+            lambda a: a.min(),
+        )

@@ -1,7 +1,8 @@
 """Runs a drawn program's text as Python on NumPy scalars, with none of the project's code.
 
-It adds only what docs/language.md adds to Python: a store casts as `astype` does, a reduction has a type and an identity, and
-a Python number that is chosen in place of a float or an i64 has that type.
+It adds only what docs/language.md adds to Python: a store casts as `astype` does, a reduction has a
+type and an identity, and a Python number that is chosen in place of a float or an i64 has that
+type.
 """
 
 import ast
@@ -29,7 +30,9 @@ def is_float(dtype):
 def limits(dtype):
     if is_float(dtype):
         return -np.inf, np.inf
-    return (False, True) if np.dtype(dtype).kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (
+        (False, True) if np.dtype(dtype).kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
 
 
 def cast(value, dtype):
@@ -75,13 +78,17 @@ class Buffer:
 
 
 def reduce(choices, reducer, terms, dtype=None):
-    """`dtype` is that of the element that takes the result, if the reduction is all of a store's value."""
+    """`dtype` is that of the element that takes the result, if the reduction is all of a store's
+    value.
+    """
     places = {at: term for at, term in enumerate(terms) if term is not SKIPPED}
     terms = list(places.values())
     if reducer in ("any", "all"):
         return np.bool_(any(terms) if reducer == "any" else all(terms))
     if reducer in ("argmax", "argmin"):
-        return np.int64(list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1])
+        return np.int64(
+            list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1]
+        )
     if dtype is None:
         if not terms or choices.have_differed:
             raise NoAnswer("a reduction whose terms do not show its type")
@@ -92,11 +99,16 @@ def reduce(choices, reducer, terms, dtype=None):
         dtype = np.float32
     least, greatest = limits(dtype)
     identity = {"sum": 0, "prod": 1, "max": least, "min": greatest}[reducer]
-    return functools.reduce(COMBINE[reducer], (cast(term, dtype) for term in terms), dtype(identity))
+    return functools.reduce(
+        COMBINE[reducer], (cast(term, dtype) for term in terms), dtype(identity)
+    )
 
 
 class Choices:
-    """Evaluates conditional expressions. The arm that is not chosen is evaluated too, only for its type."""
+    """Evaluates conditional expressions.
+
+    The arm that is not chosen is evaluated too, only for its type.
+    """
 
     def __init__(self):
         self.have_differed = False  # in the types of their arms
@@ -108,7 +120,11 @@ class Choices:
         except IndexError:
             self.have_differed = True
             return chosen
-        if type(chosen) in (int, float) and isinstance(other, np.generic) and (is_float(other.dtype) or type(other) is np.int64):
+        if (
+            type(chosen) in (int, float)
+            and isinstance(other, np.generic)
+            and (is_float(other.dtype) or type(other) is np.int64)
+        ):
             return cast(chosen, type(other))
         self.have_differed |= type(chosen) is not type(other)
         return chosen
@@ -141,7 +157,10 @@ class Calls(ast.NodeTransformer):
 
     def visit_IfExp(self, node):
         self.generic_visit(node)
-        arms = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), arm) for arm in (node.body, node.orelse)]
+        arms = [
+            ast.Lambda(ast.arguments([], [], None, [], [], None, []), arm)
+            for arm in (node.body, node.orelse)
+        ]
         return ast.Call(ast.Name("choose", ast.Load()), [node.test, *arms], [])
 
 
@@ -163,11 +182,18 @@ def run_as_python(text, args, sizes):
     module = ast.fix_missing_locations(Calls().visit(ast.parse(text)))
     exec(compile(module, "<program>", "exec"), scope)
     (definition,) = module.body
-    scalars = {param.arg for param in definition.args.args if isinstance(param.annotation, ast.Name)}
+    scalars = {
+        param.arg for param in definition.args.args if isinstance(param.annotation, ast.Name)
+    }
     arrays = {name: array.copy() for name, array in args.items()}
     try:
         with np.errstate(all="ignore"):
-            scope[definition.name](*(one[()] if name in scalars else Buffer(one, budget) for name, one in arrays.items()))
+            scope[definition.name](
+                *(
+                    one[()] if name in scalars else Buffer(one, budget)
+                    for name, one in arrays.items()
+                )
+            )
     except (OverflowError, ZeroDivisionError) as error:
         raise NoAnswer(str(error)) from None
     return arrays

@@ -1,4 +1,7 @@
-"""Edits a printed program as a careless user might. Most edits change its result, and `rewrite` must refuse just those."""
+"""Edits a printed program as a careless user might.
+
+Most edits change its result, and `rewrite` must refuse just those.
+"""
 
 import re
 
@@ -28,7 +31,10 @@ def _indent(line):
 
 
 def _end_of_statement(lines, at):
-    return next((end for end in range(at + 1, len(lines)) if _indent(lines[end]) <= _indent(lines[at])), len(lines))
+    return next(
+        (end for end in range(at + 1, len(lines)) if _indent(lines[end]) <= _indent(lines[at])),
+        len(lines),
+    )
 
 
 def _with_replacement(lines, at, rng):
@@ -37,7 +43,11 @@ def _with_replacement(lines, at, rng):
     if not places:
         return None
     found, new = rng.choice(places)
-    text = text[: found.start()] + (new(found) if callable(new) else found.expand(new)) + text[found.end() :]
+    text = (
+        text[: found.start()]
+        + (new(found) if callable(new) else found.expand(new))
+        + text[found.end() :]
+    )
     return [*lines[:at], " " * _indent(lines[at]) + text, *lines[at + 1 :]]
 
 
@@ -46,7 +56,12 @@ def _with_heads_exchanged(lines, at, rng):
     outer, inner = lines[at : at + 2]
     if not re.match(r" *(for|if) ", inner):
         return None
-    return [*lines[:at], " " * _indent(outer) + inner.lstrip(), " " * _indent(inner) + outer.lstrip(), *lines[at + 2 :]]
+    return [
+        *lines[:at],
+        " " * _indent(outer) + inner.lstrip(),
+        " " * _indent(inner) + outer.lstrip(),
+        *lines[at + 2 :],
+    ]
 
 
 def _with_statements_exchanged(lines, at, rng):
@@ -60,14 +75,21 @@ def _with_statements_exchanged(lines, at, rng):
 def _with_fission(lines, at, rng):
     """The head of a loop or a guard is repeated after the first statement inside it."""
     second = _end_of_statement(lines, at + 1)
-    return [*lines[:second], lines[at], *lines[second:]] if second < _end_of_statement(lines, at) else None
+    return (
+        [*lines[:second], lines[at], *lines[second:]]
+        if second < _end_of_statement(lines, at)
+        else None
+    )
 
 
 EDITS = [*[_with_replacement] * 3, _with_heads_exchanged, _with_statements_exchanged, _with_fission]
 
 
 def edited(text, rng):
-    """The text with one edit at a loop, a guard or a block's bindings. It is unchanged if no edit was found to apply."""
+    """The text with one edit at a loop, a guard or a block's bindings.
+
+    It is unchanged if no edit was found to apply.
+    """
     lines = text.splitlines()
     heads = [at for at, line in enumerate(lines[:-1]) if re.match(r" +(for|if|with) ", line)]
     for _ in range(20 if heads else 0):

@@ -5,10 +5,11 @@ import contextlib
 from random_edits import edited
 
 import tir
-from tir.dtypes import STRONG
+from tir.ir.dtypes import STRONG
+from tir.ir.stmt import BOUND, Block
+from tir.ir.traversal import find
+from tir.ir.tree import reads
 from tir.schedule import Schedule
-from tir.stmt import BOUND, Block
-from tir.tree import find, reads
 
 LAYOUTS = [
     lambda *i: i[::-1],
@@ -22,9 +23,16 @@ LAYOUTS = [
     "{0:T(2,2)}",
 ]
 for dtype in STRONG:
-    described = tir.parse(f"def f(D: {dtype}[2], S: {dtype}[2]):\n for i in range(2):\n  D[i] = S[i]")
+    described = tir.parse(
+        f"def f(D: {dtype}[2], S: {dtype}[2]):\n for i in range(2):\n  D[i] = S[i]"
+    )
     for target in ("c", "cuda"):
-        tir.define_intrinsic(f"pair_{target}_{dtype}", described, "($D)[1] = ($S)[1], ($D)[0] = ($S)[0];", target=target)
+        tir.define_intrinsic(
+            f"pair_{target}_{dtype}",
+            described,
+            "($D)[1] = ($S)[1], ($D)[0] = ($S)[0];",
+            target=target,
+        )
 
 
 class Steps:
@@ -55,7 +63,9 @@ class Steps:
         return self._producer().target.buffer
 
     def _consumer(self):
-        return self._block(lambda block: any(self.sch.program.is_temporary(load.buffer) for load in reads(block)))
+        return self._block(
+            lambda block: any(self.sch.program.is_temporary(load.buffer) for load in reads(block))
+        )
 
     def _neighbour(self, names):
         return self.sch.get(self.rng.choice(names)) if names else None
@@ -65,7 +75,11 @@ class Steps:
 
     def split(self):
         size = self.rng.choice([1, 2, 2, 3, 4, 4, 8])
-        return self.take("split", self._loop(), self.rng.choice([[None, size]] * 5 + [[size, None], [None, 2, size], [3, size]]))
+        return self.take(
+            "split",
+            self._loop(),
+            self.rng.choice([[None, size]] * 5 + [[size, None], [None, 2, size], [3, size]]),
+        )
 
     def fuse(self):
         loops = self._loops()
@@ -74,24 +88,47 @@ class Steps:
 
     def reorder(self):
         loops = self._loops()
-        self.take("reorder", *self.rng.sample(loops, self.rng.randint(min(2, len(loops)), len(loops))))
+        self.take(
+            "reorder", *self.rng.sample(loops, self.rng.randint(min(2, len(loops)), len(loops)))
+        )
 
     def loop_partition(self):
-        self.take("loop_partition", self._loop(), self.rng.choice([[1, None], [None, 1], [2], [1, None, 2], [2, 3]]))
+        self.take(
+            "loop_partition",
+            self._loop(),
+            self.rng.choice([[1, None], [None, 1], [2], [1, None, 2], [2, 3]]),
+        )
 
     def merge(self):
         blocks = self._blocks()
-        first, second = (self._loops(block) for block in self.rng.sample(blocks * (1 + (len(blocks) < 2)), 2))
-        self.take("merge", *next(((a, b) for a, b in zip(first, second, strict=False) if a != b), (first[0], second[0])))
+        first, second = (
+            self._loops(block) for block in self.rng.sample(blocks * (1 + (len(blocks) < 2)), 2)
+        )
+        self.take(
+            "merge",
+            *next(
+                ((a, b) for a, b in zip(first, second, strict=False) if a != b),
+                (first[0], second[0]),
+            ),
+        )
 
     def fission(self):
-        block = self._block(lambda block: any(len(self.sch.get(loop).body) > 1 for loop in self.sch.get_loops(block.name)))
+        block = self._block(
+            lambda block: any(
+                len(self.sch.get(loop).body) > 1 for loop in self.sch.get_loops(block.name)
+            )
+        )
         self.take("fission", self._loop(block), block.name)
 
     def skew(self):
         loops = self._loops()
         outer, inner = sorted(self.rng.choices(range(len(loops)), k=2))
-        self.take("skew", loops[min(inner + (inner == outer), len(loops) - 1)], loops[outer], self.rng.choice([1, 1, 2, -1]))
+        self.take(
+            "skew",
+            loops[min(inner + (inner == outer), len(loops) - 1)],
+            loops[outer],
+            self.rng.choice([1, 1, 2, -1]),
+        )
 
     def reverse(self):
         self.take("reverse", self._loop())
@@ -110,10 +147,18 @@ class Steps:
 
     def prefetch(self):
         block = self._block()
-        self.take("prefetch", self._loop(block), self.rng.choice([block.target, *reads(block)]).buffer, self.rng.randrange(3))
+        self.take(
+            "prefetch",
+            self._loop(block),
+            self.rng.choice([block.target, *reads(block)]).buffer,
+            self.rng.randrange(3),
+        )
 
     def bind(self):
-        loop, axis = self._loop(), self.rng.choice([*BOUND[:6], *BOUND[3:5], BOUND[0], BOUND[3], "warp"])
+        loop, axis = (
+            self._loop(),
+            self.rng.choice([*BOUND[:6], *BOUND[3:5], BOUND[0], BOUND[3], "warp"]),
+        )
         if "block" not in axis and not isinstance(self.sch.get(loop).extent, int):
             loop = self.take("split", loop, [None, self.rng.choice([2, 3, 4, 32])])[1]
         self.take("bind", loop, axis)
@@ -138,7 +183,12 @@ class Steps:
 
     def reverse_compute_at(self):
         name = self._consumer().name
-        self.take("reverse_compute_at", name, self._loop(self._neighbour(self.sch.get_producers(name))), self.rng.random() < 0.2)
+        self.take(
+            "reverse_compute_at",
+            name,
+            self._loop(self._neighbour(self.sch.get_producers(name))),
+            self.rng.random() < 0.2,
+        )
 
     def compute_inline(self):
         self.take("compute_inline", self._producer().name)
@@ -155,9 +205,15 @@ class Steps:
         self.take("rfactor", self.rng.choice(loops[-2:]), self.rng.choice([0, -1]))
 
     def transform_layout(self):
-        name = self._temporary() if self.rng.random() < 0.7 else self.rng.choice(list(self.sch.program.buffers))
+        name = (
+            self._temporary()
+            if self.rng.random() < 0.7
+            else self.rng.choice(list(self.sch.program.buffers))
+        )
         if self.sch.program.buffers[name].shape:
-            self.take("transform_layout", name, self.rng.choice(LAYOUTS), self.rng.choice([None, 0]))
+            self.take(
+                "transform_layout", name, self.rng.choice(LAYOUTS), self.rng.choice([None, 0])
+            )
 
     def storage_align(self):
         self.take(
@@ -178,11 +234,14 @@ class Steps:
     def rolling_buffer(self):
         def is_stencil(block):
             loads = set(reads(block))
-            return len(loads) > len({load.buffer for load in loads}) or any(" + " in str(load) for load in loads)
+            return len(loads) > len({load.buffer for load in loads}) or any(
+                " + " in str(load) for load in loads
+            )
 
         block = self._block(is_stencil)
         buffer = max(
-            [block.target, *reads(block)][::-1], key=lambda load: str(reads(block)).count(load.buffer) + (" + " in str(load))
+            [block.target, *reads(block)][::-1],
+            key=lambda load: str(reads(block)).count(load.buffer) + (" + " in str(load)),
         ).buffer
         name = self.take("cache_read", block.name, buffer, "local").name
         self.take("compute_at", name, self._loop(block))
@@ -190,7 +249,9 @@ class Steps:
 
     def pad_einsum(self):
         block = self._block()
-        return self.take("pad_einsum", block.name, [self.rng.choice([1, 1, 2, 3, 4, 8]) for _ in block.axes])
+        return self.take(
+            "pad_einsum", block.name, [self.rng.choice([1, 1, 2, 3, 4, 8]) for _ in block.axes]
+        )
 
     def decompose_padding(self):
         stages = self.pad_einsum()
@@ -198,35 +259,58 @@ class Steps:
         self.take("decompose_padding", block.name, self._loop(block))
 
     def pad_for_divisibility(self):
-        axes = [(name, at) for name, buffer in self.sch.program.buffers.items() for at in range(len(buffer.shape))]
+        axes = [
+            (name, at)
+            for name, buffer in self.sch.program.buffers.items()
+            for at in range(len(buffer.shape))
+        ]
         keys = self.rng.sample(axes, min(len(axes), self.rng.choice([1, 1, 2])))
         self.take("pad_for_divisibility", {key: self.rng.choice([3, 4, 8]) for key in keys})
 
     def ensure_padding(self):
         if not any(buffer.real for buffer in self.sch.program.temporaries):
             self.pad_for_divisibility()
-        padded = [buffer.name for buffer in self.sch.program.temporaries if buffer.real] or [self._temporary()]
+        padded = [buffer.name for buffer in self.sch.program.temporaries if buffer.real] or [
+            self._temporary()
+        ]
         self.take("ensure_padding", self.rng.choice(padded), self.rng.choice([0, 1, 5]))
 
     def reindex(self):
         block = self._block()
-        sides = [[axis for axis in block.bindings if (axis in block.over) == is_reduced] for is_reduced in (False, True)]
-        self.take("reindex", block.name, [self.rng.sample(side, self.rng.randint(0, len(side))) for side in sides])
+        sides = [
+            [axis for axis in block.bindings if (axis in block.over) == is_reduced]
+            for is_reduced in (False, True)
+        ]
+        self.take(
+            "reindex",
+            block.name,
+            [self.rng.sample(side, self.rng.randint(0, len(side))) for side in sides],
+        )
 
     def pipeline(self):
         """A copy to shared memory, perhaps by all threads together, perhaps ahead of its use."""
         name, loop = self.compute_at(self.cache_read("shared").name)
         if self.rng.random() < 0.6 and (own := self.sch.get_loops(name)[-1]) != loop:
-            self.take("bind", self.take("split", own, [None, self.rng.choice([2, 5, 32])])[1], self.rng.choice(BOUND[3:5]))
+            self.take(
+                "bind",
+                self.take("split", own, [None, self.rng.choice([2, 5, 32])])[1],
+                self.rng.choice(BOUND[3:5]),
+            )
         self.take("pipeline", loop, self.rng.choice([2, 2, 3]))
 
     def tensorize(self):
         name = self.cache_read().name
         _, pair = self.take("split", self._loops(self.sch.get(name))[-1], [None, 2])
-        self.take("tensorize", pair, f"pair_{self.target.partition(':')[0]}_{self.sch.get(name).target.dtype}")
+        self.take(
+            "tensorize",
+            pair,
+            f"pair_{self.target.partition(':')[0]}_{self.sch.get(name).target.dtype}",
+        )
 
     def rewrite(self):
-        """The printed program with an edit or two, or another schedule's program with or without one."""
+        """The printed program with an edit or two, or another schedule's program with or without
+        one.
+        """
         if self.rng.random() < 0.5:
             text, edits = str(self.sch.program), self.rng.choice([1, 1, 2])
         else:
@@ -236,7 +320,9 @@ class Steps:
         self.take("rewrite", text)
 
     def _sibling(self):
-        """A program with other loops around the same blocks, scheduled from here or from the start."""
+        """A program with other loops around the same blocks, scheduled from here or from the
+        start.
+        """
         other = Schedule(self.rng.choice([self.sch.program, self.original]))
         steps = Steps(other, self.rng, self.target, lambda name, *args: getattr(other, name)(*args))
         for _ in range(self.rng.randint(1, 3)):
@@ -245,11 +331,29 @@ class Steps:
         return other.program
 
 
-KEEPING_BLOCKS = "split split reorder reorder fuse skew reverse merge fission compute_at reverse_compute_at vectorize".split()
+KEEPING_BLOCKS = (
+    "split split reorder reorder fuse skew reverse merge fission compute_at reverse_compute_at"
+    " vectorize".split()
+)
 NAMES = [name for name in vars(Steps) if not name.startswith("_")]
-COMMON = ["split", "split", "split", "reorder", "reorder", "compute_at", "reverse_compute_at", "vectorize", "pad_einsum", "fuse"]
+COMMON = [
+    "split",
+    "split",
+    "split",
+    "reorder",
+    "reorder",
+    "compute_at",
+    "reverse_compute_at",
+    "vectorize",
+    "pad_einsum",
+    "fuse",
+]
 COMMON += ["rewrite"] * 3
 
 
 def step_names(target):
-    return NAMES + COMMON + (["bind"] * 16 + ["pipeline"] * 4 if target != "c" else ["vectorize", "parallel"])
+    return (
+        NAMES
+        + COMMON
+        + (["bind"] * 16 + ["pipeline"] * 4 if target != "c" else ["vectorize", "parallel"])
+    )

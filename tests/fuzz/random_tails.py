@@ -1,4 +1,5 @@
-"""Draws one short nest on buffers with nothing to spare, and steps that leave it with masked vectors and moved inits.
+"""Draws one short nest on buffers with nothing to spare, and steps that leave it with masked
+vectors and moved inits.
 
 Every pair of types meets every extent from 1 to 19, so a lane too many falls on a guard page.
 """
@@ -8,8 +9,8 @@ import contextlib
 from random_programs import ALL_TYPES, REDUCERS, edge_of, hashed, random_extent
 
 import tir
-from tir.stmt import Block
-from tir.tree import find
+from tir.ir.stmt import Block
+from tir.ir.traversal import find
 
 
 def random_tail(rng):
@@ -19,8 +20,21 @@ def random_tail(rng):
 
     def test(row, column):
         offset = rng.randint(-3, 19)
-        tests = [f"{column} < {offset}", f"{column} >= {offset}", f"{column} <= {row}", f"{column} + {row} < {offset}"]
-        return rng.choice([*tests, f"{column} % 3 != 1", f"{row} % 2 == 0", f"{row} >= 1", f"A[{row}, {column}] > 0"])
+        tests = [
+            f"{column} < {offset}",
+            f"{column} >= {offset}",
+            f"{column} <= {row}",
+            f"{column} + {row} < {offset}",
+        ]
+        return rng.choice(
+            [
+                *tests,
+                f"{column} % 3 != 1",
+                f"{row} % 2 == 0",
+                f"{row} >= 1",
+                f"A[{row}, {column}] > 0",
+            ]
+        )
 
     def term(row, column):
         own = f"A[{row}, {column}]"
@@ -31,10 +45,21 @@ def random_tail(rng):
         if columns != "N":
             loads.append(f"A[{row}, {hashed(rng, column, columns)}]")
         load = rng.choice(loads)
-        return rng.choice([load, load, f"{load} + 1", f"{load} * {own}", f"{load} + {column}", f"{target}({load})"])
+        return rng.choice(
+            [
+                load,
+                load,
+                f"{load} + 1",
+                f"{load} * {own}",
+                f"{load} + {column}",
+                f"{target}({load})",
+            ]
+        )
 
     def reduction(var, extent, other, row, column):
-        """Its range may be empty, and its guard may let nothing through: the init must still run."""
+        """Its range may be empty, and its guard may let nothing through: the init must still
+        run.
+        """
         ranges = [
             extent,
             extent,
@@ -44,24 +69,60 @@ def random_tail(rng):
             f"tir.minimum({other}, {extent})",
         ]
         clause = f" if {test(row, column)}" if rng.random() < 0.3 else ""
-        return f"tir.{rng.choice(REDUCERS)}({term(row, column)} for {var} in range({rng.choice(ranges)}){clause})"
+        return (
+            f"tir.{rng.choice(REDUCERS)}({term(row, column)} for {var} in"
+            f" range({rng.choice(ranges)}){clause})"
+        )
 
     match rng.choice(["elements", "literal", "rows", "columns"]):
         case "elements":
-            shape, head, guard = f"{rows}, {columns}", f"i, j in tir.grid({rows}, {columns})", test("i", "j")
+            shape, head, guard = (
+                f"{rows}, {columns}",
+                f"i, j in tir.grid({rows}, {columns})",
+                test("i", "j"),
+            )
             store = f"B[i, j] {rng.choice(['=', '=', '+='])} {term('i', 'j')}"
         case "literal":
-            shape, head, guard = f"{rows}, {columns}", f"i, j in tir.grid({rows}, {columns})", test("i", "j")
-            forms = ["{} + {}", "{} - {}", "{} * {}", "{} // {}", "{} % {}", "{} < {}", "{} == {}", "tir.maximum({}, {})"]
-            store = "B[i, j] = " + rng.choice(forms).format(rng.choice(["A[i, j]"] * 3 + ["(j - i)"]), edge_of(rng, source))
+            shape, head, guard = (
+                f"{rows}, {columns}",
+                f"i, j in tir.grid({rows}, {columns})",
+                test("i", "j"),
+            )
+            forms = [
+                "{} + {}",
+                "{} - {}",
+                "{} * {}",
+                "{} // {}",
+                "{} % {}",
+                "{} < {}",
+                "{} == {}",
+                "tir.maximum({}, {})",
+            ]
+            store = "B[i, j] = " + rng.choice(forms).format(
+                rng.choice(["A[i, j]"] * 3 + ["(j - i)"]), edge_of(rng, source)
+            )
         case "rows":
-            shape, head, guard = rows, f"i in range({rows})", rng.choice(["i % 2 == 0", "i >= 2", "B[i] > 0"])
-            store = f"B[i] {rng.choice(['=', '=', '=', '+='])} {reduction('k', columns, 'i', 'i', 'k')}"
+            shape, head, guard = (
+                rows,
+                f"i in range({rows})",
+                rng.choice(["i % 2 == 0", "i >= 2", "B[i] > 0"]),
+            )
+            store = (
+                f"B[i] {rng.choice(['=', '=', '=', '+='])} {reduction('k', columns, 'i', 'i', 'k')}"
+            )
         case "columns":
-            shape, head, guard = columns, f"j in range({columns})", rng.choice(["j % 3 != 1", "j < 5", "B[j] > 0"])
-            store = f"B[j] {rng.choice(['=', '=', '=', '+='])} {reduction('k', rows, 'j', 'k', 'j')}"
+            shape, head, guard = (
+                columns,
+                f"j in range({columns})",
+                rng.choice(["j % 3 != 1", "j < 5", "B[j] > 0"]),
+            )
+            store = (
+                f"B[j] {rng.choice(['=', '=', '=', '+='])} {reduction('k', rows, 'j', 'k', 'j')}"
+            )
     guarded = f"if {guard}: {store}" if rng.random() < 0.3 else store
-    return f"def f(A: {source}[{rows}, {columns}], B: {target}[{shape}]):\n for {head}:\n  {guarded}"
+    return (
+        f"def f(A: {source}[{rows}, {columns}], B: {target}[{shape}]):\n for {head}:\n  {guarded}"
+    )
 
 
 def take_tail_steps(sch, rng, take):
@@ -72,7 +133,12 @@ def take_tail_steps(sch, rng, take):
     block = max(find(sch.program.body, Block), key=lambda block: len(block.axes))
     perhaps(0.2, "pad_einsum", block.name, [rng.choice([1, 4, 8]) for _ in block.axes])
     for _ in range(rng.choice([0, 1, 1, 2])):
-        perhaps(1, "split", rng.choice(sch.get_loops(block.name)), [None, rng.choice([2, 3, 4, 8, 16, 32])])
+        perhaps(
+            1,
+            "split",
+            rng.choice(sch.get_loops(block.name)),
+            [None, rng.choice([2, 3, 4, 8, 16, 32])],
+        )
     loops = sch.get_loops(block.name)
     perhaps(0.6, "reorder", *rng.sample(loops, len(loops)))
     perhaps(0.2, "decompose_reduction", block.name, rng.choice(loops))

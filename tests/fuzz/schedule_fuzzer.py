@@ -1,4 +1,7 @@
-"""Fuzzes schedules. `python tests/fuzz/schedule_fuzzer.py 20000` runs that many, and prints what was accepted and found."""
+"""Fuzzes schedules.
+
+`python tests/fuzz/schedule_fuzzer.py 20000` runs that many, and prints what was accepted and found.
+"""
 
 import argparse
 import collections
@@ -33,15 +36,15 @@ from random_tails import random_tail, take_tail_steps
 
 import tir
 from tir.analysis import promises
-from tir.arguments import Signature
 from tir.codegen import validate
 from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.validate import _compare
 from tir.errors import TargetLimit
+from tir.ir.stmt import Block
+from tir.ir.traversal import rewrite, size_names
+from tir.running.arguments import Signature
 from tir.schedule import Schedule, Trace, auto_schedule, gate
 from tir.schedule.proposals import Inlined, Recomputed, Reordered, Rolled
-from tir.stmt import Block
-from tir.tree import rewrite, size_names
 
 Family = collections.namedtuple(
     "Family",
@@ -66,7 +69,9 @@ SMALL_PROGRAM = "def f(A: f32[4], B: f32[4]):\n for i in range(4):\n  B[i] = 2 *
 
 @contextlib.contextmanager
 def recording_refusals(refusals):
-    """Collects the counterexamples of the proofs that enumeration can check, each with the arguments for `replay`."""
+    """Collects the counterexamples of the proofs that enumeration can check, each with the
+    arguments for `replay`.
+    """
     prove, race = gate.prove, promises.race
 
     def recorded_prove(before, proposal):
@@ -84,19 +89,34 @@ def recording_refusals(refusals):
             refusals.append((fault, {"before": program, "loop": loop}))
         return fault
 
-    with mock.patch.object(gate, "prove", recorded_prove), mock.patch.object(promises, "race", recorded_race):
+    with (
+        mock.patch.object(gate, "prove", recorded_prove),
+        mock.patch.object(promises, "race", recorded_race),
+    ):
         yield
 
 
 def random_inputs(program, has_specials, drawn):
-    """Small whole numbers, whose sums are exact in any order; perhaps with an inf or a NaN. `drawn` collects them by sizes."""
+    """Small whole numbers, whose sums are exact in any order; perhaps with an inf or a NaN. `drawn`
+    collects them by sizes.
+    """
 
     def values(param, rng, shape, sizes):
         is_float = param.dtype.is_float
-        array = rng.integers(*((0, 2) if param.name == "Index" else (-2, 4)), shape).astype(float if is_float else int)
-        if is_float and has_specials and param.name not in program.finite and array.size and rng.random() < 0.5:
+        array = rng.integers(*((0, 2) if param.name == "Index" else (-2, 4)), shape).astype(
+            float if is_float else int
+        )
+        if (
+            is_float
+            and has_specials
+            and param.name not in program.finite
+            and array.size
+            and rng.random() < 0.5
+        ):
             array.flat[rng.integers(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
-        array = np.asarray(array > 0 if param.dtype is tir.boolean else array).astype(param.dtype.dtype)
+        array = np.asarray(array > 0 if param.dtype is tir.boolean else array).astype(
+            param.dtype.dtype
+        )
         drawn.setdefault(frozenset(sizes.items()), {})[param.name] = array
         return array
 
@@ -104,8 +124,13 @@ def random_inputs(program, has_specials, drawn):
 
 
 def is_rounding_noise(program, drawn, fault):
-    """Whether the interpreter's own value for the wrong element changes by a tenth in float64, as where sums feed back."""
-    if not (found := re.search(r": (\w+)\[(.*?)\] is ", fault)) or program.buffers[found[1]].dtype is not tir.f32:
+    """Whether the interpreter's own value for the wrong element changes by a tenth in float64, as
+    where sums feed back.
+    """
+    if (
+        not (found := re.search(r": (\w+)\[(.*?)\] is ", fault))
+        or program.buffers[found[1]].dtype is not tir.f32
+    ):
         return False
     results = []
     for one in (program, tir.parse(str(program).replace("f32", "f64"))):
@@ -131,9 +156,14 @@ def take_steps(sch, family, rng, target, counts):
         except tir.ScheduleError as error:
             assert sch.program is before
             headline = str(error).split("\n")[0]
-            if name == "pad_einsum" and not re.search("would now|same time", headline) and DEPENDENCE.search(headline):
+            if (
+                name == "pad_einsum"
+                and not re.search("would now|same time", headline)
+                and DEPENDENCE.search(headline)
+            ):
                 refusals.append((headline, {"before": before}))
-            # `rewrite` first guesses which execution became which. A refused guess says nothing of the program.
+            # `rewrite` first guesses which execution became which. A refused guess says nothing of
+            # the program.
             replay_all(refusals[-1:] if name == "rewrite" else refusals)
             raise
         if name != "rewrite":
@@ -158,23 +188,37 @@ def take_steps(sch, family, rng, target, counts):
 
 
 def assert_same_executions(replayed, program):
-    """How isl spells a derived guard can depend on what it was asked before; what the guard lets through cannot."""
+    """How isl spells a derived guard can depend on what it was asked before; what the guard lets
+    through cannot.
+    """
     if replayed != program:
         sizes = dict.fromkeys(size_names(program.params), 5)
-        runs = [[(one.who, one.touches) for one in executions(each, sizes)] for each in (replayed, program)]
-        unguarded = [rewrite(each, lambda block: replace(block, where=()), Block) for each in (replayed, program)]
-        assert unguarded[0] == unguarded[1] and runs[0] == runs[1], "the trace gives another program"
+        runs = [
+            [(one.who, one.touches) for one in executions(each, sizes)]
+            for each in (replayed, program)
+        ]
+        unguarded = [
+            rewrite(each, lambda block: replace(block, where=()), Block)
+            for each in (replayed, program)
+        ]
+        assert unguarded[0] == unguarded[1] and runs[0] == runs[1], (
+            "the trace gives another program"
+        )
 
 
 def check_against_python(text, program, args, sizes):
-    """The interpreter, which the kernel is compared with on these arguments, gives what Python gives. It may raise NoAnswer."""
+    """The interpreter, which the kernel is compared with on these arguments, gives what Python
+    gives. It may raise NoAnswer.
+    """
     got = run_as_python(text, args, sizes)
     interpreter = Reference(program, Signature(program))
     expected = interpreter.run(args, sizes)
     try:
         _compare(got, expected, args, interpreter, sizes, np.random.default_rng(0))
     except tir.ValidationError as error:
-        raise tir.ValidationError(f"as plain Python at {sizes}, beside the interpreter: {error}") from None
+        raise tir.ValidationError(
+            f"as plain Python at {sizes}, beside the interpreter: {error}"
+        ) from None
 
 
 def installed_compilers():
@@ -195,11 +239,17 @@ def has_sanitizers(compiler):
 
 @contextlib.contextmanager
 def remembering_references():
-    """The interpreter runs a program once on the same arguments, however many kernels are compared with it."""
+    """The interpreter runs a program once on the same arguments, however many kernels are compared
+    with it.
+    """
     run, results = Reference.run, {}
 
     def remembered(self, args, sizes):
-        key = self.reference, frozenset(sizes.items()), *(array.tobytes() for array in args.values())
+        key = (
+            self.reference,
+            frozenset(sizes.items()),
+            *(array.tobytes() for array in args.values()),
+        )
         if key not in results:
             results[key] = run(self, args, sizes)
         return results[key]
@@ -216,13 +266,21 @@ class Subject:
         names = size_names(self.program.params)
         self.sizes = [{name: rng.choice([3, 4, 5, 8, 9]) for name in names}]
         if names:
-            self.sizes.append({name: rng.choice([0, 1, 2, rng.randint(1, 19), rng.randint(10, 19)]) for name in names})
+            self.sizes.append(
+                {
+                    name: rng.choice([0, 1, 2, rng.randint(1, 19), rng.randint(10, 19)])
+                    for name in names
+                }
+            )
         self.has_specials = rng.random() < 0.3
         self.answered = {}  # whether Python had an answer, by sizes and data
         self.ruled_targets = set()  # auto_schedule would give the same schedule again
 
     def agrees_with_python(self, args, sizes):
-        """It is False if Python has no answer. Another answer than the interpreter's is a ValidationError."""
+        """It is False if Python has no answer.
+
+        Another answer than the interpreter's is a ValidationError.
+        """
         key = sizes, *(array.tobytes() for array in args.values())
         if key not in self.answered:
             try:
@@ -245,7 +303,15 @@ def check_schedule(subject, sch, target, rng, counts):
     drawn, has_answer, args = {}, False, None
     inputs = random_inputs(sch.program, subject.has_specials, drawn)
     try:
-        validate(sch.program, program, target, subject.sizes, inputs=inputs, sanitize=sanitize, emulate=True)
+        validate(
+            sch.program,
+            program,
+            target,
+            subject.sizes,
+            inputs=inputs,
+            sanitize=sanitize,
+            emulate=True,
+        )
         for sizes, args in drawn.items():
             has_answer |= subject.agrees_with_python(args, sizes)
     except tir.ValidationError as error:
@@ -258,7 +324,10 @@ def check_schedule(subject, sch, target, rng, counts):
 
 
 def fuzz_schedule(subject, family, rng, counts):
-    """Draws a schedule, and checks its kernel. `counts["schedules"]` goes up unless nothing could be run."""
+    """Draws a schedule, and checks its kernel.
+
+    `counts["schedules"]` goes up unless nothing could be run.
+    """
     target = "cuda:sm_80" if rng.random() < CUDA_SHARE else "c"
     by_rules = rng.random() < RULES_SHARE and target not in subject.ruled_targets
     compiler = installed_compilers()[-1 if rng.random() < CLANG_SHARE else 0]
@@ -274,16 +343,22 @@ def fuzz_schedule(subject, family, rng, counts):
                 counts.update(["schedules", f"on {target}", f"with {os.environ.get('CC', 'cc')}"])
                 counts["by rules"] += by_rules
     except Exception as error:
-        # Steps do not know the target, so `build` may meet its limits. Rules know it, and must stay within them.
+        # Steps do not know the target, so `build` may meet its limits. Rules know it, and must stay
+        # within them.
         if not isinstance(error, TargetLimit) or by_rules:
-            error.add_note(f"target = {target!r}, {compiler}\n{'# by auto_schedule' if by_rules else ''}\n{sch.trace}")
+            error.add_note(
+                f"target = {target!r},"
+                f" {compiler}\n{'# by auto_schedule' if by_rules else ''}\n{sch.trace}"
+            )
             raise
         counts["past a target's limit"] += 1
 
 
 def fuzz_program(rng, counts, family=None):
     """Draws a program, and checks a few schedules of it."""
-    family = family or rng.choices(list(FAMILIES.values()), [one.share for one in FAMILIES.values()])[0]
+    family = (
+        family or rng.choices(list(FAMILIES.values()), [one.share for one in FAMILIES.values()])[0]
+    )
     text = family.draw(rng)
     try:
         try:
@@ -310,7 +385,9 @@ def run_seed(seed):
 
 
 def warm_up():
-    """Does once what each seed's process would do again: the lazy imports, and the probes of the compilers."""
+    """Does once what each seed's process would do again: the lazy imports, and the probes of the
+    compilers.
+    """
     size = sympy.Symbol("N")
     sympy.expand((size + 1) * size)
     for compiler in installed_compilers():
@@ -329,15 +406,28 @@ def cache_folder(kept):
 def print_counts(total):
     print(", ".join(f"{count} {name}" for name, count in total.items() if isinstance(name, str)))
     for name in sorted({key[0] for key in total if isinstance(key, tuple)}):
-        print(f"{name}: {total[name, 'accepted'] / total[name, 'tried']:.0%} of {total[name, 'tried']}")
+        print(
+            f"{name}: {total[name, 'accepted'] / total[name, 'tried']:.0%} of"
+            f" {total[name, 'tried']}"
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("schedules", type=int, help="how many must be checked, at least; a finding counts as one")
-    parser.add_argument("--seed", type=int, default=0, help="the first; a seed gives one program and a few schedules of it")
+    parser.add_argument(
+        "schedules", type=int, help="how many must be checked, at least; a finding counts as one"
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        help="the first; a seed gives one program and a few schedules of it",
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="worker processes")
-    parser.add_argument("--cache", help="a folder that keeps the kernels, so that the same seeds run faster the next time")
+    parser.add_argument(
+        "--cache",
+        help="a folder that keeps the kernels, so that the same seeds run faster the next time",
+    )
     options = parser.parse_args()
     if options.jobs < 1 or options.seed < 0:
         parser.error("--jobs must be at least 1, and --seed at least 0")
@@ -352,7 +442,9 @@ def main():
         return total["schedules"] + total["findings"] >= options.schedules
 
     while not is_done():
-        seeds = itertools.takewhile(lambda _: not is_done(), range(next_seed, next_seed + SEEDS_PER_CACHE))
+        seeds = itertools.takewhile(
+            lambda _: not is_done(), range(next_seed, next_seed + SEEDS_PER_CACHE)
+        )
         with cache_folder(options.cache) as os.environ["TIR_CACHE_DIR"]:
             for seed, result in workers.results(run_seed, seeds, options.jobs):
                 counts, finding = result or ({}, "Its process crashed or ran out of time.")
@@ -362,7 +454,9 @@ def main():
                     print(f"=== seed {seed}\n{finding}", flush=True)
         next_seed = options.seed + total["seeds"]
         print(
-            f"seeds {options.seed} to {next_seed - 1}: {total['schedules']} schedules, {total['findings']} findings", flush=True
+            f"seeds {options.seed} to {next_seed - 1}: {total['schedules']} schedules,"
+            f" {total['findings']} findings",
+            flush=True,
         )
     print_counts(total)
     raise SystemExit(bool(total["findings"]))

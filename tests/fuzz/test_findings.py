@@ -40,8 +40,14 @@ def f(A: i32[N], S: i32[N]):
         'sch.reverse(sch.get_loops("S")[0])',
     ),
     "a prefetch of a temporary with aligned rows": (
-        "def f(A: i32[N, 2, 3], B: i32[N, 2, 3]):\n for i, j, k in tir.grid(N, 2, 3):\n  B[i, j, k] = A[i, j, k]",
-        'sch.storage_align(sch.cache_read("B", "A"), 0, 0, 8, 1); sch.prefetch(sch.get_loops("B")[0], "A_global")',
+        (
+            "def f(A: i32[N, 2, 3], B: i32[N, 2, 3]):\n for i, j, k in tir.grid(N, 2, 3):\n  B[i,"
+            " j, k] = A[i, j, k]"
+        ),
+        (
+            'sch.storage_align(sch.cache_read("B", "A"), 0, 0, 8, 1);'
+            ' sch.prefetch(sch.get_loops("B")[0], "A_global")'
+        ),
     ),
     "a prefetch past the end of an array on the stack": (
         COPY.replace("N", "4").replace("):\n", ", Z: i32[N]):\n", 1),
@@ -236,7 +242,9 @@ def f(A: f32[7, N + 2], B: f32[7, N + 2]):
 
 @pytest.mark.parametrize("axis", ["blockIdx.x", "threadIdx.x"])
 def test_a_bound_loop_with_a_pipeline(axis):
-    text = "def f(A: i32[6, 4], B: i32[6, 4]):\n for i, j in tir.grid(6, 4):\n  B[i, j] = A[i, 3 - j]"
+    text = (
+        "def f(A: i32[6, 4], B: i32[6, 4]):\n for i, j in tir.grid(6, 4):\n  B[i, j] = A[i, 3 - j]"
+    )
     sch = schedule(text)
     i, _ = sch.get_loops("B")
     sch.compute_at(sch.cache_read("B", "A", "shared"), i)

@@ -15,7 +15,9 @@ import tir
 from tir.errors import TargetLimit
 
 
-@pytest.mark.parametrize(("family", "seed"), [("nests", 0), ("nests", 1), ("nests", 2), ("tails", 3), ("softmaxes", 4)])
+@pytest.mark.parametrize(
+    ("family", "seed"), [("nests", 0), ("nests", 1), ("nests", 2), ("tails", 3), ("softmaxes", 4)]
+)
 def test_accepted_schedules_are_right_and_refusals_are_real(family, seed):
     counts = collections.Counter()
     for number in range(40 // FAMILIES[family].schedules):
@@ -31,7 +33,12 @@ def f(A: i8[3], S: i32[2], Top: u8[1], At: i64[1]):
     Top[0] = tir.min(A[k] for k in range(N))
     At[0] = tir.argmax(A[k] for k in range(3) if k > 0)
 """
-    args = {"A": np.int8([120, 90, 100]), "S": np.int32([0, 0]), "Top": np.uint8([0]), "At": np.int64([0])}
+    args = {
+        "A": np.int8([120, 90, 100]),
+        "S": np.int32([0, 0]),
+        "Top": np.uint8([0]),
+        "At": np.int64([0]),
+    }
     results = run_as_python(text, args, {"N": 0})
     assert [results[name].tolist() for name in ("S", "Top", "At")] == [[310, 55], [255], [2]]
     with pytest.raises(NoAnswer):
@@ -42,14 +49,19 @@ def test_a_program_that_differs_from_its_text_is_a_finding():
     text = "def f(A: i32[2]):\n for i in range(2):\n  A[i] = A[i] // 2"
     args = {"A": np.int32([-3, 3])}
     check_against_python(text, tir.parse(text), args, {})
-    with pytest.raises(tir.ValidationError, match=r"as plain Python.*A\[0\] is -2, but the reference gives -1"):
+    with pytest.raises(
+        tir.ValidationError, match=r"as plain Python.*A\[0\] is -2, but the reference gives -1"
+    ):
         check_against_python(text, tir.parse(text.replace("// 2", "/ 2")), args, {})
 
 
 @pytest.mark.parametrize(
-    ("error", "by_rules", "is_finding"), [(TargetLimit, False, False), (TargetLimit, True, True), (tir.BuildError, False, True)]
+    ("error", "by_rules", "is_finding"),
+    [(TargetLimit, False, False), (TargetLimit, True, True), (tir.BuildError, False, True)],
 )
-def test_only_a_limit_of_the_target_excuses_a_refused_build(monkeypatch, error, by_rules, is_finding):
+def test_only_a_limit_of_the_target_excuses_a_refused_build(
+    monkeypatch, error, by_rules, is_finding
+):
     def refuse(*_):
         raise error("refused")
 

@@ -1,6 +1,7 @@
 """Runs each seed in a process of its own, forked from one that never changes.
 
-So no cache, counter or state of isl passes from seed to seed, and a crash or a hang costs only its own seed.
+So no cache, counter or state of isl passes from seed to seed, and a crash or a hang costs only its
+own seed.
 """
 
 import faulthandler
@@ -13,9 +14,13 @@ FORK = multiprocessing.get_context("fork")
 
 
 def _work(function, seed, sender):
-    # A hang inside isl cannot be interrupted. These signals end the process, once it has shown where it was.
+    # A hang inside isl cannot be interrupted. These signals end the process, once it has shown
+    # where it was.
     faulthandler.enable()
-    for timer, number, seconds in (signal.ITIMER_VIRTUAL, signal.SIGVTALRM, PATIENCE), (signal.ITIMER_REAL, signal.SIGALRM, WAIT):
+    for timer, number, seconds in (
+        (signal.ITIMER_VIRTUAL, signal.SIGVTALRM, PATIENCE),
+        (signal.ITIMER_REAL, signal.SIGALRM, WAIT),
+    ):
         signal.signal(number, signal.SIG_DFL)
         faulthandler.register(number, chain=True)
         signal.setitimer(timer, seconds)
@@ -23,7 +28,10 @@ def _work(function, seed, sender):
 
 
 def results(function, seeds, jobs):
-    """Each seed with `function(seed)`, as they finish. The result is None if the process crashed or ran out of time."""
+    """Each seed with `function(seed)`, as they finish.
+
+    The result is None if the process crashed or ran out of time.
+    """
     running, seeds = {}, iter(seeds)
     while True:
         while len(running) < jobs and (seed := next(seeds, None)) is not None:

@@ -7,8 +7,8 @@ import tir
 from tir.codegen import build, validate
 from tir.codegen.lower import lower
 from tir.codegen.nodes import Alloc
+from tir.ir.traversal import find
 from tir.schedule import Schedule, Trace, auto_schedule, find_attention
-from tir.tree import find
 
 LOWEST = np.finfo(np.float32).min
 
@@ -40,27 +40,42 @@ def transposed(q, k, v, keep):
 
 def grouped(q, k, v, keep):
     q = jnp.concatenate([q, q * 2]).swapaxes(0, 1)
-    return jax.nn.dot_product_attention(q, k.swapaxes(0, 1), k.swapaxes(0, 1) + 1, mask=keep, is_causal=True)
+    return jax.nn.dot_product_attention(
+        q, k.swapaxes(0, 1), k.swapaxes(0, 1) + 1, mask=keep, is_causal=True
+    )
 
 
 def in_half(q, k, v, keep):
     q, k, v = (x.astype(jnp.float16) for x in (q, k, v))
-    return (jax.nn.softmax(jnp.where(keep, scores(q, k).astype(jnp.float32), -1e4)).astype(jnp.float16) @ v).astype(jnp.float32)
+    return (
+        jax.nn.softmax(jnp.where(keep, scores(q, k).astype(jnp.float32), -1e4)).astype(jnp.float16)
+        @ v
+    ).astype(jnp.float32)
 
 
 SPELLINGS = {
     "no mask": lambda q, k, v, keep: jax.nn.softmax(q @ k.mT) @ v,
     "select": lambda q, k, v, keep: jax.nn.softmax(jnp.where(~keep, LOWEST, scores(q, k))) @ v,
     "addition": lambda q, k, v, keep: jax.nn.softmax(scores(q, k) * keep - 1e4 * (1 - keep)) @ v,
-    "minus infinity": lambda q, k, v, keep: jax.nn.softmax(jnp.where(keep, 2 * jnp.tanh(scores(q, k)), -jnp.inf)) @ v,
+    "minus infinity": lambda q, k, v, keep: (
+        jax.nn.softmax(jnp.where(keep, 2 * jnp.tanh(scores(q, k)), -jnp.inf)) @ v
+    ),
     "softmax's own mask": lambda q, k, v, keep: jax.nn.softmax(scores(q, k), where=keep) @ v,
-    "a window, divided last": lambda q, k, v, keep: divided_last(jnp.where(band(s := scores(q, k), 20), s, -jnp.inf), v),
-    "a sink, and a key mask": lambda q, k, v, keep: with_sink(jnp.where(keep[0], scores(q, k), -jnp.inf), v),
+    "a window, divided last": lambda q, k, v, keep: divided_last(
+        jnp.where(band(s := scores(q, k), 20), s, -jnp.inf), v
+    ),
+    "a sink, and a key mask": lambda q, k, v, keep: with_sink(
+        jnp.where(keep[0], scores(q, k), -jnp.inf), v
+    ),
     "dropout": lambda q, k, v, keep: jnp.where(keep, jax.nn.softmax(scores(q, k)) / 0.7, 0) @ v,
-    "by log-sum-exp": lambda q, k, v, keep: jnp.exp((s := scores(q, k)) - jax.nn.logsumexp(s, -1, keepdims=True)) @ v,
+    "by log-sum-exp": lambda q, k, v, keep: (
+        jnp.exp((s := scores(q, k)) - jax.nn.logsumexp(s, -1, keepdims=True)) @ v
+    ),
     "by log-softmax": lambda q, k, v, keep: jnp.exp(jax.nn.log_softmax(scores(q, k))) @ v,
     "no maximum": lambda q, k, v, keep: (e := jnp.exp(scores(q, k))) / e.sum(-1, keepdims=True) @ v,
-    "two products": lambda q, k, v, keep: jax.nn.softmax(scores(q, k) + scores(q[..., :2], k[..., 3:5])) @ v,
+    "two products": lambda q, k, v, keep: (
+        jax.nn.softmax(scores(q, k) + scores(q[..., :2], k[..., 3:5])) @ v
+    ),
     "keys first": transposed,
     "grouped queries": grouped,
     "in half": in_half,
@@ -69,9 +84,14 @@ SPELLINGS = {
 
 def arrays(queries, keys, depth=5, width=7):
     rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal(shape, np.float32) for shape in ((2, queries, depth), (2, keys, depth), (2, keys, width)))
+    q, k, v = (
+        rng.standard_normal(shape, np.float32)
+        for shape in ((2, queries, depth), (2, keys, depth), (2, keys, width))
+    )
     keep = rng.random((queries, keys)) < 0.7
-    keep[5:6] = keep[7:8, : keys * 2 // 3] = False  # a row with no key, and one whose first tiles have none
+    keep[5:6] = keep[7:8, : keys * 2 // 3] = (
+        False  # a row with no key, and one whose first tiles have none
+    )
     return q, k, v, keep
 
 
@@ -79,7 +99,9 @@ def check(function, *shape, tolerance=2e-5):
     args = arrays(*shape)
     sch = auto_schedule(tir.from_jax(function, *args))
     kernel = build(sch.program)
-    np.testing.assert_allclose(kernel(*args), function(*map(jnp.asarray, args)), rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(
+        kernel(*args), function(*map(jnp.asarray, args)), rtol=tolerance, atol=tolerance
+    )
     return sch, kernel
 
 
@@ -137,7 +159,10 @@ def test_skipping_is_in_the_trace_and_can_be_turned_off():
     program = tir.from_jax(causal, *args)
     skipping, exact = auto_schedule(program), auto_schedule(program, skip_neutral=False)
     assert "assume_finite=['v']" in str(skipping.trace) and "skip_neutral" not in str(exact.trace)
-    assert np.isfinite(build(skipping.program)(*args)).all() and np.isnan(build(exact.program)(*args)).all()
+    assert (
+        np.isfinite(build(skipping.program)(*args)).all()
+        and np.isnan(build(exact.program)(*args)).all()
+    )
     Trace.from_json(skipping.trace.to_json()).apply(again := Schedule(program))
     validate(tir.parse(str(again.program)), program)
 
@@ -145,10 +170,19 @@ def test_skipping_is_in_the_trace_and_can_be_turned_off():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda q, k, v, keep: jax.nn.softmax(scores(q, k)) @ v, "dot -> reduce_max -> reduce_sum -> out: fused"),
-        (lambda q, k, v, keep: jax.nn.softmax(scores(q, k), axis=1) @ v, "do not all reduce along one axis"),
+        (
+            lambda q, k, v, keep: jax.nn.softmax(scores(q, k)) @ v,
+            "dot -> reduce_max -> reduce_sum -> out: fused",
+        ),
+        (
+            lambda q, k, v, keep: jax.nn.softmax(scores(q, k), axis=1) @ v,
+            "do not all reduce along one axis",
+        ),
         (lambda q, k, v, keep: (p := jax.nn.softmax(scores(q, k)), p @ v), "must be stored whole"),
-        (lambda q, k, v, keep: jax.nn.standardize(scores(q, k), algorithm="stable") @ v, "no factor repairs"),
+        (
+            lambda q, k, v, keep: jax.nn.standardize(scores(q, k), algorithm="stable") @ v,
+            "no factor repairs",
+        ),
     ],
 )
 def test_users_can_ask_what_was_found(function, reason):

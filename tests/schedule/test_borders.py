@@ -9,7 +9,10 @@ def f(A: f32[N, 3], B: f32[N + 2, 5]):
 
 
 @pytest.mark.parametrize("depth", [0, 1])
-@pytest.mark.parametrize("value", ["A[i - 1, j - 1] if 1 <= i <= N and 1 <= j < 4 else 7", "-1 if j > 2 else B[i, j] * 2"])
+@pytest.mark.parametrize(
+    "value",
+    ["A[i - 1, j - 1] if 1 <= i <= N and 1 <= j < 4 else 7", "-1 if j > 2 else B[i, j] * 2"],
+)
 def test_the_constant_gets_a_block_of_its_own(value, depth):
     sch = schedule(text := BORDER.format(value))
     assert sch.decompose_padding("B", sch.get_loops("B")[depth]).name == "B_pad_const"

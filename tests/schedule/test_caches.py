@@ -11,7 +11,11 @@ def test_a_matmul_in_cached_tiles():
     i, j, k = sch.get_loops("C")
     (io, ii), (jo, ji) = sch.split(i, [None, 2]), sch.split(j, [None, 4])
     sch.reorder(io, jo, k, ii, ji)
-    copies = [sch.cache_read("C", 0, "local"), sch.cache_read("C", "B", "shared"), sch.cache_write("C", 0, "local")]
+    copies = [
+        sch.cache_read("C", 0, "local"),
+        sch.cache_read("C", "B", "shared"),
+        sch.cache_write("C", 0, "local"),
+    ]
     assert [copy.name for copy in copies] == ["A_local", "B_shared", "C_local"]
     sch.compute_at(copies[0], io)
     sch.compute_at(copies[1], k)
@@ -40,7 +44,9 @@ def test_cache_write_keeps_what_the_block_does_not_write(statement):
     check_schedule(sch, HEAD + statement, SIZES, **INDICES)
 
 
-@pytest.mark.parametrize("statement", ["S[i] += A[i, j]", "S[i] *= A[i, j]", "S[i] = tir.maximum(S[i], A[i, j])"])
+@pytest.mark.parametrize(
+    "statement", ["S[i] += A[i, j]", "S[i] *= A[i, j]", "S[i] = tir.maximum(S[i], A[i, j])"]
+)
 def test_cache_write_of_an_update_joins_the_old_value(statement):
     sch = schedule(text := HEAD.replace("B: f32[M, N]", "S: f32[M]") + statement)
     sch.cache_write("S", "S", "local")

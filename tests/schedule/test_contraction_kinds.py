@@ -7,7 +7,10 @@ import tir
 from tir.codegen import build
 from tir.schedule import auto_schedule
 
-HEAD = "def f(A: {0}[19, 11], B: {0}[11, 21], C: {1}[19, 21]):\n for i, j in tir.grid(19, 21):\n  C[i, j] = "
+HEAD = (
+    "def f(A: {0}[19, 11], B: {0}[11, 21], C: {1}[19, 21]):\n for i, j in tir.grid(19, 21):\n  C[i,"
+    " j] = "
+)
 FUSED = """
 def f(A: f32[19, 11], B: f32[11, 35], Bias: f32[35], C: f32[19, 35]):
     X = tir.alloc(f32[19, 11])
@@ -55,10 +58,14 @@ def test_prologues_and_the_epilogue_join_the_nest():
 
 
 @pytest.mark.parametrize("threads", ["1", "2"])
-@pytest.mark.parametrize("spec, extent", [("imjn,lnkm->ijkl", 100), ("ikl,ljk->ij", 500), ("kba,jk->ajb", 500)])
+@pytest.mark.parametrize(
+    "spec, extent", [("imjn,lnkm->ijkl", 100), ("ikl,ljk->ij", 500), ("kba,jk->ajb", 500)]
+)
 def test_no_operand_is_copied_whole(monkeypatch, threads, spec, extent):
     monkeypatch.setenv("OMP_NUM_THREADS", threads)
     types = [tir.f32[(extent,) * len(term)] for term in spec.partition("->")[0].split(",")]
     sch = auto_schedule(tir.einsum(spec, *types))
     assert ("parallel" in str(sch.trace)) == (threads == "2")
-    assert 0 < build(sch.program).scratch_bytes() < 8 * 2**20 * int(threads)  # the large operand has 400 MB or more
+    assert (
+        0 < build(sch.program).scratch_bytes() < 8 * 2**20 * int(threads)
+    )  # the large operand has 400 MB or more

@@ -40,7 +40,12 @@ def selects(sch):
 
 @pytest.mark.parametrize(
     "function, factors, expected",
-    [("", {"K": 4}, []), ("abs", {"K": 4}, []), ("tir.exp", {"K": 4}, ["X", "Y"]), ("tir.exp", {"M": 4, ("B", -1): 8}, [])],
+    [
+        ("", {"K": 4}, []),
+        ("abs", {"K": 4}, []),
+        ("tir.exp", {"K": 4}, ["X", "Y"]),
+        ("tir.exp", {"M": 4, ("B", -1): 8}, []),
+    ],
 )
 def test_a_select_comes_only_where_the_padding_is_wrong(function, factors, expected):
     sch = schedule(text := product_of(function))
@@ -52,15 +57,23 @@ def test_a_select_comes_only_where_the_padding_is_wrong(function, factors, expec
 def test_a_maximum_gets_its_identity_from_the_fill():
     sch = schedule(SOFTMAX)
     sch.pad_for_divisibility({"K": 4, "M": 2})
-    assert "-tir.inf" in next(line for line in str(sch.program).splitlines() if "A_pad[i0, i1] =" in line)
+    assert "-tir.inf" in next(
+        line for line in str(sch.program).splitlines() if "A_pad[i0, i1] =" in line
+    )
     assert selects(sch) == ["E"]
     assert [name for name in sch.program.buffers if name.endswith("_pad")] == ["A_pad", "B_pad"]
     check_schedule(sch, SOFTMAX, SIZES, A=lambda a: -np.abs(a) - 1)
 
 
-@pytest.mark.parametrize("statement", ["S[0] += A[k] + 1", "S[0] = A[k]", "S[0] = tir.maximum(S[0], k)", "A[k] = A[k] * S[0]"])
+@pytest.mark.parametrize(
+    "statement",
+    ["S[0] += A[k] + 1", "S[0] = A[k]", "S[0] = tir.maximum(S[0], k)", "A[k] = A[k] * S[0]"],
+)
 def test_extra_iterations_change_nothing(statement):
-    sch = schedule(text := f"def f(A: i32[K], S: i32[1], Z: f32[M, N]):\n for k in range(K):\n  Z0 = A[k]\n  {statement}")
+    sch = schedule(
+        text
+        := f"def f(A: i32[K], S: i32[1], Z: f32[M, N]):\n for k in range(K):\n  Z0 = A[k]\n  {statement}"
+    )
     sch.pad_for_divisibility({"K": 4})
     check_schedule(sch, text, SIZES)
 

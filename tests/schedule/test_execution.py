@@ -5,7 +5,8 @@ SIZES = [{"M": m, "N": n, "K": k} for m, n, k in [(3, 35, 17), (2, 16, 8), (1, 1
 
 
 @pytest.mark.parametrize(
-    ("step", "axis"), [("parallel", 0), ("parallel", 1), ("vectorize", 0), ("vectorize", 1), ("vectorize", 2)]
+    ("step", "axis"),
+    [("parallel", 0), ("parallel", 1), ("vectorize", 0), ("vectorize", 1), ("vectorize", 2)],
 )
 def test_any_loop_of_a_matmul(step, axis):
     sch = schedule(MATMUL)
@@ -15,10 +16,15 @@ def test_any_loop_of_a_matmul(step, axis):
 
 @pytest.mark.parametrize("name", ["f16", "f64", "i8", "u16", "i64", "boolean"])
 def test_lanes_combine_for_every_reducer(name):
-    reducers = {"f16": ["sum", "max"], "boolean": ["any", "all", "max", "min"]}.get(name, ["sum", "prod", "max", "min"])
+    reducers = {"f16": ["sum", "max"], "boolean": ["any", "all", "max", "min"]}.get(
+        name, ["sum", "prod", "max", "min"]
+    )
     text = f"def f(A: {name}[M, N], R: {name}[4, M]):\n for i in range(M):\n"
     for at, reducer in enumerate(reducers):
-        text += f"  with tir.block('{reducer}'):\n   R[{at}, i] = tir.{reducer}(A[i, k] for k in range(N))\n"
+        text += (
+            f"  with tir.block('{reducer}'):\n   R[{at}, i] = tir.{reducer}(A[i, k] for k in"
+            " range(N))\n"
+        )
     sch = schedule(text)
     for reducer in reducers:
         sch.vectorize(sch.get_loops(reducer)[1])
@@ -43,7 +49,9 @@ def test_a_temporary_is_private_to_an_iteration(step):
 
 
 @pytest.mark.parametrize("step", ["parallel", "vectorize"])
-@pytest.mark.parametrize("statement", ["A[i + 1] = A[i]", "A[i] = A[i + 1]", "A[0] = i", "A[I[i]] = i"])
+@pytest.mark.parametrize(
+    "statement", ["A[i + 1] = A[i]", "A[i] = A[i + 1]", "A[0] = i", "A[I[i]] = i"]
+)
 def test_a_race_is_refused(step, statement):
     sch = schedule(f"def f(A: f32[N + 1], I: i32[N]):\n for i in range(N):\n  {statement}")
     with refused(sch, r"would change the result: .*i=\d.*A\[.*i=\d"):
@@ -57,7 +65,9 @@ def test_threads_may_not_share_a_sum():
 
 
 def test_a_later_step_may_not_break_a_promise():
-    sch = schedule("def f(A: f32[9, 9]):\n for i, j in tir.grid(8, 8):\n  A[i + 1, j + 1] = A[i, j]")
+    sch = schedule(
+        "def f(A: f32[9, 9]):\n for i, j in tir.grid(8, 8):\n  A[i + 1, j + 1] = A[i, j]"
+    )
     i, j = sch.get_loops("A")
     sch.parallel(j)
     with refused(sch, r"reorder\(j, i\) would change the result"):

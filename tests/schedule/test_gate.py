@@ -76,49 +76,99 @@ CASES = [
     ("product", TILED + "sch.fuse(j, k)", "extent guard binding place"),
     ("product", TILED + "sch.reorder(k, io)", "extent guard binding init"),
     ("product", TILED + "sch.loop_partition(k, [2, None])", "extent guard binding place"),
-    ("stages", "sch.merge(loops('U')[0], loops(sch.cache_write('B', 0))[0])", "extent binding place"),
+    (
+        "stages",
+        "sch.merge(loops('U')[0], loops(sch.cache_write('B', 0))[0])",
+        "extent binding place",
+    ),
     ("stages", "sch.fission(loops('U')[0], after='U')", "extent binding place"),
     ("product", TILED + "sch.skew(k, by=j)", "extent guard binding place"),
     ("product", TILED + "sch.reverse(ii)", "extent guard binding init"),
     ("product", TILED + "sch.add_unit_loop(k)", "extent guard binding init"),
-    ("product", TILED + "sch.rewrite(str(sch.program).replace('io', 'tile'))", "extent guard binding init"),
+    (
+        "product",
+        TILED + "sch.rewrite(str(sch.program).replace('io', 'tile'))",
+        "extent guard binding init",
+    ),
     ("product", TILED + "sch.parallel(io)", "extent guard binding init"),
     ("product", TILED + "sch.vectorize(k)", "extent guard binding init"),
     ("product", TILED + "sch.unroll(ii)", "extent guard binding init"),
     ("product", TILED + "sch.bind(io, 'blockIdx.x')", "extent guard binding init"),
     ("product", TILED + "sch.prefetch(io, 'A')", "extent guard binding init"),
     ("product", STAGED + "sch.pipeline(io, 2)", "extent guard binding init place"),
-    ("product", "sch.tensorize(loops(sch.cache_read('C', 'B'))[-1], 'three')", "extent binding value"),
+    (
+        "product",
+        "sch.tensorize(loops(sch.cache_read('C', 'B'))[-1], 'three')",
+        "extent binding value",
+    ),
     ("product", TILED + "sch.cache_read('C', 'A')", "extent guard binding init place value"),
     ("sparse", "sch.cache_read('S', 'A')", "extent binding init place value"),
     ("product", TILED + "sch.cache_write('C', 0)", "extent guard binding init place value"),
     ("update", "sch.cache_write('S', 0)", "extent binding init place reducer"),
     ("product", "sch.reindex('C', [['j', 'i']])", "extent binding init place value"),
-    ("stages", "sch.compute_at('T', sch.split(loops('U')[0], [None, 2])[0])", "extent guard binding place"),
-    ("product", TILED + "sch.reverse_compute_at(sch.cache_write('C', 0), io)", "extent guard binding init place"),
+    (
+        "stages",
+        "sch.compute_at('T', sch.split(loops('U')[0], [None, 2])[0])",
+        "extent guard binding place",
+    ),
+    (
+        "product",
+        TILED + "sch.reverse_compute_at(sch.cache_write('C', 0), io)",
+        "extent guard binding init place",
+    ),
     ("stages", "sch.compute_inline('T')", "extent binding value"),
     ("stages", "sch.reverse_compute_inline('B')", "extent binding value"),
-    ("product", TILED + "sch.reverse_compute_inline(sch.cache_write('C', 0))", "extent guard binding init"),
+    (
+        "product",
+        TILED + "sch.reverse_compute_inline(sch.cache_write('C', 0))",
+        "extent guard binding init",
+    ),
     ("product", TILED + "sch.decompose_reduction('C', io)", "extent guard binding place value"),
-    ("product", "sch.rfactor(sch.split(loops('C')[2], [None, 4])[1])", "extent guard binding init place reducer"),
+    (
+        "product",
+        "sch.rfactor(sch.split(loops('C')[2], [None, 4])[1])",
+        "extent guard binding init place reducer",
+    ),
     ("update", "sch.rfactor(loops('S')[1])", "extent binding place reducer value"),
     ("causal", ONLINE, "extent guard binding place reducer"),
-    ("causal", ONLINE + "; sch.skip_neutral(jo, assume_finite=['V'])", "extent guard binding place value"),
-    ("finite", ONLINE + "; sch.skip_neutral(jo, assume_finite=['V'])", "extent guard binding place value"),
+    (
+        "causal",
+        ONLINE + "; sch.skip_neutral(jo, assume_finite=['V'])",
+        "extent guard binding place value",
+    ),
+    (
+        "finite",
+        ONLINE + "; sch.skip_neutral(jo, assume_finite=['V'])",
+        "extent guard binding place value",
+    ),
     ("causal", "sch.rewrite_mask('X', 'add', assume_finite=['A'])", "extent binding value"),
     ("stages", "sch.transform_layout('T', lambda i, j: (j, i))", "extent binding place"),
     ("stages", "sch.storage_align('T', 0, 0, 8)", "extent binding place"),
     ("stages", "sch.swizzle('T')", "extent binding place"),
     ("stages", "sch.set_scope('T', 'local')", "extent binding place"),
-    ("stages", "sch.compute_at('T', loops('U')[0]); sch.rolling_buffer('T')", "extent binding place"),
+    (
+        "stages",
+        "sch.compute_at('T', loops('U')[0]); sch.rolling_buffer('T')",
+        "extent binding place",
+    ),
     ("product", "sch.pad_einsum('C', [2, 2, 4])", "extent binding init place value"),
-    ("norm", "sch.compute_inline('E'); sch.pad_einsum('S', [2, 4])", "extent binding init place value"),
+    (
+        "norm",
+        "sch.compute_inline('E'); sch.pad_einsum('S', [2, 4])",
+        "extent binding init place value",
+    ),
     ("norm", "sch.pad_for_divisibility({('A', 1): 4})", "extent binding init place value"),
-    ("norm", "sch.pad_for_divisibility({('A', 1): 4}); sch.ensure_padding('E', 5)", "extent binding init place value"),
+    (
+        "norm",
+        "sch.pad_for_divisibility({('A', 1): 4}); sch.ensure_padding('E', 5)",
+        "extent binding init place value",
+    ),
     ("stages", "sch.decompose_padding('T', loops('T')[0])", "extent guard binding value"),
 ]
 tir.define_intrinsic(
-    "three", tir.parse("def f(D: f32[3], S: f32[3]):\n for i in range(3):\n  D[i] = S[i]"), "memcpy($D, $S, 3 * sizeof(float));"
+    "three",
+    tir.parse("def f(D: f32[3], S: f32[3]):\n for i in range(3):\n  D[i] = S[i]"),
+    "memcpy($D, $S, 3 * sizeof(float));",
 )
 
 
@@ -126,7 +176,11 @@ def last_step(steps):
     return re.findall(r"(?:^|; )sch\.(\w+)", steps)[-1]
 
 
-@pytest.mark.parametrize(("text", "steps", "kinds"), CASES, ids=[f"{last_step(steps)}-{text}" for text, steps, _ in CASES])
+@pytest.mark.parametrize(
+    ("text", "steps", "kinds"),
+    CASES,
+    ids=[f"{last_step(steps)}-{text}" for text, steps, _ in CASES],
+)
 def test_planted_faults_are_refused(text, steps, kinds):
     sch = schedule(TEXTS[text])
     with proposals_made() as made:
@@ -135,7 +189,11 @@ def test_planted_faults_are_refused(text, steps, kinds):
     while made and made[-1][0] == last_step(steps):
         _, before, proposal = made.pop()
         assert is_accepted(before, proposal)
-        found.update(refused_faults(before, proposal, lambda faults: [one for one in faults if one[0] in kinds.split()]))
+        found.update(
+            refused_faults(
+                before, proposal, lambda faults: [one for one in faults if one[0] in kinds.split()]
+            )
+        )
     assert found == set(kinds.split())
 
 
@@ -157,7 +215,9 @@ def test_the_manual_says_what_is_proved_of_each_primitive():
 def test_a_broken_split_is_a_refusal(monkeypatch):
     monkeypatch.setattr(loops, "guarded", lambda body, *tests: body)
     sch = schedule(TEXTS["product"])
-    with refused(sch, r"would change the result: block C at \(i=\d, j=\d, k=7\) would run, which it did not"):
+    with refused(
+        sch, r"would change the result: block C at \(i=\d, j=\d, k=7\) would run, which it did not"
+    ):
         sch.split(sch.get_loops("C")[2], [None, 4])
 
 
@@ -202,7 +262,11 @@ def test_a_step_may_change_nothing_but_loops_blocks_and_storage():
         replace(program, body=(*program.body, program.body[0])),
     ]
     assert is_accepted(program, Annotated(program))
-    assert not any(is_accepted(program, kind(one)) for one in changed for kind in (Annotated, Reordered, Recomputed))
+    assert not any(
+        is_accepted(program, kind(one))
+        for one in changed
+        for kind in (Annotated, Reordered, Recomputed)
+    )
 
 
 def pipelined():
@@ -231,7 +295,9 @@ def f(A: f32[9]):
         T[i] = A[i]
         A[i + 1] = T[i] * 2
 """
-    with pytest.raises(tir.ProgramError, match="cannot run ahead: it uses A, which the rest of loop i writes"):
+    with pytest.raises(
+        tir.ProgramError, match="cannot run ahead: it uses A, which the rest of loop i writes"
+    ):
         tir.parse(text)
     assert tir.parse(text.replace("T[i] = A[i]", "T[i] = i")).body[0].stages == 2
 
@@ -240,4 +306,6 @@ def test_an_update_that_nothing_reads_must_still_follow_a_write():
     nests = ["for i in range(3):\n  T[i] = 0", "for i in range(3):\n  T[i] += A[i]"]
     sch = schedule("def f(A: f32[3]):\n T = tir.alloc(f32[3])\n " + "\n ".join(nests))
     swapped = replace(sch.program, body=sch.program.body[::-1])
-    assert not is_accepted(sch.program, Reordered(swapped)) and not is_accepted(sch.program, Recomputed(swapped))
+    assert not is_accepted(sch.program, Reordered(swapped)) and not is_accepted(
+        sch.program, Recomputed(swapped)
+    )

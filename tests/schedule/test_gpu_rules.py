@@ -1,7 +1,16 @@
 """auto_schedule for CUDA. tests/codegen/cuda/test_tensor_cores.py has its 16-bit contractions."""
 
 import pytest
-from on_cuda import AMPERE, HOPPER, assert_all_in_registers, assert_multiplies, check_cuda, matmul_text, runnable, threads_of
+from on_cuda import (
+    AMPERE,
+    HOPPER,
+    assert_all_in_registers,
+    assert_multiplies,
+    check_cuda,
+    matmul_text,
+    runnable,
+    threads_of,
+)
 from programs import SOFTMAX
 
 import tir
@@ -18,17 +27,36 @@ def f(A: f32[M, N], G: f32[N], B: f32[M, N]):
         scale = tir.rsqrt(tir.sum((A[i, k] - mean) ** 2 for k in range(N)) / N + 1)
         for j in range(N):
             B[i, j] = (A[i, j] - mean) * scale * G[j]""",
-    "transpose": "def f(A: f16[M, N], B: f16[N, M]):\n for i, j in tir.grid(M, N):\n  B[j, i] = A[i, j]",
-    "elementwise": "def f(A: bf16[M, N], G: bf16[N], s: f32):\n for i, j in tir.grid(M, N):\n  A[i, j] = A[i, j] * s + G[j]",
-    "whole sum": "def f(A: f32[M, N], S: f32[()]):\n S[()] = tir.sum(A[i, j] for i in range(M) for j in range(N))",
-    "dot": "def f(A: f32[M, N], X: f32[N], S: f32[()]):\n S[()] = tir.sum(X[j] * X[j] for j in range(N))",
-    "columns": "def f(A: f32[M, N], S: f32[N]):\n for j in range(N):\n  S[j] = tir.max(A[i, j] for i in range(M))",
-    "columns, added": "def f(A: f32[M, N], S: f32[N]):\n for i, j in tir.grid(M, N):\n  S[j] += A[i, j]",
+    "transpose": (
+        "def f(A: f16[M, N], B: f16[N, M]):\n for i, j in tir.grid(M, N):\n  B[j, i] = A[i, j]"
+    ),
+    "elementwise": (
+        "def f(A: bf16[M, N], G: bf16[N], s: f32):\n for i, j in tir.grid(M, N):\n  A[i, j] = A[i,"
+        " j] * s + G[j]"
+    ),
+    "whole sum": (
+        "def f(A: f32[M, N], S: f32[()]):\n S[()] = tir.sum(A[i, j] for i in range(M) for j in"
+        " range(N))"
+    ),
+    "dot": (
+        "def f(A: f32[M, N], X: f32[N], S: f32[()]):\n S[()] = tir.sum(X[j] * X[j] for j in"
+        " range(N))"
+    ),
+    "columns": (
+        "def f(A: f32[M, N], S: f32[N]):\n for j in range(N):\n  S[j] = tir.max(A[i, j] for i in"
+        " range(M))"
+    ),
+    "columns, added": (
+        "def f(A: f32[M, N], S: f32[N]):\n for i, j in tir.grid(M, N):\n  S[j] += A[i, j]"
+    ),
     "matrix-vector": """
 def f(A: f16[M, N], X: f16[N], B: f16[M]):
     for i in range(M):
         B[i] = tir.sum(f32(A[i, k]) * f32(X[k]) for k in range(N))""",
-    "argmax": "def f(A: f32[M, N], B: i32[M]):\n for i in range(M):\n  B[i] = tir.argmax(A[i, k] for k in range(N))",
+    "argmax": (
+        "def f(A: f32[M, N], B: i32[M]):\n for i in range(M):\n  B[i] = tir.argmax(A[i, k] for k in"
+        " range(N))"
+    ),
     "stencil": """
 def f(A: f32[M + 2, N + 2], B: f32[M, N]):
     for y, x in tir.grid(M, N):
@@ -37,30 +65,52 @@ def f(A: f32[M + 2, N + 2], B: f32[M, N]):
 def f(A: f16[M, N + 2], W: f16[6, M, 3], B: f32[6, N]):
     for o, x in tir.grid(6, N):
         B[o, x] = tir.sum(f32(A[c, x + r]) * f32(W[o, c, r]) for c in range(M) for r in range(3))""",
-    "row scan": "def f(A: f32[M, N]):\n for i in range(M):\n  for j in range(1, N):\n   A[i, j] = A[i, j - 1] + A[i, j]",
-    "time steps": "def f(U: f32[M + 1, N + 1]):\n for t, x in tir.grid(M, N):\n  U[t + 1, x] = U[t, x + 1] - 1",
-    "triangle": "def f(A: f32[N, N]):\n for i in range(N):\n  for j in range(i):\n   A[i, j] = A[j, i]",
-    "gather": "def f(A: f32[10, N], At: i32[M], B: f32[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] = A[abs(At[i]), j]",
+    "row scan": (
+        "def f(A: f32[M, N]):\n for i in range(M):\n  for j in range(1, N):\n   A[i, j] = A[i, j -"
+        " 1] + A[i, j]"
+    ),
+    "time steps": (
+        "def f(U: f32[M + 1, N + 1]):\n for t, x in tir.grid(M, N):\n  U[t + 1, x] = U[t, x +"
+        " 1] - 1"
+    ),
+    "triangle": (
+        "def f(A: f32[N, N]):\n for i in range(N):\n  for j in range(i):\n   A[i, j] = A[j, i]"
+    ),
+    "gather": (
+        "def f(A: f32[10, N], At: i32[M], B: f32[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] ="
+        " A[abs(At[i]), j]"
+    ),
     "gram": """
 def f(A: f32[M, N], B: f32[M, M]):
     for i, j in tir.grid(M, M):
         B[i, j] = tir.sum(A[i, k] * A[j, k] for k in range(N))""",
-    "one term": "def f(A: f32[M, 1], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] for k in range(1))",
+    "one term": (
+        "def f(A: f32[M, 1], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[i, k] for k in"
+        " range(1))"
+    ),
     "ragged": """
 def f(A: f32[M, 300], Count: u8[M], B: f32[M]):
     for i in range(M):
         B[i] = tir.sum(A[i, k] for k in range(Count[i]))""",
 }
 SERIAL = {
-    "histogram": "def f(A: i32[M, N], H: i32[10]):\n for i, j in tir.grid(M, N):\n  H[abs(A[i, j])] += 1",
-    "wavefront": "def f(A: i32[M + 1, N + 1]):\n for i, j in tir.grid(M, N):\n  A[i + 1, j + 1] = A[i, j + 1] + A[i + 1, j]",
+    "histogram": (
+        "def f(A: i32[M, N], H: i32[10]):\n for i, j in tir.grid(M, N):\n  H[abs(A[i, j])] += 1"
+    ),
+    "wavefront": (
+        "def f(A: i32[M + 1, N + 1]):\n for i, j in tir.grid(M, N):\n  A[i + 1, j + 1] = A[i, j +"
+        " 1] + A[i + 1, j]"
+    ),
     "carried scalar": """
 def f(A: f32[M, N], B: f32[M, N]):
     for i in range(1, M):
         top = tir.max(B[i - 1, k] for k in range(N))
         for j in range(N):
             B[i, j] = A[i, j] + top""",
-    "data bound": "def f(C: u8[1], A: f32[256, N]):\n for t in range(C[0]):\n  for j in range(N):\n   A[0, j] += A[t, j]",
+    "data bound": (
+        "def f(C: u8[1], A: f32[256, N]):\n for t in range(C[0]):\n  for j in range(N):\n   A[0, j]"
+        " += A[t, j]"
+    ),
 }
 
 
@@ -70,7 +120,9 @@ def test_every_kernel_has_threads(name):
     assert min(threads_of(kernel)) >= 32
 
 
-@pytest.mark.parametrize("name", ["softmax", "transpose", "elementwise", "whole sum", "convolution"])
+@pytest.mark.parametrize(
+    "name", ["softmax", "transpose", "elementwise", "whole sum", "convolution"]
+)
 def test_fixed_sizes(name):
     sch = auto_schedule(tir.parse(PARALLEL[name]).specialize(M=19, N=136), HOPPER)
     kernel = check_cuda(sch, PARALLEL[name], [{"M": 19, "N": 136}], HOPPER)
@@ -92,7 +144,9 @@ def test_what_no_rule_fits_still_runs(name):
     ],
 )
 def test_register_tiles(dtype, order, result, shape):
-    program = tir.parse(matmul_text(dtype, order, result)).specialize(**dict(zip("MNK", shape, strict=True)))
+    program = tir.parse(matmul_text(dtype, order, result)).specialize(
+        **dict(zip("MNK", shape, strict=True))
+    )
     kernel = runnable(auto_schedule(program, AMPERE).program)
     assert threads_of(kernel) == [256] and "tir_shared" in kernel.source
     assert_multiplies(kernel, dtype, order, *shape)
@@ -108,7 +162,9 @@ def test_the_largest_register_tile():
 @pytest.mark.parametrize("target", [AMPERE, HOPPER])
 def test_a_zero_filled_copy_runs_past_an_extent_of_one(target):
     program = tir.parse(matmul_text("f16", "tn")).specialize(M=64, N=64, K=1)
-    assert_multiplies(runnable(auto_schedule(program, target).program, target), "f16", "tn", 64, 64, 1)
+    assert_multiplies(
+        runnable(auto_schedule(program, target).program, target), "f16", "tn", 64, 64, 1
+    )
 
 
 def test_rows_are_aligned_whatever_the_extents_outside_them():

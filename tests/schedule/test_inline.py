@@ -19,17 +19,33 @@ def f(A: f32[N, N], B: f32[N, N]):
 @pytest.mark.parametrize(
     ("step", "text"),
     [
-        ("compute_inline", chain("T[j, N - 1 - i] = A[i, j] + i", "B[i, j] = T[i, j] * T[j, i // 2]")),
+        (
+            "compute_inline",
+            chain("T[j, N - 1 - i] = A[i, j] + i", "B[i, j] = T[i, j] * T[j, i // 2]"),
+        ),
         ("compute_inline", chain("T[i, j] = A[i, j] * 3", "B[i, j] = T[i, j] / 2", "i8")),
         ("compute_inline", chain("T[i, j] = A[i, j] / 3", "B[i, j] = T[i, j]", "f16")),
         (
             "compute_inline",
-            chain("T[i, j] = i8(i * 60)", "B[i, j] = tir.sum(f32(T[k, j]) for k in range(N) if T[i, k] > 0)", "i8"),
+            chain(
+                "T[i, j] = i8(i * 60)",
+                "B[i, j] = tir.sum(f32(T[k, j]) for k in range(N) if T[i, k] > 0)",
+                "i8",
+            ),
         ),
-        ("reverse_compute_inline", chain("T[i, j] = A[i, j] * 3", "B[j, i] += T[N - 1 - i, j] + A[j, i]", "i32")),
+        (
+            "reverse_compute_inline",
+            chain("T[i, j] = A[i, j] * 3", "B[j, i] += T[N - 1 - i, j] + A[j, i]", "i32"),
+        ),
         ("reverse_compute_inline", chain("T[i, j] = A[i, j] * 3", "if j < i: B[i, j] = T[i, j]")),
-        ("reverse_compute_inline", chain("T[i, j] = tir.sum(A[i, k] for k in range(j))", "B[j, i] = T[i, j]")),
-        ("reverse_compute_inline", chain("T[i, j] = tir.sum(A[i, k] for k in range(j))", "B[i, j] += T[i, j]")),
+        (
+            "reverse_compute_inline",
+            chain("T[i, j] = tir.sum(A[i, k] for k in range(j))", "B[j, i] = T[i, j]"),
+        ),
+        (
+            "reverse_compute_inline",
+            chain("T[i, j] = tir.sum(A[i, k] for k in range(j))", "B[i, j] += T[i, j]"),
+        ),
     ],
     ids=range(8),
 )
@@ -43,12 +59,42 @@ def test_the_temporary_goes_and_its_cast_stays(step, text):
 @pytest.mark.parametrize(
     ("step", "block", "text", "message"),
     [
-        ("compute_inline", "B", chain("T[i, j] = A[i, j]", "B[i, j] = T[i, j]"), "B is an argument"),
-        ("compute_inline", "T", chain("T[i, j] = A[i, j]", "A[i, j] = T[j, i]"), r"would change the result: .*A\["),
-        ("compute_inline", "T", chain("T[i, j] = tir.sum(A[i, k] for k in range(N))", "B[i, j] = T[i, j]"), "earlier values"),
-        ("compute_inline", "T", chain("T[i, j] = 1", "B[i, j] = T[i, j]", between="if N: T[0, 0] = 2"), "writes T too"),
-        ("reverse_compute_inline", "B", chain("T[i, j] = A[i, j]", "B[i, j] = T[i, 0]"), "try compute_inline"),
-        ("reverse_compute_inline", "B", chain("T[i, j] = B[j, i]", "B[i, j] = T[i, j]"), "would change the result"),
+        (
+            "compute_inline",
+            "B",
+            chain("T[i, j] = A[i, j]", "B[i, j] = T[i, j]"),
+            "B is an argument",
+        ),
+        (
+            "compute_inline",
+            "T",
+            chain("T[i, j] = A[i, j]", "A[i, j] = T[j, i]"),
+            r"would change the result: .*A\[",
+        ),
+        (
+            "compute_inline",
+            "T",
+            chain("T[i, j] = tir.sum(A[i, k] for k in range(N))", "B[i, j] = T[i, j]"),
+            "earlier values",
+        ),
+        (
+            "compute_inline",
+            "T",
+            chain("T[i, j] = 1", "B[i, j] = T[i, j]", between="if N: T[0, 0] = 2"),
+            "writes T too",
+        ),
+        (
+            "reverse_compute_inline",
+            "B",
+            chain("T[i, j] = A[i, j]", "B[i, j] = T[i, 0]"),
+            "try compute_inline",
+        ),
+        (
+            "reverse_compute_inline",
+            "B",
+            chain("T[i, j] = B[j, i]", "B[i, j] = T[i, j]"),
+            "would change the result",
+        ),
         (
             "reverse_compute_inline",
             "B",
@@ -69,8 +115,16 @@ def test_refusals(step, block, text, message):
     [
         ("A[i, j] * 3", "f32", "tir.rounded(A[i, j] * 3) + 1"),
         ("-A[i, j] ** 2", "f32", "-tir.rounded(A[i, j] ** 2) + 1"),
-        ("A[i, j] * 3 if i < j else A[j, i]", "f32", "(tir.rounded(A[i, j] * 3) if i < j else A[j, i]) + 1"),
-        ("(A[i, j] * 3 if i < j else 0) + A[j, i]", "f32", "(tir.rounded(A[i, j] * 3) if i < j else 0) + A[j, i] + 1"),
+        (
+            "A[i, j] * 3 if i < j else A[j, i]",
+            "f32",
+            "(tir.rounded(A[i, j] * 3) if i < j else A[j, i]) + 1",
+        ),
+        (
+            "(A[i, j] * 3 if i < j else 0) + A[j, i]",
+            "f32",
+            "(tir.rounded(A[i, j] * 3) if i < j else 0) + A[j, i] + 1",
+        ),
         ("f32(i) * 0.1 + A[j, i]", "f32", "tir.rounded(f32(i) * 0.1) + A[j, i] + 1"),
         ("A[i, j] * 3 + A[j, i]", "f32", "A[i, j] * 3 + A[j, i] + 1"),
         ("A[i, j] * 3", "f64", "f64(A[i, j] * 3) + 1"),

@@ -8,7 +8,7 @@ import tir
 from tir.codegen import build
 from tir.codegen.c.host import host
 from tir.schedule import auto_schedule
-from tir.schedule.rules import cpu_loops
+from tir.schedule.rules.cpu import loops as cpu_loops
 
 PROGRAMS = {
     "chain": """
@@ -62,14 +62,22 @@ AWKWARD = [
 
 @pytest.fixture
 def threads(request, monkeypatch):
-    monkeypatch.setattr(cpu_loops, "WORK_FOR_THREADS", 2**12)  # so that plain Python can be the reference
+    monkeypatch.setattr(
+        cpu_loops, "WORK_FOR_THREADS", 2**12
+    )  # so that plain Python can be the reference
     machine = host()
-    changed = machine._replace(threads=request.param) if isinstance(machine, tuple) else replace(machine, threads=request.param)
+    changed = (
+        machine._replace(threads=request.param)
+        if isinstance(machine, tuple)
+        else replace(machine, threads=request.param)
+    )
     monkeypatch.setattr(cpu_loops, "host", lambda: changed)
     return request.param
 
 
-@pytest.mark.parametrize(("threads", "is_static"), [(1, True), (2, True), (1, False), (2, False)], indirect=["threads"])
+@pytest.mark.parametrize(
+    ("threads", "is_static"), [(1, True), (2, True), (1, False), (2, False)], indirect=["threads"]
+)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_rules(name, threads, is_static):
     text, sizes = PROGRAMS[name], {"M": 67, "N": 131}
@@ -79,7 +87,11 @@ def test_rules(name, threads, is_static):
     assert ("tir.parallel" in printed) == (threads > 1)
     assert len(sch.program.body) == 1
     assert ("rolling_buffer" in str(sch.trace)) == (name == "two stencils")
-    assert_runs_as(build(sch.program), text, [sizes] if is_static else [sizes, {"M": 1, "N": 3}, {"M": 0, "N": 1}])
+    assert_runs_as(
+        build(sch.program),
+        text,
+        [sizes] if is_static else [sizes, {"M": 1, "N": 3}, {"M": 0, "N": 1}],
+    )
     assert auto_schedule(sch.program, "c").program == sch.program
 
 
@@ -103,4 +115,6 @@ def test_any_valid_program_is_taken(body):
 def test_a_scheduled_program_is_taken(steps):
     sch = schedule(text := PROGRAMS["two stencils"])
     exec(steps, dict(zip("yx", sch.get_loops("B"), strict=True), sch=sch))
-    assert_runs_as(build(auto_schedule(sch.program, "c").program), text, [{"M": 1, "N": 2}, {"M": 9, "N": 19}])
+    assert_runs_as(
+        build(auto_schedule(sch.program, "c").program), text, [{"M": 1, "N": 2}, {"M": 9, "N": 19}]
+    )

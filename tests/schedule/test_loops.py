@@ -3,7 +3,9 @@ import itertools
 import pytest
 from plain_python import MATMUL, check_schedule, extents, refused, schedule
 
-SIZES = [{"M": m, "N": n, "K": k} for m, n, k in [(5, 9, 7), (4, 8, 4), (1, 1, 1), (3, 2, 0), (0, 2, 3)]]
+SIZES = [
+    {"M": m, "N": n, "K": k} for m, n, k in [(5, 9, 7), (4, 8, 4), (1, 1, 1), (3, 2, 0), (0, 2, 3)]
+]
 TRIANGLE = """
 def f(A: f32[M, M]):
     for i in range(1, M):
@@ -29,7 +31,10 @@ def test_split_a_loop_whose_bounds_vary():
 
 
 def test_split_a_reduction_over_a_sliding_window():
-    text = "def f(A: f32[M + 6], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[k] for k in range(i, i + 7))"
+    text = (
+        "def f(A: f32[M + 6], S: f32[M]):\n for i in range(M):\n  S[i] = tir.sum(A[k] for k in"
+        " range(i, i + 7))"
+    )
     sch = schedule(text)
     sch.vectorize(sch.split(sch.get_loops("S")[1], [None, 4])[1])
     check_schedule(sch, text, SIZES)
@@ -128,8 +133,14 @@ def test_reorder_around_other_blocks():
     ],
 )
 def test_reorder_gives_a_counterexample(statement):
-    sch = schedule(f"def f(A: f32[9, 9], I: i32[4, 4]):\n for i, j in tir.grid(4, 4):\n  {statement}")
-    with refused(sch, r"(?s)reorder\(j, i\) would change the result: .*\(i=\d, j=\d\).*A\[.*\(i=\d, j=\d\).*# <--"):
+    sch = schedule(
+        f"def f(A: f32[9, 9], I: i32[4, 4]):\n for i, j in tir.grid(4, 4):\n  {statement}"
+    )
+    with refused(
+        sch,
+        r"(?s)reorder\(j, i\) would change the result: .*\(i=\d, j=\d\).*A\[.*\(i=\d,"
+        r" j=\d\).*# <--",
+    ):
         sch.reorder(*reversed(sch.get_loops("A")))
 
 

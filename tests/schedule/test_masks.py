@@ -35,7 +35,9 @@ def tiled(score):
 def keys_read(program, row, keep=True):
     """The first key of each tile whose values reach a row."""
     kernel, scores, keep = build(program), np.zeros((16, 16), np.float32), np.full((16, 16), keep)
-    poisoned = (np.where(np.arange(16) == key, np.nan, 1).astype(np.float32) for key in range(0, 16, 4))
+    poisoned = (
+        np.where(np.arange(16) == key, np.nan, 1).astype(np.float32) for key in range(0, 16, 4)
+    )
     return [4 * at for at, v in enumerate(poisoned) if np.isnan(kernel(scores, v, keep)[row])]
 
 
@@ -54,7 +56,9 @@ def test_only_tiles_that_add_nothing_are_skipped(score, finite, read):
     sch, keys, original = tiled(score)
     sch.skip_neutral(keys, assume_finite=finite)
     assert keys_read(sch.program, row=9) == read
-    assert tir.parse(str(sch.program)) == sch.program and f"assume_finite={finite}" in str(sch.trace)
+    assert tir.parse(str(sch.program)) == sch.program and f"assume_finite={finite}" in str(
+        sch.trace
+    )
     Trace.from_json(sch.trace.to_json()).apply(again := masked(score))
     validate(again.program, original, sizes=[{"N": n} for n in (0, 3, 14)])
     assert build(sch.program).scratch_bytes(N=1000) < 20_000
@@ -64,7 +68,12 @@ def test_the_hidden_rest_of_a_tile_is_skipped_too():
     sch, _, original = tiled("S[i, j] if j <= i else -tir.inf")
     sch.skip_neutral(sch.get_loops("Out")[-1], assume_finite=["V"])
     scores, v = np.zeros((4, 4), np.float32), np.array([1, 1, np.nan, 1], np.float32)
-    assert np.isnan(build(sch.program)(scores, v, scores > 0)).tolist() == [False, False, True, True]
+    assert np.isnan(build(sch.program)(scores, v, scores > 0)).tolist() == [
+        False,
+        False,
+        True,
+        True,
+    ]
     validate(sch.program, original, sizes=[{"N": 7}])
 
 
@@ -77,9 +86,17 @@ def test_a_row_with_nothing_but_a_finite_fill_still_sees_all_keys():
 @pytest.mark.parametrize(
     ("score", "finite", "reason"),
     [
-        ("S[i, j] if j <= i else -tir.inf", [], r"block Out has the term .*V\[j\].*see assume_finite"),
+        (
+            "S[i, j] if j <= i else -tir.inf",
+            [],
+            r"block Out has the term .*V\[j\].*see assume_finite",
+        ),
         ("S[i, j] + (0.0 if j <= i else -tir.inf)", ["V"], "may add something"),
-        ("S[i, j] if Keep[i, j] else -tir.inf", ["V"], "each iteration of loop jo may add something"),
+        (
+            "S[i, j] if Keep[i, j] else -tir.inf",
+            ["V"],
+            "each iteration of loop jo may add something",
+        ),
         ("S[i, j]", ["W"], "no buffer named 'W'"),
         ("S[i, j]", "V", "a list of buffers"),
     ],
@@ -106,11 +123,29 @@ def f(A: i32[N, N], V: i32[N], B: i32[N]):
 @pytest.mark.parametrize(
     ("score", "dtype", "form", "options", "expected"),
     [
-        ("S[i, j] if Keep[i, j] else -tir.inf", "f32", "add", {"assume_finite": ["S"]}, "S[i, j] + (f32(0.0) if Keep"),
+        (
+            "S[i, j] if Keep[i, j] else -tir.inf",
+            "f32",
+            "add",
+            {"assume_finite": ["S"]},
+            "S[i, j] + (f32(0.0) if Keep",
+        ),
         ("-1e30 if Keep[i, j] else f32(S[i, j]) / 8", "i32", "add", {}, "if not Keep[i, j]"),
-        ("f32(S[i, j]) + (1 - f32(Keep[i, j])) * -1e30", "i8", "select", {}, "f32(S[i, j]) if Keep[i, j] else f32(-1e+30)"),
+        (
+            "f32(S[i, j]) + (1 - f32(Keep[i, j])) * -1e30",
+            "i8",
+            "select",
+            {},
+            "f32(S[i, j]) if Keep[i, j] else f32(-1e+30)",
+        ),
         ("f32(S[i, j]) + (1.0 - Keep[i, j]) * -1e30", "i8", "select", {}, "if Keep[i, j] else"),
-        ("3 * tir.tanh(S[i, j]) - (0 if j <= i else 1e9)", "f32", "select", {"assume_finite": ["S"]}, "if j <= i else f32(-1"),
+        (
+            "3 * tir.tanh(S[i, j]) - (0 if j <= i else 1e9)",
+            "f32",
+            "select",
+            {"assume_finite": ["S"]},
+            "if j <= i else f32(-1",
+        ),
     ],
 )
 def test_forms_that_are_provably_equal(score, dtype, form, options, expected):
@@ -133,6 +168,8 @@ def test_a_small_fill_needs_both_assumptions_by_name():
 
 
 def test_the_assumption_about_rows_is_only_for_a_softmax():
-    sch = schedule(TEXT.format(score="S[i, j] if j <= i else -1e4", dtype="f32").replace("* V[j]", "* X[i, j]"))
+    sch = schedule(
+        TEXT.format(score="S[i, j] if j <= i else -1e4", dtype="f32").replace("* V[j]", "* X[i, j]")
+    )
     with refused(sch, "block Out reads the masked scores as they are"):
         sch.rewrite_mask("X", "add", assume_finite=["S"], assume=["no_masked_row"])

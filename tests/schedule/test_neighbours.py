@@ -18,7 +18,13 @@ def f(A: f32[8], B: f32[4], C: f32[4], S: f32[()]):
 
 @pytest.mark.parametrize(
     ("block", "producers", "consumers"),
-    [("T", [], ["C"]), ("T_1", [], ["B"]), ("B", ["T_1"], ["C"]), ("C", ["B", "T"], ["S"]), ("S", ["C"], [])],
+    [
+        ("T", [], ["C"]),
+        ("T_1", [], ["B"]),
+        ("B", ["T_1"], ["C"]),
+        ("C", ["B", "T"], ["S"]),
+        ("S", ["C"], []),
+    ],
 )
 def test_producers_and_consumers_follow_values_not_names(block, producers, consumers):
     sch = schedule(TEXT)

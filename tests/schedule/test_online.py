@@ -23,13 +23,21 @@ FORMS = {
     "base two": {"term": "tir.exp2(A[i, k] - Top[i])"},
     "a power of ten": {"term": "10 ** (A[i, k] - Top[i])"},
     "scaled after the maximum": {"term": "tir.exp(A[i, k] / 4 - Top[i] / 4)"},
-    "scaled before the maximum": {"top": "tir.max(A[i, k] / 4 for k in range(N))", "term": "tir.exp(A[i, k] / 4 - Top[i])"},
+    "scaled before the maximum": {
+        "top": "tir.max(A[i, k] / 4 for k in range(N))",
+        "term": "tir.exp(A[i, k] / 4 - Top[i])",
+    },
     "a minimum": {"top": "tir.min(A[i, k] for k in range(N))", "term": "tir.exp(Top[i] - A[i, k])"},
     "squared": {"term": "tir.exp(A[i, k] - Top[i]) ** 2"},
     "a floor under the maximum": {"term": "tir.exp(A[i, k] - tir.maximum(Top[i], 2))"},
-    "an infinite maximum taken as 0": {"term": "tir.exp(A[i, k] - (Top[i] if abs(Top[i]) < tir.inf else 0))"},
+    "an infinite maximum taken as 0": {
+        "term": "tir.exp(A[i, k] - (Top[i] if abs(Top[i]) < tir.inf else 0))"
+    },
     "masked terms": {"top": MASKED, "term": "(tir.exp(A[i, k] - Top[i]) if Keep[i, k] else 0)"},
-    "a mask inside the exponential": {"top": MASKED, "term": "tir.exp(A[i, k] - Top[i] if Keep[i, k] else -tir.inf)"},
+    "a mask inside the exponential": {
+        "top": MASKED,
+        "term": "tir.exp(A[i, k] - Top[i] if Keep[i, k] else -tir.inf)",
+    },
     "masked weights": {
         "top": MASKED,
         "term": "(tir.exp(A[i, k] - Top[i]) if Keep[i, k] else 0)",
@@ -60,7 +68,14 @@ def fused(text, tile=4):
 def hostile(n):
     rng = np.random.default_rng(n)
     a, keep = rng.standard_normal((9, n), np.float32), rng.random((9, n)) < 0.6
-    a[1, :5], a[2], a[3, :9], a[4], keep[5], keep[6, :6] = -np.inf, -np.inf, -1e30, a[4] - 300, False, False
+    a[1, :5], a[2], a[3, :9], a[4], keep[5], keep[6, :6] = (
+        -np.inf,
+        -np.inf,
+        -1e30,
+        a[4] - 300,
+        False,
+        False,
+    )
     a[7, n // 2 :], a[8, n // 2 : n // 2 + 1] = a[7, n // 2 :] + 20, np.nan
     return a, rng.standard_normal((n, 3), np.float32), keep
 
@@ -74,19 +89,35 @@ def test_the_fused_form_gives_what_was_written_on_infs_nans_and_empty_rows(form)
         a, v, keep = hostile(n)
         if form == "a minimum":
             a = -a
-        np.testing.assert_allclose(kernel(a, v, keep), tir.interpret(program, a, v, keep), rtol=2e-5, atol=2e-6, err_msg=f"N={n}")
+        np.testing.assert_allclose(
+            kernel(a, v, keep),
+            tir.interpret(program, a, v, keep),
+            rtol=2e-5,
+            atol=2e-6,
+            err_msg=f"N={n}",
+        )
 
 
 def test_weights_have_the_precision_of_the_exponential_as_written():
-    text = rows(term="tir.exp2((f64(A[i, k]) - f64(Top[i])) / 3)").replace("(f32[M])\n    for", "(f64[M])\n    for")
+    text = rows(term="tir.exp2((f64(A[i, k]) - f64(Top[i])) / 3)").replace(
+        "(f32[M])\n    for", "(f64[M])\n    for"
+    )
     text, args = text.replace("Out: f32", "Out: f64"), hostile(11)
-    np.testing.assert_allclose(build(fused(text).program)(*args), tir.interpret(tir.parse(text), *args), rtol=1e-12)
+    np.testing.assert_allclose(
+        build(fused(text).program)(*args), tir.interpret(tir.parse(text), *args), rtol=1e-12
+    )
 
 
 def test_a_tiny_divisor_is_not_inverted():
-    sch = schedule(rows(top="tir.sum(A[i, k] for k in range(N))", weighted="A[i, k] / Top[i] * V[k, d]"))
+    sch = schedule(
+        rows(top="tir.sum(A[i, k] for k in range(N))", weighted="A[i, k] / Top[i] * V[k, d]")
+    )
     sch.fuse_reductions("Out", sch.get_loops("Top")[1])
-    args = np.full((1, 4), 2.0**-140, np.float32), np.ones((4, 3), np.float32), np.ones((1, 4), bool)
+    args = (
+        np.full((1, 4), 2.0**-140, np.float32),
+        np.ones((4, 3), np.float32),
+        np.ones((1, 4), bool),
+    )
     assert (build(sch.program)(*args) == 1).all()
 
 
@@ -109,21 +140,37 @@ def softmax(A: f32[M, N], B: f32[M, N]):
 
 
 def test_a_norm_joins_the_product_that_follows_it():
-    sch = schedule(text := rows(top="tir.sum(A[i, k] ** 2 for k in range(N))", weighted="A[i, k] * tir.rsqrt(Top[i]) * V[k, d]"))
+    sch = schedule(
+        text := rows(
+            top="tir.sum(A[i, k] ** 2 for k in range(N))",
+            weighted="A[i, k] * tir.rsqrt(Top[i]) * V[k, d]",
+        )
+    )
     sch.fuse_reductions("Out", sch.split(sch.get_loops("Top")[1], [None, 4])[0])
-    validate(sch.program, tir.parse(text), inputs={"A": lambda rng, shape, _: rng.standard_normal(shape)})
+    validate(
+        sch.program, tir.parse(text), inputs={"A": lambda rng, shape, _: rng.standard_normal(shape)}
+    )
 
 
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
-        ({"term": "(A[i, k] - Top[i]) ** 2"}, r"no factor repairs a running sum of `A\[i, k\] - Top\[i\]`"),
+        (
+            {"term": "(A[i, k] - Top[i]) ** 2"},
+            r"no factor repairs a running sum of `A\[i, k\] - Top\[i\]`",
+        ),
         ({"term": "tir.exp(A[i, k] * Top[i])"}, "no factor repairs"),
         ({"term": "tir.exp((A[i, k] - Top[i]) ** 2)"}, "no factor repairs"),
-        ({"term": "tir.exp(V[k, 0] - Top[i])"}, r"is not a function of `A\[i, k\]`.*could overflow"),
+        (
+            {"term": "tir.exp(V[k, 0] - Top[i])"},
+            r"is not a function of `A\[i, k\]`.*could overflow",
+        ),
         ({"term": "tir.exp(Top[i] - A[i, k])"}, "is not greatest at Top"),
         ({"term": "(A[i, k] / Top[i]) ** 2"}, "the running sum could overflow"),
-        ({"term": "(tir.exp(A[i, k] - Top[i] / 2) if k < 3 else 0)"}, "may be none of the sum's terms"),
+        (
+            {"term": "(tir.exp(A[i, k] - Top[i] / 2) if k < 3 else 0)"},
+            "may be none of the sum's terms",
+        ),
         ({"term": "A[i, k]"}, "uses no result of a whole reduction over loop k"),
         ({"term": "tir.exp(A[i, k] - Top[0])"}, "does not reduce along the rows"),
         ({"top": "tir.max(A[i, k] for k in range(N - 1))"}, "has terms where block Top has none"),
@@ -138,8 +185,14 @@ def test_refusals_say_why(parts, reason):
 def test_an_input_that_changes_in_between_is_refused():
     sch = schedule(
         rows()
-        .replace("    for i in range(M):\n        Sum", "        A[i, 0] = 0\n    for i in range(M):\n        Sum")
+        .replace(
+            "    for i in range(M):\n        Sum",
+            "        A[i, 0] = 0\n    for i in range(M):\n        Sum",
+        )
         .replace("M, N], V", "M, N + 1], V")
     )
-    with refused(sch, r"final when they are read, but .*block A at .* writes A\[\d+, 0\], which block Top_weight"):
+    with refused(
+        sch,
+        r"final when they are read, but .*block A at .* writes A\[\d+, 0\], which block Top_weight",
+    ):
         sch.fuse_reductions("Sum", sch.get_loops("Top")[1])

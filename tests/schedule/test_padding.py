@@ -3,7 +3,10 @@ import pytest
 from plain_python import MATMUL, check_schedule, extents, refused, schedule
 
 SIZES = [{"M": 3, "K": 5}, {"M": 4, "K": 8}, {"M": 1, "K": 0}, {"M": 0, "K": 1}]
-HEAD = "def f(A: f32[M, K], B: f32[K], W: f32[M], I: i32[K], S: f32[M], P: boolean[M]):\n for i in range(M):\n  "
+HEAD = (
+    "def f(A: f32[M, K], B: f32[K], W: f32[M], I: i32[K], S: f32[M], P: boolean[M]):\n for i in"
+    " range(M):\n  "
+)
 
 
 def infinities(like):
@@ -16,7 +19,9 @@ def test_extents_round_up_and_only_what_grows_is_copied():
     stages = sch.pad_einsum("C", [4, 8, 1])
     assert extents(sch, "C") == [8, 8, 6]
     assert ([block.name for block in stages.reads], stages.write.name) == (["A_pad"], "C_pad")
-    assert {name: buffer.shape for name, buffer in sch.program.buffers.items() if "pad" in name} == {
+    assert {
+        name: buffer.shape for name, buffer in sch.program.buffers.items() if "pad" in name
+    } == {
         "A_pad": (8, 6),
         "C_pad": (8, 8),
     }
@@ -49,7 +54,9 @@ def test_extents_round_up_and_only_what_grows_is_copied():
 def test_padding_is_neutral(statement):
     sch = schedule(HEAD + statement)
     sch.pad_einsum("P" if statement[0] == "P" else "S", [2, 4])
-    check_schedule(sch, HEAD + statement, SIZES, I=lambda at: abs(at) % max(len(at), 1), W=infinities, A=abs)
+    check_schedule(
+        sch, HEAD + statement, SIZES, I=lambda at: abs(at) % max(len(at), 1), W=infinities, A=abs
+    )
 
 
 @pytest.mark.parametrize("reducer", ["argmax", "argmin"])
@@ -70,11 +77,16 @@ def test_a_convolution(index):
     """
     sch = schedule(text)
     sch.pad_einsum("Y", [2, 4, 4, 2])
-    check_schedule(sch, text, [{"N": 5}, {"N": 0}], X=lambda x: np.where(np.arange(x.shape[1]) == 4, np.inf, x))
+    check_schedule(
+        sch, text, [{"N": 5}, {"N": 0}], X=lambda x: np.where(np.arange(x.shape[1]) == 4, np.inf, x)
+    )
 
 
 def test_one_buffer_read_in_two_roles():
-    text = "def f(A: f32[M, K], C: f32[M, M]):\n for i, j, k in tir.grid(M, M, K):\n  C[i, j] += A[i, k] * A[j, k]"
+    text = (
+        "def f(A: f32[M, K], C: f32[M, M]):\n for i, j, k in tir.grid(M, M, K):\n  C[i, j] += A[i,"
+        " k] * A[j, k]"
+    )
     sch = schedule(text)
     sch.pad_einsum("C", [2, 8, 3])
     check_schedule(sch, text, SIZES)
@@ -92,7 +104,11 @@ def test_the_copies_become_the_packing():
     sch.unroll(ii)
     sch.vectorize(ji)
     sch.parallel(jo)
-    check_schedule(sch, MATMUL, [{"M": m, "N": n, "K": k} for m, n, k in [(7, 17, 5), (3, 8, 2), (1, 1, 0), (0, 1, 1)]])
+    check_schedule(
+        sch,
+        MATMUL,
+        [{"M": m, "N": n, "K": k} for m, n, k in [(7, 17, 5), (3, 8, 2), (1, 1, 0), (0, 1, 1)]],
+    )
 
 
 def test_refusals():

@@ -21,7 +21,9 @@ def f(A: f32[M, N], B: f32[M, N]):
 
 
 @pytest.mark.parametrize("depth", range(4))
-@pytest.mark.parametrize(("step", "moved", "host"), [("compute_at", "T", "B"), ("reverse_compute_at", "B", "T")])
+@pytest.mark.parametrize(
+    ("step", "moved", "host"), [("compute_at", "T", "B"), ("reverse_compute_at", "B", "T")]
+)
 def test_a_stencil_at_every_depth(step, moved, host, depth):
     sch = schedule(BLUR)
     y, x = sch.get_loops(host)
@@ -59,8 +61,13 @@ def test_the_wrong_direction_names_the_right_one():
         sch.reverse_compute_at("T", sch.get_loops("B")[0])
 
 
-@pytest.mark.parametrize(("last", "named"), [("A[i + 1] = T[i]", "A"), ("A[i] = T[i // 2]", "[AT]")])
+@pytest.mark.parametrize(
+    ("last", "named"), [("A[i + 1] = T[i]", "A"), ("A[i] = T[i // 2]", "[AT]")]
+)
 def test_a_move_that_changes_a_value(last, named):
-    sch = schedule(f"def f(A: f32[9], T: f32[8]):\n for i in range(8):\n  T[i] = A[i]\n for i in range(8):\n  {last}")
+    sch = schedule(
+        "def f(A: f32[9], T: f32[8]):\n for i in range(8):\n  T[i] = A[i]\n for i in range(8):\n "
+        f" {last}"
+    )
     with refused(sch, rf"would change the result: .*{named}\[\d\]"):
         sch.compute_at("T", sch.get_loops("A")[0])

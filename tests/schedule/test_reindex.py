@@ -58,7 +58,10 @@ def test_bad_groups(groups, message):
     ],
 )
 def test_blocks_that_do_not_fit(line, message):
-    with refused(sch := schedule(f"def f(A: f32[9], B: f32[8], At: i32[8]):\n for i in range(8):\n  {line}"), message):
+    with refused(
+        sch := schedule(f"def f(A: f32[9], B: f32[8], At: i32[8]):\n for i in range(8):\n  {line}"),
+        message,
+    ):
         sch.reindex("A", [["i"]])
 
 

@@ -61,7 +61,10 @@ def test_tiles_by_hand_are_a_step_like_any_other():
     "body",
     [
         "for j, i in tir.grid(N, N):\n  B[j, i] = A[i, j]",
-        "for io, j, ii in tir.grid((N + 1) // 2, N, 2):\n  if io * 2 + ii < N:\n   B[j, io * 2 + ii] = A[io * 2 + ii, j]",
+        (
+            "for io, j, ii in tir.grid((N + 1) // 2, N, 2):\n  if io * 2 + ii < N:\n   B[j, io * 2"
+            " + ii] = A[io * 2 + ii, j]"
+        ),
         "for i in tir.parallel(N):\n  for j in range(N):\n   B[N - 1 - j, i] = A[i, N - 1 - j]",
         "for i in range(N):\n  B[0, i] = A[i, 0]\n  for j in range(1, N):\n   B[j, i] = A[i, j]",
     ],
@@ -77,7 +80,10 @@ def test_blocks_need_no_bindings(body):
 @pytest.mark.parametrize(
     "body",
     [
-        "for i in range(5):\n  S[i] = tir.sum(A[i, a * 4 + b] for a in range(2) for b in range(4) if a * 4 + b < 7)",
+        (
+            "for i in range(5):\n  S[i] = tir.sum(A[i, a * 4 + b] for a in range(2) for b in"
+            " range(4) if a * 4 + b < 7)"
+        ),
         "for i in range(5):\n  S[i] = 0\n for k, i in tir.grid(7, 5):\n  S[i] += A[i, k]",
     ],
     ids=["split", "decomposed"],
@@ -93,7 +99,11 @@ def test_a_reduction_needs_no_bindings(body):
 @pytest.mark.parametrize(
     ("text", "edited", "message"),
     [
-        (TRANSPOSE, TILES.replace("(N + 3) // 4,", "N // 4,"), r"with N=\d+, the caller reads B\[.*no longer get"),
+        (
+            TRANSPOSE,
+            TILES.replace("(N + 3) // 4,", "N // 4,"),
+            r"with N=\d+, the caller reads B\[.*no longer get",
+        ),
         (TRANSPOSE, TILES.replace("A[i, j]", "A[j, i]"), "block B"),
         (TRANSPOSE, TILES.replace("A[i, j]", "A[i, j] + 1"), "block B would compute"),
         (TRANSPOSE, TILES.replace("4 * b + 4, N", "4 * b + 4, N + 1"), "outside its shape"),
@@ -105,7 +115,11 @@ def test_a_reduction_needs_no_bindings(body):
         (TRANSPOSE, None, "a program or its text"),
         (SUMS, SPLIT_SUMS.replace("< 7", "< 6"), "k=6"),
         (SUMS, SPLIT_SUMS.replace("ko * 4", "ko * 3"), r"k=3\) would update S\[\d\] twice"),
-        (SUMS, SPLIT_SUMS.replace("S[i] = tir.sum(A[i, k], over=k)", "S[i] += A[i, k]"), r"S \(init\)"),
+        (
+            SUMS,
+            SPLIT_SUMS.replace("S[i] = tir.sum(A[i, k], over=k)", "S[i] += A[i, k]"),
+            r"S \(init\)",
+        ),
         (SUMS, SUMS.replace("tir.sum", "tir.max"), "block S"),
         (SPARSE, SPARSE.replace("+ 1])", "+ 1] - 1)"), "assumes the worst"),
         (SPARSE, SPARSE.replace("(Start[i],", "(Start[0],"), "assumes the worst"),
@@ -146,7 +160,9 @@ def f(A: f32[10], B: f32[8]):
 def test_a_nest_that_stays_keeps_its_handles():
     sch = schedule(STENCIL)
     (first,), (second,) = sch.get_loops("T"), sch.get_loops("B")
-    sch.rewrite(STENCIL.replace("range(8)", "tir.unrolled(8)").replace("f32[10])", 'f32[10], "local")'))
+    sch.rewrite(
+        STENCIL.replace("range(8)", "tir.unrolled(8)").replace("f32[10])", 'f32[10], "local")')
+    )
     sch.vectorize(first)
     assert sch.program.buffers["T"].scope == "local"
     with refused(sch, r"loop i is gone: rewrite\(\.\.\.\) consumed it"):
@@ -183,5 +199,9 @@ def f(A: f32[3, 3]):
         with tir.block("A", i=i, j=i):
             A[i, j] = 1
 """
-    with refused(sch := schedule(diagonal), r"block A at \(i=\d, j=\d\) would run, which it did not"):
-        sch.rewrite("def f(A: f32[3, 3]):\n for i, j in tir.grid(3, 3):\n  A[i, j] = 1\n A[0, 0] = 1")
+    with refused(
+        sch := schedule(diagonal), r"block A at \(i=\d, j=\d\) would run, which it did not"
+    ):
+        sch.rewrite(
+            "def f(A: f32[3, 3]):\n for i, j in tir.grid(3, 3):\n  A[i, j] = 1\n A[0, 0] = 1"
+        )

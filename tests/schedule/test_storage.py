@@ -41,7 +41,9 @@ def test_an_argument_is_passed_as_it_is_stored(pad_value):
     for run in (build(sch.program), functools.partial(tir.interpret, sch.program)):
         for given, hole in (([np.full((2, 2, 4), 9, np.float32)], 9), ([], 0)):
             made = run(a.T.copy(), *given)
-            want = np.pad(a + 1, [(0, 0), (0, 2)], constant_values=hole if pad_value is None else pad_value)
+            want = np.pad(
+                a + 1, [(0, 0), (0, 2)], constant_values=hole if pad_value is None else pad_value
+            )
             np.testing.assert_array_equal(given[0] if given else made, want.reshape(2, 2, 4))
     assert validate(sch.program, lambda a: a + 1, sizes=[{"M": 2, "N": 6}, {"M": 1, "N": 0}]).runs
 

@@ -40,7 +40,9 @@ def f(A: f16[64, 32], B: f16[32, 64], C: f32[64, 64]):
 
 
 @pytest.mark.parametrize("inlined", [(), ("S", "P")], ids=["stored", "inlined"])
-@pytest.mark.parametrize("score", ["A[i, k] * 1.3e10", "A[i, k] * 1.3e10 if k <= 4 * i else -tir.inf"])
+@pytest.mark.parametrize(
+    "score", ["A[i, k] * 1.3e10", "A[i, k] * 1.3e10 if k <= 4 * i else -tir.inf"]
+)
 def test_fused_reductions_of_large_scaled_scores(score, inlined):
     sch = schedule(ATTENTION.format(score=score))
     plain = build(sch.program)
@@ -49,12 +51,16 @@ def test_fused_reductions_of_large_scaled_scores(score, inlined):
     outer, _ = sch.split(sch.get_loops("Top")[1], [None, 4])
     for name in ("Sum", "Out"):
         sch.fuse_reductions(name, outer)
-    a, v = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((5, 21), (21, 3)))
+    a, v = (
+        np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((5, 21), (21, 3))
+    )
     np.testing.assert_allclose(build(sch.program)(a, v), plain(a, v), rtol=1e-6, equal_nan=False)
 
 
 def test_a_mask_is_rewritten():
-    sch = schedule(ATTENTION.format(score="T[i, k] if k <= 4 * i else -tir.inf").replace("    S = ", SCALING))
+    sch = schedule(
+        ATTENTION.format(score="T[i, k] if k <= 4 * i else -tir.inf").replace("    S = ", SCALING)
+    )
     original = sch.program
     sch.compute_inline("T")
     sch.rewrite_mask("S", "add", assume_finite=["A"])

@@ -1,4 +1,7 @@
-"""`auto_schedule` on long sums that were written plainly. Equal terms are the worst case for drift."""
+"""`auto_schedule` on long sums that were written plainly.
+
+Equal terms are the worst case for drift.
+"""
 
 import numpy as np
 import pytest
@@ -7,9 +10,9 @@ from plain_python import MATMUL
 
 import tir
 from tir.codegen import build
+from tir.ir.stmt import For
+from tir.ir.traversal import find
 from tir.schedule import auto_schedule
-from tir.stmt import For
-from tir.tree import find
 
 HEAD = "def f(A: f32[M, N], X: f32[N], Y: f32[M], S: f32[{}]):\n "
 SUMS = {
@@ -17,8 +20,16 @@ SUMS = {
     "rows": ("M", "for i in range(M):\n  S[i] = tir.sum(A[i, j] for j in range(N))", "ij->i"),
     "columns": ("N", "for j in range(N):\n  S[j] = tir.sum(A[i, j] for i in range(M))", "ij->j"),
     "updates": ("N", "for i, j in tir.grid(M, N):\n  S[j] += A[i, j]", "ij->j"),
-    "matrix times vector": ("M", "for i in range(M):\n  S[i] = tir.sum(A[i, j] * X[j] for j in range(N))", "ij->i"),
-    "vector times matrix": ("N", "for j in range(N):\n  S[j] = tir.sum(Y[i] * A[i, j] for i in range(M))", "ij->j"),
+    "matrix times vector": (
+        "M",
+        "for i in range(M):\n  S[i] = tir.sum(A[i, j] * X[j] for j in range(N))",
+        "ij->i",
+    ),
+    "vector times matrix": (
+        "N",
+        "for j in range(N):\n  S[j] = tir.sum(Y[i] * A[i, j] for i in range(M))",
+        "ij->j",
+    ),
 }
 
 
@@ -78,8 +89,14 @@ def test_on_cuda(name, shape, is_fixed):
 def test_blocks_of_a_long_product_run_on_tensor_cores(target):
     depth = 2**15 + 200
     text = MATMUL.replace("f32[M, K]", "f16[M, K]").replace("f32[K, N]", "f16[K, N]")
-    program = tir.parse(text.replace("A[i, k] * B[k, j]", "f32(A[i, k]) * f32(B[k, j])")).specialize(M=16, N=16, K=depth)
+    program = tir.parse(
+        text.replace("A[i, k] * B[k, j]", "f32(A[i, k]) * f32(B[k, j])")
+    ).specialize(M=16, N=16, K=depth)
     scheduled = auto_schedule(program, target).program
-    assert "C_rf" in scheduled.buffers and any("mma" in (loop.intrinsic or "") for loop in find(scheduled, For))
+    assert "C_rf" in scheduled.buffers and any(
+        "mma" in (loop.intrinsic or "") for loop in find(scheduled, For)
+    )
     a, b = np.random.default_rng(0).integers(-2, 3, (2, 16, depth)).astype(np.float16)
-    assert np.array_equal(runnable(scheduled, target)(a, b.T.copy()), a.astype(np.float32) @ b.T.astype(np.float32))
+    assert np.array_equal(
+        runnable(scheduled, target)(a, b.T.copy()), a.astype(np.float32) @ b.T.astype(np.float32)
+    )

@@ -7,9 +7,15 @@ from plain_python import check_schedule, refused, schedule
 import tir
 from tir.codegen import build
 
-OUTER = tir.parse("def outer(X: f32[2], Y: f32[4], Z: f32[2, 4]):\n for i, j in tir.grid(2, 4):\n  Z[i, j] += X[i] * Y[j]")
+OUTER = tir.parse(
+    "def outer(X: f32[2], Y: f32[4], Z: f32[2, 4]):\n for i, j in tir.grid(2, 4):\n  Z[i, j] +="
+    " X[i] * Y[j]"
+)
 CODE = "for (int r = 0; r < 2; ++r) add_row($Z + r * $Z.stride0, $X[r], $Y);"
-ADD_ROW = "void add_row(float* z, float x, const float* y) { for (int c = 0; c < 4; ++c) z[c] += x * y[c]; }"
+ADD_ROW = (
+    "void add_row(float* z, float x, const float* y) { for (int c = 0; c < 4; ++c) z[c] += x *"
+    " y[c]; }"
+)
 
 
 def tiled(text):
@@ -27,7 +33,9 @@ def product(order="tn", m="6", dtype="f32"):
 @pytest.fixture(autouse=True)
 def intrinsics():
     tir.define_intrinsic("outer_c", OUTER, CODE, support=f"static {ADD_ROW}")
-    tir.define_intrinsic("outer_cuda", OUTER, CODE, target="cuda", support=f"static __device__ {ADD_ROW}")
+    tir.define_intrinsic(
+        "outer_cuda", OUTER, CODE, target="cuda", support=f"static __device__ {ADD_ROW}"
+    )
 
 
 def test_an_intrinsic_for_c():
@@ -59,7 +67,10 @@ def test_an_intrinsic_cannot_point_into_a_swizzle():
         (product(m="7"), "the guard .* cuts through the tile; use pad_einsum first"),
         (product(dtype="f64"), "block C takes a sum in f64, and the intrinsic takes a sum in f32"),
         (product().replace("tir.sum", "tir.max"), "block C takes a max in f32"),
-        (product().replace(") * f32(", ") + f32("), r"its term is `A\[k, i\] \+ B\[k, j\]`, not `X\[i\] \* Y\[j\]`"),
+        (
+            product().replace(") * f32(", ") + f32("),
+            r"its term is `A\[k, i\] \+ B\[k, j\]`, not `X\[i\] \* Y\[j\]`",
+        ),
         (product().replace("B[k, j]", "B[k, 7 - j]"), "which is another pattern"),
     ],
 )
@@ -84,7 +95,12 @@ def test_the_match_must_hold_and_last():
 def test_a_strided_operand_is_a_build_error():
     sch, _, _, ii = tiled(product("nn").replace("K", "3"))
     sch.tensorize(ii, "outer_c")
-    assert_unbuildable(sch, "outer_c cannot use A: the last dimension of its tile must be contiguous, but has the stride 3", "c")
+    assert_unbuildable(
+        sch,
+        "outer_c cannot use A: the last dimension of its tile must be contiguous, but has the"
+        " stride 3",
+        "c",
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +108,12 @@ def test_a_strided_operand_is_a_build_error():
     [
         ("mma_f16_nn", OUTER, "", "no shipped one has"),
         ("mine", OUTER, "$W", "operand"),
-        ("mine", tir.parse("def f(A: f32[N]):\n for i in range(N):\n  A[i] = 0"), "", "constant shapes"),
+        (
+            "mine",
+            tir.parse("def f(A: f32[N]):\n for i in range(N):\n  A[i] = 0"),
+            "",
+            "constant shapes",
+        ),
     ],
 )
 def test_bad_definitions(name, program, code, message):
@@ -101,12 +122,20 @@ def test_bad_definitions(name, program, code, message):
 
 
 def bit_count(term, clause):
-    ones = tir.parse("def ones(X: i32[()], C: i32[()]):\n for b in range(8):\n  C[()] += X[()] >> b & 1")
+    ones = tir.parse(
+        "def ones(X: i32[()], C: i32[()]):\n for b in range(8):\n  C[()] += X[()] >> b & 1"
+    )
     tir.define_intrinsic("ones", ones, "*$C += __builtin_popcount(*$X & 255);")
-    return f"def f(A: i32[N], D: i32[N]):\n for i in range(N):\n  D[i] = tir.sum(A[i] >> {term} & 1 for {clause})"
+    return (
+        f"def f(A: i32[N], D: i32[N]):\n for i in range(N):\n  D[i] = tir.sum(A[i] >> {term} & 1"
+        f" for {clause})"
+    )
 
 
-@pytest.mark.parametrize(("term", "clause"), [("b", "b in range(8)"), ("k", "k in range(8)"), ("(k - 3)", "k in range(3, 11)")])
+@pytest.mark.parametrize(
+    ("term", "clause"),
+    [("b", "b in range(8)"), ("k", "k in range(8)"), ("(k - 3)", "k in range(3, 11)")],
+)
 def test_a_loop_variable_as_a_value(term, clause):
     sch = schedule(text := bit_count(term, clause))
     sch.tensorize(sch.get_loops("D")[-1], "ones")
@@ -115,10 +144,20 @@ def test_a_loop_variable_as_a_value(term, clause):
 
 
 @pytest.mark.parametrize(
-    ("term", "clause"), [("b", "b in range(1, 9)"), ("(7 - b)", "b in range(8)"), ("i", "b in range(8)"), ("b", "b in range(16)")]
+    ("term", "clause"),
+    [
+        ("b", "b in range(1, 9)"),
+        ("(7 - b)", "b in range(8)"),
+        ("i", "b in range(8)"),
+        ("b", "b in range(16)"),
+    ],
 )
 def test_a_loop_variable_with_other_values(term, clause):
     sch = schedule(bit_count(term, clause))
     _, inner = sch.split(sch.get_loops("D")[-1], [None, 8])
-    with refused(sch, r"is refused: .* has `b`, its own has `.*`, which takes other values\.\n\nThe intrinsic is:\ndef ones"):
+    with refused(
+        sch,
+        r"is refused: .* has `b`, its own has `.*`, which takes other values\.\n\nThe intrinsic"
+        r" is:\ndef ones",
+    ):
         sch.tensorize(inner, "ones")

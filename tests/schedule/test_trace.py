@@ -10,7 +10,9 @@ from tir.codegen import build
 from tir.schedule import Trace
 from tir.schedule.trace import STEP_NAMES
 
-GOLDEN = Path(__file__).parent / "golden"  # written by an earlier release: add to them, and never rewrite them
+GOLDEN = (
+    Path(__file__).parent / "golden"
+)  # written by an earlier release: add to them, and never rewrite them
 
 
 def one_step(name, *args, **keywords):
@@ -37,18 +39,31 @@ def test_stored_traces_and_programs_keep_loading(name):
     sch, stored = schedule(text_of(name)), tir.parse((GOLDEN / f"{name}.txt").read_text())
     Trace.from_json((GOLDEN / f"{name}.json").read_bytes()).apply(sch)
     for program in {sch.program, stored}:
-        run = (lambda *args, program=program: tir.interpret(program, *args)) if name == "ring" else build(program)
+        run = (
+            (lambda *args, program=program: tir.interpret(program, *args))
+            if name == "ring"
+            else build(program)
+        )
         assert_runs_as(run, text_of(name), [{"M": 3, "N": 5}])
 
 
 def test_a_misfit_names_the_step_and_the_reason():
     trace = scheduled("ring").trace
-    with refused(sch := schedule(text_of("ring").replace("B", "Z")), r"step 1 of the trace, cache_read.*no block named 'B'"):
+    with refused(
+        sch := schedule(text_of("ring").replace("B", "Z")),
+        r"step 1 of the trace, cache_read.*no block named 'B'",
+    ):
         trace.apply(sch)
-    sch = schedule(text_of("ring").replace("= A[i, j]", "= A[i, j]\n        A[i, j] = 0").replace("A: f32", "A: f64"))
+    sch = schedule(
+        text_of("ring")
+        .replace("= A[i, j]", "= A[i, j]\n        A[i, j] = 0")
+        .replace("A: f32", "A: f64")
+    )
     with refused(sch, r"step \d+ of the trace, tensorize\(.*does not fit this program"):
         trace.apply(sch)
-    with refused(sch, r"step 1 of the trace, get_loops\('B'\).*it gave 0 loops then, and gives 2 here"):
+    with refused(
+        sch, r"step 1 of the trace, get_loops\('B'\).*it gave 0 loops then, and gives 2 here"
+    ):
         Trace.from_json(one_step("get_loops", "B")).apply(sch)
 
 
@@ -63,7 +78,10 @@ def test_loading_and_printing_execute_nothing(tmp_path):
     ):
         with pytest.raises(tir.ScheduleError, match="this is not a trace"):
             Trace.from_json(text)
-    trace, sch = Trace.from_json(one_step("compute_inline", f"'); {code}; ('")), schedule(text_of("ring"))
+    trace, sch = (
+        Trace.from_json(one_step("compute_inline", f"'); {code}; ('")),
+        schedule(text_of("ring")),
+    )
     with refused(sch, "no block named"):
         exec(str(trace), {"sch": sch})
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,7 @@
-"""Calling a kernel. Each call is made twice, since the second takes the fast path that the first has filed."""
+"""Calling a kernel.
+
+Each call is made twice, since the second takes the fast path that the first has filed.
+"""
 
 import functools
 import pickle
@@ -23,7 +26,11 @@ def kernel_of(text):
 
 @pytest.fixture(params=["kernel", "interpreter"])
 def compiled(request):
-    return kernel_of if request.param == "kernel" else lambda text: functools.partial(tir.interpret, tir.parse(text))
+    return (
+        kernel_of
+        if request.param == "kernel"
+        else lambda text: functools.partial(tir.interpret, tir.parse(text))
+    )
 
 
 def floats(*shape):
@@ -73,7 +80,10 @@ def test_inputs_may_be_shared_broadcast_or_interleaved_with_the_output(compiled)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda a, b, c: (a.astype(float), b, c), "argument A has dtype f64, but the program takes f32"),
+        (
+            lambda a, b, c: (a.astype(float), b, c),
+            "argument A has dtype f64, but the program takes f32",
+        ),
         (lambda a, b, c: (a, b.view(np.int32), c), "argument B has dtype i32"),
         (lambda a, b, c: (a.astype(object), b, c), "argument A has dtype object"),
         (lambda a, b, c: (a.astype(np.dtypes.StringDType()), b, c), "argument A has dtype String"),
@@ -83,8 +93,14 @@ def test_inputs_may_be_shared_broadcast_or_interleaved_with_the_output(compiled)
         (lambda a, b, c: (a, b, read_only(c.view())), "output C is read-only; leave it out"),
         (lambda a, b, c: (c, b, c), "output C overlaps argument A"),
         (lambda a, b, c: (a, c.T, c), "output C overlaps argument B"),
-        (lambda a, b, c: (a, b, np.lib.stride_tricks.as_strided(c, strides=(0, 4))), "output C has elements that share memory"),
-        (lambda a, b, c: (a.tolist(), b, c), "argument A must be a NumPy, PyTorch or JAX array, not a list"),
+        (
+            lambda a, b, c: (a, b, np.lib.stride_tricks.as_strided(c, strides=(0, 4))),
+            "output C has elements that share memory",
+        ),
+        (
+            lambda a, b, c: (a.tolist(), b, c),
+            "argument A must be a NumPy, PyTorch or JAX array, not a list",
+        ),
         (lambda a, b, c: (a, b, None), "argument C must be"),
         (lambda a, b, c: (a, 1.0, c), "argument B must be"),
         (lambda a, b, c: (np.ma.array(a), b, c), "argument A is a masked array"),
@@ -102,7 +118,10 @@ def test_a_bad_call_names_the_argument_and_writes_nothing(compiled, change, mess
 
 
 def test_sizes_are_solved_checked_or_given(compiled):
-    kernel = compiled("def f(A: f32[2 * N + 1], B: f32[N + M]):\n assert N < 5\n for i in range(N + M):\n  B[i] = M")
+    kernel = compiled(
+        "def f(A: f32[2 * N + 1], B: f32[N + M]):\n assert N < 5\n for i in range(N + M):\n "
+        " B[i] = M"
+    )
     assert kernel(floats(3), M=2).tolist() == [2, 2, 2]
     for args, sizes, message in [
         ([floats(3)], {}, "do not give size M; pass it by name"),
@@ -117,7 +136,9 @@ def test_sizes_are_solved_checked_or_given(compiled):
 
 
 def test_outputs_that_are_left_out(compiled):
-    kernel = compiled("def f(A: f32[3], S: f32[()], B: f32[3], C: i8[()]):\n S[()] += 1\n B[1] = A[1]\n C[()] = 5")
+    kernel = compiled(
+        "def f(A: f32[3], S: f32[()], B: f32[3], C: i8[()]):\n S[()] += 1\n B[1] = A[1]\n C[()] = 5"
+    )
     for _ in range(2):
         b, c = kernel(np.ones(3, np.float32), np.zeros((), np.float32))
         assert b.tolist() == [0, 1, 0] and (c.dtype, c.shape, c) == (np.int8, (), 5)
@@ -128,7 +149,11 @@ def test_outputs_that_are_left_out(compiled):
 @pytest.mark.parametrize(
     ("name", "good", "bad"),
     [
-        ("f32", [1.5, 2, np.float64(0.25), np.array(3.0), ml_dtypes.bfloat16(2), np.inf], ["1", None, 1j, np.ones(2), 10**400]),
+        (
+            "f32",
+            [1.5, 2, np.float64(0.25), np.array(3.0), ml_dtypes.bfloat16(2), np.inf],
+            ["1", None, 1j, np.ones(2), 10**400],
+        ),
         ("f16", [1.5, 2], [[1]]),
         ("i32", [-(2**31), np.int8(3), True], [2**31, 2**70, 1.0]),
         ("u64", [2**64 - 2048], [-1]),
@@ -149,12 +174,24 @@ def test_a_kernel_pickles():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(kernel_of(MATMUL)))(a, a), a @ a)
 
 
-@pytest.mark.parametrize(("name", "theirs"), [("f32", "float32"), ("f16", "float16"), ("bf16", "bfloat16"), ("i32", "int32")])
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [("f32", "float32"), ("f16", "float16"), ("bf16", "bfloat16"), ("i32", "int32")],
+)
 @pytest.mark.filterwarnings("ignore:argument A requires grad")
 def test_torch(name, theirs):
     torch = pytest.importorskip("torch")
-    kernel, a = kernel_of(SCALE.format(name)), torch.arange(6).reshape(2, 3).to(getattr(torch, theirs))
-    for given in (a, a.T, a[:0], a[:1].expand(4, 3), torch.nn.Parameter(a, requires_grad=name != "i32")):
+    kernel, a = (
+        kernel_of(SCALE.format(name)),
+        torch.arange(6).reshape(2, 3).to(getattr(torch, theirs)),
+    )
+    for given in (
+        a,
+        a.T,
+        a[:0],
+        a[:1].expand(4, 3),
+        torch.nn.Parameter(a, requires_grad=name != "i32"),
+    ):
         made, out = kernel(given), torch.zeros(given.shape[::-1], dtype=a.dtype).T
         kernel(given, out)
         assert made.dtype == a.dtype and torch.equal(made, given * 2) and torch.equal(out, made)
@@ -175,7 +212,11 @@ def double(request):
 
 def test_autograd_sees_that_a_saved_tensor_was_written(double):
     torch = pytest.importorskip("torch")
-    weight, read, written = torch.ones(2, 2, requires_grad=True), torch.full((2, 2), 3.0), torch.full((2, 2), 5.0)
+    weight, read, written = (
+        torch.ones(2, 2, requires_grad=True),
+        torch.full((2, 2), 3.0),
+        torch.full((2, 2), 5.0),
+    )
     safe, spoiled = (weight * read).sum(), (weight * written).sum()
     with pytest.raises(tir.CallError):
         double(torch.ones(3, 3), read)
@@ -189,7 +230,9 @@ def test_autograd_sees_that_a_saved_tensor_was_written(double):
 def test_a_tensor_that_requires_grad_gets_a_warning(double):
     torch = pytest.importorskip("torch")
     weight = torch.ones(2, 2, requires_grad=True)
-    with pytest.warns(UserWarning, match="argument A requires grad, but no gradient flows through f") as caught:
+    with pytest.warns(
+        UserWarning, match="argument A requires grad, but no gradient flows through f"
+    ) as caught:
         assert double(weight).tolist() == [[2, 2], [2, 2]]
     assert [one.filename for one in caught] == [__file__]
     with pytest.warns(UserWarning, match="argument B requires grad"):
@@ -210,7 +253,9 @@ def test_a_jit_function_can_be_pickled():
         (jit("ij->ji", out_dtype=tir.f64), (a,), a.T.astype(np.float64)),
     ]:
         function(*args)
-        np.testing.assert_array_equal(pickle.loads(pickle.dumps(function))(*args), want, strict=True)
+        np.testing.assert_array_equal(
+            pickle.loads(pickle.dumps(function))(*args), want, strict=True
+        )
 
 
 def test_torch_tensors_that_cannot_be_used():
@@ -243,7 +288,9 @@ def test_jax(name, theirs):
 
 def test_jax_does_not_narrow_an_output():
     jax = pytest.importorskip("jax")
-    made = kernel_of("def f(A: i32[1], B: i64[1]):\n B[0] = i64(A[0]) << 40")(jax.numpy.asarray(np.ones(1, np.int32)))
+    made = kernel_of("def f(A: i32[1], B: i64[1]):\n B[0] = i64(A[0]) << 40")(
+        jax.numpy.asarray(np.ones(1, np.int32))
+    )
     assert np.asarray(made).tolist() == [2**40]
 
 

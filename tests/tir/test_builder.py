@@ -22,7 +22,12 @@ def test_it_builds_what_the_parser_does():
 def test_a_reduction_of_any_rank(shape, reducer):
     b = tir.Builder("whole")
     A, R = b.arg("A", i64[shape]), b.arg("R", i64[()])
-    b.reduce(R[()], reducer, lambda *at: A[at], **{f"k{axis}": extent for axis, extent in enumerate(shape)})
+    b.reduce(
+        R[()],
+        reducer,
+        lambda *at: A[at],
+        **{f"k{axis}": extent for axis, extent in enumerate(shape)},
+    )
     a = np.asarray(np.random.default_rng(0).integers(-9, 9, shape))
     assert tir.interpret(b.finish(), a) == getattr(a, reducer)()
 

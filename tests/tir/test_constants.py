@@ -30,7 +30,9 @@ def test_a_constant_is_padded_as_a_copy_and_keeps_its_layout():
     sch = Schedule(weighted)
     sch.pad_for_divisibility({("W", 1): 8})
     validate(sch.program, weighted)
-    with pytest.raises(tir.ScheduleError, match=r"(?s)W is a constant.*tir.constant\(f32\[7, 5\], \.\.\.\)"):
+    with pytest.raises(
+        tir.ScheduleError, match=r"(?s)W is a constant.*tir.constant\(f32\[7, 5\], \.\.\.\)"
+    ):
         sch.transform_layout("W", lambda k, j: (j, k))
 
 

@@ -2,7 +2,9 @@ import re
 
 from plain_python import start_python
 
-DOCTOR = "import runpy, sys\nsys.argv[1:] = ['doctor']\nrunpy.run_module('tir', run_name='__main__')"
+DOCTOR = (
+    "import runpy, sys\nsys.argv[1:] = ['doctor']\nrunpy.run_module('tir', run_name='__main__')"
+)
 
 
 def doctor(before="", **environment):
@@ -15,7 +17,12 @@ def doctor(before="", **environment):
 def test_a_machine_that_works(tmp_path):
     status, text = doctor(TIR_CACHE_DIR=str(tmp_path / "new"), OMP_NUM_THREADS="3")
     assert status == 0 and not any(tmp_path.iterdir())
-    for line in (r"C compiler +(GCC|Clang) \d+\.\d", "Vectors +(128|256|512) bits", "OpenMP +3 threads", r"\[test\] +pytest \d"):
+    for line in (
+        r"C compiler +(GCC|Clang) \d+\.\d",
+        "Vectors +(128|256|512) bits",
+        "OpenMP +3 threads",
+        r"\[test\] +pytest \d",
+    ):
         assert re.search(f"(?m)^ok +{line}", text), text
     assert f"{tmp_path / 'new'} (0 files" in text
 
@@ -25,7 +32,10 @@ def test_a_machine_that_has_nothing(tmp_path):
     nothing = "import islpy, sys\nfrom importlib.metadata import Distribution\n"
     nothing += "sys.modules['cuda'], Distribution.discover = None, lambda **_: iter(())\n"
     status, text = doctor(
-        nothing, CC=str(tmp_path / "cc"), CXX=str(tmp_path / "c++"), TIR_CACHE_DIR=str(tmp_path / "file" / "cache")
+        nothing,
+        CC=str(tmp_path / "cc"),
+        CXX=str(tmp_path / "c++"),
+        TIR_CACHE_DIR=str(tmp_path / "file" / "cache"),
     )
     assert status == 1 and not re.search("(?m)^ok", text), text
     for advice in (

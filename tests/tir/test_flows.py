@@ -1,4 +1,6 @@
-"""isl's search for the last write has been seen to miss one, so its answers are held against enumeration."""
+"""isl's search for the last write has been seen to miss one, so its answers are held against
+enumeration.
+"""
 
 from collections import defaultdict
 
@@ -32,7 +34,9 @@ def test_elements_that_are_written_again_and_again(size, update):
 
 def test_a_missed_write_would_be_noticed(monkeypatch):
     found = flows._any_writes
-    monkeypatch.setattr(flows, "_any_writes", lambda *args: [one for one in found(*args) if one[:2] != ("B", "B_1")])
+    monkeypatch.setattr(
+        flows, "_any_writes", lambda *args: [one for one in found(*args) if one[:2] != ("B", "B_1")]
+    )
     program = tir.parse(OVERWRITES.replace("tir.grid(3", "tir.grid(2"))
     with pytest.raises(AssertionError, match="isl's flows of B lack"):
         assert_flows_agree(program, defaultdict(lambda: 7))

@@ -1,4 +1,6 @@
-"""Literals, sizes and loop variables are Python's integers: exact, in the interpreter, in C, in vectors and in CUDA."""
+"""Literals, sizes and loop variables are Python's integers: exact, in the interpreter, in C, in
+vectors and in CUDA.
+"""
 
 import functools
 
@@ -53,7 +55,9 @@ def ways(text, vector_block, cuda=True):
 
 
 def one_loop(arguments, over, statements):
-    return f"def f({arguments}):\n for i in range({over}):\n" + "".join(f"  {one}\n" for one in statements)
+    return f"def f({arguments}):\n for i in range({over}):\n" + "".join(
+        f"  {one}\n" for one in statements
+    )
 
 
 @pytest.mark.parametrize("extent", ["11", "N"])
@@ -71,7 +75,14 @@ def test_a_hashed_write_stays_in_its_buffer():
 
 
 def test_values_and_guards():
-    floats = [f"i * {K}", f"i * {K} / 7", "2 ** (i * 30) - 1", "-(3 << i * 40)", f"tir.sqrt(float(i * {K}))", "bool(i * 2**64)"]
+    floats = [
+        f"i * {K}",
+        f"i * {K} / 7",
+        "2 ** (i * 30) - 1",
+        "-(3 << i * 40)",
+        f"tir.sqrt(float(i * {K}))",
+        "bool(i * 2**64)",
+    ]
     tests = [
         f"i * {K} < 2**64",
         f"i * {K} - N * {K} >= -{3 * K}",
@@ -82,9 +93,18 @@ def test_values_and_guards():
     ]
     statements = [f"F[{at}, i] = {one}" for at, one in enumerate(floats)]
     statements += [f"if {one}:\n   T[{at}, i] = 100" for at, one in enumerate(tests)]
-    statements += ["R[0, i] = int(U[i]) % 1000", "R[1, i] = int(I[i]) * int(I[i]) >> 70", "R[2, i] = (int(I[i]) - 1) // 4"]
-    text = one_loop("I: i64[N], U: u64[N], F: f64[6, N], T: i8[6, N], R: i64[3, N]", "N", statements)
-    edges = {"I": [-(2**63), 2**63 - 1, -1, 0, 5, 2**62, -(2**62)], "U": np.array([2**64 - 1, 2**63, 0, 1, 2, 3, 4], np.uint64)}
+    statements += [
+        "R[0, i] = int(U[i]) % 1000",
+        "R[1, i] = int(I[i]) * int(I[i]) >> 70",
+        "R[2, i] = (int(I[i]) - 1) // 4",
+    ]
+    text = one_loop(
+        "I: i64[N], U: u64[N], F: f64[6, N], T: i8[6, N], R: i64[3, N]", "N", statements
+    )
+    edges = {
+        "I": [-(2**63), 2**63 - 1, -1, 0, 5, 2**62, -(2**62)],
+        "U": np.array([2**64 - 1, 2**63, 0, 1, 2, 3, 4], np.uint64),
+    }
     for run in ways(text, "F"):
         assert_runs_as(run, text, [{"N": 7}], **edges)
 
@@ -99,16 +119,25 @@ def test_sizes_that_take_an_index_past_64_bits(size):
         f"{at} * 2654435761 % 1000",
         "N * N * N % 1000",
     ]
-    text = one_loop("E: u8[0, N], B: i64[5, 4]", 4, [f"B[{row}, i] = {one}" for row, one in enumerate(values)])
+    text = one_loop(
+        "E: u8[0, N], B: i64[5, 4]", 4, [f"B[{row}, i] = {one}" for row, one in enumerate(values)]
+    )
     empty, want = np.empty((0, size), np.uint8), np.zeros((5, 4), np.int64)
     as_python(text, N=size)(empty, want)
     for run in ways(text, "B"):
         np.testing.assert_array_equal(run(empty), want)
 
 
-@pytest.mark.parametrize("place", ["int(I[i]) * 4", "int(I[i]) + int(I[i]) + int(I[i]) * 2", "int(I[i]) << 2", "int(I[i]) ** 2"])
+@pytest.mark.parametrize(
+    "place",
+    ["int(I[i]) * 4", "int(I[i]) + int(I[i]) + int(I[i]) * 2", "int(I[i]) << 2", "int(I[i]) ** 2"],
+)
 def test_an_index_from_data_cannot_wrap_into_bounds(place):
-    for run in ways(one_loop("A: f32[9], I: i64[3], B: f32[3]", 3, [f"B[i] = A[{place}]"]), "B", cuda=place.endswith("4")):
+    for run in ways(
+        one_loop("A: f32[9], I: i64[3], B: f32[3]", 3, [f"B[i] = A[{place}]"]),
+        "B",
+        cuda=place.endswith("4"),
+    ):
         table = np.arange(9, dtype=np.float32)
         assert run(table, np.array([0, 2, 0])).tolist() == [0, 4 if "**" in place else 8, 0]
         with pytest.raises(tir.CallError, match="an index of A is out of bounds"):
@@ -133,14 +162,20 @@ def test_loop_bounds(loop):
 
 
 def test_vectors_over_a_range_from_data():
-    text = one_loop("P: i64[3, 2], B: i64[3]", 3, ["for k in range(P[i, 0], P[i, 1]):\n   B[i] += k % 7"])
+    text = one_loop(
+        "P: i64[3, 2], B: i64[3]", 3, ["for k in range(P[i, 0], P[i, 1]):\n   B[i] += k % 7"]
+    )
     sch = schedule(text)
     sch.vectorize(sch.get_loops("B")[1])
-    assert_runs_as(build(sch.program), text, P=[[2**63 - 12, 2**63 - 1], [2**63 - 1, -(2**63)], [-3, 18]])
+    assert_runs_as(
+        build(sch.program), text, P=[[2**63 - 12, 2**63 - 1], [2**63 - 1, -(2**63)], [-3, 18]]
+    )
 
 
 def test_a_loop_variable_has_64_bits():
-    program = tir.parse(one_loop("B: i64[4]", 4, [f"for k in range(i * {K}, i * {K} + 2):\n   B[i] = k % 7"]))
+    program = tir.parse(
+        one_loop("B: i64[4]", 4, [f"for k in range(i * {K}, i * {K} + 2):\n   B[i] = k % 7"])
+    )
     for run in (functools.partial(tir.interpret, program), build(program)):
         with pytest.raises(tir.CallError, match="more than 64"):
             run(np.zeros(4, np.int64))
@@ -155,7 +190,10 @@ def test_an_integer_past_128_bits_is_refused_when_it_occurs():
 
 
 def test_steps_that_double_between_kernels():
-    text = "def f(B: i32[L, 16]):\n for s in range(L):\n  for i in range(min(1 << s, 16)):\n   B[s, i] = s"
+    text = (
+        "def f(B: i32[L, 16]):\n for s in range(L):\n  for i in range(min(1 << s, 16)):\n   B[s,"
+        " i] = s"
+    )
     sch = schedule(text)
     sch.bind(sch.get_loops("B")[1], "blockIdx.x")
     kernel = runnable(sch.program)
@@ -172,14 +210,25 @@ def test_what_a_kernel_assumes_of_its_sizes_is_checked():
 
 
 def test_ordinary_indices_stay_in_64_bits():
-    sch = schedule("def f(A: f32[L, M, N]):\n for i, j, k in tir.grid(L, M, N):\n  A[i, j, k] = (i - j) ** 2 + i * N // 3")
+    sch = schedule(
+        "def f(A: f32[L, M, N]):\n for i, j, k in tir.grid(L, M, N):\n  A[i, j, k] = (i - j) ** 2 +"
+        " i * N // 3"
+    )
     sch.vectorize(sch.split(sch.fuse(*sch.get_loops("A")), [None, 16])[1])
     assert "tir_wide" not in build(sch.program).source.split("} else {")[0]
 
 
 @pytest.mark.parametrize(
     "constant",
-    ["(2**80 + 5) & 7", "2**80 >> 78", "(-1) ** 5001", "abs(-(2**70)) % 9", "2**70 + 1 > 2**70", "~(2**65) % 7", "u8(2**70 + 3)"],
+    [
+        "(2**80 + 5) & 7",
+        "2**80 >> 78",
+        "(-1) ** 5001",
+        "abs(-(2**70)) % 9",
+        "2**70 + 1 > 2**70",
+        "~(2**65) % 7",
+        "u8(2**70 + 3)",
+    ],
 )
 def test_constants_fold_exactly(constant):
     want = 3 if constant.startswith("u8") else eval(constant)
@@ -188,7 +237,8 @@ def test_constants_fold_exactly(constant):
 
 def test_a_scalar_counts_the_launches_of_a_kernel_that_checks_indices():
     text = (
-        "def f(At: u8[8], n: i64, B: i64[8]):\n for t in range(n):\n  for i in range(8):\n   B[i] += At[At[i]] + (n * t + 9) // 2"
+        "def f(At: u8[8], n: i64, B: i64[8]):\n for t in range(n):\n  for i in range(8):\n   B[i]"
+        " += At[At[i]] + (n * t + 9) // 2"
     )
     sch = schedule(text.replace("At[At[i]]", "int(At[At[i]])"))
     sch.bind(sch.get_loops("B")[1], "threadIdx.x")

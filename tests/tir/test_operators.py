@@ -1,4 +1,6 @@
-"""Every operator and cast, in the interpreter, in scalar C and in vectors, against NumPy on awkward values."""
+"""Every operator and cast, in the interpreter, in scalar C and in vectors, against NumPy on awkward
+values.
+"""
 
 import functools
 import itertools
@@ -14,9 +16,42 @@ from tir.schedule import Schedule
 
 INTEGERS = [name for name in TYPES if name[0] in "iu"]
 FLOATS = ["f16", "bf16", "f32", "f64"]
-COMPARISONS = ["a < b", "a <= b", "a == b", "a != b", "a > 1", "tir.maximum(a, b)", "tir.minimum(a, b)"]
-ON_NUMBERS = ["a + b", "a - b", "a * b", "a / b", "a // b", "a % b", "-a", "abs(a)", "a ** 2", "a * 3 + 1", *COMPARISONS]
-ON_INTEGERS = ["a & b", "a | b", "a ^ b", "~a", "a << b", "a >> b", "a << 3", "a >> 3", "a // 4", "a % 3", "a ** 3", "a * 0.5"]
+COMPARISONS = [
+    "a < b",
+    "a <= b",
+    "a == b",
+    "a != b",
+    "a > 1",
+    "tir.maximum(a, b)",
+    "tir.minimum(a, b)",
+]
+ON_NUMBERS = [
+    "a + b",
+    "a - b",
+    "a * b",
+    "a / b",
+    "a // b",
+    "a % b",
+    "-a",
+    "abs(a)",
+    "a ** 2",
+    "a * 3 + 1",
+    *COMPARISONS,
+]
+ON_INTEGERS = [
+    "a & b",
+    "a | b",
+    "a ^ b",
+    "~a",
+    "a << b",
+    "a >> b",
+    "a << 3",
+    "a >> 3",
+    "a // 4",
+    "a % 3",
+    "a ** 3",
+    "a * 0.5",
+]
 ON_INTEGERS += ["(a + b) // 2", "(a * b) >> 1", "a + b < a", "a < 300", "a > -1", "-a // 2"]
 MATH = [f"tir.{name}(a)" for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split()]
 
@@ -25,15 +60,26 @@ def awkward(name):
     dtype = TYPES[name]
     if name in FLOATS:
         info = ml_dtypes.finfo(dtype)
-        return np.array([0, -0.0, 1, -1, 0.5, 2.5, -3.5, 0.1, 7, -30, 100, info.max, np.inf, -np.inf, np.nan]).astype(dtype)
+        return np.array(
+            [0, -0.0, 1, -1, 0.5, 2.5, -3.5, 0.1, 7, -30, 100, info.max, np.inf, -np.inf, np.nan]
+        ).astype(dtype)
     if name == "boolean":
         return np.array([False, True, True])
     info = np.iinfo(dtype)
-    return np.array([one for one in (0, 1, 2, 7, 33, 64, 100, -1, -2, -7, info.min, info.max) if one >= info.min], dtype)
+    return np.array(
+        [
+            one
+            for one in (0, 1, 2, 7, 33, 64, 100, -1, -2, -7, info.min, info.max)
+            if one >= info.min
+        ],
+        dtype,
+    )
 
 
 def pairs(first, second):
-    return (np.ascontiguousarray(side).ravel() for side in np.meshgrid(awkward(first), awkward(second)))
+    return (
+        np.ascontiguousarray(side).ravel() for side in np.meshgrid(awkward(first), awkward(second))
+    )
 
 
 def name_of(array):
@@ -45,7 +91,10 @@ def check(expressions, a, b, ulps=0, expected=None):
     with np.errstate(all="ignore"):
         wanted = expected or [np.asarray(eval(one, namespace(a=a, b=b))) for one in expressions]
     wide = ["f64" if name_of(one) in FLOATS else "i64" for one in wanted]
-    text = f"def f(A: {name_of(a)}[N], B: {name_of(b)}[N], {', '.join(f'R{at}: {of}[N]' for at, of in enumerate(wide))}):\n"
+    text = (
+        f"def f(A: {name_of(a)}[N], B: {name_of(b)}[N],"
+        f" {', '.join(f'R{at}: {of}[N]' for at, of in enumerate(wide))}):\n"
+    )
     text += "    for i in range(N):\n        a = A[i]\n        b = B[i]\n"
     text += "".join(f"        R{at}[i] = {one}\n" for at, one in enumerate(expressions))
     sch = Schedule(program := tir.parse(text))
@@ -57,11 +106,17 @@ def check(expressions, a, b, ulps=0, expected=None):
         ("vectors", build(sch.program)),
     ):
         results = run(a, b)
-        for one, got, want in zip(expressions, results if len(wanted) > 1 else [results], wanted, strict=True):
+        for one, got, want in zip(
+            expressions, results if len(wanted) > 1 else [results], wanted, strict=True
+        ):
             if ulps:
                 info = ml_dtypes.finfo(want.dtype)
                 np.testing.assert_allclose(
-                    got, want.astype(float), ulps * float(info.eps), float(info.tiny), err_msg=f"{one}, {way}"
+                    got,
+                    want.astype(float),
+                    ulps * float(info.eps),
+                    float(info.tiny),
+                    err_msg=f"{one}, {way}",
                 )
             else:
                 np.testing.assert_array_equal(got, want.astype(got.dtype), f"{one}, {way}")
@@ -75,7 +130,10 @@ def test_integers_wrap_and_round_down(name):
 @pytest.mark.parametrize("name", FLOATS)
 def test_floats_round_after_each_step(name):
     exact = [one for one in ON_NUMBERS if one != "a * 3 + 1"]  # that one may be fused
-    check([*exact, "(a + b) - b", "a * 0", "1 / -a", "tir.floor(a)", "tir.ceil(a)", "tir.round(a)"], *pairs(name, name))
+    check(
+        [*exact, "(a + b) - b", "a * 0", "1 / -a", "tir.floor(a)", "tir.ceil(a)", "tir.round(a)"],
+        *pairs(name, name),
+    )
 
 
 @pytest.mark.parametrize("name", FLOATS)
@@ -85,25 +143,47 @@ def test_math(name):
 
 def test_booleans():
     check(
-        ["a + b", "a * b", "a & b", "a | b", "a ^ b", "~a", "a + 1", "a * 0.5", "a / b", *COMPARISONS],
+        [
+            "a + b",
+            "a * b",
+            "a & b",
+            "a | b",
+            "a ^ b",
+            "~a",
+            "a + 1",
+            "a * 0.5",
+            "a / b",
+            *COMPARISONS,
+        ],
         *pairs("boolean", "boolean"),
     )
 
 
-@pytest.mark.parametrize("names", ["i8 u8", "i64 u64", "i32 u32", "i16 f16", "i32 f32", "boolean i8", "f16 f64"])
+@pytest.mark.parametrize(
+    "names", ["i8 u8", "i64 u64", "i32 u32", "i16 f16", "i32 f32", "boolean i8", "f16 f64"]
+)
 def test_promotion_follows_numpy(names):
     check(["a + b", "a * b", "a // b", *COMPARISONS], *pairs(*names.split()))
 
 
 @pytest.mark.parametrize("name", ["boolean", "i8", "u16", "i32", "u64", *FLOATS])
 def test_casts_follow_astype(name):
-    a = np.array([0, 1, 0.75, 2.5, 99.9, 127]).astype(TYPES[name]) if name in FLOATS else awkward(name)
+    a = (
+        np.array([0, 1, 0.75, 2.5, 99.9, 127]).astype(TYPES[name])
+        if name in FLOATS
+        else awkward(name)
+    )
     check([f"{to}(a)" for to in TYPES], a, a)
 
 
 def test_a_float_that_no_integer_holds_becomes_the_least():
     a = np.array([np.nan, np.inf, -np.inf, 1e30, -2.75], np.float32)
-    check(["i32(a)", "i64(a)"], a, a, expected=[np.array([least] * 4 + [-2]) for least in (-(2**31), -(2**63))])
+    check(
+        ["i32(a)", "i64(a)"],
+        a,
+        a,
+        expected=[np.array([least] * 4 + [-2]) for least in (-(2**31), -(2**63))],
+    )
 
 
 def test_a_negative_power_of_an_integer_rounds_towards_zero():
@@ -116,21 +196,33 @@ def test_every_half_widens_and_every_tie_narrows(name):
     halves = np.arange(2**16, dtype=np.uint16).view(TYPES[name])
     with np.errstate(all="ignore"):
         ties = (halves.astype(float) / 2 + np.roll(halves, 1).astype(float) / 2).astype(np.float32)
-        near = np.concatenate([ties, *(np.nextafter(ties, np.float32(way)) for way in (np.inf, -np.inf))])
+        near = np.concatenate(
+            [ties, *(np.nextafter(ties, np.float32(way)) for way in (np.inf, -np.inf))]
+        )
         check(["a", f"{name}(b)"], np.tile(halves, 3), near)
 
 
 def test_f64_narrows_to_f16_in_one_rounding():
-    a = np.array([1 + 2.0**-11 + 2.0**-40, 1 + 3 * 2.0**-11 - 2.0**-40, 65519.999999, 2.0**-25 + 2.0**-70])
+    a = np.array(
+        [1 + 2.0**-11 + 2.0**-40, 1 + 3 * 2.0**-11 - 2.0**-40, 65519.999999, 2.0**-25 + 2.0**-70]
+    )
     check(["f16(a)"], a, a)
 
 
-@pytest.mark.parametrize(("name", "least", "most"), [("f32", -87.3, 88.72), ("f64", -708.3, 709.78)])
+@pytest.mark.parametrize(
+    ("name", "least", "most"), [("f32", -87.3, 88.72), ("f64", -708.3, 709.78)]
+)
 def test_vector_exp_is_within_4_ulp(name, least, most):
-    sch = Schedule(tir.parse(f"def f(A: {name}[N], B: {name}[N]):\n for i in range(N):\n  B[i] = tir.exp(A[i])"))
+    sch = Schedule(
+        tir.parse(
+            f"def f(A: {name}[N], B: {name}[N]):\n for i in range(N):\n  B[i] = tir.exp(A[i])"
+        )
+    )
     sch.vectorize(sch.get_loops("B")[0])
     kernel = build(sch.program)
-    x = np.concatenate([np.linspace(least, most, 200_001), np.linspace(-1, 1, 50_001)]).astype(TYPES[name])
+    x = np.concatenate([np.linspace(least, most, 200_001), np.linspace(-1, 1, 50_001)]).astype(
+        TYPES[name]
+    )
     want = np.exp(x.astype(np.longdouble))
     assert np.max(np.abs(kernel(x) - want) / np.spacing(want.astype(x.dtype))) <= 4
     ends = np.array([-np.inf, -1e30, 0, most + 0.1, 1e30, np.inf, np.nan], x.dtype)
@@ -138,6 +230,8 @@ def test_vector_exp_is_within_4_ulp(name, least, most):
 
 
 def test_bf16_ranks_as_f16_does():
-    for (first, second), common in zip(itertools.product(["bf16"], ["f16", "i8", "i32"]), ["f32", "bf16", "f64"], strict=True):
+    for (first, second), common in zip(
+        itertools.product(["bf16"], ["f16", "i8", "i32"]), ["f32", "bf16", "f64"], strict=True
+    ):
         program = tir.parse(f"def f(a: {first}, b: {second}, R: f64[()]):\n R[()] = a / b")
         assert build(program)(1, 3) == float(TYPES[common](1 / 3))

@@ -20,10 +20,12 @@ SPELLINGS = {
     "indented": "\n" + textwrap.indent(PLAIN, "      ") + "   ",
     "comment at the margin": "# größe\n" + textwrap.indent(PLAIN, "\t") + "# end",
     "docstring": textwrap.indent(PLAIN, "  ").replace("):\n", '):\n      """One\ntwo"""\n', 1),
-    "whole file": "import tir\nfrom tir import f32\n\n@tir.program\n" + PLAIN.replace("):", ") -> None:", 1),
+    "whole file": "import tir\nfrom tir import f32\n\n@tir.program\n"
+    + PLAIN.replace("):", ") -> None:", 1),
     "docstring first": '"""What it is.\n\nAnd more.\n"""\n\n' + PLAIN,
     "indented docstring first": '\n    """One\ntwo"""\n' + textwrap.indent(PLAIN, "    "),
-    "sizes and constants": '(N,) = tir.sizes("N")\nONE, dtype = 3 - 2, f32\n' + PLAIN.replace("1", "ONE").replace("f32", "dtype"),
+    "sizes and constants": '(N,) = tir.sizes("N")\nONE, dtype = 3 - 2, f32\n'
+    + PLAIN.replace("1", "ONE").replace("f32", "dtype"),
     "script": f"#!/usr/bin/env python\n{PLAIN}\nif __name__ == '__main__':\n    print(f)\n",
     "Markdown": f"\n```python\n{PLAIN}```\n",
     "continued line": PLAIN.replace("= 1", "= \\\n1"),
@@ -85,7 +87,10 @@ def test_an_error_shows_its_line_and_a_caret(statement, marked, message):
         ("def f(A: f32[N]):\0", "null"),
         (PLAIN.replace("A[i]", "A[i + 1]"), r"A\[\d+\]"),
         (PLAIN.replace("A[i]", "A[-1]"), r"A\[-1\]"),
-        (PLAIN.replace("1", "tir.argmax(A[k] for r in range(N) for k in range(r))"), "rows must be of one length"),
+        (
+            PLAIN.replace("1", "tir.argmax(A[k] for r in range(N) for k in range(r))"),
+            "rows must be of one length",
+        ),
         ("def f(A: f32[2]):\n T = tir.alloc(f32[2])\n T[0] = 1\n A[0] = T[1]", r"T\[1\]"),
         (PLAIN.replace("range", "tir.parallel").replace("A[i]", "A[0]"), r"A\[0\]"),
         (PLAIN.replace("1", "+".join("i" * 5000)), "too deeply"),
@@ -202,7 +207,9 @@ def test_a_helper_of_two_statements_is_refused_where_it_is_called():
         y = x + 1
         return y
 
-    with pytest.raises(tir.ProgramError, match=r"(?s)must be one `return`.*test_parser.py, line \d+.*\^{9}$"):
+    with pytest.raises(
+        tir.ProgramError, match=r"(?s)must be one `return`.*test_parser.py, line \d+.*\^{9}$"
+    ):
 
         @tir.program
         def f(x: f32, R: f32[()]):

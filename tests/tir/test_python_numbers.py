@@ -1,4 +1,6 @@
-"""Text whose numbers have one type on some paths and another on others means what it does as plain Python."""
+"""Text whose numbers have one type on some paths and another on others means what it does as plain
+Python.
+"""
 
 import functools
 import textwrap
@@ -12,7 +14,9 @@ import tir
 from tir.codegen import build
 from tir.schedule import Schedule
 
-ARGUMENTS = "U: u8[N], V: u8[N], S: i8[N], L: i64[N], W: u64[N], H: f16[N], X: f32[N], Y: f32[N], T: f32[M]"
+ARGUMENTS = (
+    "U: u8[N], V: u8[N], S: i8[N], L: i64[N], W: u64[N], H: f16[N], X: f32[N], Y: f32[N], T: f32[M]"
+)
 NAN, INF = np.nan, np.inf
 INPUTS = {
     "U": [0, 5, 40, 255, 200, 100, 0, 7],
@@ -67,7 +71,10 @@ INTEGERS = {
         "any(U[k] > 99 for k in range(i)) + all(V[k] < 251 for k in range(i))",
         "sum(U[k] > 0 for k in range(i)) + 1",
         "sum(not U[k] for k in range(i)) + 1",
-        "(U[i] < 300) + 2 * (U[i] > -1) + 4 * (S[i] == 255) + 8 * (W[i] > -1) + 16 * (L[i] < 2**64)",
+        (
+            "(U[i] < 300) + 2 * (U[i] > -1) + 4 * (S[i] == 255) + 8 * (W[i] > -1) + 16 * (L[i] <"
+            " 2**64)"
+        ),
     ],
 }
 FLOATS = [
@@ -87,23 +94,39 @@ FLOATS = [
 ]
 # Each leaves `result`, for the elements from i on.
 VARIABLES = {
-    "a maximum from -1": "result = -1\nfor k in range(i, N - 1):\n  if U[k] > result:\n    result = U[k]",
+    "a maximum from -1": (
+        "result = -1\nfor k in range(i, N - 1):\n  if U[k] > result:\n    result = U[k]"
+    ),
     "a minimum from 1000": "result = 1000\nfor k in range(i, N - 1):\n  result = min(result, U[k])",
-    "a minimum from 10**30": "m = 10**30\nfor k in range(i, N):\n  if S[k] < m:\n    m = S[k]\nresult = m",
+    "a minimum from 10**30": (
+        "m = 10**30\nfor k in range(i, N):\n  if S[k] < m:\n    m = S[k]\nresult = m"
+    ),
     "a maximum from -inf": "m = -tir.inf\nfor k in range(i, N):\n  m = max(m, L[k])\nresult = m",
     "a size": "result = M\nif i % 2:\n  result = U[i]",
-    "a sum wraps only once it is a u8": "s = 0\nfor k in range(i, N - 1):\n  s += U[k]\nresult = s - 1",
+    "a sum wraps only once it is a u8": (
+        "s = 0\nfor k in range(i, N - 1):\n  s += U[k]\nresult = s - 1"
+    ),
     "two flags": "a = False\nb = False\nif U[i]:\n  a = True\nif V[i]:\n  b = True\nresult = a + b",
-    "flags of both kinds": "a = True\nb = True\nif i > 2:\n  a = U[i] > 0\nif i > 4:\n  b = V[i] > 0\nresult = a + b",
+    "flags of both kinds": (
+        "a = True\nb = True\nif i > 2:\n  a = U[i] > 0\nif i > 4:\n  b = V[i] > 0\nresult = a + b"
+    ),
     "a flag from not": "a = not U[i]\nb = not V[i]\nresult = a + b",
     "a count is a Python int": "n = 0\nfor k in range(i):\n  n += 1\nresult = U[i] + n",
     "two types": "if i % 2:\n  x = U[i]\nelse:\n  x = S[i]\nresult = x + 100",
     "a swap": "a = -1\nb = U[i]\nfor k in range(i):\n  a, b = b, a\nresult = a * 2",
-    "a hash": "h = 1\nfor k in range(i + 2):\n  h = (h * 6364136223846793005 + k) % 2**64\nresult = h >> 33",
-    "a hash in steps": "h = 7\nfor k in range(i + 9):\n  h *= 1099511628211\n  h += int(U[i])\n  h %= 2**61 - 1\nresult = h",
+    "a hash": (
+        "h = 1\nfor k in range(i + 2):\n  h = (h * 6364136223846793005 + k) % 2**64\nresult = h"
+        " >> 33"
+    ),
+    "a hash in steps": (
+        "h = 7\nfor k in range(i + 9):\n  h *= 1099511628211\n  h += int(U[i])\n  h %= 2**61 -"
+        " 1\nresult = h"
+    ),
     "a power": "p = 1\nfor k in range(55 + i):\n  p *= 2\nresult = p * 8 % 1000",
     "a wide value": "x = int(L[i]) * int(L[i]) if i else int(W[i])\nL[i] = 0\nresult = x % 1000003",
-    "a name after its loop": "k = 1\nfor k in range(3):\n  U[i] = k\nk = 9\nif i:\n  k = 5\nresult = k",
+    "a name after its loop": (
+        "k = 1\nfor k in range(3):\n  U[i] = k\nk = 9\nif i:\n  k = 5\nresult = k"
+    ),
 }
 
 
@@ -122,8 +145,13 @@ def ways(text, cuda):
 
 
 def check(bodies, dtype, cuda=True):
-    text = f"def f({ARGUMENTS}, R: {dtype}[{len(bodies)}, N]):\n assert M > 200\n for i in range(N):\n"
-    text += "".join(textwrap.indent(body.replace("RESULT", f"R[{at}, i]"), "  ") + "\n" for at, body in enumerate(bodies))
+    text = (
+        f"def f({ARGUMENTS}, R: {dtype}[{len(bodies)}, N]):\n assert M > 200\n for i in range(N):\n"
+    )
+    text += "".join(
+        textwrap.indent(body.replace("RESULT", f"R[{at}, i]"), "  ") + "\n"
+        for at, body in enumerate(bodies)
+    )
     for run in ways(text, cuda):
         assert_runs_as(run, text, SIZES, **INPUTS)
 
@@ -139,7 +167,9 @@ def test_floats():
 
 @pytest.mark.parametrize("name", VARIABLES)
 def test_variables(name):
-    check([f"{VARIABLES[name]}\nRESULT = result"], "i64", cuda=name in ("a maximum from -1", "a hash"))
+    check(
+        [f"{VARIABLES[name]}\nRESULT = result"], "i64", cuda=name in ("a maximum from -1", "a hash")
+    )
 
 
 def test_a_running_maximum_passes_over_nan_and_may_be_reordered():
@@ -150,7 +180,12 @@ def test_a_running_maximum_passes_over_nan_and_may_be_reordered():
 
 
 def body_of(statements):
-    lines = str(tir.parse(f"def f({ARGUMENTS}, R: i8[N]):\n for i in range(N):\n{textwrap.indent(statements, '  ')}")).split("\n")
+    lines = str(
+        tir.parse(
+            f"def f({ARGUMENTS}, R: i8[N]):\n for i in"
+            f" range(N):\n{textwrap.indent(statements, '  ')}"
+        )
+    ).split("\n")
     return [line.strip() for line in lines[1:] if "for " not in line]
 
 
@@ -160,14 +195,22 @@ def body_of(statements):
         ("R[i] = max(S[i], 0) * 2", ["R[i] = tir.maximum(S[i], 0) * 2"]),
         ("R[i] = S[i] if i > 0 else 0", ["R[i] = S[i] if i > 0 else 0"]),
         ("Y[i] = (X[i] if i > 0 else -tir.inf) * 2", ["Y[i] = (X[i] if i > 0 else -tir.inf) * 2"]),
-        ("n = 0\nfor k in range(N):\n  n += k\nR[i] = n", ["n = tir.alloc(i64[()])", "n[()] = 0", "n[()] += k", "R[i] = n[()]"]),
+        (
+            "n = 0\nfor k in range(N):\n  n += k\nR[i] = n",
+            ["n = tir.alloc(i64[()])", "n[()] = 0", "n[()] += k", "R[i] = n[()]"],
+        ),
         (
             "s = 0\nfor k in range(N):\n  s += S[k]\nR[i] = s * 2",
             ["s = tir.alloc(i8[()])", "s[()] = 0", "s[()] += S[k]", "R[i] = s[()] * 2"],
         ),
         (
             "m = -1e30\nfor k in range(N):\n  m = tir.maximum(m, X[k])\nY[i] = m",
-            ["m = tir.alloc(f32[()])", "m[()] = -1e+30", "m[()] = tir.maximum(m[()], X[k])", "Y[i] = m[()]"],
+            [
+                "m = tir.alloc(f32[()])",
+                "m[()] = -1e+30",
+                "m[()] = tir.maximum(m[()], X[k])",
+                "Y[i] = m[()]",
+            ],
         ),
     ],
 )
@@ -176,11 +219,18 @@ def test_where_the_type_makes_no_difference_it_costs_nothing(statements, lines):
 
 
 def test_a_size_that_numpy_would_refuse_still_clamps():
-    text = "def f(U: u8[3], T: f32[N], R: f32[3]):\n assert N > 0\n for i in range(3):\n  R[i] = T[tir.minimum(U[i], N - 1)]"
-    assert build(tir.parse(text))(np.array([5, 100, 200], np.uint8), np.arange(300, dtype=np.float32)).tolist() == [5, 100, 200]
+    text = (
+        "def f(U: u8[3], T: f32[N], R: f32[3]):\n assert N > 0\n for i in range(3):\n  R[i] ="
+        " T[tir.minimum(U[i], N - 1)]"
+    )
+    assert build(tir.parse(text))(
+        np.array([5, 100, 200], np.uint8), np.arange(300, dtype=np.float32)
+    ).tolist() == [5, 100, 200]
 
 
-@pytest.mark.parametrize("value", ["U[i] + 300", "U[i] & -1", "tir.maximum(S[i], 128)", "W[i] * -1", "L[i] + 2**63"])
+@pytest.mark.parametrize(
+    "value", ["U[i] + 300", "U[i] & -1", "tir.maximum(S[i], 128)", "W[i] * -1", "L[i] + 2**63"]
+)
 def test_a_literal_that_numpy_refuses(value):
     with pytest.raises(OverflowError):
         assert_runs_as(None, f"def f({ARGUMENTS}):\n for i in range(N):\n  X[i] = {value}", SIZES)
@@ -198,7 +248,9 @@ def test_a_literal_that_numpy_refuses(value):
     ],
 )
 def test_a_loops_variable_cannot_be_read_after_it(statements, line):
-    with pytest.raises(tir.ProgramError, match=rf"(?s)variable of a loop that has ended.*line {line}\n"):
+    with pytest.raises(
+        tir.ProgramError, match=rf"(?s)variable of a loop that has ended.*line {line}\n"
+    ):
         body_of(statements)
 
 
@@ -213,16 +265,24 @@ def test_a_name_from_a_loop_does_not_fall_back_on_a_global():
 
 
 def test_a_variable_that_needs_more_than_64_bits():
-    with pytest.raises(tir.ProgramError, match="x is assigned in a loop or an `if`, so it has 64 bits"):
+    with pytest.raises(
+        tir.ProgramError, match="x is assigned in a loop or an `if`, so it has 64 bits"
+    ):
         body_of("x = 0\nif U[i]:\n  x = i * 2**62\nR[i] = x % 61")
 
 
 @pytest.mark.parametrize(
     ("stored", "use"),
-    [("U[i] if i > 2 else 200", "P[i] + 100"), ("not U[i]", "~P[i]"), ("U[i] > 0 and i < 5", "P[i] + P[N - 1 - i]")],
+    [
+        ("U[i] if i > 2 else 200", "P[i] + 100"),
+        ("not U[i]", "~P[i]"),
+        ("U[i] > 0 and i < 5", "P[i] + P[N - 1 - i]"),
+    ],
 )
 def test_an_inlined_choice_keeps_the_type_of_its_store(stored, use):
-    text = f"def f(U: u8[N], R: i64[N]):\n P = tir.alloc({'u8' if 'if' in stored else 'boolean'}[N])\n"
+    text = (
+        f"def f(U: u8[N], R: i64[N]):\n P = tir.alloc({'u8' if 'if' in stored else 'boolean'}[N])\n"
+    )
     text += f" for i in range(N):\n  P[i] = {stored}\n for i in range(N):\n  R[i] = {use}"
     sch = schedule(text)
     sch.compute_inline("P")
@@ -231,5 +291,7 @@ def test_an_inlined_choice_keeps_the_type_of_its_store(stored, use):
 
 
 def test_a_specialized_size_that_wraps_reads_back():
-    program = tir.parse("def f(U: u8[N]):\n for i in range(N):\n  U[i] += N\n  U[i] = U[i] ^ N").specialize(N=300)
+    program = tir.parse(
+        "def f(U: u8[N]):\n for i in range(N):\n  U[i] += N\n  U[i] = U[i] ^ N"
+    ).specialize(N=300)
     assert tir.parse(str(program)) == program

@@ -14,11 +14,19 @@ def tiled_by_reshaping(array, order, tiles):
     for tile in tiles:
         array = array.reshape((1,) * (len(tile) - array.ndim) + array.shape)
         lead = array.ndim - len(tile)
-        gaps = [(0, 0)] * lead + [(0, -extent % size) for extent, size in zip(array.shape[lead:], tile, strict=True)]
+        gaps = [(0, 0)] * lead + [
+            (0, -extent % size) for extent, size in zip(array.shape[lead:], tile, strict=True)
+        ]
         array = np.pad(array, gaps, constant_values=-1)
-        parts = [n for extent, size in zip(array.shape[lead:], tile, strict=True) for n in (extent // size, size)]
+        parts = [
+            n
+            for extent, size in zip(array.shape[lead:], tile, strict=True)
+            for n in (extent // size, size)
+        ]
         array = array.reshape(*array.shape[:lead], *parts)
-        array = array.transpose(*range(lead), *range(lead, array.ndim, 2), *range(lead + 1, array.ndim, 2))
+        array = array.transpose(
+            *range(lead), *range(lead, array.ndim, 2), *range(lead + 1, array.ndim, 2)
+        )
     return array
 
 
@@ -40,7 +48,9 @@ def test_a_layout(text, shape):
     assert (str(layout), Layout(layout.major_to_minor, layout.tiling)) == (text, layout)
     assert_same(packed, tiled_by_reshaping(array, layout.major_to_minor, layout.tiling))
     assert packed.size == layout.size(shape)
-    assert all(packed.flat[layout.offset(shape, index)] == array[index] for index in np.ndindex(shape))
+    assert all(
+        packed.flat[layout.offset(shape, index)] == array[index] for index in np.ndindex(shape)
+    )
     assert_same(layout.unpack(packed.ravel(), shape), array)
 
     sch = Schedule(original := tir.einsum("...->...", f32[shape]))
@@ -54,7 +64,8 @@ def test_a_layout(text, shape):
 def test_a_star_joins_dimensions():
     array = np.arange(30).reshape(2, 3, 5)
     assert_same(
-        Layout.parse("f32[2,3,5]{2,1,0:T(*,4,2)}").pack(array, -1), tiled_by_reshaping(array.reshape(6, 5), (0, 1), [(4, 2)])
+        Layout.parse("f32[2,3,5]{2,1,0:T(*,4,2)}").pack(array, -1),
+        tiled_by_reshaping(array.reshape(6, 5), (0, 1), [(4, 2)]),
     )
 
 
@@ -88,7 +99,10 @@ def f(A: f32[M, K], W: f32[K, N].with_layout("{0,1:T(4,8)}"), C: f32[M, N]):
 def test_a_declared_layout_survives_the_rules(target):
     program = tir.parse(DECLARED).specialize(M=19, N=21, K=9)
     scheduled = (sch := auto_schedule(program, target)).program
-    assert [str(scheduled.buffers[name].layout.xla) for name in "WT"] == ["{0,1:T(4,8)}", "{1,0:T(2,4)(2,1)}"]
+    assert [str(scheduled.buffers[name].layout.xla) for name in "WT"] == [
+        "{0,1:T(4,8)}",
+        "{1,0:T(2,4)(2,1)}",
+    ]
     target.validate(sch, program)
 
 

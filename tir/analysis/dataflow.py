@@ -9,8 +9,8 @@ from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
 from tir.analysis.sites import Model, Site, element_vars, runs_before, sites
 from tir.analysis.witness import VERBS, Witness, caveat, element, instance
-from tir.stmt import Program
-from tir.tree import substitute, touched
+from tir.ir.program import Program
+from tir.ir.tree import substitute, touched
 
 Sources: TypeAlias = dict[tuple[str, str], Relation]  # by reader and writer, as `party` names them
 
@@ -30,11 +30,18 @@ def is_private(program: Program, buffer: str, loop_id: int) -> bool:
 
 
 def feeds(program: Program, buffers: Collection[str]) -> list[tuple[str, str]]:
-    """The writer and the reader of each flow of values through these buffers, in the order written."""
+    """The writer and the reader of each flow of values through these buffers, in the order
+    written.
+    """
     order = {site.name: at for at, site in enumerate(sites(program, *buffers))}
     pairs = {(flow.writer, flow.reader) for buffer in buffers for flow in flows(program, buffer)}
-    names = {(writer.block_name, reader.block_name) for writer, reader in pairs if writer and reader}
-    return sorted((pair for pair in names if pair[0] != pair[1]), key=lambda pair: (order[pair[0]], order[pair[1]]))
+    names = {
+        (writer.block_name, reader.block_name) for writer, reader in pairs if writer and reader
+    }
+    return sorted(
+        (pair for pair in names if pair[0] != pair[1]),
+        key=lambda pair: (order[pair[0]], order[pair[1]]),
+    )
 
 
 def party(site: Site | None, buffer: str) -> str:
@@ -46,8 +53,13 @@ def add_source(table: Sources, key: tuple[str, str], pairs: Relation) -> None:
     table[key] = table[key].union(pairs) if key in table else pairs
 
 
-def differing_sources(expected: Sources, actual: Sources) -> Iterator[tuple[bool, tuple[str, str], Relation]]:
-    """Whether pairs are lost or gained, their reader and writer, and the pairs. Losses tell the user more, and come first."""
+def differing_sources(
+    expected: Sources, actual: Sources
+) -> Iterator[tuple[bool, tuple[str, str], Relation]]:
+    """Whether pairs are lost or gained, their reader and writer, and the pairs.
+
+    Losses tell the user more, and come first.
+    """
     for is_lost, these, others in ((True, expected, actual), (False, actual, expected)):
         for key, pairs in these.items():
             if not (wrong := pairs.subtract(others[key]) if key in others else pairs).is_empty():
@@ -59,37 +71,76 @@ def _instance_sources(found: list[Flow]) -> Sources:
     result: Sources = {}
     for flow in found:
         pairs = flow.pairs.apply_range(flow.writer.model.instances) if flow.writer else flow.pairs
-        add_source(result, (party(flow.reader, flow.buffer), party(flow.writer, flow.buffer)), pairs)
+        add_source(
+            result, (party(flow.reader, flow.buffer), party(flow.writer, flow.buffer)), pairs
+        )
     return result
 
 
 def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) -> str | None:
-    """A read of one of `buffers` that would see another value, in words, or None if there is none."""
+    """A read of one of `buffers` that would see another value, in words, or None if there is
+    none.
+    """
     if not buffers:
         return None
-    old, new = ({site.name: site for site in sites(program, *buffers)} for program in (before, after))
+    old, new = (
+        {site.name: site for site in sites(program, *buffers)} for program in (before, after)
+    )
     changing = sorted({site.model.block.target.buffer for site in old.values()} & set(buffers))
     expected: Sources = {}
-    for (reader, writer), pairs in _instance_sources([flow for buffer in changing for flow in flows(before, buffer)]).items():
+    for (reader, writer), pairs in _instance_sources(
+        [flow for buffer in changing for flow in flows(before, buffer)]
+    ).items():
         if reader not in old:
             expected[reader, writer] = pairs
         elif reader in new:  # every execution of an instance must see what the old ones did
-            expected[reader, writer] = new[reader].model.instances.apply_range(pairs.apply_domain(old[reader].model.instances))
+            expected[reader, writer] = new[reader].model.instances.apply_range(
+                pairs.apply_domain(old[reader].model.instances)
+            )
 
-    found = [flow for buffer in changing if buffer in after.buffers for flow in flows(after, buffer)]
+    found = [
+        flow for buffer in changing if buffer in after.buffers for flow in flows(after, buffer)
+    ]
     for is_lost, (reader, writer), wrong in differing_sources(expected, _instance_sources(found)):
-        names = set(old[reader].model.shapes if reader in old else [reader.strip("()")]) & set(changing)
-        involved = [access for site in (*old.values(), *new.values()) for name in names for access in site.accesses(name)]
-        return describe_source(wrong, new.get(reader), old.get(writer), (reader, writer), is_lost) + caveat(*involved)
+        names = set(old[reader].model.shapes if reader in old else [reader.strip("()")]) & set(
+            changing
+        )
+        involved = [
+            access
+            for site in (*old.values(), *new.values())
+            for name in names
+            for access in site.accesses(name)
+        ]
+        return describe_source(
+            wrong, new.get(reader), old.get(writer), (reader, writer), is_lost
+        ) + caveat(*involved)
 
     for flow in found:
-        if flow.writer and flow.writer.model.block.reducer and not (instances := flow.writer.model.instances).is_injective():
-            twins = flow.pairs.reverse().apply_range(flow.pairs).intersect(instances.apply_range(instances.reverse()))
+        if (
+            flow.writer
+            and flow.writer.model.block.reducer
+            and not (instances := flow.writer.model.instances).is_injective()
+        ):
+            twins = (
+                flow.pairs.reverse()
+                .apply_range(flow.pairs)
+                .intersect(instances.apply_range(instances.reverse()))
+            )
             if not (twice := twins.intersect(runs_before(flow.writer, flow.writer))).is_empty():
-                witness, model = Witness.of_pair(twice, flow.writer.model, flow.writer.model), flow.writer.model
-                return f"{witness.sizes()}{witness.execution(model)} would update {witness.element(model.accesses[-1])} twice."
-    changed = (site for name, site in new.items() if name in old and site.model is not old[name].model)
-    return next(filter(None, (new_instance(old[site.name].model, site.model) for site in changed)), None)
+                witness, model = (
+                    Witness.of_pair(twice, flow.writer.model, flow.writer.model),
+                    flow.writer.model,
+                )
+                return (
+                    f"{witness.sizes()}{witness.execution(model)} would update"
+                    f" {witness.element(model.accesses[-1])} twice."
+                )
+    changed = (
+        site for name, site in new.items() if name in old and site.model is not old[name].model
+    )
+    return next(
+        filter(None, (new_instance(old[site.name].model, site.model) for site in changed)), None
+    )
 
 
 def new_instance(old: Model, new: Model) -> str | None:
@@ -97,10 +148,15 @@ def new_instance(old: Model, new: Model) -> str | None:
     if (extra := new.instances.subtract_range(old.instances.range())).is_empty():
         return None
     witness = Witness(named(extra, new.vars, new.axis_vars))
-    return f"{witness.sizes()}{witness.execution(new)} would run, which it did not.{caveat(new.accesses[-1])}"
+    return (
+        f"{witness.sizes()}{witness.execution(new)} would run, which it did"
+        f" not.{caveat(new.accesses[-1])}"
+    )
 
 
-def describe_source(wrong: Relation, reader: Site | None, writer: Site | None, names: tuple[str, str], lost: bool) -> str:
+def describe_source(
+    wrong: Relation, reader: Site | None, writer: Site | None, names: tuple[str, str], lost: bool
+) -> str:
     """One of the `wrong` pairs, from an execution of the reader to an instance of the writer."""
     mine = reader.model.vars if reader else element_vars(wrong.dim(IN))
     theirs = [f"#{at}" for at in range(wrong.dim(OUT))]
@@ -115,13 +171,29 @@ def describe_source(wrong: Relation, reader: Site | None, writer: Site | None, n
         )
     else:
         what, source = element(names[1].strip("()"), values), "that it held at the start"
-    who = f"{witness.execution(reader.model)} reads {what}" if reader else f"the caller reads {what} at the end"
-    return f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value {source}."
+    who = (
+        f"{witness.execution(reader.model)} reads {what}"
+        if reader
+        else f"the caller reads {what} at the end"
+    )
+    return (
+        f"{witness.sizes()}{who}, and would {'no longer' if lost else 'now'} get the value"
+        f" {source}."
+    )
 
 
 def unsteady_instance(program: Program, *keys: str) -> str | None:
-    """An instance that runs more than once, and not always on the same values, in words. `keys` are as for `sites`."""
-    repeated = touched([site.model.block for site in sites(program, *keys) if not site.model.instances.is_injective()])
+    """An instance that runs more than once, and not always on the same values, in words.
+
+    `keys` are as for `sites`.
+    """
+    repeated = touched(
+        [
+            site.model.block
+            for site in sites(program, *keys)
+            if not site.model.instances.is_injective()
+        ]
+    )
     return changed_dataflow(program, program, repeated) if repeated else None
 
 
@@ -137,25 +209,39 @@ def unwritten_read(program: Program, buffer: str) -> str | None:
             for other in users:
                 if (write := other.model.accesses[-1]).buffer == buffer and write.kind == "write":
                     earlier = runs_before(other, site).reverse().apply_range(write.elements)
-                    unwritten, some = unwritten.subtract(earlier), some or not earlier.intersect(access.elements).is_empty()
+                    unwritten, some = (
+                        unwritten.subtract(earlier),
+                        some or not earlier.intersect(access.elements).is_empty(),
+                    )
             if not unwritten.is_empty() and (access.exact and not is_opaque(unwritten) or not some):
                 names = element_vars(len(access.indices))
                 witness = Witness(named(unwritten, site.model.vars, names))
                 what = element(buffer, witness.values(names))
-                return f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what}, which nothing has written."
+                return (
+                    f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what},"
+                    " which nothing has written."
+                )
     return None
 
 
 def may_read_unwritten(program: Program, buffer: str) -> bool:
-    """Whether, for all that is known, a read of a temporary may come before the first write that may reach that element."""
-    readers = (flow.reader for flow in flows(program, buffer) if flow.reader and flow.writer is None)
+    """Whether, for all that is known, a read of a temporary may come before the first write that
+    may reach that element.
+    """
+    readers = (
+        flow.reader for flow in flows(program, buffer) if flow.reader and flow.writer is None
+    )
     return any(access.kind == "read" for site in readers for access in site.accesses(buffer))
 
 
 def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
-    """Whether the program reads what an argument held at the start, and whether any of that can be left at the end."""
+    """Whether the program reads what an argument held at the start, and whether any of that can be
+    left at the end.
+    """
     readers = [flow.reader for flow in flows(program, buffer) if flow.writer is None]
-    is_read = any(access.kind != "write" for site in readers if site for access in site.accesses(buffer))
+    is_read = any(
+        access.kind != "write" for site in readers if site for access in site.accesses(buffer)
+    )
     is_updated = any(
         flow.reader is None
         and flow.writer

@@ -3,17 +3,24 @@
 from collections.abc import Callable
 
 from tir.analysis.fills import writers
-from tir.arith import simplify
-from tir.expr import Expr, Load, Var, as_stored
-from tir.stmt import Block, Program
-from tir.tree import find, reads, rewrite, substitute, touched, variables
+from tir.ir.arith import simplify
+from tir.ir.expr import Expr, Load, Var, as_stored
+from tir.ir.program import Program
+from tir.ir.stmt import Block
+from tir.ir.traversal import find, rewrite, variables
+from tir.ir.tree import reads, substitute, touched
 
-UNKNOWN = Var("(unknown)")  # an axis that the indices do not give; opening more may still get rid of it
+UNKNOWN = Var(
+    "(unknown)"
+)  # an axis that the indices do not give; opening more may still get rid of it
 MOST_OPENED = 12  # temporaries in one another
 
 
 def definition(program: Program, load: Load) -> Expr | None:
-    """What an element of a temporary was computed as, if its indices alone say that. Its inputs may have changed since."""
+    """What an element of a temporary was computed as, if its indices alone say that.
+
+    Its inputs may have changed since.
+    """
     found = _defined(program, load)
     return None if found is None or UNKNOWN.name in variables(found) else found
 
@@ -24,9 +31,17 @@ def _defined(program: Program, load: Load) -> Expr | None:
     block = found[0]
     if block.reducer or load.buffer in touched(reads(block)):
         return None
-    axes = {own.name: index for own, index in zip(block.target.indices, load.indices, strict=True) if isinstance(own, Var)}
-    value = substitute(as_stored(block.value, load.dtype), dict.fromkeys(block.bindings, UNKNOWN) | axes)
-    return value if UNKNOWN.name in variables(value) else simplify(value)  # two unknowns must not cancel
+    axes = {
+        own.name: index
+        for own, index in zip(block.target.indices, load.indices, strict=True)
+        if isinstance(own, Var)
+    }
+    value = substitute(
+        as_stored(block.value, load.dtype), dict.fromkeys(block.bindings, UNKNOWN) | axes
+    )
+    return (
+        value if UNKNOWN.name in variables(value) else simplify(value)
+    )  # two unknowns must not cancel
 
 
 def opened(
@@ -36,7 +51,10 @@ def opened(
     otherwise: Callable[[Load], Expr | None] = lambda _: None,
     depth: int = MOST_OPENED,
 ) -> Expr:
-    """An expression with the `wanted` loads replaced by their definitions, and so on in those. `otherwise` may replace others."""
+    """An expression with the `wanted` loads replaced by their definitions, and so on in those.
+
+    `otherwise` may replace others.
+    """
 
     def rule(load: Load) -> Expr | None:
         if (found := _defined(program, load)) is None or not wanted(load):
@@ -49,15 +67,21 @@ def opened(
 
 def downstream(program: Program, buffers: set[str]) -> set[str]:
     """These buffers, and all that are computed from them."""
-    return _closure(buffers, [(touched(block), {block.target.buffer}) for block in find(program.body, Block)])
+    return _closure(
+        buffers, [(touched(block), {block.target.buffer}) for block in find(program.body, Block)]
+    )
 
 
 def upstream(program: Program, buffers: set[str]) -> set[str]:
     """These buffers, and all that they are computed from."""
-    return _closure(buffers, [({block.target.buffer}, touched(block)) for block in find(program.body, Block)])
+    return _closure(
+        buffers, [({block.target.buffer}, touched(block)) for block in find(program.body, Block)]
+    )
 
 
 def _closure(found: set[str], links: list[tuple[set[str], set[str]]]) -> set[str]:
-    while new := {name for sources, results in links if sources & found for name in results} - found:
+    while (
+        new := {name for sources, results in links if sources & found for name in results} - found
+    ):
         found = found | new
     return found

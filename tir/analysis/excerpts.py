@@ -1,23 +1,31 @@
-"""Cuts out the part of two programs in which they differ, so that a proof need not read what is around it."""
+"""Cuts out the part of two programs in which they differ, so that a proof need not read what is
+around it.
+"""
 
 from dataclasses import replace
 
 from tir.analysis.formula import in_range
 from tir.analysis.origins import changed_span
 from tir.analysis.unravel import original_loops
-from tir.arith import is_affine
-from tir.expr import Expr, Var
-from tir.inits import expand
-from tir.stmt import Body, For, Program
+from tir.ir.arith import is_affine
+from tir.ir.expr import Expr, Var
+from tir.ir.inits import expand
+from tir.ir.program import Program
+from tir.ir.stmt import Body, For
 
 
 def spelled_out(program: Program) -> Program:
-    """The program as proofs see it: each init is a block, and each fusion of symbolic extents its original loops."""
+    """The program as proofs see it: each init is a block, and each fusion of symbolic extents its
+    original loops.
+    """
     return replace(program, body=original_loops(expand(program.body)))
 
 
 def differing_parts(before: Program, after: Program) -> tuple[Program, Program]:
-    """One iteration of the innermost loop around all differences. The variables of the loops outside are free in it."""
+    """One iteration of the innermost loop around all differences.
+
+    The variables of the loops outside are free in it.
+    """
     old, new = (
         original_loops(expand(program.body[span.start : span.stop]))
         for program, span in zip((before, after), changed_span(before, after), strict=True)
@@ -26,13 +34,19 @@ def differing_parts(before: Program, after: Program) -> tuple[Program, Program]:
     while True:
         old, new = _without_equal_ends(old, new)
         match old, new:
-            case [For() as one], [For() as other] if (one.var, one.start, one.stop) == (other.var, other.start, other.stop):
+            case [For() as one], [For() as other] if (one.var, one.start, one.stop) == (
+                other.var,
+                other.start,
+                other.stop,
+            ):
                 known += filter(is_affine, in_range(Var(one.var), one.start, one.stop))
                 old, new = one.body, other.body
             case _:
                 break
     assumptions = (*before.assumptions, *known)
-    return replace(before, body=old, assumptions=assumptions), replace(after, body=new, assumptions=assumptions)
+    return replace(before, body=old, assumptions=assumptions), replace(
+        after, body=new, assumptions=assumptions
+    )
 
 
 def _without_equal_ends(old: Body, new: Body) -> tuple[Body, Body]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tir.expr import Expr, Op, dtype_of, is_const, number
-from tir.stack import recursive
+from tir.ir.expr import Expr, Op, dtype_of, is_const, number
+from tir.ir.stack import recursive
 
 
 def growth_rate(exponential: Op, variable: Expr) -> float | None:
-    """The `c` for which `exponential` changes by `exp(c * (a - b))`, or exp2's own, when `variable` goes from b to a, if any."""
+    """The `c` for which `exponential` changes by `exp(c * (a - b))`, or exp2's own, when `variable`
+    goes from b to a, if any.
+    """
     import sympy  # slow to import, and most programs never come here
 
     old, new = sympy.symbols("old new", real=True)
@@ -22,7 +24,11 @@ def is_at_most_one(exponential: Op, extreme: Expr) -> bool:
     """Whether it surely is, whatever finite value `extreme` has."""
     import sympy
 
-    return bool(sympy.expand(_exponent(exponential, {extreme: sympy.Symbol("extreme", real=True)})).is_nonpositive)
+    return bool(
+        sympy.expand(
+            _exponent(exponential, {extreme: sympy.Symbol("extreme", real=True)})
+        ).is_nonpositive
+    )
 
 
 def _exponent(exponential: Op, known: Mapping[Expr, Any]) -> Any:
@@ -35,12 +41,24 @@ def _exponent(exponential: Op, known: Mapping[Expr, Any]) -> Any:
                 return known[part]
             case _ if is_const(part) and math.isfinite(number(part)):
                 return sympy.Rational(float(number(part)))
-            case Op("cast" | "rounded" | "neg" as name, (operand,), dtype) if dtype.is_float and dtype_of(operand).is_float:
+            case Op("cast" | "rounded" | "neg" as name, (operand,), dtype) if (
+                dtype.is_float and dtype_of(operand).is_float
+            ):
                 return convert(operand) * (-1 if name == "neg" else 1)
             case Op("+" | "-" | "*" | "/" as name, args, dtype) if dtype.is_float:
                 a, b = map(convert, args)
-                return a + b if name == "+" else a - b if name == "-" else a * b if name == "*" else a / b
-            case Op("maximum" | "minimum" as name, args) if own := [arg for arg in map(convert, args) if arg in known.values()]:
+                return (
+                    a + b
+                    if name == "+"
+                    else a - b
+                    if name == "-"
+                    else a * b
+                    if name == "*"
+                    else a / b
+                )
+            case Op("maximum" | "minimum" as name, args) if own := [
+                arg for arg in map(convert, args) if arg in known.values()
+            ]:
                 return own[0] + sympy.Dummy(nonnegative=True) * (1 if name == "maximum" else -1)
             case Op(name, args):  # sympy is told nothing of it, least of all of floor and remainder
                 return sympy.Function(f"f {name}", real=True)(*map(convert, args))

@@ -1,4 +1,6 @@
-"""Takes the term of a sum apart: into what a loop can add up as it goes, and the factors that must wait for its end."""
+"""Takes the term of a sum apart: into what a loop can add up as it goes, and the factors that must
+wait for its end.
+"""
 
 import functools
 import math
@@ -9,10 +11,10 @@ from tir.analysis.definitions import definition, opened
 from tir.analysis.exponentials import growth_rate, is_at_most_one
 from tir.analysis.facts import Facts
 from tir.analysis.padding import fold
-from tir.arith import is_affine
-from tir.dtypes import DType, promote
 from tir.errors import ProgramError
-from tir.expr import (
+from tir.ir.arith import is_affine
+from tir.ir.dtypes import DType, promote
+from tir.ir.expr import (
     Expr,
     Load,
     Op,
@@ -29,9 +31,10 @@ from tir.expr import (
     select,
     unrounded,
 )
-from tir.stack import recursive
-from tir.stmt import Program
-from tir.tree import find, rebuild, remake, rewrite, touched, variables
+from tir.ir.program import Program
+from tir.ir.stack import recursive
+from tir.ir.traversal import find, rebuild, remake, rewrite, variables
+from tir.ir.tree import touched
 
 Tests = tuple[Expr, ...]
 
@@ -50,16 +53,23 @@ class Rate:
 
     def times(self, other: "Rate") -> "Rate":
         scale = math.log(2) ** ((other.function == "exp2") - (self.function == "exp2"))
-        return Rate(self.function, self.factor + other.factor * scale, promote(self.dtype, other.dtype))
+        return Rate(
+            self.function, self.factor + other.factor * scale, promote(self.dtype, other.dtype)
+        )
 
 
 def base_of(extreme: Expr) -> Expr:
-    """What weights are relative to. An infinite maximum counts as 0, or `[-inf, -inf, 1, 2]` would give NaN."""
+    """What weights are relative to.
+
+    An infinite maximum counts as 0, or `[-inf, -inf, 1, 2]` would give NaN.
+    """
     return select(is_finite(extreme), extreme, const(0, dtype_of(extreme)))
 
 
 def repair_of(rate: Rate, old: Expr, base: Expr) -> Expr:
-    """By what a running sum is multiplied when the extreme was `old`, and the weights are now relative to `base`."""
+    """By what a running sum is multiplied when the extreme was `old`, and the weights are now
+    relative to `base`.
+    """
     return select(is_finite(old), rate.of(old, base), const(1, rate.dtype))
 
 
@@ -79,27 +89,40 @@ class Extreme:
     result: Load
     sign: int  # 1 for a maximum
     has_more: bool  # terms than the sum's loops
-    weight: Callable[[Rate], Load]  # gives the element that holds the exponential of the term, less the running result
+    weight: Callable[
+        [Rate], Load
+    ]  # gives the element that holds the exponential of the term, less the running result
 
 
 @dataclass
 class Factors:
-    """All expressions speak of the axes of the sum. The `late` buffers are those that are not final inside the loop."""
+    """All expressions speak of the axes of the sum.
+
+    The `late` buffers are those that are not final inside the loop.
+    """
 
     program: Program
     facts: Facts
-    wanted: Tests  # hold for the rows that anything reads; the others, such as padding, may become anything
+    # hold for the rows that anything reads; the others, such as padding, may become anything
+    wanted: Tests
     keys: set[str]  # the axes that are summed over
     late: set[str]
     extreme: Extreme | None
     base_two: bool = False  # whether every weight is an exp2
-    after: list[tuple[str, Expr, Tests]] = field(default_factory=list)  # "*" or "/", by what, and when a term has that factor
+    after: list[tuple[str, Expr, Tests]] = field(
+        default_factory=list
+    )  # "*" or "/", by what, and when a term has that factor
     rates: list[Rate] = field(default_factory=list)
-    opened: set[str] = field(default_factory=set)  # the temporaries whose definitions were relied on
+    opened: set[str] = field(
+        default_factory=set
+    )  # the temporaries whose definitions were relied on
 
     @recursive
     def inside(self, expr: Expr, tests: Tests = ()) -> Expr:
-        """The part of an expression that stays in the loop. It is evaluated only where the tests hold."""
+        """The part of an expression that stays in the loop.
+
+        It is evaluated only where the tests hold.
+        """
         one = const(1, dtype_of(expr))
         if not touched(expr) & self.late:
             return expr
@@ -109,13 +132,23 @@ class Factors:
         match expr:
             case Load() if (found := self._definition(expr)) is not None:
                 return self.inside(found, tests)
-            case Op("cast" | "neg", (operand,), dtype) if dtype.is_float and dtype_of(operand).is_float:
+            case Op("cast" | "neg", (operand,), dtype) if (
+                dtype.is_float and dtype_of(operand).is_float
+            ):
                 return remake(expr, (self.inside(operand, tests),))
-            case Op("rounded", (product,)):  # it loses a factor, so it is no longer the value that was stored
+            case Op(
+                "rounded", (product,)
+            ):  # it loses a factor, so it is no longer the value that was stored
                 return self.inside(product, tests)
             case Op("*", args, dtype) if dtype.is_float:
-                parts = [part for arg in args if not is_const(part := self.inside(arg, tests)) or number(part) != 1]
-                return functools.reduce(functools.partial(op, "*"), [cast(part, dtype) for part in parts or [one]])
+                parts = [
+                    part
+                    for arg in args
+                    if not is_const(part := self.inside(arg, tests)) or number(part) != 1
+                ]
+                return functools.reduce(
+                    functools.partial(op, "*"), [cast(part, dtype) for part in parts or [one]]
+                )
             case Op("/", (top, bottom)) if not touched(bottom) & self.late:
                 return op("/", self.inside(top, tests), bottom)
             case Op("/", (top, bottom), dtype) if self._is_of_row(bottom):
@@ -126,11 +159,21 @@ class Factors:
                 return self.inside(op("*", base, base), tests)
             case Op("select", (test, then, otherwise), dtype) if not touched(test) & self.late:
                 if is_zero(then) or is_zero(otherwise):
-                    return cast(self._masked(*((test, then) if is_zero(otherwise) else (negate(test), otherwise)), tests), dtype)
+                    return cast(
+                        self._masked(
+                            *((test, then) if is_zero(otherwise) else (negate(test), otherwise)),
+                            tests,
+                        ),
+                        dtype,
+                    )
             case Op("exp" | "exp2" as name, (power,)) if self.extreme:
                 match self._definition(power) if isinstance(power, Load) else power:
-                    case Op("select", (test, real, fill)) if is_const(fill) and number(fill) == -math.inf:  # as padding makes it
-                        return self.inside(select(test, op(name, real), const(0, expr.dtype)), tests)
+                    case Op("select", (test, real, fill)) if (
+                        is_const(fill) and number(fill) == -math.inf
+                    ):  # as padding makes it
+                        return self.inside(
+                            select(test, op(name, real), const(0, expr.dtype)), tests
+                        )
                 return self._weight(expr, self.extreme, tests)
             case Op("**", (base, _)) if self.extreme and is_const(base) and number(base) > 0:
                 return self._weight(expr, self.extreme, tests)
@@ -138,8 +181,9 @@ class Factors:
 
     def _no_factor(self, expr: Expr) -> ProgramError:
         return ProgramError(
-            f"no factor repairs a running sum of `{expr}` when {min(touched(expr) & self.late)} changes: the terms would each "
-            "need their own. It takes products, quotients, and exponentials of a running maximum's or minimum's own terms"
+            f"no factor repairs a running sum of `{expr}` when {min(touched(expr) & self.late)}"
+            " changes: the terms would each need their own. It takes products, quotients, and"
+            " exponentials of a running maximum's or minimum's own terms"
         )
 
     def _is_of_row(self, expr: Expr) -> bool:
@@ -154,22 +198,31 @@ class Factors:
         known = len(self.rates)
         inner = self.inside(arm, (*tests, *conjuncts(test)))
         if self.extreme and self._is_masked_too(self.extreme, (*tests, negate(test))):
-            weights = {load: const(0, load.dtype) for load in map(self.extreme.weight, self.rates[known:])}
+            weights = {
+                load: const(0, load.dtype) for load in map(self.extreme.weight, self.rates[known:])
+            }
             is_plain = set(find(inner, Load)) <= weights.keys()
             if is_plain and is_zero(fold(inner, weights)):
                 return inner  # the weights are 0 there already
         return select(test, inner, const(0, dtype_of(inner)))
 
     def _is_masked_too(self, extreme: Extreme, tests: Tests) -> bool:
-        return is_const(fill := self._given(extreme.term, tests)) and number(fill) == -extreme.sign * math.inf
+        return (
+            is_const(fill := self._given(extreme.term, tests))
+            and number(fill) == -extreme.sign * math.inf
+        )
 
     def _given(self, expr: Expr, tests: Tests) -> Expr:
-        """An expression, opened but for the row's own values, with the selections that the tests decide made."""
+        """An expression, opened but for the row's own values, with the selections that the tests
+        decide made.
+        """
         known = conjuncts(*(unrounded(opened(self.program, test, self._note)) for test in tests))
         facts = self.facts.given(known)
 
         def is_sure(test: Expr) -> bool:
-            return test in known or all(one in known or (is_affine(one) and facts.proves(one)) for one in conjuncts(test))
+            return test in known or all(
+                one in known or (is_affine(one) and facts.proves(one)) for one in conjuncts(test)
+            )
 
         def rule(node: Op) -> Expr | None:
             if node.name == "select" and (is_sure(node.args[0]) or is_sure(negate(node.args[0]))):
@@ -184,7 +237,9 @@ class Factors:
         return not self._is_of_row(load)
 
     def _weight(self, exponential: Op, extreme: Extreme, tests: Tests) -> Expr:
-        """`f(x)` is `f(x) / f(max)`, which cannot overflow and is the same whatever else f uses, times `f(max)`."""
+        """`f(x)` is `f(x) / f(max)`, which cannot overflow and is the same whatever else f uses,
+        times `f(max)`.
+        """
         known = conjuncts(*self.wanted, *tests)
         term, variable = self._given(extreme.term, known), Scalar("(term)", dtype_of(extreme.term))
 
@@ -193,7 +248,11 @@ class Factors:
                 return node
             if self._given(node, known) == term:
                 return variable
-            if isinstance(node, Op) and node.name == "select" and self._given(node, known) == self._given(node.args[1], known):
+            if (
+                isinstance(node, Op)
+                and node.name == "select"
+                and self._given(node, known) == self._given(node.args[1], known)
+            ):
                 return cast(visit(node.args[1]), node.dtype)
             if isinstance(node, Load):
                 return node if (found := self._definition(node)) is None else visit(found)
@@ -202,22 +261,37 @@ class Factors:
         function = rebuild(exponential, visit)
         if variable not in find(function, Scalar) or not self._is_of_row(function):
             raise ProgramError(
-                f"`{exponential}` is not a function of `{extreme.term}`, of which {extreme.result.buffer} is the extreme, "
-                "so it could overflow before that is final"
+                f"`{exponential}` is not a function of `{extreme.term}`, of which"
+                f" {extreme.result.buffer} is the extreme, so it could overflow before that is"
+                " final"
             )
         if (rate := growth_rate(function, variable)) is None:
             raise self._no_factor(exponential)
         if rate * extreme.sign <= 0:
-            raise ProgramError(f"`{exponential}` is not greatest at {extreme.result}, so it could overflow before that is final")
+            raise ProgramError(
+                f"`{exponential}` is not greatest at {extreme.result}, so it could overflow before"
+                " that is final"
+            )
         final = cast(extreme.result, variable.dtype)
         greatest = rewrite(function, lambda one: final if one == variable else None, Scalar)
         hiding = all_of(test for test in tests if not self._is_of_row(test))
-        if extreme.has_more or not (is_const(hiding) or self._is_masked_too(extreme, (*self.wanted, negate(hiding)))):
+        if extreme.has_more or not (
+            is_const(hiding) or self._is_masked_too(extreme, (*self.wanted, negate(hiding)))
+        ):
             plain = self._given(opened(self.program, greatest), known)
-            plain = rewrite(plain, lambda node: extreme.result if node == base_of(extreme.result) else None, Op)
+            plain = rewrite(
+                plain, lambda node: extreme.result if node == base_of(extreme.result) else None, Op
+            )
             if not isinstance(plain, Op) or not is_at_most_one(plain, extreme.result):
-                raise ProgramError(f"{extreme.result} may be none of the sum's terms, and `{greatest}` could then overflow")
+                raise ProgramError(
+                    f"{extreme.result} may be none of the sum's terms, and `{greatest}` could then"
+                    " overflow"
+                )
         self.after.append(("*", greatest, known))
-        own = Rate("exp2" if exponential.name == "exp2" else "exp", rate, promote(extreme.result.dtype, exponential.dtype))
+        own = Rate(
+            "exp2" if exponential.name == "exp2" else "exp",
+            rate,
+            promote(extreme.result.dtype, exponential.dtype),
+        )
         self.rates.append(Rate("exp2", 0, own.dtype).times(own) if self.base_two else own)
         return cast(extreme.weight(self.rates[-1]), exponential.dtype)

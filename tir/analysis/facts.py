@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, in_range, relation, sample
-from tir.arith import Ranges, is_affine, simplify, simplify_op, within
-from tir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op, per_node
-from tir.operators import COMPARISONS
-from tir.stmt import Buffer, For, Program, Unravel
-from tir.tree import Path, rewrite, size_names
+from tir.ir.arith import Ranges, is_affine, simplify, simplify_op, within
+from tir.ir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op
+from tir.ir.nodes import per_node
+from tir.ir.operators import COMPARISONS
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import For, Unravel
+from tir.ir.traversal import rewrite, size_names
+from tir.ir.tree import Path
 
 T = TypeVar("T")
 
@@ -20,9 +23,14 @@ T = TypeVar("T")
 @per_node
 def context(program: Program) -> tuple[Expr, ...]:
     """What every call guarantees of the sizes."""
-    shapes = [extent for param in program.params if isinstance(param, Buffer) for extent in param.shape]
+    shapes = [
+        extent for param in program.params if isinstance(param, Buffer) for extent in param.shape
+    ]
     return conjuncts(
-        *(op(">=", one, 0) for one in (*map(Size, size_names((program.params, program.assumptions))), *shapes)),
+        *(
+            op(">=", one, 0)
+            for one in (*map(Size, size_names((program.params, program.assumptions))), *shapes)
+        ),
         *program.assumptions,
     )
 
@@ -40,7 +48,10 @@ class Facts:
         return Facts(all_hold(tests, self.formula), self.ranges)
 
     def over(self, var: str, start: Expr, stop: Expr) -> Facts:
-        return Facts(all_hold(in_range(Var(var), start, stop), self.formula), within(self.ranges, var, start, stop))
+        return Facts(
+            all_hold(in_range(Var(var), start, stop), self.formula),
+            within(self.ranges, var, start, stop),
+        )
 
     def inside(self, loop: For | Unravel) -> Facts:
         if isinstance(loop, For):
@@ -52,7 +63,9 @@ class Facts:
 
     def proves(self, test: Expr) -> bool:
         test = simplify(test, self.ranges)
-        return (is_const(test) and bool(number(test))) or bool(self.formula.intersect(holds(test, False)).is_empty())
+        return (is_const(test) and bool(number(test))) or bool(
+            self.formula.intersect(holds(test, False)).is_empty()
+        )
 
     def allow(self, tests: Iterable[Expr]) -> bool:
         """Whether the tests may all hold at once."""
@@ -62,11 +75,17 @@ class Facts:
         return sample(self.formula.intersect(holds(test, False)))
 
     def decide(self, root: T) -> T:
-        """Like `simplify`, with every comparison, minimum and maximum of indices that the facts settle folded too."""
+        """Like `simplify`, with every comparison, minimum and maximum of indices that the facts
+        settle folded too.
+        """
 
         def rule(node: Op) -> Expr | None:
             tidy = simplify_op(node, self.ranges)
-            if tidy is not None or node.name not in (*COMPARISONS, "minimum", "maximum") or not is_affine(node):
+            if (
+                tidy is not None
+                or node.name not in (*COMPARISONS, "minimum", "maximum")
+                or not is_affine(node)
+            ):
                 return tidy
             if node.name in COMPARISONS:
                 return TRUE if self.proves(node) else FALSE if self.proves(negate(node)) else None
@@ -82,13 +101,20 @@ class Facts:
         return rewrite(root, rule, Op)
 
     def nearest_sizes(self, wanted: dict[str, int]) -> dict[str, int] | None:
-        """Sizes that the facts allow, each in turn as near to the wanted one as can be, and above it if possible."""
+        """Sizes that the facts allow, each in turn as near to the wanted one as can be, and above
+        it if possible.
+        """
         formula, found = self.formula, {}
         for name, value in wanted.items():
             own = all_hold([op("==", Var(name), Size(name))], formula)
-            values, above = (relation(one, [], [name]).range() for one in (own, all_hold([op(">=", Size(name), value)], own)))
+            values, above = (
+                relation(one, [], [name]).range()
+                for one in (own, all_hold([op(">=", Size(name), value)], own))
+            )
             if values.is_empty():
                 return None
-            found[name] = (values.dim_max_val(0) if above.is_empty() else above.dim_min_val(0)).to_python()
+            found[name] = (
+                values.dim_max_val(0) if above.is_empty() else above.dim_min_val(0)
+            ).to_python()
             formula = formula.intersect(holds(op("==", Size(name), found[name])))
         return found

@@ -1,7 +1,7 @@
 """The bridge between expressions and isl.
 
-A formula is an isl set whose variables are all named parameters, so formulas combine without any bookkeeping of positions.
-`relation` and `named` move chosen variables into tuples and back.
+A formula is an isl set whose variables are all named parameters, so formulas combine without any
+bookkeeping of positions. `relation` and `named` move chosen variables into tuples and back.
 """
 
 import functools
@@ -12,15 +12,34 @@ from typing import Any, TypeAlias
 import islpy
 
 from tir.analysis.polynomial import multiplied_out
-from tir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
-from tir.dtypes import index
-from tir.expr import FALSE, Const, Expr, Op, Var, all_of, as_expr, conjuncts, dtype_of, negate, op, select
-from tir.stack import recursive
+from tir.ir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
+from tir.ir.dtypes import index
+from tir.ir.expr import (
+    FALSE,
+    Const,
+    Expr,
+    Op,
+    Var,
+    all_of,
+    as_expr,
+    conjuncts,
+    dtype_of,
+    negate,
+    op,
+    select,
+)
+from tir.ir.stack import recursive
 
 isl: Any = islpy  # its stubs lack the methods that it adds at import
 Formula: TypeAlias = Any  # an isl.Set of parameters
 Relation: TypeAlias = Any  # an isl.Map
-PARAM, IN, OUT, SET, DIV = isl.dim_type.param, isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
+PARAM, IN, OUT, SET, DIV = (
+    isl.dim_type.param,
+    isl.dim_type.in_,
+    isl.dim_type.out,
+    isl.dim_type.set,
+    isl.dim_type.div,
+)
 
 HUGE = 2**59  # a bound past this only says that a number from data has 64 bits
 
@@ -60,11 +79,17 @@ def affine(expr: Expr) -> Any:
         case Var(name):
             return _parameter(name)
         case Op("select", (test, a, b)) if all(map(is_affine, expr.args)):
-            return affine(a).intersect_domain(holds(test)).union_add(affine(b).intersect_domain(holds(test, False)))
+            return (
+                affine(a)
+                .intersect_domain(holds(test))
+                .union_add(affine(b).intersect_domain(holds(test, False)))
+            )
         case Op(name, args) if all(is_affine(arg) and dtype_of(arg) is index for arg in args):
             match name, args:
                 case "+" | "-" | "minimum" | "maximum", (a, b):
-                    return getattr(affine(a), {"+": "add", "-": "sub"}.get(name, name[:3]))(affine(b))
+                    return getattr(affine(a), {"+": "add", "-": "sub"}.get(name, name[:3]))(
+                        affine(b)
+                    )
                 case "neg", (a,):
                     return affine(a).neg()
                 case "abs", (a,):
@@ -82,7 +107,14 @@ def affine(expr: Expr) -> Any:
     return _parameter(_invariant_name(expr))
 
 
-_SETS = {"<": ("lt", "ge"), "<=": ("le", "gt"), ">": ("gt", "le"), ">=": ("ge", "lt"), "==": ("eq", "ne"), "!=": ("ne", "eq")}
+_SETS = {
+    "<": ("lt", "ge"),
+    "<=": ("le", "gt"),
+    ">": ("gt", "le"),
+    ">=": ("ge", "lt"),
+    "==": ("eq", "ne"),
+    "!=": ("ne", "eq"),
+}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -96,15 +128,27 @@ def holds(test: Expr, outcome: bool = True) -> Formula:
             return holds(inner, not outcome)
         case Op("and" | "&" | "or" | "|" as name, (a, b)):
             both = (name in ("and", "&")) == outcome
-            return holds(a, outcome).intersect(holds(b, outcome)) if both else holds(a, outcome).union(holds(b, outcome))
+            return (
+                holds(a, outcome).intersect(holds(b, outcome))
+                if both
+                else holds(a, outcome).union(holds(b, outcome))
+            )
         case Op(name, (a, b)) if name in _SETS:
             room = slack(test if outcome else negate(test))
             for atom, factor in linear(room).terms.items() if room is not None else ():
-                # `x < min(a, b)` is one piece, not two, and says something of x even if `a` is read from data.
-                is_both = isinstance(atom, Op) and atom.name == ("minimum" if factor > 0 else "maximum")
-                if isinstance(atom, Op) and (is_both or (atom.name in ("minimum", "maximum") and not is_affine(atom))):
+                # `x < min(a, b)` is one piece, not two, and says something of x even if `a` is read
+                # from data.
+                is_both = isinstance(atom, Op) and atom.name == (
+                    "minimum" if factor > 0 else "maximum"
+                )
+                if isinstance(atom, Op) and (
+                    is_both or (atom.name in ("minimum", "maximum") and not is_affine(atom))
+                ):
                     rest = linear(room).plus(Linear({atom: factor}), -1)
-                    one, other = (holds(op(">=", rest.plus(linear(arm), factor).expr(), 0)) for arm in atom.args)
+                    one, other = (
+                        holds(op(">=", rest.plus(linear(arm), factor).expr(), 0))
+                        for arm in atom.args
+                    )
                     return one.intersect(other) if is_both else one.union(other)
             if is_affine(test):
                 return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
@@ -153,9 +197,12 @@ def named(pairs: Relation, source: Sequence[str], target: Sequence[str]) -> Form
 
 
 def is_opaque(formula: Formula) -> bool:
-    """Whether the formula rests on a value that isl only knows by name, so that a point of it may be impossible."""
+    """Whether the formula rests on a value that isl only knows by name, so that a point of it may
+    be impossible.
+    """
     return any(
-        isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1) for at, name in enumerate(_names(formula))
+        isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1)
+        for at, name in enumerate(_names(formula))
     )
 
 
@@ -164,7 +211,10 @@ def sample(formula: Formula) -> dict[Expr, int] | None:
     point = formula.sample_point()
     if point.is_void():
         return None
-    return {_atom(name): point.get_coordinate_val(PARAM, at).to_python() for at, name in enumerate(_names(formula))}
+    return {
+        _atom(name): point.get_coordinate_val(PARAM, at).to_python()
+        for at, name in enumerate(_names(formula))
+    }
 
 
 def _atom(name: str) -> Expr:
@@ -180,7 +230,12 @@ def expression(aff: Any) -> Expr:
         for at in range(aff.dim(kind)):
             if factor := aff.get_coefficient_val(kind, at).to_python():
                 total = total.plus(
-                    linear(_atom(aff.get_dim_name(PARAM, at)) if kind == PARAM else expression(aff.get_div(at))), factor
+                    linear(
+                        _atom(aff.get_dim_name(PARAM, at))
+                        if kind == PARAM
+                        else expression(aff.get_div(at))
+                    ),
+                    factor,
                 )
     return simplify(total.expr() // int(denominator.to_python()))
 
@@ -199,10 +254,14 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
     if given.is_subset(formula):
         return ()
     result: Expr = FALSE
-    for part in formula.compute_divs().coalesce().gist(given).compute_divs().coalesce().get_basic_sets():
+    for part in (
+        formula.compute_divs().coalesce().gist(given).compute_divs().coalesce().get_basic_sets()
+    ):
         tests = [_comparison(constraint) for constraint in part.get_constraints()]
         # Among the constraints are those that only define a quotient.
-        result = op("or", result, all_of(test for test in tests if not holds(test, False).is_empty()))
+        result = op(
+            "or", result, all_of(test for test in tests if not holds(test, False).is_empty())
+        )
     return conjuncts(simplify(result))
 
 

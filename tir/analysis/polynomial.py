@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
-from tir.arith import Linear, product
-from tir.dtypes import index
-from tir.expr import Expr, Op, dtype_of
-from tir.stack import recursive
+from tir.ir.arith import Linear, product
+from tir.ir.dtypes import index
+from tir.ir.expr import Expr, Op, dtype_of
+from tir.ir.stack import recursive
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,35 +9,52 @@ from tir.analysis.order import changed_order, keeps_order
 from tir.analysis.origins import Origins, Pairing, changed_executions, changed_sites, paired
 from tir.analysis.statements import changed_statement, keeps_instances, same_statement
 from tir.analysis.witness import WORST
-from tir.stmt import Block, Program
+from tir.ir.program import Program
+from tir.ir.stmt import Block
 
 
 def reordering_fault(before: Program, after: Program, origins: Origins) -> str | None:
-    """None if the same executions run once each, store the same, and keep their order wherever that matters."""
+    """None if the same executions run once each, store the same, and keep their order wherever that
+    matters.
+    """
     old, new = changed_sites(before, after)
     pairings, strangers = paired(old, new, origins)
     if strangers:
         return f"block {strangers[0].name} is new."
     if fault := changed_executions(old, pairings):
-        # A guessed origin says nothing true of an instance that had none, so such an instance is the fault to report.
-        alike = [(one.old.model, one.new.model) for one in pairings if same_statement(one.old.model.block, one.new.model.block)]
+        # A guessed origin says nothing true of an instance that had none, so such an instance is
+        # the fault to report.
+        alike = [
+            (one.old.model, one.new.model)
+            for one in pairings
+            if same_statement(one.old.model.block, one.new.model.block)
+        ]
         return next(filter(None, (new_instance(*models) for models in alike)), fault)
     if fault := next(filter(None, map(changed_statement, pairings)), None):
         return fault
-    relabelled = [one.new.block_name for one in pairings if not one.is_unchanged and not keeps_instances(one)]
+    relabelled = [
+        one.new.block_name for one in pairings if not one.is_unchanged and not keeps_instances(one)
+    ]
     has_same_instances = not relabelled and all(one.old.name == one.new.name for one in pairings)
 
     def is_excused(buffer: str) -> bool:
-        """A temporary's storage may be reused in another order, as long as each read still gets the same value."""
+        """A temporary's storage may be reused in another order, as long as each read still gets the
+        same value.
+        """
         if not has_same_instances or not before.is_temporary(buffer):
             return False
         return not changed_dataflow(before, after, [buffer]) and not unwritten_read(after, buffer)
 
-    return changed_order(pairings, is_excused) or (unsteady_instance(after, *relabelled) if relabelled else None)
+    return changed_order(pairings, is_excused) or (
+        unsteady_instance(after, *relabelled) if relabelled else None
+    )
 
 
-def recomputing_fault(before: Program, after: Program, restored: Callable[[Block], Block] | None = None) -> str | None:
-    """None if each instance that is needed runs, perhaps more than once, and each read gets its value from the same ones.
+def recomputing_fault(
+    before: Program, after: Program, restored: Callable[[Block], Block] | None = None
+) -> str | None:
+    """None if each instance that is needed runs, perhaps more than once, and each read gets its
+    value from the same ones.
 
     `restored` gives an old block as it is spelled once a temporary's storage is reused.
     """
@@ -58,11 +75,17 @@ def recomputing_fault(before: Program, after: Program, restored: Callable[[Block
 
 def _has_same_loops(pairing: Pairing) -> bool:
     old, new = pairing.old.model, pairing.new.model
-    return (old.ranges, old.block.where, old.block.bindings) == (new.ranges, new.block.where, new.block.bindings)
+    return (old.ranges, old.block.where, old.block.bindings) == (
+        new.ranges,
+        new.block.where,
+        new.block.bindings,
+    )
 
 
 def disturbed_buffers(pairings: Sequence[Pairing]) -> set[str]:
-    """The buffers whose dataflow may differ: those of a block that changed, or of two whose order may have."""
+    """The buffers whose dataflow may differ: those of a block that changed, or of two whose order
+    may have.
+    """
     found: set[str] = set()
     users: dict[str, list[Pairing]] = defaultdict(list)
     for one in pairings:

@@ -25,37 +25,67 @@ from tir.analysis.formula import (
     relation,
     sample,
 )  # fmt: skip
-from tir.analysis.sites import Access, Model, Site, conflicts, element_vars, runs_before, same_iteration, site_of, sites
+from tir.analysis.sites import (
+    Access,
+    Model,
+    Site,
+    conflicts,
+    element_vars,
+    runs_before,
+    same_iteration,
+    site_of,
+    sites,
+)
 from tir.analysis.unravel import visible_vars
-from tir.arith import is_affine, linear, simplify
-from tir.expr import Expr, Var, op
-from tir.inits import init_name
-from tir.stmt import Block, Program
-from tir.tree import Path, substitute, touched, variables
+from tir.ir.arith import is_affine, linear, simplify
+from tir.ir.expr import Expr, Var, op
+from tir.ir.inits import init_name
+from tir.ir.program import Program
+from tir.ir.stmt import Block
+from tir.ir.traversal import variables
+from tir.ir.tree import Path, substitute, touched
 
 
 @dataclass(frozen=True)
 class Region:
-    """Values of the variables `names`, for each iteration of the loops whose variables are `outer`."""
+    """Values of the variables `names`, for each iteration of the loops whose variables are
+    `outer`.
+    """
 
     formula: Formula
     names: Sequence[str]
     outer: Sequence[str]
 
     def window(self, name: str, outer: Sequence[str] | None = None) -> tuple[Expr, Expr]:
-        """A start and an extent that hold one variable's values. The extent is a constant if any is enough.
+        """A start and an extent that hold one variable's values.
+
+        The extent is a constant if any is enough.
 
         They are written in the outer variables, or in those of them that `outer` lists.
         """
-        values = relation(only(self.formula, [name, *(self.outer if outer is None else outer)]), [], [name]).range().coalesce()
+        values = (
+            relation(
+                only(self.formula, [name, *(self.outer if outer is None else outer)]), [], [name]
+            )
+            .range()
+            .coalesce()
+        )
         if values.is_empty():
             return 0, 0
         least, greatest = values.dim_min(0).floor(), values.dim_max(0).floor()
-        starts = [start for start in (*_pieces(least), *_joined(least)) if least.lt_set(start).is_empty()] or [least]
+        starts = [
+            start for start in (*_pieces(least), *_joined(least)) if least.lt_set(start).is_empty()
+        ] or [least]
         widths = [isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0) for start in starts]
-        if fixed := [(width.to_python(), at) for at, width in enumerate(widths) if width.is_int() and width.to_python() < HUGE]:
+        if fixed := [
+            (width.to_python(), at)
+            for at, width in enumerate(widths)
+            if width.is_int() and width.to_python() < HUGE
+        ]:
             return piecewise(starts[min(fixed)[1]]), min(fixed)[0] + 1
-        last = next((last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest)
+        last = next(
+            (last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest
+        )
         return piecewise(starts[0]), simplify(piecewise(last) - piecewise(starts[0]) + 1)
 
     def over_all(self, loops: Collection[str]) -> Region:
@@ -74,11 +104,15 @@ class Region:
 def _pieces(function: Any) -> list[Any]:
     """Each piece of a piecewise function, continued over all values."""
     found = [aff.floor() for _, aff in function.coalesce().get_pieces()]
-    return [isl.PwAff.from_aff(aff) for aff in found if abs(linear(expression(aff)).constant) < HUGE]
+    return [
+        isl.PwAff.from_aff(aff) for aff in found if abs(linear(expression(aff)).constant) < HUGE
+    ]
 
 
 def _joined(function: Any) -> list[Any]:
-    """The one affine function that all pieces are parts of, if any. isl may make a piece of each iteration of a short loop."""
+    """The one affine function that all pieces are parts of, if any. isl may make a piece of each
+    iteration of a short loop.
+    """
     if function.n_piece() < 2:
         return []
     graph = isl.Set.from_basic_set(isl.Set.from_pw_aff(function).remove_divs().affine_hull())
@@ -89,8 +123,12 @@ def union(formulas: Iterable[Formula]) -> Formula:
     return functools.reduce(lambda all_, one: all_.union(one), formulas, NEVER).coalesce()
 
 
-def footprint(accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence[Expr] | None = None) -> Region:
-    """The elements that accesses to one buffer touch, as `element_vars`, or where `mapped`, written in those, puts them."""
+def footprint(
+    accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence[Expr] | None = None
+) -> Region:
+    """The elements that accesses to one buffer touch, as `element_vars`, or where `mapped`, written
+    in those, puts them.
+    """
     names = element_vars(len(accesses[0].indices))
     formulas = [access.formula for access in accesses]
     if mapped is not None:
@@ -111,11 +149,15 @@ def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str
 
 
 def _iteration(site: Site, path: Path) -> Any:
-    """The map from a site's executions to the iterations of `path`, or None if it lies outside those loops."""
+    """The map from a site's executions to the iterations of `path`, or None if it lies outside
+    those loops.
+    """
     if (depth := site.depth_of(path[-1].id)) is None:
         return None
     primed = [f"{var}'" for var in site.model.vars[: depth + 1]]
-    return relation(all_hold(equal(primed, map(Var, site.model.vars[: depth + 1]))), site.model.vars, primed)
+    return relation(
+        all_hold(equal(primed, map(Var, site.model.vars[: depth + 1]))), site.model.vars, primed
+    )
 
 
 def all_instances(program: Program, block: str) -> Formula:
@@ -124,7 +166,9 @@ def all_instances(program: Program, block: str) -> Formula:
 
 
 def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Region]:
-    """For a block and its init, by name: the instances whose results each iteration of `path` reads."""
+    """For a block and its init, by name: the instances whose results each iteration of `path`
+    reads.
+    """
     outer, found = visible_vars(path), {}
     for name in (block.name, init_name(block.name)) if block.over else (block.name,):
         site, parts = site_of(program, name), []
@@ -132,24 +176,41 @@ def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Re
             if flow.writer is site and flow.reader and not flow.reader.belongs_to(block.name):
                 if (iteration := _iteration(flow.reader, path)) is not None:
                     parts.append(
-                        named(flow.pairs.apply_domain(iteration).apply_range(site.model.instances), outer, site.model.axis_vars)
+                        named(
+                            flow.pairs.apply_domain(iteration).apply_range(site.model.instances),
+                            outer,
+                            site.model.axis_vars,
+                        )
                     )
         found[name] = Region(union(parts), site.model.axis_vars, outer)
     return found
 
 
 def instances_named(program: Program, name: str, path: Path, needed: Region) -> Region:
-    """A block's instances whose elements are named in each iteration of `path` that needs any, whichever arms are selected."""
+    """A block's instances whose elements are named in each iteration of `path` that needs any,
+    whichever arms are selected.
+    """
     model, inside = (
         site_of(program, name).model,
         [site for site in sites(program, path[-1].id) if site.depth_of(path[-1].id) is not None],
     )
     target = model.block.target
-    uses = [replace(one, guards=()) for site in inside for one in site.accesses(target.buffer) if one.kind == "read"]
+    uses = [
+        replace(one, guards=())
+        for site in inside
+        for one in site.accesses(target.buffer)
+        if one.kind == "read"
+    ]
     points = all_hold(
-        _at_element(model, target.indices), footprint(uses, needed.outer).formula.intersect(all_instances(program, name))
+        _at_element(model, target.indices),
+        footprint(uses, needed.outer).formula.intersect(all_instances(program, name)),
     )
-    return replace(needed, formula=only(points, [*needed.outer, *needed.names]).intersect(only(needed.formula, needed.outer)))
+    return replace(
+        needed,
+        formula=only(points, [*needed.outer, *needed.names]).intersect(
+            only(needed.formula, needed.outer)
+        ),
+    )
 
 
 def instances_ready(program: Program, block: Block, path: Path) -> Region:
@@ -159,7 +220,9 @@ def instances_ready(program: Program, block: Block, path: Path) -> Region:
         flow.pairs.apply_domain(site.model.instances).apply_range(iteration)
         for buffer in sorted(touched(block) - {block.target.buffer})
         for flow in flows(program, buffer)
-        if flow.reader is site and flow.writer and (iteration := _iteration(flow.writer, path)) is not None
+        if flow.reader is site
+        and flow.writer
+        and (iteration := _iteration(flow.writer, path)) is not None
     ]
     names = site.model.axis_vars
     if not waits:
@@ -169,8 +232,12 @@ def instances_ready(program: Program, block: Block, path: Path) -> Region:
     return Region(formula, names, outer)
 
 
-def _solved(points: Formula, model: Model, indices: Sequence[Expr], given: Sequence[str]) -> dict[str, Expr] | None:
-    """A block's axes as functions, if they are, of the variables `given` and of `element_vars`, which `indices` equal."""
+def _solved(
+    points: Formula, model: Model, indices: Sequence[Expr], given: Sequence[str]
+) -> dict[str, Expr] | None:
+    """A block's axes as functions, if they are, of the variables `given` and of `element_vars`,
+    which `indices` equal.
+    """
     names = element_vars(len(indices))
     if not relation(points, [*names, *given], model.axis_vars).is_single_valued():
         return None
@@ -186,12 +253,16 @@ def _solved(points: Formula, model: Model, indices: Sequence[Expr], given: Seque
 
 def _at_element(model: Model, indices: Sequence[Expr]) -> list[Expr]:
     return equal(
-        element_vars(len(indices)), substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes})
+        element_vars(len(indices)),
+        substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes}),
     )
 
 
-def inverse(program: Program, block: Block, indices: Sequence[Expr]) -> tuple[dict[str, Expr], tuple[Expr, ...]] | None:
-    """The one instance at which `indices`, written in a block's axes, name an element, and the conditions that there is one.
+def inverse(
+    program: Program, block: Block, indices: Sequence[Expr]
+) -> tuple[dict[str, Expr], tuple[Expr, ...]] | None:
+    """The one instance at which `indices`, written in a block's axes, name an element, and the
+    conditions that there is one.
 
     Both are written in `element_vars`.
     """
@@ -200,32 +271,54 @@ def inverse(program: Program, block: Block, indices: Sequence[Expr]) -> tuple[di
         return None
     points = all_hold(_at_element(model, indices), all_instances(program, block.name))
     values = _solved(points, model, indices, [])
-    return None if values is None else (values, conditions(only(points, element_vars(len(indices))), Facts.of(program).formula))
+    return (
+        None
+        if values is None
+        else (
+            values,
+            conditions(only(points, element_vars(len(indices))), Facts.of(program).formula),
+        )
+    )
 
 
 def source_instance(program: Program, producer: Block, reader: Block) -> dict[str, Expr] | None:
-    """The instance of `producer` whose value a read gets, written in the reader's axes and in `element_vars`."""
+    """The instance of `producer` whose value a read gets, written in the reader's axes and in
+    `element_vars`.
+    """
     source, sink = site_of(program, producer.name), site_of(program, reader.name)
     own = list(reader.bindings)
     points = union(
-        named(flow.pairs.apply_domain(sink.model.instances).apply_range(source.model.instances), own, source.model.axis_vars)
+        named(
+            flow.pairs.apply_domain(sink.model.instances).apply_range(source.model.instances),
+            own,
+            source.model.axis_vars,
+        )
         for flow in flows(program, producer.target.buffer)
         if flow.reader is sink and flow.writer is source
     )
     return _solved(
-        all_hold(_at_element(source.model, producer.target.indices), points), source.model, producer.target.indices, own
+        all_hold(_at_element(source.model, producer.target.indices), points),
+        source.model,
+        producer.target.indices,
+        own,
     )
 
 
 def writes_once(program: Program, block: str, depth: int = 0) -> bool:
-    """Whether no two executions of a block in one iteration of its outermost `depth` loops write one element."""
+    """Whether no two executions of a block in one iteration of its outermost `depth` loops write
+    one element.
+    """
     site = site_of(program, block)
     write = site.model.accesses[-1]
-    return write.exact and bool(same_iteration(conflicts(write, write), depth).intersect(runs_before(site, site)).is_empty())
+    return write.exact and bool(
+        same_iteration(conflicts(write, write), depth).intersect(runs_before(site, site)).is_empty()
+    )
 
 
 def first_runs(program: Program, block: str, depth: int) -> tuple[Expr, ...]:
-    """Guards that leave out the instances of a block that an earlier iteration of its loop at `depth` has run."""
+    """Guards that leave out the instances of a block that an earlier iteration of its loop at
+    `depth` has run.
+    """
     model = site_of(program, block).model
     twins = same_iteration(model.instances.apply_range(model.instances.reverse()), depth)
     primed = [f"{var}'" for var in model.vars]
@@ -234,14 +327,22 @@ def first_runs(program: Program, block: str, depth: int) -> tuple[Expr, ...]:
     return conditions(model.domain.subtract(repeats), model.domain)
 
 
-def collision(facts: Facts, names: Sequence[str], indices: Sequence[Expr]) -> tuple[list[int], list[int]] | None:
+def collision(
+    facts: Facts, names: Sequence[str], indices: Sequence[Expr]
+) -> tuple[list[int], list[int]] | None:
     """Two values of the variables `names` that the facts allow and that give the same indices."""
     places = [f"%{at}" for at in range(len(indices))]
     mapping = relation(all_hold(equal(places, indices), facts.formula), names, places)
     pairs = mapping.apply_range(mapping.reverse())
     primed = [f"{name}'" for name in names]
-    point = sample(named(pairs.intersect(isl.Map.lex_lt(pairs.get_space().domain())), names, primed))
-    return None if point is None else ([point[Var(name)] for name in names], [point[Var(name)] for name in primed])
+    point = sample(
+        named(pairs.intersect(isl.Map.lex_lt(pairs.get_space().domain())), names, primed)
+    )
+    return (
+        None
+        if point is None
+        else ([point[Var(name)] for name in names], [point[Var(name)] for name in primed])
+    )
 
 
 def image(facts: Facts, indices: Sequence[Expr]) -> Region:
@@ -252,4 +353,6 @@ def image(facts: Facts, indices: Sequence[Expr]) -> Region:
 
 def somewhere(facts: Facts, tests: Sequence[Expr], names: Collection[str]) -> tuple[Expr, ...]:
     """The conditions under which some values of the variables `names` make the tests hold."""
-    return conditions(only(all_hold(tests, facts.formula), variables(tests) - set(names)), facts.formula)
+    return conditions(
+        only(all_hold(tests, facts.formula), variables(tests) - set(names)), facts.formula
+    )

@@ -1,11 +1,14 @@
-"""Which sums of floats are long. Added one by one, each term is rounded to the total so far, so a long sum drifts."""
+"""Which sums of floats are long.
+
+Added one by one, each term is rounded to the total so far, so a long sum drifts.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
 
 from tir.analysis.contraction import Contraction
-from tir.arith import interval
-from tir.expr import Expr
+from tir.ir.arith import interval
+from tir.ir.expr import Expr
 
 LONG_PRODUCT = 2**15  # terms; the layers of the largest models have fewer
 THIN, VERY_THIN = 128, 16  # rows or columns of a product
@@ -18,11 +21,14 @@ def most_iterations(extents: Iterable[Expr]) -> float:
 
 
 def is_long_product(roles: Contraction, extents: Mapping[str, Expr]) -> bool:
-    """Whether a contraction is a few long dot products rather than a matmul, whose rule cuts its depth for the caches anyway.
+    """Whether a contraction is a few long dot products rather than a matmul, whose rule cuts its
+    depth for the caches anyway.
 
-    `extents` has those of the axes. A symbolic depth may be long, but counts only if the other operand is hardly a matrix.
+    `extents` has those of the axes. A symbolic depth may be long, but counts only if the other
+    operand is hardly a matrix.
     """
     rows, columns, depth = (
-        most_iterations(extents[axis] for axis in axes) for axes in (roles.left, roles.right, roles.contracting)
+        most_iterations(extents[axis] for axis in axes)
+        for axes in (roles.left, roles.right, roles.contracting)
     )
     return depth > LONG_PRODUCT and min(rows, columns) <= (VERY_THIN if math.isinf(depth) else THIN)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from tir.analysis.formula import Formula, Relation, named, sample
 from tir.analysis.sites import Access, Model
-from tir.expr import Expr, Size, Var, is_const
-from tir.tree import rewrite
+from tir.ir.expr import Expr, Size, Var, is_const
+from tir.ir.traversal import rewrite
 
 VERBS = {"read": "reads", "write": "writes", "update": "updates"}
-WORST = " An index, bound or guard here depends on data or is not affine, so this assumes the worst."
+WORST = (
+    " An index, bound or guard here depends on data or is not affine, so this assumes the worst."
+)
 
 
 class Witness:
@@ -25,7 +27,10 @@ class Witness:
         return Witness(named(pairs, first.vars, [f"{var}'" for var in second.vars]))
 
     def value(self, expr: Expr, prime: str = "") -> Expr:
-        return rewrite(expr, lambda node: self.point.get(Var(node.name + prime) if isinstance(node, Var) else node))
+        return rewrite(
+            expr,
+            lambda node: self.point.get(Var(node.name + prime) if isinstance(node, Var) else node),
+        )
 
     def values(self, names: Sequence[str]) -> list[Expr]:
         return [self.value(Var(name)) for name in names]
@@ -34,13 +39,23 @@ class Witness:
         return instance(model, [self.value(axis.value, prime) for axis in model.block.axes])
 
     def element(self, *accesses: Access) -> str:
-        """The element that the accesses of the first and of the second execution touch; `?` where data decides."""
-        known = [[self.value(one, "'" * at) for one in access.indices] for at, access in enumerate(accesses)]
-        return element(accesses[0].buffer, [next(filter(is_const, options), "?") for options in zip(*known, strict=True)])
+        """The element that the accesses of the first and of the second execution touch; `?` where
+        data decides.
+        """
+        known = [
+            [self.value(one, "'" * at) for one in access.indices]
+            for at, access in enumerate(accesses)
+        ]
+        return element(
+            accesses[0].buffer,
+            [next(filter(is_const, options), "?") for options in zip(*known, strict=True)],
+        )
 
     def sizes(self) -> str:
         """An opening such as "with N=3, ", or nothing."""
-        values = sorted(f"{atom}={value}" for atom, value in self.point.items() if isinstance(atom, Size))
+        values = sorted(
+            f"{atom}={value}" for atom, value in self.point.items() if isinstance(atom, Size)
+        )
         return f"with {', '.join(values)}, " if values else ""
 
     def dependence(self, first: Access, second: Access) -> str:
@@ -49,11 +64,16 @@ class Witness:
         if first.model is second.model:
             earlier = earlier.partition(" at ")[2]
         later = self.execution(second.model, "'")
-        return f"{self.sizes()}{later} {VERBS[second.kind]} {self.element(first, second)}, which {earlier} {VERBS[first.kind]}"
+        return (
+            f"{self.sizes()}{later} {VERBS[second.kind]} {self.element(first, second)}, which"
+            f" {earlier} {VERBS[first.kind]}"
+        )
 
 
 def instance(model: Model, values: Sequence[Expr]) -> str:
-    place = ", ".join(f"{axis.name}={value}" for axis, value in zip(model.block.axes, values, strict=True))
+    place = ", ".join(
+        f"{axis.name}={value}" for axis, value in zip(model.block.axes, values, strict=True)
+    )
     return f"block {model.block.name}" + (f" at ({place})" if place else "")
 
 

@@ -5,27 +5,40 @@ from typing import Any
 from tir.analysis.formula import NEVER, SET, Formula, all_hold, equal, holds, only, relation
 from tir.analysis.regions import union
 from tir.analysis.sites import Access, Model, element_vars, sites
-from tir.arith import is_affine
-from tir.expr import Expr, Load, Op, Scalar, is_const, negate
-from tir.inits import init_name
-from tir.operators import ARITHMETIC, BITWISE, MATH, ROUNDING
-from tir.stack import recursive
-from tir.stmt import Program
-from tir.tree import find, substitute
+from tir.ir.arith import is_affine
+from tir.ir.expr import Expr, Load, Op, Scalar, is_const, negate
+from tir.ir.inits import init_name
+from tir.ir.operators import ARITHMETIC, BITWISE, MATH, ROUNDING
+from tir.ir.program import Program
+from tir.ir.stack import recursive
+from tir.ir.traversal import find
+from tir.ir.tree import substitute
 
 COUNTED = {*ARITHMETIC, *BITWISE, *MATH, *ROUNDING}
 
 
 def operations(program: Program) -> int | None:
-    """For a program whose sizes are fixed. None if a loop's length depends on the arguments' values.
+    """For a program whose sizes are fixed.
 
-    An instance of a block counts once however often it runs, and not at all if it computes on padding or for nothing.
+    None if a loop's length depends on the arguments' values.
+
+    An instance of a block counts once however often it runs, and not at all if it computes on
+    padding or for nothing.
     """
     models = [site.model for site in sites(program) if site.name != init_name(site.block_name)]
-    if any(not model.exact or list(find((model.ranges, model.block.where), Scalar)) for model in models):
+    if any(
+        not model.exact or list(find((model.ranges, model.block.where), Scalar)) for model in models
+    ):
         return None
     idle, needed = _on_padding(models), _needed(program, models)
-    reduced, total = {(model.block.target.buffer, model.block.reducer) for model in models if model.block.reducer}, 0
+    reduced, total = (
+        {
+            (model.block.target.buffer, model.block.reducer)
+            for model in models
+            if model.block.reducer
+        },
+        0,
+    )
     for model in models:
         block = model.block
         # Adding up the partial results of a reduction only finishes it.
@@ -34,9 +47,16 @@ def operations(program: Program) -> int | None:
             and program.is_temporary(block.value.buffer)
             and (block.value.buffer, block.reducer) in reduced
         )
-        if not is_combining and (each := sum(node.name in COUNTED for node in _on_data(block.value)) + bool(block.reducer)):
-            instances = all_hold(equal(model.axis_vars, block.bindings.values()), needed[model].subtract(idle[model]))
-            total += each * _points(relation(only(instances, model.axis_vars), [], model.axis_vars).range())
+        if not is_combining and (
+            each := sum(node.name in COUNTED for node in _on_data(block.value))
+            + bool(block.reducer)
+        ):
+            instances = all_hold(
+                equal(model.axis_vars, block.bindings.values()), needed[model].subtract(idle[model])
+            )
+            total += each * _points(
+                relation(only(instances, model.axis_vars), [], model.axis_vars).range()
+            )
     return total
 
 
@@ -45,16 +65,26 @@ def _elements(access: Access, executions: Formula) -> Formula:
 
 
 def _on_padding(models: list[Model]) -> dict[Model, Formula]:
-    """The executions that read padding: a constant that a test on indices puts in place of data, or what is made from one."""
+    """The executions that read padding: a constant that a test on indices puts in place of data, or
+    what is made from one.
+    """
     padding: dict[str, Formula] = {}
     idle = {}
     for model in models:
         *reads, write = model.accesses
-        reading = [read.attempts.intersect(padding[read.buffer]) for read in reads if read.buffer in padding and read.exact]
-        idle[model] = found = union([*map(holds, _fill_tests(model)), *(only(one, model.vars) for one in reading)])
+        reading = [
+            read.attempts.intersect(padding[read.buffer])
+            for read in reads
+            if read.buffer in padding and read.exact
+        ]
+        idle[model] = found = union(
+            [*map(holds, _fill_tests(model)), *(only(one, model.vars) for one in reading)]
+        )
         if write.exact:
             filled = padding.get(write.buffer, NEVER).union(_elements(write, found))
-            padding[write.buffer] = filled.subtract(_elements(write, model.domain.subtract(found))).coalesce()
+            padding[write.buffer] = filled.subtract(
+                _elements(write, model.domain.subtract(found))
+            ).coalesce()
     return idle
 
 
@@ -64,7 +94,9 @@ def _needed(program: Program, models: list[Model]) -> dict[Model, Formula]:
     reads = [read for model in models for read in model.accesses[:-1]]
     for model in reversed(models):
         if program.is_temporary((write := model.accesses[-1]).buffer):
-            used = union(_elements(read, needed[read.model]) for read in reads if read.buffer == write.buffer)
+            used = union(
+                _elements(read, needed[read.model]) for read in reads if read.buffer == write.buffer
+            )
             needed[model] = only(write.attempts.intersect(used), model.vars).coalesce()
     return needed
 
@@ -72,7 +104,11 @@ def _needed(program: Program, models: list[Model]) -> dict[Model, Formula]:
 def _fill_tests(model: Model) -> list[Expr]:
     """The conditions under which a block takes a constant for data."""
     choices = [node.args for node in _on_data(model.block.value) if node.name == "select"]
-    tests = [test if is_const(then) else negate(test) for test, then, other in choices if is_const(then) != is_const(other)]
+    tests = [
+        test if is_const(then) else negate(test)
+        for test, then, other in choices
+        if is_const(then) != is_const(other)
+    ]
     return [test for test in substitute(tuple(tests), model.block.bindings) if is_affine(test)]
 
 
@@ -85,14 +121,18 @@ def _on_data(expr: Expr) -> list[Op]:
 
 
 def _points(points: Any) -> int:
-    """isl counts by visiting rows, so each dimension that is independent of the rest is counted alone."""
+    """isl counts by visiting rows, so each dimension that is independent of the rest is counted
+    alone.
+    """
     points, count = points.project_out_all_params().compute_divs().coalesce(), 1
     if points.is_empty():
         return 0
     for at in reversed(range(points.dim(SET))):
         rest = points.project_out(SET, at, 1)
         alone = points.project_out(SET, at + 1, points.dim(SET) - at - 1).project_out(SET, 0, at)
-        both = rest.insert_dims(SET, at, 1).intersect(alone.insert_dims(SET, 0, at).add_dims(SET, points.dim(SET) - at - 1))
+        both = rest.insert_dims(SET, at, 1).intersect(
+            alone.insert_dims(SET, 0, at).add_dims(SET, points.dim(SET) - at - 1)
+        )
         if both.is_subset(points):
             points, count = rest, count * alone.count_val().to_python()
     return count * (int(points.count_val().to_python()) if points.dim(SET) else 1)

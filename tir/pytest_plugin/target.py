@@ -10,14 +10,17 @@ from tir.codegen import Kernel, build, validate
 from tir.codegen.cuda import driver
 from tir.codegen.harness.validate import Report
 from tir.errors import BuildError, Error
+from tir.ir.program import Program
 from tir.schedule import Schedule, Trace
-from tir.stmt import Program
 
 T = TypeVar("T")
 
 
 class Target(str):
-    """It equals "c", "cuda" or "cuda:sm_90a", so `auto_schedule` takes it. `place` is "c", "emulated" or "card"."""
+    """It equals "c", "cuda" or "cuda:sm_90a", so `auto_schedule` takes it.
+
+    `place` is "c", "emulated" or "card".
+    """
 
     place: str
     seed: int
@@ -26,7 +29,9 @@ class Target(str):
     def __new__(cls, name: str, seed: int = 0, sanitize: bool = False) -> Target:
         """`name` is a place, perhaps with an architecture, as in "emulated:sm_90a"."""
         place, colon, architecture = name.partition(":")
-        self = super().__new__(cls, f"cuda{colon}{architecture}" if place in ("emulated", "card") else name)
+        self = super().__new__(
+            cls, f"cuda{colon}{architecture}" if place in ("emulated", "card") else name
+        )
         self.place, self.seed, self.sanitize = place, seed, sanitize
         return self
 
@@ -48,7 +53,11 @@ class Target(str):
     ) -> Report:
         """`tir.codegen.validate`, with this run's options."""
         __tracebackhide__ = True
-        options: dict[str, Any] = {"seed": self.seed, "sanitize": self.sanitize, "emulate": self.place == "emulated"}
+        options: dict[str, Any] = {
+            "seed": self.seed,
+            "sanitize": self.sanitize,
+            "emulate": self.place == "emulated",
+        }
 
         def test(program: Program) -> Report:
             return validate(program, reference, str(self), sizes, inputs=inputs, **options)
@@ -56,7 +65,9 @@ class Target(str):
         return self._explained(test, sch)
 
     def check(self, sch: Schedule | Program, test: Callable[[Kernel], object]) -> Kernel:
-        """Gives the kernel to a function that raises if it is wrong, and reports a failure as `validate` does."""
+        """Gives the kernel to a function that raises if it is wrong, and reports a failure as
+        `validate` does.
+        """
         __tracebackhide__ = True
 
         def built_and_tested(program: Program) -> Kernel:
@@ -73,9 +84,13 @@ class Target(str):
             if not isinstance(error, BuildError):
                 vars(error)["tir_sections"] = functools.partial(self._sections, test, sch)
             # The frames inside `validate` say nothing about the kernel.
-            raise error.with_traceback(None if isinstance(error, Error) else error.__traceback__) from None
+            raise error.with_traceback(
+                None if isinstance(error, Error) else error.__traceback__
+            ) from None
 
-    def _sections(self, test: Callable[[Program], object], sch: Schedule | Program) -> Iterator[tuple[str, str]]:
+    def _sections(
+        self, test: Callable[[Program], object], sch: Schedule | Program
+    ) -> Iterator[tuple[str, str]]:
         """An exception from here would end pytest's whole run."""
         try:
             yield "generated source", self.build(sch).source
@@ -95,7 +110,10 @@ def _replayed(original: Program, trace: Trace, steps: int) -> Schedule:
 
 
 def _blame(test: Callable[[Program], object], sch: Schedule) -> str:
-    """Tests the program after each step in turn. A search by halves could miss a fault that a later step hides."""
+    """Tests the program after each step in turn.
+
+    A search by halves could miss a fault that a later step hides.
+    """
     steps = sch.trace.steps
     last, passed = None, 0
     for count in range(len(steps) + 1):
@@ -107,12 +125,21 @@ def _blame(test: Callable[[Program], object], sch: Schedule) -> str:
                 continue
             except (Error, AssertionError) as error:
                 if not count:
-                    return f"None: the program fails before any step, so it and the reference disagree.\n{error}"
-                doubt = f" Steps {passed + 1} to {count - 1} may be the cause too: their programs cannot be built."
+                    return (
+                        "None: the program fails before any step, so it and the reference"
+                        f" disagree.\n{error}"
+                    )
+                doubt = (
+                    f" Steps {passed + 1} to {count - 1} may be the cause too: their programs"
+                    " cannot be built."
+                )
                 *before, line = str(replay.trace).splitlines()
                 return "\n".join(
                     [
-                        f"The result first differs after step {count} of {len(steps)}.{doubt * (passed < count - 1)}",
+                        (
+                            f"The result first differs after step {count} of"
+                            f" {len(steps)}.{doubt * (passed < count - 1)}"
+                        ),
                         *(f"  {one}" for one in before),
                         f"> {line}",
                         str(error),

@@ -1,4 +1,7 @@
-"""Things to look at. A notebook shows what these functions return; in a terminal, call its `.print()`."""
+"""Things to look at.
+
+A notebook shows what these functions return; in a terminal, call its `.print()`.
+"""
 
 from tir.show.layouts import layout
 from tir.show.spaces import space

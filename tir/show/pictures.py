@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TextIO
 from pygments.console import ansiformat
 
 from tir.errors import Error
-from tir.listing import wants_colour
+from tir.ir.listing import wants_colour
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,12 +72,16 @@ class Picture:
         try:
             from tir.show.figures import draw
         except ModuleNotFoundError as error:
-            raise Error(f"pictures need matplotlib ({error}): pip install '.[plot]', or use .print()") from None
+            raise Error(
+                f"pictures need matplotlib ({error}): pip install '.[plot]', or use .print()"
+            ) from None
         return draw(self)
 
     def save(self, file: str | os.PathLike[str] | io.BytesIO) -> None:
         """In the format that the name ends with, or else as PNG."""
-        self.figure().savefig(file, bbox_inches="tight", pad_inches=0.15, facecolor="white", dpi=100)
+        self.figure().savefig(
+            file, bbox_inches="tight", pad_inches=0.15, facecolor="white", dpi=100
+        )
 
     def _repr_png_(self) -> bytes:
         self.save(data := io.BytesIO())
@@ -86,16 +90,27 @@ class Picture:
     def _text(self, colour: bool) -> str:
         lines = []
         for at, grid in enumerate(self.grids):
-            labels = {place: self._label(Place(at, *place), cell) for place, cell in grid.cells.items()}
+            labels = {
+                place: self._label(Place(at, *place), cell) for place, cell in grid.cells.items()
+            }
             width = max(map(len, (*labels.values(), *grid.columns)))
             corner = " \\ ".join(filter(None, grid.axes))
             margin = max(map(len, (corner, *grid.rows)))
             for place, cell in grid.cells.items():
                 ink = "*red*" if (at, *place) in self.broken else _INKS[cell.tile % len(_INKS)]
-                labels[place] = ansiformat(ink, labels[place].rjust(width)) if colour else labels[place].rjust(width)
-            lines += [grid.title, f"{corner:>{margin}} | {' '.join(name.rjust(width) for name in grid.columns)}"]
+                labels[place] = (
+                    ansiformat(ink, labels[place].rjust(width))
+                    if colour
+                    else labels[place].rjust(width)
+                )
+            lines += [
+                grid.title,
+                f"{corner:>{margin}} | {' '.join(name.rjust(width) for name in grid.columns)}",
+            ]
             for row, name in enumerate(grid.rows):
-                cells = (labels.get((row, column), " " * width) for column in range(len(grid.columns)))
+                cells = (
+                    labels.get((row, column), " " * width) for column in range(len(grid.columns))
+                )
                 lines.append(f"{name:>{margin}} | {' '.join(cells)}".rstrip())
         cells_used = [cell for grid in self.grids for cell in grid.cells.values()]
         key = {
@@ -104,7 +119,16 @@ class Picture:
             "n*r computed r times": any(cell.repeats > 1 for cell in cells_used),
             "!n the counterexample": bool(self.broken),
         }
-        return "\n".join(filter(None, [*lines, self.caption, "; ".join(words for words, is_used in key.items() if is_used)]))
+        return "\n".join(
+            filter(
+                None,
+                [
+                    *lines,
+                    self.caption,
+                    "; ".join(words for words, is_used in key.items() if is_used),
+                ],
+            )
+        )
 
     def _label(self, place: Place, cell: Cell) -> str:
         label = {"plain": cell.label, "padding": f"({cell.label})", "skipped": "."}[cell.kind]

@@ -1,4 +1,6 @@
-"""Cuts a program into kernels, each starting at an outermost bound loop, and the host's loops around them."""
+"""Cuts a program into kernels, each starting at an outermost bound loop, and the host's loops
+around them.
+"""
 
 import math
 from dataclasses import replace
@@ -11,12 +13,15 @@ from tir.codegen.cuda.passes.memory import not_shared, place_temporaries
 from tir.codegen.cuda.passes.reductions import combine_across_threads
 from tir.codegen.cuda.passes.threads import X, as_one_thread, launch_extents
 from tir.codegen.nodes import Alloc, Call, If, Let, Raw, Store, lowered_names, settle, stored_to
-from tir.dtypes import u64
 from tir.errors import TargetLimit
-from tir.expr import Expr, Var, op
-from tir.intrinsic import intrinsic_named
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Program, Stmt
-from tir.tree import find, nest, rebuild, rewrite, substitute, touched, variables
+from tir.ir.dtypes import u64
+from tir.ir.expr import Expr, Var, op
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Body, For
+from tir.ir.traversal import find, rebuild, rewrite, variables
+from tir.ir.tree import nest, substitute, touched
+from tir.targets.registry import intrinsic_named
 
 MOST_THREADS, MOST_ALONG_Z, WARPGROUP = 1024, 64, 128
 
@@ -30,19 +35,31 @@ def split_kernels(program: Program, pieces: set[str]) -> Program:
         result: Body = ()
         for group in _grouped(body):
             match group:
-                case [For() | Let() | If() | Alloc() as stmt] if not getattr(stmt, "axis", None) and _has_bound_loop(stmt):
+                case [For() | Let() | If() | Alloc() as stmt] if not getattr(
+                    stmt, "axis", None
+                ) and _has_bound_loop(stmt):
                     if touched([getattr(stmt, name, ()) for name in ("value", "test")]):
                         raise TargetLimit(
-                            "the loops outside every bound loop run on the host, so their bounds cannot be read from data"
+                            "the loops outside every bound loop run on the host, so their bounds"
+                            " cannot be read from data"
                         )
                     if isinstance(stmt, Alloc):
                         if stmt.buffer.scope in ("shared", "fragment"):
                             raise not_shared(stmt.buffer)
                         stmt = replace(stmt, buffer=replace(stmt.buffer, scope="global"))
                     inner = (
-                        facts.inside(stmt) if isinstance(stmt, For) else facts.given([stmt.test] if isinstance(stmt, If) else [])
+                        facts.inside(stmt)
+                        if isinstance(stmt, For)
+                        else facts.given([stmt.test] if isinstance(stmt, If) else [])
                     )
-                    result += (replace(stmt, body=visit(stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops, inner)),)
+                    result += (
+                        replace(
+                            stmt,
+                            body=visit(
+                                stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops, inner
+                            ),
+                        ),
+                    )
                 case _:
                     result += _kernel(group, loops, facts, pieces, scratch, taken)
         return result
@@ -68,7 +85,14 @@ def _grouped(body: Body) -> list[Body]:
     return groups
 
 
-def _kernel(body: Body, host: tuple[For, ...], facts: Facts, pieces: set[str], scratch: list[Buffer], taken: set[str]) -> Body:
+def _kernel(
+    body: Body,
+    host: tuple[For, ...],
+    facts: Facts,
+    pieces: set[str],
+    scratch: list[Buffer],
+    taken: set[str],
+) -> Body:
     body, moved = place_temporaries(body, host)
     scratch += [buffer for buffer in moved if buffer.scope == "global"]
     shared = [buffer for buffer in moved if buffer.scope == "shared"]
@@ -81,7 +105,13 @@ def _kernel(body: Body, host: tuple[For, ...], facts: Facts, pieces: set[str], s
     body = combine_across_threads(as_one_thread(body), hazards, taken)
     body = place_barriers(body, hazards, {buffer.name for buffer in shared})
 
-    read_async = touched([call.sources for call in find(body, Call) if intrinsic_named(call.intrinsic).completion == "wgmma"])
+    read_async = touched(
+        [
+            call.sources
+            for call in find(body, Call)
+            if intrinsic_named(call.intrinsic).completion == "wgmma"
+        ]
+    )
     body = rewrite(body, lambda barrier: Barrier(fence=bool(read_async & stored_to(body))), Barrier)
     if producers:
         body, extents = _with_producer(body, producer, producers, extents)
@@ -89,7 +119,8 @@ def _kernel(body: Body, host: tuple[For, ...], facts: Facts, pieces: set[str], s
     if math.prod(counts) > MOST_THREADS or counts[2] > MOST_ALONG_Z:
         shape = " x ".join(map(str, counts))
         raise TargetLimit(
-            f"a block would have {shape} = {math.prod(counts)} threads; the limit is {MOST_THREADS}, and {MOST_ALONG_Z} along z"
+            f"a block would have {shape} = {math.prod(counts)} threads; the limit is"
+            f" {MOST_THREADS}, and {MOST_ALONG_Z} along z"
         )
     for buffer in reversed(shared):
         body = (Alloc(buffer, body),)
@@ -103,31 +134,68 @@ def _producer_part(body: Body) -> Body:
     def visit(stmt: Stmt, is_inside: bool) -> Stmt | Body:
         if isinstance(stmt, Store | Raw | Barrier):
             return stmt if is_inside else ()
-        inner = rebuild(getattr(stmt, "body", ()), lambda child: visit(child, is_inside or isinstance(stmt, Producer)))
+        inner = rebuild(
+            getattr(stmt, "body", ()),
+            lambda child: visit(child, is_inside or isinstance(stmt, Producer)),
+        )
         if isinstance(stmt, For) and runs_on_threads(stmt):
-            if stmt.var in variables(inner) and (is_inside or not all(stmt.var in call.same_along for call in find(inner, Call))):
-                raise TargetLimit(f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}")
+            if stmt.var in variables(inner) and (
+                is_inside or not all(stmt.var in call.same_along for call in find(inner, Call))
+            ):
+                raise TargetLimit(
+                    f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}"
+                )
             return substitute(inner, {stmt.var: stmt.start})
-        return inner if not inner or isinstance(stmt, Producer | Alloc) else replace(stmt, body=inner)  # type: ignore[type-var]
+        return (
+            inner if not inner or isinstance(stmt, Producer | Alloc) else replace(stmt, body=inner)
+        )  # type: ignore[type-var]
 
     return rebuild(body, lambda stmt: visit(stmt, False))
 
 
-def _with_producer(body: Body, producer: Body, rings: list[Producer], extents: dict[str, Expr]) -> tuple[Body, dict[str, Expr]]:
+def _with_producer(
+    body: Body, producer: Body, rings: list[Producer], extents: dict[str, Expr]
+) -> tuple[Body, dict[str, Expr]]:
     """One more warpgroup, whose first thread runs ahead of the others as far as the rings allow."""
     threads = int(extents[X])
     if threads % 32 or any(extents[axis] != 1 for axis in THREAD_AXES[1:]):
         raise TargetLimit("a kernel with TMA loads needs whole warps, along threadIdx.x alone")
     if changed := (touched(producer) - stored_to(producer)) & stored_to(body):
-        raise TargetLimit(f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}")
-    body = rewrite(body, lambda stmt: replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None, Stmt)
+        raise TargetLimit(
+            f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}"
+        )
+    body = rewrite(
+        body,
+        lambda stmt: replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None,
+        Stmt,
+    )
     issuer = If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES))
     last: Body = (issuer,)
-    if threads == 2 * WARPGROUP and any(intrinsic_named(call.intrinsic).completion == "wgmma" for call in find(body, Call)):
-        # Equal shares, 168 a thread, leave too few beside the widest accumulator. These add up to the same.
-        body, last = (Raw(("tir_claim_registers<224>();",)), *body), (Raw(("tir_release_registers<56>();",)), issuer)
+    if threads == 2 * WARPGROUP and any(
+        intrinsic_named(call.intrinsic).completion == "wgmma" for call in find(body, Call)
+    ):
+        # Equal shares, 168 a thread, leave too few beside the widest accumulator. These add up to
+        # the same.
+        body, last = (
+            (Raw(("tir_claim_registers<224>();",)), *body),
+            (Raw(("tir_release_registers<56>();",)), issuer),
+        )
     body = (Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), body, last))
     for ring in reversed(rings):
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
-        body = (Alloc(barriers, (Raw((f"tir_ring<{ring.stages}> {ring.ring}(", barriers[0], f", {threads // 32});")), *body)),)
+        body = (
+            Alloc(
+                barriers,
+                (
+                    Raw(
+                        (
+                            f"tir_ring<{ring.stages}> {ring.ring}(",
+                            barriers[0],
+                            f", {threads // 32});",
+                        )
+                    ),
+                    *body,
+                ),
+            ),
+        )
     return body, {**extents, X: threads + WARPGROUP}

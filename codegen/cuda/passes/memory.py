@@ -3,20 +3,27 @@
 import math
 from dataclasses import replace
 
-from tir.arith import hull, interval, simplify
 from tir.codegen.cuda.nodes import leaves, runs_on_threads
 from tir.codegen.nodes import Alloc, Let, Store
-from tir.draft import of_sizes
 from tir.errors import TargetLimit
-from tir.expr import Expr, Load, Var
-from tir.stmt import BLOCK_AXES, THREAD_AXES, Body, Buffer, For, Stmt
-from tir.tree import find, rebuild, rewrite, touched
+from tir.ir.arith import interval, simplify
+from tir.ir.expr import Expr, Load, Var
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer
+from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Body, For
+from tir.ir.traversal import find, rebuild, rewrite
+from tir.ir.tree import hull, touched
+from tir.text.draft import of_sizes
 
-MOST_LOCAL, MOST_SHARED = 512 << 10, 8 << 10  # bytes: a thread's limit, and what a temporary gets of either without asking
+MOST_LOCAL, MOST_SHARED = (
+    512 << 10,
+    8 << 10,
+)  # bytes: a thread's limit, and what a temporary gets of either without asking
 
 
 def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[Buffer]]:
-    """The kernel with only its threads' own temporaries left in it, and the others, with their scopes.
+    """The kernel with only its threads' own temporaries left in it, and the others, with their
+    scopes.
 
     In each store, `same_along` is cut down to the loops for all of whose threads it runs just once.
     """
@@ -29,45 +36,79 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
         if isinstance(stmt, Alloc) and stmt.buffer.scope != "fragment":
             buffer, size = stmt.buffer, size_in_bytes(stmt.buffer)
             inner = _inner_loops(stmt)
-            if not inner and buffer.scope != "shared" and size <= (MOST_LOCAL if buffer.scope == "local" else MOST_SHARED):
-                return Alloc(replace(buffer, scope="local"), rebuild(stmt.body, lambda child: visit(child, loops)))
+            if (
+                not inner
+                and buffer.scope != "shared"
+                and size <= (MOST_LOCAL if buffer.scope == "local" else MOST_SHARED)
+            ):
+                return Alloc(
+                    replace(buffer, scope="local"),
+                    rebuild(stmt.body, lambda child: visit(child, loops)),
+                )
             common[buffer.name] = _common_along(stmt, loops)
-            copies = [loop for loop in loops if loop.axis in THREAD_AXES and loop.var not in common[buffer.name]]
-            new, crosses_blocks = _copied(buffer, copies, loops), any(loop.axis in BLOCK_AXES for loop in inner)
+            copies = [
+                loop
+                for loop in loops
+                if loop.axis in THREAD_AXES and loop.var not in common[buffer.name]
+            ]
+            new, crosses_blocks = (
+                _copied(buffer, copies, loops),
+                any(loop.axis in BLOCK_AXES for loop in inner),
+            )
             if buffer.scope == "shared" and (crosses_blocks or math.isinf(size_in_bytes(new))):
                 raise not_shared(buffer)
-            if buffer.scope == "shared" or (not crosses_blocks and size_in_bytes(new) <= MOST_SHARED):
+            if buffer.scope == "shared" or (
+                not crosses_blocks and size_in_bytes(new) <= MOST_SHARED
+            ):
                 moved.append(replace(new, scope="shared"))
             else:
                 copies = [loop for loop in loops if loop.axis in BLOCK_AXES] + copies
                 moved.append(replace(_copied(buffer, copies, loops), scope="global"))
             own = tuple(simplify(Var(loop.var) - loop.start) for loop in copies)
             body = rewrite(
-                stmt.body, lambda load: replace(load, indices=(*own, *load.indices)) if load.buffer == buffer.name else None, Load
+                stmt.body,
+                lambda load: (
+                    replace(load, indices=(*own, *load.indices))
+                    if load.buffer == buffer.name
+                    else None
+                ),
+                Load,
             )
             return rebuild(body, lambda child: visit(child, loops))
         inside = (*loops, stmt) if isinstance(stmt, For) else loops
-        return rebuild(stmt, lambda child: visit(child, inside) if isinstance(child, Stmt) else child)
+        return rebuild(
+            stmt, lambda child: visit(child, inside) if isinstance(child, Stmt) else child
+        )
 
-    return rebuild(kernel, lambda stmt: visit(stmt, host)), list(dict.fromkeys(moved))  # a pipeline repeats its copies
+    return rebuild(kernel, lambda stmt: visit(stmt, host)), list(
+        dict.fromkeys(moved)
+    )  # a pipeline repeats its copies
 
 
 def not_shared(buffer: Buffer) -> TargetLimit:
     return TargetLimit(
-        f"{buffer.name} is in shared memory, so one block of threads must write and read it, and its size must be constant, "
-        f"not {list(buffer.shape)}; move its block inside the blockIdx loops with compute_at"
+        f"{buffer.name} is in shared memory, so one block of threads must write and read it, and"
+        f" its size must be constant, not {list(buffer.shape)}; move its block inside the blockIdx"
+        " loops with compute_at"
     )
 
 
 def size_in_bytes(buffer: Buffer) -> float:
-    return math.prod(max(extent, 1) if isinstance(extent, int) else math.inf for extent in buffer.shape) * buffer.dtype.bytes
+    return (
+        math.prod(
+            max(extent, 1) if isinstance(extent, int) else math.inf for extent in buffer.shape
+        )
+        * buffer.dtype.bytes
+    )
 
 
 def _inner_loops(alloc: Alloc) -> list[For]:
     """The bound loops that a temporary's values cross."""
     name = alloc.buffer.name
     users = [*(loop for loop in find(alloc, For) if name in touched(loop))]
-    users += [loop for let in find(alloc, Let) if name in touched(let.value) for loop in find(let, For)]
+    users += [
+        loop for let in find(alloc, Let) if name in touched(let.value) for loop in find(let, For)
+    ]
     return [loop for loop in users if loop.axis or runs_on_threads(loop)]
 
 
@@ -84,9 +125,12 @@ def _common_along(alloc: Alloc, around: tuple[For, ...]) -> tuple[str, ...]:
         if loop.axis in THREAD_AXES and (alloc.buffer.scope == "shared" or loop.axis in rebound):
             if all(loop.var in store.same_along for store, _ in writers):
                 found.append(loop.var)
-            elif loop.axis in rebound and all(other.axis != loop.axis for other in around[at + 1 :]):
+            elif loop.axis in rebound and all(
+                other.axis != loop.axis for other in around[at + 1 :]
+            ):
                 raise TargetLimit(
-                    f"all threads fill {alloc.buffer.name} together, but another block fills it for each {loop.var} apart"
+                    f"all threads fill {alloc.buffer.name} together, but another block fills it for"
+                    f" each {loop.var} apart"
                 )
     return tuple(found)
 
@@ -95,11 +139,16 @@ def _copied(buffer: Buffer, copies: list[For], loops: tuple[For, ...]) -> Buffer
     counts: list[Expr] = []
     for loop in copies:
         most = hull(loop.extent, loops[: [one.var for one in loops].index(loop.var)], greatest=True)
-        if most is not None and loop.axis in THREAD_AXES and math.isfinite(bound := interval(most)[1]):
+        if (
+            most is not None
+            and loop.axis in THREAD_AXES
+            and math.isfinite(bound := interval(most)[1])
+        ):
             most = bound
         if most is None or not of_sizes(most):
             raise TargetLimit(
-                f"each iteration of loop {loop.var} needs its own {buffer.name}, but their number has no plain bound"
+                f"each iteration of loop {loop.var} needs its own {buffer.name}, but their number"
+                " has no plain bound"
             )
         counts.append(most)
     return replace(buffer, shape=(*counts, *buffer.shape))

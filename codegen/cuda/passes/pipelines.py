@@ -3,14 +3,17 @@
 import itertools
 from dataclasses import replace
 
-from tir.arith import simplify
 from tir.codegen.cuda.nodes import Barrier, Producer
 from tir.codegen.nodes import Alloc, Call, Raw, Store, stored_to, under
 from tir.errors import TargetLimit
-from tir.expr import Expr, Load, Var, op
-from tir.intrinsic import intrinsic_named
-from tir.stmt import Body, Buffer, For, Program, Stmt
-from tir.tree import find, rebuild, rewrite, substitute, touched
+from tir.ir.arith import simplify
+from tir.ir.expr import Expr, Load, Var, op
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find, rebuild, rewrite
+from tir.ir.tree import substitute, touched
+from tir.targets.registry import intrinsic_named
 
 COMMIT = Raw(("tir_cp_commit();",))
 
@@ -23,13 +26,23 @@ def place_pipelines(program: Program) -> Program:
             case ["copy"]:
                 return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
             case ["tma"]:
-                raise TargetLimit(f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a pipeline")
+                raise TargetLimit(
+                    f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a"
+                    " pipeline"
+                )
         if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
             allocs, copies, rest = parts
             filled = stored_to(copies)
             if _completions(copies) == ["tma"]:
                 overlaps = _completions(rest) == ["wgmma"]
-                body = _with_tma(stmt, next(rings), copies, rest if overlaps else rebuild(rest, visit), filled, overlaps)
+                body = _with_tma(
+                    stmt,
+                    next(rings),
+                    copies,
+                    rest if overlaps else rebuild(rest, visit),
+                    filled,
+                    overlaps,
+                )
             else:
                 body = _with_threads(stmt, copies, rebuild(rest, visit), filled)
             for buffer in reversed([buffer for buffer in allocs if buffer.name in filled]):
@@ -43,11 +56,16 @@ def place_pipelines(program: Program) -> Program:
 def await_products(program: Program) -> Program:
     """Puts a fence before each nest of wgmma that no pipeline overlaps, and a wait after it.
 
-    Both go inside the nest's guards. With a test between them and the products, ptxas serializes all those of the kernel.
+    Both go inside the nest's guards. With a test between them and the products, ptxas serializes
+    all those of the kernel.
     """
 
     def visit(stmt: Stmt) -> Stmt | Body:
-        if isinstance(stmt, For | Call) and _completions(stmt) == ["wgmma"] and not any(call.ring for call in find(stmt, Call)):
+        if (
+            isinstance(stmt, For | Call)
+            and _completions(stmt) == ["wgmma"]
+            and not any(call.ring for call in find(stmt, Call))
+        ):
             return *_issued((stmt,)), *_awaited((stmt,))
         return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
 
@@ -56,11 +74,18 @@ def await_products(program: Program) -> Program:
 
 def _completions(root: object) -> list[str | None]:
     """The ways in which the stores in a statement are waited for."""
-    return list({intrinsic_named(store.intrinsic).completion if isinstance(store, Call) else None for store in find(root, Store)})
+    return list(
+        {
+            intrinsic_named(store.intrinsic).completion if isinstance(store, Call) else None
+            for store in find(root, Store)
+        }
+    )
 
 
 def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
-    """The temporaries of an iteration, the statements at its start that can run ahead, and the rest."""
+    """The temporaries of an iteration, the statements at its start that can run ahead, and the
+    rest.
+    """
     allocs: list[Buffer] = []
     body = loop.body
     while len(body) == 1 and isinstance(body[0], Alloc):
@@ -69,44 +94,73 @@ def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
 
     def runs_ahead(at: int) -> bool:
         own = {alloc.buffer.name for alloc in find(body[at], Alloc)}
-        is_alike = all(("tma" in _completions(one)) == (_completions(body[0]) == ["tma"]) for one in body[: at + 1])
-        waits = "wgmma" in _completions(body[at]) or (len(_completions(body[at])) > 1 and any(_completions(body[at])))
+        is_alike = all(
+            ("tma" in _completions(one)) == (_completions(body[0]) == ["tma"])
+            for one in body[: at + 1]
+        )
+        waits = "wgmma" in _completions(body[at]) or (
+            len(_completions(body[at])) > 1 and any(_completions(body[at]))
+        )
         is_free = not touched(body[at]) & stored_to((body[:at], body[at + 1 :]))
         return stored_to(body[at]) - own <= shared and is_free and is_alike and not waits
 
     count = next(at for at in range(len(body)) if at == len(body) - 1 or not runs_ahead(at))
     rest = body[count:]
-    for buffer in reversed([buffer for buffer in allocs if buffer.name not in stored_to(body[:count])]):
+    for buffer in reversed(
+        [buffer for buffer in allocs if buffer.name not in stored_to(body[:count])]
+    ):
         rest = (Alloc(buffer, rest),)
     return (allocs, body[:count], rest) if count else None
 
 
 def _in_slot(body: Body, filled: set[str], slot: Expr) -> Body:
-    return rewrite(body, lambda load: replace(load, indices=(slot, *load.indices)) if load.buffer in filled else None, Load)
+    return rewrite(
+        body,
+        lambda load: (
+            replace(load, indices=(slot, *load.indices)) if load.buffer in filled else None
+        ),
+        Load,
+    )
 
 
 def _with_threads(loop: For, copies: Body, rest: Body, filled: set[str]) -> Body:
-    """The threads that compute also copy. The barrier says both that one slot is full and that the one before is free."""
+    """The threads that compute also copy.
+
+    The barrier says both that one slot is full and that the one before is free.
+    """
     step, ahead, is_async = Var(loop.var), loop.stages - 1, "copy" in _completions(copies)
-    copies, rest = (_in_slot(part, filled, simplify((step - loop.start) % loop.stages)) for part in (copies, rest))
+    copies, rest = (
+        _in_slot(part, filled, simplify((step - loop.start) % loop.stages))
+        for part in (copies, rest)
+    )
 
     def issued(at: Expr) -> Body:
-        return *under([op("<", at, loop.stop)], simplify(substitute(copies, {loop.var: at}))), *[COMMIT] * is_async
+        return (
+            *under([op("<", at, loop.stop)], simplify(substitute(copies, {loop.var: at}))),
+            *[COMMIT] * is_async,
+        )
 
     wait = [Raw((f"tir_cp_wait<{ahead - 1}>();",))] * is_async
     first = For(loop.var, 0, ahead, issued(simplify(loop.start + step)), "unrolled")
     return first, replace(loop, body=(*wait, Barrier(), *issued(step + ahead), *rest), stages=1)
 
 
-def _with_tma(loop: For, ring: str, copies: Body, rest: Body, filled: set[str], overlaps: bool) -> Body:
+def _with_tma(
+    loop: For, ring: str, copies: Body, rest: Body, filled: set[str], overlaps: bool
+) -> Body:
     """If `overlaps`, the rest is all wgmma, which runs on while the next slot's is issued."""
     copies, rest = (_in_slot(part, filled, Var(f"{ring}.slot")) for part in (copies, rest))
     copies = rewrite(copies, lambda call: replace(call, ring=ring), Call)
-    producer = Producer(ring, loop.stages, (Raw((f"{ring}.acquire();",)), *copies, Raw((f"{ring}.publish();",))))
+    producer = Producer(
+        ring, loop.stages, (Raw((f"{ring}.acquire();",)), *copies, Raw((f"{ring}.publish();",)))
+    )
     release = Raw((f"{ring}.release();",))
     after: Body = ()
     if overlaps:
-        rest, after = rewrite(rest, lambda call: replace(call, ring=ring), Call), (*_awaited(rest), release)
+        rest, after = (
+            rewrite(rest, lambda call: replace(call, ring=ring), Call),
+            (*_awaited(rest), release),
+        )
         rest = *_issued(rest), Raw(("tir_wgmma_wait<1>();",)), release, Raw((f"{ring}.advance();",))
     else:
         rest = *rest, Raw((f"{ring}.advance();",)), release
@@ -120,7 +174,10 @@ def _pinned(body: Body) -> Body:
         for role, load in zip(call.roles, (call.target, *call.sources), strict=True)
         if intrinsic_named(call.intrinsic).operand(role).fragment
     }
-    return tuple(Raw(("tir_pin(", Var(name), ");")) for name in sorted(held - {one.buffer.name for one in find(body, Alloc)}))
+    return tuple(
+        Raw(("tir_pin(", Var(name), ");"))
+        for name in sorted(held - {one.buffer.name for one in find(body, Alloc)})
+    )
 
 
 def _issued(body: Body) -> Body:

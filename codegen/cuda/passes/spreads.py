@@ -1,16 +1,21 @@
-"""Which temporaries are held in fragments: those that intrinsics want so, and the local ones that are used in step with them."""
+"""Which temporaries are held in fragments: those that intrinsics want so, and the local ones that
+are used in step with them.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tir.arith import interval, linear, simplify, stride
 from tir.codegen.nodes import Alloc, Call, Store
 from tir.errors import TargetLimit
-from tir.expr import Expr, Load
-from tir.intrinsic import Fragment, intrinsic_named
-from tir.stmt import For, Program, Stmt
-from tir.tree import find
+from tir.ir.arith import interval, linear, simplify, stride
+from tir.ir.expr import Expr, Load
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import For
+from tir.ir.traversal import find
+from tir.targets.intrinsic import Fragment
+from tir.targets.registry import intrinsic_named
 
 
 class Misfit(TargetLimit):
@@ -23,9 +28,12 @@ class Misfit(TargetLimit):
 
 @dataclass(frozen=True)
 class Spread:
-    """The dimensions of a buffer along a fragment's rows and columns. Cut into fragments, they go last, before the register.
+    """The dimensions of a buffer along a fragment's rows and columns.
 
-    A buffer with just the first has a value for each row, of which every thread that holds a part of the row has a copy.
+    Cut into fragments, they go last, before the register.
+
+    A buffer with just the first has a value for each row, of which every thread that holds a part
+    of the row has a copy.
     """
 
     fragment: Fragment
@@ -44,7 +52,10 @@ class Spread:
         for axis, extent in zip(self.axes, self.fragment.shape, strict=False):
             form = linear(corner[axis])
             if any(factor % extent for factor in (form.constant, *form.terms.values())):
-                fault = f"{load.buffer} is held in fragments of {self.fragment.shape}, but an access starts inside one"
+                fault = (
+                    f"{load.buffer} is held in fragments of {self.fragment.shape}, but an access"
+                    " starts inside one"
+                )
                 raise Misfit(fault, [load.buffer])
             tiles.append(simplify(corner[axis] // extent))
         return replace(load, indices=(*self.others(corner), *tiles, register))
@@ -59,20 +70,37 @@ def perfect_nest(stmt: Stmt) -> tuple[list[For], Store] | None:
     return (loops, stmt) if loops and type(stmt) is Store else None
 
 
-def loops_along(store: Store, loops: list[For], spreads: Mapping[str, Spread]) -> tuple[Fragment, list[For]] | None:
-    """The fragments that a store uses, the loop along their rows, and unless it uses only whole rows, that along the columns."""
+def loops_along(
+    store: Store, loops: list[For], spreads: Mapping[str, Spread]
+) -> tuple[Fragment, list[For]] | None:
+    """The fragments that a store uses, the loop along their rows, and unless it uses only whole
+    rows, that along the columns.
+    """
     held = [load for load in find(store, Load) if load.buffer in spreads]
     if (load := max(held, key=lambda load: len(spreads[load.buffer].axes), default=None)) is None:
         return None
     spread = spreads[load.buffer]
     fitting = [loop for loop in loops if loop.start == 0 and math.isfinite(interval(loop.stop)[1])]
-    own = [loop for axis in spread.axes for loop in [one for one in fitting if stride(load.indices[axis], one.var) == 1][:1]]
+    own = [
+        loop
+        for axis in spread.axes
+        for loop in [one for one in fitting if stride(load.indices[axis], one.var) == 1][:1]
+    ]
     return (spread.fragment, own) if len({loop.var for loop in own}) == len(spread.axes) else None
 
 
 def spread_of(load: Load, fragment: Fragment, own: Sequence[For]) -> Spread | None:
-    """How a buffer must be spread for each thread to hold what it accesses in these loops, if there is a way."""
-    steps = [{axis: step for axis, one in enumerate(load.indices) if (step := stride(one, loop.var)) != 0} for loop in own]
+    """How a buffer must be spread for each thread to hold what it accesses in these loops, if there
+    is a way.
+    """
+    steps = [
+        {
+            axis: step
+            for axis, one in enumerate(load.indices)
+            if (step := stride(one, loop.var)) != 0
+        }
+        for loop in own
+    ]
     if not steps[-1] or len(steps) == 1:
         steps = steps[:1] * bool(fragment.row_threads)
     axes = tuple(axis for step in steps for axis in step)
@@ -81,10 +109,16 @@ def spread_of(load: Load, fragment: Fragment, own: Sequence[For]) -> Spread | No
 
 
 def find_spreads(program: Program, excluded: Collection[str]) -> dict[str, Spread]:
-    """Those of the intrinsics' operands, and of as many local temporaries as follow from them, but for the `excluded`."""
+    """Those of the intrinsics' operands, and of as many local temporaries as follow from them, but
+    for the `excluded`.
+    """
     spreads = _of_operands(program)
-    local = {alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "local"} - set(excluded)
-    local -= {load.buffer for call in find(program.body, Call) for load in (call.target, *call.sources)}
+    local = {
+        alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "local"
+    } - set(excluded)
+    local -= {
+        load.buffer for call in find(program.body, Call) for load in (call.target, *call.sources)
+    }
     nests = list(filter(None, map(perfect_nest, find(program.body, For))))
 
     def more(rank: int) -> dict[str, Spread]:
@@ -96,7 +130,9 @@ def find_spreads(program: Program, excluded: Collection[str]) -> dict[str, Sprea
             if load.buffer in local - spreads.keys() and (spread := spread_of(load, *along))
         }
 
-    while new := more(2) or more(1):  # beside a value for each row, a whole tile would pass for many of those
+    while new := more(2) or more(
+        1
+    ):  # beside a value for each row, a whole tile would pass for many of those
         spreads |= new
     return spreads
 
@@ -110,18 +146,31 @@ def _of_operands(program: Program) -> dict[str, Spread]:
     ]
     for call, role, load, needs in uses:
         if needs.fragment:
-            own = next(one for one in find(intrinsic_named(call.intrinsic).block, Load) if one.buffer == role)
+            own = next(
+                one
+                for one in find(intrinsic_named(call.intrinsic).block, Load)
+                if one.buffer == role
+            )
             axes = tuple(
-                axis for index in own.indices for axis, mine in enumerate(load.indices) if stride(mine, f"{index} (tile)") == 1
+                axis
+                for index in own.indices
+                for axis, mine in enumerate(load.indices)
+                if stride(mine, f"{index} (tile)") == 1
             )
             if load.buffer in program.buffers or len(axes) != 2:
                 raise TargetLimit(
-                    f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no layout; see cache_read"
+                    f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no"
+                    " layout; see cache_read"
                 )
             spread = Spread(needs.fragment, axes[::-1] if needs.transposed else axes)
             if spreads.setdefault(load.buffer, spread) != spread:
-                raise TargetLimit(f"two intrinsics want {load.buffer} spread over their threads in different ways")
+                raise TargetLimit(
+                    f"two intrinsics want {load.buffer} spread over their threads in different ways"
+                )
     for call, _, load, needs in uses:
         if load.buffer in spreads and not needs.fragment:
-            raise TargetLimit(f"{call.intrinsic} needs {load.buffer} in memory, and another intrinsic needs it in registers")
+            raise TargetLimit(
+                f"{call.intrinsic} needs {load.buffer} in memory, and another intrinsic needs it in"
+                " registers"
+            )
     return spreads

@@ -1,13 +1,17 @@
-"""Replaces each variable that has one value by it, so that no register's index seems to depend on the thread or the block."""
+"""Replaces each variable that has one value by it, so that no register's index seems to depend on
+the thread or the block.
+"""
 
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.arith import is_affine, simplify
 from tir.codegen.nodes import Let, Store, descend, transform
-from tir.expr import op
-from tir.stmt import Body, For, Program, Stmt
-from tir.tree import substitute
+from tir.ir.arith import is_affine, simplify
+from tir.ir.expr import op
+from tir.ir.nodes import Stmt
+from tir.ir.program import Program
+from tir.ir.stmt import Body, For
+from tir.ir.tree import substitute
 
 
 def fold_unit_variables(program: Program) -> Program:

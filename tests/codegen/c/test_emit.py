@@ -1,4 +1,6 @@
-"""The generated C. After a change to it, run these with TIR_UPDATE_GOLDEN=1 and read the difference."""
+"""The generated C. After a change to it, run these with TIR_UPDATE_GOLDEN=1 and read the
+difference.
+"""
 
 import os
 import platform
@@ -47,11 +49,16 @@ def gather():
     return schedule(GATHER)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the files are for x86's vectors of 32 bytes")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="the files are for x86's vectors of 32 bytes"
+)
 @pytest.mark.parametrize("make", [padded_matmul, exp_sums, gather])
 def test_golden(monkeypatch, make):
     monkeypatch.setenv("CC", "cc -march=haswell")
-    source, path = build(make().program).source, Path(__file__).parent / "golden" / f"{make.__name__}.c"
+    source, path = (
+        build(make().program).source,
+        Path(__file__).parent / "golden" / f"{make.__name__}.c",
+    )
     if os.environ.get("TIR_UPDATE_GOLDEN"):
         path.write_text(source)
     assert source == path.read_text()

@@ -1,4 +1,6 @@
-"""Kernels among threads, processes and large temporaries. tests/tir/test_arguments.py has the checks of a call."""
+"""Kernels among threads, processes and large temporaries. tests/tir/test_arguments.py has the
+checks of a call.
+"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +29,9 @@ def test_threads_call_one_kernel():
     kernel = build(sch.program)
 
     def is_right(seed):
-        a, b = random_array(np.random.default_rng(seed), np.float32, (2, 60 + seed % 3, 60 + seed % 3))
+        a, b = random_array(
+            np.random.default_rng(seed), np.float32, (2, 60 + seed % 3, 60 + seed % 3)
+        )
         return np.array_equal(kernel(a, b), a @ b)
 
     with ThreadPoolExecutor(3) as pool:
@@ -41,8 +45,13 @@ def test_a_large_temporary_is_not_on_the_stack():
 
 
 def test_temporaries_that_no_memory_holds():
-    text = "def f(A: f32[0, N], S: f32[()]):\n T = tir.alloc(f32[N, N])\n for i, j in tir.grid(N, N):\n  T[i, j] = 1\n"
-    kernel = build(tir.parse(text + " S[()] = tir.sum(T[i, j] for i in range(N) for j in range(N))"))
+    text = (
+        "def f(A: f32[0, N], S: f32[()]):\n T = tir.alloc(f32[N, N])\n for i, j in tir.grid(N,"
+        " N):\n  T[i, j] = 1\n"
+    )
+    kernel = build(
+        tir.parse(text + " S[()] = tir.sum(T[i, j] for i in range(N) for j in range(N))")
+    )
     with pytest.raises(tir.CallError, match="not enough memory"):
         kernel(np.empty((0, 2**40), np.float32))
     assert kernel(np.empty((0, 3), np.float32)) == 9
@@ -60,7 +69,11 @@ def test_calls_keep_no_references():
 
 def test_many_arguments():
     names = [f"A{at}" for at in range(40)]
-    kernel = build(tir.parse(f"def f({', '.join(f'{name}: i32[1]' for name in names)}):\n A39[0] = A0[0] + A38[0]"))
+    kernel = build(
+        tir.parse(
+            f"def f({', '.join(f'{name}: i32[1]' for name in names)}):\n A39[0] = A0[0] + A38[0]"
+        )
+    )
     for _ in range(2):
         assert kernel(*np.arange(1, 40, dtype=np.int32)[:, None]) == 40
 

@@ -5,7 +5,7 @@ import pytest
 from plain_python import schedule
 
 from tir.codegen import build
-from tir.operators import MATH
+from tir.ir.operators import MATH
 
 NAMES = ("exp2", "log", "tanh", "erf", "sqrt", "rsqrt")
 TINY = float(np.finfo(np.float32).tiny)
@@ -15,7 +15,9 @@ def vector_kernel(dtype):
     outputs = ", ".join(f"{name}: {dtype}[N]" for name in NAMES)
     sch = schedule(
         f"def f(X: {dtype}[N], {outputs}):\n"
-        + "".join(f"    for i in range(N):\n        {name}[i] = tir.{name}(X[i])\n" for name in NAMES)
+        + "".join(
+            f"    for i in range(N):\n        {name}[i] = tir.{name}(X[i])\n" for name in NAMES
+        )
     )
     for name in NAMES:
         sch.vectorize(sch.get_loops(name)[0])
@@ -32,9 +34,13 @@ def assert_within(ulps, kernel, x):
             is_special = ~np.isfinite(rounded) | (exact == 0)
             np.testing.assert_array_equal(got[is_special], rounded[is_special], err_msg=name)
             assert (np.signbit(got) == np.signbit(exact))[~np.isnan(exact)].all(), name
-            allowed = np.where(abs(exact) < TINY, TINY, ulps * np.spacing(abs(rounded)).astype(np.float64))
+            allowed = np.where(
+                abs(exact) < TINY, TINY, ulps * np.spacing(abs(rounded)).astype(np.float64)
+            )
             wrong = ~(abs(got - exact) <= allowed) & ~is_special & np.isfinite(allowed)
-            assert not wrong.any(), f"{name}({x[wrong][0]!r}) is {got[wrong][0]!r}, not {exact[wrong][0]!r}"
+            assert not wrong.any(), (
+                f"{name}({x[wrong][0]!r}) is {got[wrong][0]!r}, not {exact[wrong][0]!r}"
+            )
 
 
 @pytest.mark.parametrize("command", ["cc", "clang"])
@@ -42,11 +48,18 @@ def test_vector_functions_are_within_4_ulp(monkeypatch, command):
     if not shutil.which(command):
         pytest.skip(f"there is no {command}")
     monkeypatch.setenv("CC", command)
-    edges = np.array([0, 1e-45, TINY, 0.5**0.5, 1, 4, 10, 126, 127.5, 128, 149, 2**22, 3.4e38, np.inf], np.float32).view(np.int32)
+    edges = np.array(
+        [0, 1e-45, TINY, 0.5**0.5, 1, 4, 10, 126, 127.5, 128, 149, 2**22, 3.4e38, np.inf],
+        np.float32,
+    ).view(np.int32)
     near = (edges[:, None] + np.arange(-40, 41, dtype=np.int32)).ravel().view(np.float32)
     patterns = np.arange(0, 2**32, 16411).astype(np.uint32).view(np.float32)
     kernel = vector_kernel("f32")
-    assert_within(4, kernel, np.concatenate([patterns, near, -near, np.linspace(-10, 10, 200_001, dtype=np.float32)]))
+    assert_within(
+        4,
+        kernel,
+        np.concatenate([patterns, near, -near, np.linspace(-10, 10, 200_001, dtype=np.float32)]),
+    )
     whole = np.arange(-126, 128, dtype=np.float32)
     assert np.array_equal(kernel(whole)[0], 2 ** whole.astype(np.float64))
 

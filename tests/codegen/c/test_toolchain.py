@@ -37,15 +37,22 @@ def test_another_compiler_or_cpu(monkeypatch, command):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert_runs_as(build(vectorized()), VECTORS, [{"N": 37}])
     sizes = {"M": 19, "N": 21, "K": 5}
-    assert_runs_as(build(auto_schedule(tir.parse(MATMUL).specialize(**sizes)).program), MATMUL, [sizes])
+    assert_runs_as(
+        build(auto_schedule(tir.parse(MATMUL).specialize(**sizes)).program), MATMUL, [sizes]
+    )
 
 
 @on_x86
 def test_avx512_compiles(monkeypatch):
-    build(vectorized())  # the library that calls kernels is built once, and must be for this machine
+    build(
+        vectorized()
+    )  # the library that calls kernels is built once, and must be for this machine
     monkeypatch.setenv("CC", "cc -march=skylake-avx512")
     assert "f64x8" in build(vectorized()).source
-    assert "f32x16" in build(auto_schedule(tir.parse(MATMUL).specialize(M=50, N=70, K=40)).program).source
+    assert (
+        "f32x16"
+        in build(auto_schedule(tir.parse(MATMUL).specialize(M=50, N=70, K=40)).program).source
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,10 +90,14 @@ def test_processes_share_a_cache(monkeypatch, tmp_path):
     print(tir.codegen.build(tir.parse(plain_python.MATMUL))(*np.ones((2, 3, 3), np.float32)).sum())
     """
     monkeypatch.setenv("TIR_CACHE_DIR", str(cache := tmp_path / "a cache"))
-    assert [process.communicate()[0] for process in [start_python(code), start_python(code)]] == ["27.0\n"] * 2
+    assert [process.communicate()[0] for process in [start_python(code), start_python(code)]] == [
+        "27.0\n"
+    ] * 2
     files = {path: path.stat().st_ino for path in cache.iterdir()}
     assert build(tir.parse(MATMUL))(*np.ones((2, 3, 3), np.float32)).sum() == 27
-    assert {path: path.stat().st_ino for path in cache.iterdir()} == files and all(path.is_file() for path in files)
+    assert {path: path.stat().st_ino for path in cache.iterdir()} == files and all(
+        path.is_file() for path in files
+    )
 
 
 DAMAGE = {
@@ -137,7 +148,10 @@ def test_a_compiler_without_openmp(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(wrapper))
     with warnings.catch_warnings(action="error"):
         build(tir.parse(MATMUL))
-    with pytest.warns(UserWarning, match="has no OpenMP, so parallel loops run on one thread.*apt install libomp-dev"):
+    with pytest.warns(
+        UserWarning,
+        match="has no OpenMP, so parallel loops run on one thread.*apt install libomp-dev",
+    ):
         kernel = build(auto_schedule(tir.parse(MATMUL)).program)
     assert "omp_get_thread_num" in kernel.source
     assert_runs_as(kernel, MATMUL, [{"M": 19, "N": 21, "K": 5}])

@@ -1,10 +1,20 @@
-"""Attention as the rules schedule it for a GPU, and the values for each row that it needs beside the fragments."""
+"""Attention as the rules schedule it for a GPU, and the values for each row that it needs beside
+the fragments.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from on_cuda import AMPERE, HOPPER, assert_all_in_registers, assert_unbuildable, operands, ptx_of, runnable
+from on_cuda import (
+    AMPERE,
+    HOPPER,
+    assert_all_in_registers,
+    assert_unbuildable,
+    operands,
+    ptx_of,
+    runnable,
+)
 
 import tir
 from tir.codegen import build
@@ -31,7 +41,9 @@ def all_in_half(q, k, v, keep):
 
 
 def capped_with_a_finite_fill(q, k, v, keep):
-    return weigh(jnp.where(keep, 3 * jnp.tanh(scores(q, k) / 3) + keep[0], np.finfo(np.float32).min), v)
+    return weigh(
+        jnp.where(keep, 3 * jnp.tanh(scores(q, k) / 3) + keep[0], np.finfo(np.float32).min), v
+    )
 
 
 def grouped_and_keys_first(q, k, v, keep):
@@ -49,7 +61,10 @@ def heads_side_by_side(q, k, v, keep):
 
 def arrays(dtype, queries, keys, depth, width):
     rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal(shape).astype(dtype) for shape in ((2, queries, depth), (2, keys, depth), (2, keys, width)))
+    q, k, v = (
+        rng.standard_normal(shape).astype(dtype)
+        for shape in ((2, queries, depth), (2, keys, depth), (2, keys, width))
+    )
     keep = rng.random((queries, keys)) < 0.7
     keep[2:3] = keep[0, :-9] = False  # a row with no key, and one whose first tiles have none
     return q, k, v, keep
@@ -57,8 +72,13 @@ def arrays(dtype, queries, keys, depth, width):
 
 def check(function, target, args, **options):
     sch = auto_schedule(tir.from_jax(function, *args), target, **options)
-    kernel, tolerance = runnable(sch.program, target), max(4 * float(jnp.finfo(args[0].dtype).eps), 1e-5)
-    got, want = (np.asarray(one, float) for one in (kernel(*args), function(*map(jnp.asarray, args))))
+    kernel, tolerance = (
+        runnable(sch.program, target),
+        max(4 * float(jnp.finfo(args[0].dtype).eps), 1e-5),
+    )
+    got, want = (
+        np.asarray(one, float) for one in (kernel(*args), function(*map(jnp.asarray, args)))
+    )
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
     assert "fuse_reductions" in str(sch.trace) and kernel.scratch_bytes() < args[0].nbytes
     return kernel
@@ -68,9 +88,21 @@ def check(function, target, args, **options):
     ("function", "target", "dtype", "shape", "calls"),
     [
         (all_in_half, AMPERE, "float16", (70, 83, 24, 40), (MMA, "tir_copy_async")),
-        (capped_with_a_finite_fill, HOPPER, "bfloat16", (131, 141, 72, 24), (WGMMA, "tir_ring0.load")),
+        (
+            capped_with_a_finite_fill,
+            HOPPER,
+            "bfloat16",
+            (131, 141, 72, 24),
+            (WGMMA, "tir_ring0.load"),
+        ),
         (grouped_and_keys_first, HOPPER, "float16", (9, 141, 16, 136), (WGMMA,)),
-        (grouped_and_keys_first, HOPPER, "bfloat16", (17, 75, 5, 7), (MMA,)),  # TMA cannot load such rows
+        (
+            grouped_and_keys_first,
+            HOPPER,
+            "bfloat16",
+            (17, 75, 5, 7),
+            (MMA,),
+        ),  # TMA cannot load such rows
         (heads_side_by_side, HOPPER, "float16", (70, 70, 6 * 64, 1), (WGMMA,)),
         (heads_side_by_side, AMPERE, "float16", (9, 9, 6 * 24, 1), (MMA,)),
         (all_in_half, AMPERE, "float32", (70, 37, 5, 7), ()),
@@ -95,7 +127,9 @@ def test_tiles_outside_a_window_are_not_read(target):
     for key, unharmed in ((0, slice(256, None)), (299, slice(256))):
         spoiled = v.copy()
         spoiled[:, key] = np.nan
-        np.testing.assert_array_equal(kernel(q, k, spoiled, keep)[:, unharmed], kernel(q, k, v, keep)[:, unharmed])
+        np.testing.assert_array_equal(
+            kernel(q, k, spoiled, keep)[:, unharmed], kernel(q, k, v, keep)[:, unharmed]
+        )
 
 
 def test_between_other_kernels_it_stays_on_the_tensor_cores():
@@ -132,13 +166,19 @@ def attention(Q: {0}[M, 24], K: {0}[N, 24], V: {0}[N, 24], Out: {1}[M, 24], Lse:
 """
 
 
-@pytest.mark.parametrize(("types", "dtype", "tolerance"), [(("f16", "f32"), np.float16, 2e-3), (("f64", "f64"), float, 1e-12)])
+@pytest.mark.parametrize(
+    ("types", "dtype", "tolerance"),
+    [(("f16", "f32"), np.float16, 2e-3), (("f64", "f64"), float, 1e-12)],
+)
 def test_symbolic_lengths_and_a_result_for_each_row(types, dtype, tolerance):
     kernel = runnable(auto_schedule(tir.parse(HANDWRITTEN.format(*types)), HOPPER).program, HOPPER)
-    assert (WGMMA in kernel.source) == (dtype is np.float16) and kernel.scratch_bytes(M=10_000, N=10_000) == 0
+    assert (WGMMA in kernel.source) == (dtype is np.float16) and kernel.scratch_bytes(
+        M=10_000, N=10_000
+    ) == 0
     for queries, keys in ((131, 135), (1, 1), (3, 0), (0, 3)):
         q, k, v = np.split(
-            np.random.default_rng(0).standard_normal((queries + 2 * keys, 24)).astype(dtype), [queries, queries + keys]
+            np.random.default_rng(0).standard_normal((queries + 2 * keys, 24)).astype(dtype),
+            [queries, queries + keys],
         )
         s = q.astype(float) @ k.T
         lse = np.logaddexp.reduce(s, 1)
@@ -147,13 +187,24 @@ def test_symbolic_lengths_and_a_result_for_each_row(types, dtype, tolerance):
 
 
 def test_at_full_size_the_hot_loop_has_its_instructions_and_no_spills():
-    shapes = [*[jax.ShapeDtypeStruct((64, 4096, 128), jnp.float16)] * 3, jax.ShapeDtypeStruct((), bool)]
-    kernel = build(auto_schedule(tir.from_jax(lambda *args: window(*args, 4096), *shapes), HOPPER).program, HOPPER)
+    shapes = [
+        *[jax.ShapeDtypeStruct((64, 4096, 128), jnp.float16)] * 3,
+        jax.ShapeDtypeStruct((), bool),
+    ]
+    kernel = build(
+        auto_schedule(tir.from_jax(lambda *args: window(*args, 4096), *shapes), HOPPER).program,
+        HOPPER,
+    )
     assert_all_in_registers(kernel)
     ptx = ptx_of(kernel)
-    assert ptx.count("wgmma.mma_async.sync.aligned.m64n128k16") == 16 and "cp.async.bulk.tensor.3d" in ptx
+    assert (
+        ptx.count("wgmma.mma_async.sync.aligned.m64n128k16") == 16
+        and "cp.async.bulk.tensor.3d" in ptx
+    )
     assert 64 <= ptx.count("ex2.approx") < 72 and "max.NaN" in ptx
-    assert ptx.count("mul.rn.f32") >= 64  # fused into the subtraction, a huge score would differ from its own maximum
+    assert (
+        ptx.count("mul.rn.f32") >= 64
+    )  # fused into the subtraction, a huge score would differ from its own maximum
 
 
 AFTER_A_PRODUCT = """
@@ -187,8 +238,14 @@ def test_a_value_for_each_row_stays_in_registers_unless_other_rows_read_it(axis)
     c = a.astype(float) @ b
     least = np.where(np.tri(32, 27, dtype=bool), c[:, :27], np.inf).min(1)
     np.testing.assert_array_equal(kernel(a, b), c - (least[:, None] if axis == "i" else least))
-    assert ("tir_shuffled" in kernel.source, "tir_shared" in kernel.source) == (axis == "i", axis == "j")
+    assert ("tir_shuffled" in kernel.source, "tir_shared" in kernel.source) == (
+        axis == "i",
+        axis == "j",
+    )
 
 
 def test_an_accumulator_cannot_be_read_across_threads():
-    assert_unbuildable(on_one_warp(AFTER_A_PRODUCT.format("C[i, j] - C[j, i] + Least[i]")), "C that different threads hold")
+    assert_unbuildable(
+        on_one_warp(AFTER_A_PRODUCT.format("C[i, j] - C[j, i] + Least[i]")),
+        "C that different threads hold",
+    )

@@ -1,4 +1,7 @@
-"""Hand-written kernels. Those that take `make` also compile for the card, and run on it if there is one."""
+"""Hand-written kernels.
+
+Those that take `make` also compile for the card, and run on it if there is one.
+"""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +22,17 @@ HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
 RANGE = np.arange(256, dtype=np.float32)
 
 
-def module(body, types="f32 f32", threads="64", blocks="1", shared=4096, architecture="sm_80", tensor=None):
-    """A program from X to Y, and one kernel that stands for it. `tensor` is (rank, extents, strides, box, swizzle) of X."""
+def module(
+    body, types="f32 f32", threads="64", blocks="1", shared=4096, architecture="sm_80", tensor=None
+):
+    """A program from X to Y, and one kernel that stands for it.
+
+    `tensor` is (rank, extents, strides, box, swizzle) of X.
+    """
     x, y = types.split()
-    program = tir.parse(f"def f(X: {x}[M], Y: {y}[N]):\n    for i in range(N):\n        Y[i] = Y[i] + 1")
+    program = tir.parse(
+        f"def f(X: {x}[M], Y: {y}[N]):\n    for i in range(N):\n        Y[i] = Y[i] + 1"
+    )
     device = f"""#include "tir.cuh"
 extern "C" __global__ void __launch_bounds__(256) run(const {x}* __restrict__ X, {y}* Y, const __grid_constant__ TensorMap map) {{
   const int t = threadIdx.x;
@@ -30,7 +40,10 @@ extern "C" __global__ void __launch_bounds__(256) run(const {x}* __restrict__ X,
   const u32 s = tir_shared_address(S);
   {body}
 }}"""
-    encode = "const i64 e[] = {{{1}}}, s[] = {{{2}}}, b[] = {{{3}}}; tir_tensor_map(&map, X, sizeof *X, {0}, e, s, b, {4});"
+    encode = (
+        "const i64 e[] = {{{1}}}, s[] = {{{2}}}, b[] = {{{3}}}; tir_tensor_map(&map, X, sizeof *X,"
+        " {0}, e, s, b, {4});"
+    )
     host = f"""#include "host.h"
 TIR_EXPORT f64 tir_scratch_bytes(const i64* sizes) {{ return 0; }}
 TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {{
@@ -98,7 +111,11 @@ def test_barriers_count_only_threads_that_have_not_exited(make):
         const f32 x = S[383 - t]; tir_sync(1, 128); S[t] = x; tir_sync(1, 128); Y[t] = S[t ^ 64];""",
         threads="256",
     )
-    assert list(result(kernel, RANGE, 256)) == [*range(128, 168), *[0] * 88, *(383 - (t ^ 64) for t in range(128, 256))]
+    assert list(result(kernel, RANGE, 256)) == [
+        *range(128, 168),
+        *[0] * 88,
+        *(383 - (t ^ 64) for t in range(128, 256)),
+    ]
 
 
 def test_shuffles_and_atomics(make):
@@ -117,12 +134,19 @@ def test_shuffles_and_atomics(make):
 
 @pytest.mark.parametrize("half", HALVES)
 def test_halves_round_to_even(make, half):
-    kernel = make(f"const int i = blockIdx.x * 64 + t; Y[i] = {half}_widen({half}_narrow(X[i]));", blocks="sizes[0] / 64")
+    kernel = make(
+        f"const int i = blockIdx.x * 64 + t; Y[i] = {half}_widen({half}_narrow(X[i]));",
+        blocks="sizes[0] / 64",
+    )
     with np.errstate(all="ignore"):
         exact = np.arange(2**16, dtype=np.uint16).view(HALVES[half]).astype(np.float32)
         ties = exact / 2 + np.roll(exact, 1) / 2
-        x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), exact * 3, exact / 3])
-        np.testing.assert_array_equal(result(kernel, x, len(x)), x.astype(HALVES[half]).astype(np.float32))
+        x = np.concatenate(
+            [exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), exact * 3, exact / 3]
+        )
+        np.testing.assert_array_equal(
+            result(kernel, x, len(x)), x.astype(HALVES[half]).astype(np.float32)
+        )
 
 
 def test_cp_async_fills_with_zeros(make):
@@ -146,12 +170,18 @@ def test_ldmatrix_and_mma(make, half):
         threads="32",
     )
     a, b = x = small_integers(2, 16, 16)
-    np.testing.assert_array_equal(result(kernel, x.astype(HALVES[half]).ravel(), 256), (a @ b + 1).ravel())
+    np.testing.assert_array_equal(
+        result(kernel, x.astype(HALVES[half]).ravel(), 256), (a @ b + 1).ravel()
+    )
 
 
 @pytest.mark.parametrize(("rank", "swizzle"), [(2, 128), (3, 64), (4, 32), (5, 0)])
 def test_tma_swizzles_and_fills_with_zeros(make, rank, swizzle):
-    shape, box, corner = (2, 2, 2, 5, 12)[-rank:], (2, 1, 2, 8, swizzle // 4 or 12)[-rank:], (1, 1, 0, -1, 4)[-rank:]
+    shape, box, corner = (
+        (2, 2, 2, 5, 12)[-rank:],
+        (2, 1, 2, 8, swizzle // 4 or 12)[-rank:],
+        (1, 1, 0, -1, 4)[-rank:],
+    )
     whole = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
     x = whole[..., :11]
 
@@ -159,12 +189,17 @@ def test_tma_swizzles_and_fills_with_zeros(make, rank, swizzle):
         return ", ".join(map(str, numbers[::-1]))
 
     boxed = np.pad(x, [(1, max(box[at], 2)) for at in range(rank)])
-    boxed = boxed[tuple(slice(start + 1, start + 1 + side) for start, side in zip(corner, box, strict=True))].reshape(-1, 4)
+    boxed = boxed[
+        tuple(slice(start + 1, start + 1 + side) for start, side in zip(corner, box, strict=True))
+    ].reshape(-1, 4)
     chunks = np.arange(len(boxed))
     tensor = rank, text(x.shape), text(x.strides), text(box), swizzle
-    kernel = make(TMA.format(bytes=boxed.nbytes, corner=text(corner)), **HOPPER | {"tensor": tensor})
+    kernel = make(
+        TMA.format(bytes=boxed.nbytes, corner=text(corner)), **HOPPER | {"tensor": tensor}
+    )
     np.testing.assert_array_equal(
-        result(kernel, whole.ravel(), boxed.size), boxed[chunks ^ (chunks // 8 % (swizzle // 16 or 1))].ravel()
+        result(kernel, whole.ravel(), boxed.size),
+        boxed[chunks ^ (chunks // 8 % (swizzle // 16 or 1))].ravel(),
     )
 
 
@@ -175,8 +210,15 @@ def test_tma_from_an_empty_array(make):
 
 
 def wgmma(n=64, half="f16", a_mn=0, b_mn=0, a_held=False):
-    """X holds A[64, 64] and B[n, 64]. Each 64 x 64 box is stored as it is, or transposed. A may come from registers."""
-    flags, a = (b_mn, "a + 8 * k") if a_held else (f"{a_mn}, {b_mn}", f"at(s + k * {2048 if a_mn else 32})")
+    """X holds A[64, 64] and B[n, 64]. Each 64 x 64 box is stored as it is, or transposed.
+
+    A may come from registers.
+    """
+    flags, a = (
+        (b_mn, "a + 8 * k")
+        if a_held
+        else (f"{a_mn}, {b_mn}", f"at(s + k * {2048 if a_mn else 32})")
+    )
     body = f"""
       for (int i = t; i < {(64 + n) * 64}; i += 128) {{
         const int is_mn = i < 4096 ? {a_mn} : {b_mn}, row = is_mn ? i % 64 : i / 64 % 64, column = is_mn ? i / 64 % 64 : i % 64;
@@ -196,14 +238,21 @@ def wgmma(n=64, half="f16", a_mn=0, b_mn=0, a_held=False):
       for (int e = 0; e < {n // 2}; ++e)
         Y[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * {n} + e / 4 * 8 + t % 4 * 2 + e % 2] = d[e];"""
     x = small_integers(64 + n, 64)
-    options = {"types": f"{half} f32", "threads": "128", "shared": (64 + n) * 128, "architecture": "sm_90a"}
+    options = {
+        "types": f"{half} f32",
+        "threads": "128",
+        "shared": (64 + n) * 128,
+        "architecture": "sm_90a",
+    }
     return body, options, x.astype(HALVES[half]).ravel(), (x[:64] @ x[64:].T + 1).ravel()
 
 
 FROM_SHARED = [(64, "f16", 0, 0), (128, "bf16", 1, 0), (256, "f16", 0, 1), (256, "bf16", 1, 1)]
 
 
-@pytest.mark.parametrize("form", [*FROM_SHARED, (64, "bf16", 0, 0, True), (256, "f16", 0, 1, True)], ids=str)
+@pytest.mark.parametrize(
+    "form", [*FROM_SHARED, (64, "bf16", 0, 0, True), (256, "f16", 0, 1, True)], ids=str
+)
 def test_wgmma(make, form):
     body, options, x, expected = wgmma(*form)
     np.testing.assert_array_equal(result(make(body, **options), x, len(expected)), expected)
@@ -212,27 +261,49 @@ def test_wgmma(make, form):
 def test_handing_registers_over_compiles():
     body = "if (t < 128) tir_release_registers<40>(); else tir_claim_registers<232>(); Y[t] = X[t];"
     CudaKernel(*module(body, architecture="sm_90a"))
-    np.testing.assert_array_equal(result(emulated(body, threads="256", architecture="sm_90a"), RANGE, 256), RANGE)
+    np.testing.assert_array_equal(
+        result(emulated(body, threads="256", architecture="sm_90a"), RANGE, 256), RANGE
+    )
 
 
 @pytest.mark.parametrize(
     ("body", "options", "x", "expected", "old", "new"),
     [
         (REVERSE, {}, RANGE, RANGE[63::-1], "__syncthreads();", ""),
-        (REVERSE + "__syncthreads(); S[t] = -1;", {}, RANGE, RANGE[63::-1], "__syncthreads(); S[t] = -1;", "S[t] = -1;"),
+        (
+            REVERSE + "__syncthreads(); S[t] = -1;",
+            {},
+            RANGE,
+            RANGE[63::-1],
+            "__syncthreads(); S[t] = -1;",
+            "S[t] = -1;",
+        ),
         (ASYNC, {}, RANGE, ASYNC_RESULT, "tir_cp_wait<1>();", ""),
         (ASYNC, {}, RANGE, ASYNC_RESULT, "tir_cp_wait<1>();", "tir_cp_wait<2>();"),
         (WHOLE_TMA, HOPPER, RANGE, RANGE, "tir_mbarrier_wait(s + 4096, 0);", "__syncthreads();"),
-        (WHOLE_TMA, HOPPER, RANGE, RANGE, "tir_mbarrier_wait(s + 4096, 0);", "tir_mbarrier_wait(s + 4096, 1);"),
+        (
+            WHOLE_TMA,
+            HOPPER,
+            RANGE,
+            RANGE,
+            "tir_mbarrier_wait(s + 4096, 0);",
+            "tir_mbarrier_wait(s + 4096, 1);",
+        ),
         (*wgmma(), "tir_wgmma_wait<0>();", "__syncthreads();"),
         (*wgmma(), "tir_wgmma_commit();", ""),
         (*wgmma(a_held=True), "tir_wgmma_commit();", "tir_wgmma_commit(); a[9] ^= 1 << 15;"),
         (*wgmma(), "tir_fence_async(); __syncthreads();", "tir_fence_async();"),
-        (*wgmma(), "tir_wgmma_commit();", "tir_wgmma_commit(); __syncthreads(); S[t] = 0; tir_fence_async();"),
+        (
+            *wgmma(),
+            "tir_wgmma_commit();",
+            "tir_wgmma_commit(); __syncthreads(); S[t] = 0; tir_fence_async();",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
-def test_a_missing_barrier_or_wait_gives_a_wrong_value(monkeypatch, body, options, x, expected, old, new):
+def test_a_missing_barrier_or_wait_gives_a_wrong_value(
+    monkeypatch, body, options, x, expected, old, new
+):
     sound, broken = emulated(body, **options), emulated(body.replace(old, new), **options)
     for seed in range(4):
         monkeypatch.setenv("TIR_EMULATOR_SEED", str(seed))
@@ -243,11 +314,19 @@ def test_a_missing_barrier_or_wait_gives_a_wrong_value(monkeypatch, body, option
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
-        ("if (t < 32) __syncthreads(); else tir_sync(1, 64);", {}, "deadlock.*32 at __syncthreads.*32 at bar.sync"),
+        (
+            "if (t < 32) __syncthreads(); else tir_sync(1, 64);",
+            {},
+            "deadlock.*32 at __syncthreads.*32 at bar.sync",
+        ),
         ("if (t % 2) __syncthreads(); else __syncwarp();", {}, "deadlock"),
         (WHOLE_TMA.replace("4096, 1024", "4096, 2048"), HOPPER, "deadlock.*64 at an mbarrier"),
         ("tir_mbarrier_arrive(s);", HOPPER, "not initialised"),
-        ("f32 v[4]; tir_load(v, X + 2);", {}, r"kernel run, thread \(\d+, 0, 0\) of block \(0, 0, 0\): misaligned.*byte 8 .* 16"),
+        (
+            "f32 v[4]; tir_load(v, X + 2);",
+            {},
+            r"kernel run, thread \(\d+, 0, 0\) of block \(0, 0, 0\): misaligned.*byte 8 .* 16",
+        ),
         ("f32 v[2] = {}; tir_store(S + 1, v);", {}, "misaligned.*byte 4 of shared memory"),
         ("tir_cp_async(s, X + 1, 16);", {}, "misaligned cp.async"),
         ("u32 r[4]; tir_ldmatrix<false>(r, s + 8);", {}, "misaligned ldmatrix"),
@@ -260,7 +339,11 @@ def test_a_missing_barrier_or_wait_gives_a_wrong_value(monkeypatch, body, option
         ("tir_fence_async();", {}, "needs sm_90a"),
         ("", HOPPER | {"tensor": (2, "30, 8", "4, 120", "32, 8", 0)}, "multiples of 16 bytes.*120"),
         ("", HOPPER | {"tensor": (2, "32, 8", "4, 128", "32, 257", 0)}, "1 to 256, not 257"),
-        ("", HOPPER | {"tensor": (2, "32, 8", "4, 128", "64, 8", 128)}, "128 bytes of its swizzle, not 256"),
+        (
+            "",
+            HOPPER | {"tensor": (2, "32, 8", "4, 128", "64, 8", 128)},
+            "128 bytes of its swizzle, not 256",
+        ),
         (TMA.format(bytes=1024, corner="1, 0"), HOPPER, "misaligned TMA load"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
@@ -288,11 +371,16 @@ def test_misuses_of_wgmma(old, new, message):
 
 
 def test_each_block_starts_with_poison():
-    assert np.isnan(result(emulated("Y[blockIdx.x] = S[0]; S[0] = 0;", threads="1", blocks="3"), RANGE, 3)).all()
+    assert np.isnan(
+        result(emulated("Y[blockIdx.x] = S[0]; S[0] = 0;", threads="1", blocks="3"), RANGE, 3)
+    ).all()
 
 
 def test_the_seed_chooses_the_order(monkeypatch):
-    kernel, orders = emulated("Y[1 + (int)atomicAdd(Y, 1.f)] = blockIdx.x * 64 + t;", blocks="6"), []
+    kernel, orders = (
+        emulated("Y[1 + (int)atomicAdd(Y, 1.f)] = blockIdx.x * 64 + t;", blocks="6"),
+        [],
+    )
     for seed in "010":
         monkeypatch.setenv("TIR_EMULATOR_SEED", seed)
         orders.append(list(result(kernel, RANGE, 385)[1:]))
@@ -303,14 +391,17 @@ def test_the_seed_chooses_the_order(monkeypatch):
 def test_buffers_count_as_aligned_wherever_they_start():
     kernel = emulated("f32 v[4]; tir_load(v, X); tir_store(Y + 4 * t, v);", threads="sizes[1] / 4")
     assert list(result(kernel, RANGE[1:], 5)) == [1, 2, 3, 4, 0]
-    assert list(run_guarded(kernel, {"X": RANGE[:7], "Y": RANGE[4:9]}, {"M": 7, "N": 5}, at_end=True)["Y"]) == [0, 1, 2, 3, 8]
+    assert list(
+        run_guarded(kernel, {"X": RANGE[:7], "Y": RANGE[4:9]}, {"M": 7, "N": 5}, at_end=True)["Y"]
+    ) == [0, 1, 2, 3, 8]
     with pytest.raises(ValidationError, match="element 3 of X, which has 3"):
         run_guarded(kernel, {"X": RANGE[:3], "Y": RANGE[:4]}, {"M": 3, "N": 4}, at_end=True)
 
 
 def test_names_of_the_c_library_are_free():
     kernel = emulated(
-        "const int errno = 1, EOF = 2, NAN = 3, I = 4, stdin = 5, M_PI = 6, linux = 7; Y[0] = errno + M_PI + linux;"
+        "const int errno = 1, EOF = 2, NAN = 3, I = 4, stdin = 5, M_PI = 6, linux = 7; Y[0] = errno"
+        " + M_PI + linux;"
     )
     assert result(kernel, RANGE, 1) == 14
 
@@ -319,7 +410,9 @@ def test_pickling_and_calls_from_several_threads():
     kernel = pickle.loads(pickle.dumps(emulated(REVERSE, blocks="200")))
     assert REVERSE in kernel.source
     with ThreadPoolExecutor(2) as pool:
-        for start, y in enumerate(pool.map(lambda start: result(kernel, RANGE + start, 64), range(8))):
+        for start, y in enumerate(
+            pool.map(lambda start: result(kernel, RANGE + start, 64), range(8))
+        ):
             np.testing.assert_array_equal(y, RANGE[63::-1] + start)
 
 

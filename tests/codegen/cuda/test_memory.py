@@ -15,7 +15,14 @@ def through_shared(tile):
     (io, ii), (jo, ji) = (sch.split(loop, [None, tile]) for loop in sch.get_loops("B"))
     sch.reorder(io, jo, ji, ii)
     sch.compute_at(sch.cache_read("B", "A", "shared"), jo)
-    bind(sch, (io, jo, ii, sch.get_loops("A_shared")[-1]), "blockIdx.y", "blockIdx.x", "threadIdx.x", "threadIdx.x")
+    bind(
+        sch,
+        (io, jo, ii, sch.get_loops("A_shared")[-1]),
+        "blockIdx.y",
+        "blockIdx.x",
+        "threadIdx.x",
+        "threadIdx.x",
+    )
     return sch
 
 
@@ -34,14 +41,21 @@ def test_swizzle(span):
 
 def test_swizzle_refuses_other_spans_and_arguments():
     sch = through_shared(32)
-    for buffer, span, message in (("A_shared", 48, "32, 64 or 128"), ("A", 128, "A is an argument")):
+    for buffer, span, message in (
+        ("A_shared", 48, "32, 64 or 128"),
+        ("A", 128, "A is an argument"),
+    ):
         with refused(sch, message):
             sch.swizzle(buffer, span)
 
 
 def test_too_much_shared_memory():
     sch = through_shared(224)
-    assert_unbuildable(sch, r"201728 bytes of shared memory \(A_shared 200704, and 1024 to align\); the limit on sm_80 is 166912")
+    assert_unbuildable(
+        sch,
+        r"201728 bytes of shared memory \(A_shared 200704, and 1024 to align\); the limit on sm_80"
+        r" is 166912",
+    )
     check_cuda(sch, TRANSPOSE, [{"M": 5, "N": 230}], HOPPER)
 
 
@@ -49,7 +63,9 @@ def test_shared_memory_belongs_to_one_block():
     sch = schedule(TRANSPOSE)
     sch.cache_read("B", "A", "shared")
     sch.bind(sch.get_loops("B")[0], "blockIdx.x")
-    assert_unbuildable(sch, "A_shared is in shared memory, so one block of threads must write and read it")
+    assert_unbuildable(
+        sch, "A_shared is in shared memory, so one block of threads must write and read it"
+    )
 
 
 @pytest.mark.parametrize("axis", ["blockIdx.x", "threadIdx.x"])
@@ -64,13 +80,23 @@ def f(A: f32[5, N], B: f32[5, N]):
             B[i, j] = T[N - 1 - j]
 """
     sch = schedule(text)
-    bind(sch, (sch.get_loops("B")[0], sch.split(sch.get_loops("B")[1], [None, 8])[1]), axis, "threadIdx.y")
+    bind(
+        sch,
+        (sch.get_loops("B")[0], sch.split(sch.get_loops("B")[1], [None, 8])[1]),
+        axis,
+        "threadIdx.y",
+    )
     check_cuda(sch, text, [{"N": 19}])
 
 
-@pytest.mark.parametrize(("dtype", "lanes"), [("f32", 4), ("f16", 8), ("bf16", 8), ("u8", 16), ("f64", 6)])
+@pytest.mark.parametrize(
+    ("dtype", "lanes"), [("f32", 4), ("f16", 8), ("bf16", 8), ("u8", 16), ("f64", 6)]
+)
 def test_vectors_are_used_only_where_they_are_aligned(dtype, lanes):
-    text = f"def f(A: {dtype}[M, N + 1], B: {dtype}[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] += A[i, j + 1] * A[i, j]"
+    text = (
+        f"def f(A: {dtype}[M, N + 1], B: {dtype}[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j]"
+        " += A[i, j + 1] * A[i, j]"
+    )
     sch = schedule(text)
     i, j = sch.get_loops("B")
     _, thread, lane = sch.split(j, [None, 4, lanes])
@@ -80,7 +106,9 @@ def test_vectors_are_used_only_where_they_are_aligned(dtype, lanes):
 
 
 def test_aligned_vectors_need_no_test():
-    sch = schedule(text := "def f(A: f16[256], B: f16[256]):\n for i in range(256):\n  B[i] = -A[i]")
+    sch = schedule(
+        text := "def f(A: f16[256], B: f16[256]):\n for i in range(256):\n  B[i] = -A[i]"
+    )
     thread, lane = sch.split(sch.get_loops("B")[0], [None, 8])
     sch.bind(thread, "threadIdx.x")
     sch.vectorize(lane)
@@ -89,7 +117,11 @@ def test_aligned_vectors_need_no_test():
 
 
 def tiled(is_async, aligned=True):
-    sch = schedule(MATMUL.replace("):\n    for", "):\n    assert N % 4 == 0 and K % 4 == 0\n    for") if aligned else MATMUL)
+    sch = schedule(
+        MATMUL.replace("):\n    for", "):\n    assert N % 4 == 0 and K % 4 == 0\n    for")
+        if aligned
+        else MATMUL
+    )
     sch.pad_einsum("C", [8, 8, 8])
     (io, ii), (jo, ji), (ko, ki) = (sch.split(loop, [None, 8]) for loop in sch.get_loops("C"))
     sch.reorder(io, jo, ii, ji, ko, ki)
@@ -106,7 +138,9 @@ def tiled(is_async, aligned=True):
     return sch, ko
 
 
-@pytest.mark.parametrize(("is_async", "stages"), [(False, 1), (False, 3), (True, 1), (True, 2), (True, 4)])
+@pytest.mark.parametrize(
+    ("is_async", "stages"), [(False, 1), (False, 3), (True, 1), (True, 2), (True, 4)]
+)
 def test_pipelines_and_what_they_wait_for(is_async, stages):
     sch, ko = tiled(is_async)
     sch.pipeline(ko, stages)
@@ -126,6 +160,10 @@ def test_pipeline_refusals():
 
 def test_cp_async_needs_aligned_rows_and_cuda():
     sch, _ = tiled(True, aligned=False)
-    assert_unbuildable(sch, "cp_async_f32 cannot use A: its tiles and their rows must start at multiples of 16 bytes", AMPERE)
+    assert_unbuildable(
+        sch,
+        "cp_async_f32 cannot use A: its tiles and their rows must start at multiples of 16 bytes",
+        AMPERE,
+    )
     assert_unbuildable(sch, "which is for the target cuda, not c", "c")
     assert "cp.async" in build(tiled(True)[0].program, HOPPER).source

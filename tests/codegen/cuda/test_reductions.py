@@ -45,18 +45,25 @@ def test_any_number_of_threads(reducer, dtype, down, across, axes):
 def test_nan_goes_through_a_tree():
     a = np.full((3, 70), -np.inf, np.float32)
     a[0, 69], a[1, 40] = np.nan, -3
-    np.testing.assert_array_equal(runnable(spread(rows("max"), 1, 64).program)(a), np.float32([np.nan, -3, -np.inf]))
+    np.testing.assert_array_equal(
+        runnable(spread(rows("max"), 1, 64).program)(a), np.float32([np.nan, -3, -np.inf])
+    )
 
 
 def test_two_thread_axes_update_one_element():
-    text = "def f(A: f32[6, 20], S: f32[()]):\n for i, k in tir.grid(6, 20):\n  if A[i, k] > 0:\n   S[()] += A[i, k]"
+    text = (
+        "def f(A: f32[6, 20], S: f32[()]):\n for i, k in tir.grid(6, 20):\n  if A[i, k] > 0:\n  "
+        " S[()] += A[i, k]"
+    )
     sch = schedule(text)
     bind(sch, sch.get_loops("S"), "threadIdx.y", "threadIdx.x")
     check_cuda(sch, text)
 
 
 def test_blocks_need_rfactor():
-    sch = schedule(text := "def f(A: f32[N], S: f32[()]):\n S[()] = tir.sum(A[k] for k in range(N))")
+    sch = schedule(
+        text := "def f(A: f32[N], S: f32[()]):\n S[()] = tir.sum(A[k] for k in range(N))"
+    )
     outer, inner = sch.split(sch.get_loops("S")[0], [None, 64])
     with refused(sch, "rfactor"):
         sch.bind(outer, "blockIdx.x")
@@ -67,14 +74,19 @@ def test_blocks_need_rfactor():
 
 @pytest.mark.parametrize("dtype", ["f32", "u8", "i16", "f64"])
 def test_a_histogram_is_atomic(dtype):
-    text = f"def f(At: i32[N], W: {dtype}[N], H: {dtype}[8]):\n for k in range(N):\n  H[At[k]] += W[k]"
+    text = (
+        f"def f(At: i32[N], W: {dtype}[N], H: {dtype}[8]):\n for k in range(N):\n  H[At[k]] += W[k]"
+    )
     sch = schedule(text)
     sch.bind(sch.split(sch.get_loops("H")[0], [None, 40])[1], "threadIdx.x")
     assert "tir_atomic(" in check_cuda(sch, text, [{"N": 100}], At=lambda at: at % 8).source
 
 
 def test_diagonals_that_threads_share():
-    text = "def f(A: f32[9, 12], S: f32[20]):\n for i, k in tir.grid(9, 12):\n  S[i + k] = tir.maximum(S[i + k], A[i, k])"
+    text = (
+        "def f(A: f32[9, 12], S: f32[20]):\n for i, k in tir.grid(9, 12):\n  S[i + k] ="
+        " tir.maximum(S[i + k], A[i, k])"
+    )
     sch = schedule(text)
     bind(sch, sch.get_loops("S"), "threadIdx.y", "threadIdx.x")
     check_cuda(sch, text)

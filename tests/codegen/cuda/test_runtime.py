@@ -1,4 +1,6 @@
-"""The card's runtime, on a card if there is one, and against a mock of the driver that launches in the emulator."""
+"""The card's runtime, on a card if there is one, and against a mock of the driver that launches in
+the emulator.
+"""
 
 import contextlib
 import ctypes
@@ -57,11 +59,19 @@ EXPECTED = 2 * X[AT]
 
 def gather(is_checked=False, architecture="sm_80", before=""):
     host = HOST.replace("RESULT", "tir_read_fault((int*)scratch)" if is_checked else "0")
-    return CudaKernel(PROGRAM, Module(DEVICE, host.replace("tir_clear", before + "tir_clear"), ("pick", "scale"), architecture))
+    return CudaKernel(
+        PROGRAM,
+        Module(
+            DEVICE, host.replace("tir_clear", before + "tir_clear"), ("pick", "scale"), architecture
+        ),
+    )
 
 
 class MockDriver:
-    """Its memory is main memory. Each call first goes to the real bindings, which convert the arguments and find no driver."""
+    """Its memory is main memory.
+
+    Each call first goes to the real bindings, which convert the arguments and find no driver.
+    """
 
     def __init__(self):
         self.calls, self.memory, self.failures, self.capability = [], {}, {}, (9, 0)
@@ -83,7 +93,9 @@ class MockDriver:
             with pytest.raises(RuntimeError, match="(?i)cuda"):
                 getattr(cu, name)(*args)
             self.calls.append((name, *args))
-            return self.failures.get(name, cu.CUresult.CUDA_SUCCESS), None if name in self.failures else self.answer(name, args)
+            return self.failures.get(name, cu.CUresult.CUDA_SUCCESS), (
+                None if name in self.failures else self.answer(name, args)
+            )
 
         return function
 
@@ -92,7 +104,9 @@ class MockDriver:
             case "cuDeviceGetName", *_:
                 return b"Mock\0  "
             case "cuDeviceGetAttribute", attribute, _:
-                return {"MAJOR": self.capability[0], "MINOR": self.capability[1]}.get(attribute.name[-5:], 132)
+                return {"MAJOR": self.capability[0], "MINOR": self.capability[1]}.get(
+                    attribute.name[-5:], 132
+                )
             case "cuModuleGetFunction", _, kernel:
                 return cu.CUfunction([b"pick", b"scale"].index(kernel) + 1)
             case "cuMemAllocAsync", size, _:
@@ -101,7 +115,13 @@ class MockDriver:
                 return cu.CUdeviceptr(memory.ctypes.data)
             case "cuMemFreeAsync", address, _:
                 del self.memory[address]
-            case "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync", to, source, size, _:
+            case (
+                "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync",
+                to,
+                source,
+                size,
+                _,
+            ):
                 ctypes.memmove(to, source, size)
             case "cuMemsetD8Async", to, byte, size, _:
                 ctypes.memset(to, byte, size)
@@ -154,7 +174,11 @@ def mock(monkeypatch):
 @pytest.fixture
 def cupy(monkeypatch):
     streams = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=77))
-    library = SimpleNamespace(ndarray=MockArray, cuda=streams, empty=lambda shape, dtype: MockArray(np.full(shape, 9, dtype)))
+    library = SimpleNamespace(
+        ndarray=MockArray,
+        cuda=streams,
+        empty=lambda shape, dtype: MockArray(np.full(shape, 9, dtype)),
+    )
     monkeypatch.setitem(sys.modules, "cupy", library)
 
 
@@ -197,7 +221,9 @@ def test_the_tuner_keeps_the_arguments_on_the_card(mock):
 def test_compiling_needs_no_card():
     kernel = pickle.loads(pickle.dumps(gather()))
     assert kernel.source == DEVICE and kernel.cubin.data.startswith(b"\x7fELF")
-    assert kernel.cubin.spill_bytes == {"pick": 0, "scale": 0} and all(0 < n < 40 for n in kernel.cubin.registers.values())
+    assert kernel.cubin.spill_bytes == {"pick": 0, "scale": 0} and all(
+        0 < n < 40 for n in kernel.cubin.registers.values()
+    )
     assert kernel.scratch_bytes(N=17) == 192
 
 
@@ -226,7 +252,8 @@ def test_no_card_points_to_the_emulator():
 
 
 @pytest.mark.parametrize(
-    ("capability", "architecture"), [((7, 5), None), ((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((12, 0), "sm_120")]
+    ("capability", "architecture"),
+    [((7, 5), None), ((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((12, 0), "sm_120")],
 )
 def test_sm_80_source_is_compiled_again_for_a_newer_card(mock, capability, architecture):
     mock.capability = capability
@@ -268,7 +295,10 @@ def test_strided_and_misaligned_arrays_are_copied(mock, cupy):
     shifted, wide = np.r_[X[:1], X][1:], np.zeros(100, np.float32)
     gather()(MockArray(shifted), AT, 2.0, MockArray(wide[::2]))
     np.testing.assert_array_equal(wide.reshape(50, 2).T, [EXPECTED, 0 * X])
-    assert exported("X", MockArray(X), -1).fits_kernels() and not exported("X", MockArray(shifted), -1).fits_kernels()
+    assert (
+        exported("X", MockArray(X), -1).fits_kernels()
+        and not exported("X", MockArray(shifted), -1).fits_kernels()
+    )
 
 
 def test_arrays_of_an_unknown_library(mock):
@@ -298,21 +328,39 @@ def test_bad_arguments(mock, cupy, args, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["cuModuleLoadData", "cuMemAllocAsync", "cuMemsetD8Async", "cuLaunchKernel", "cuStreamSynchronize"]
+    "name",
+    [
+        "cuModuleLoadData",
+        "cuMemAllocAsync",
+        "cuMemsetD8Async",
+        "cuLaunchKernel",
+        "cuStreamSynchronize",
+    ],
 )
 def test_driver_errors_are_named_and_end_the_call(mock, name):
     mock.failures[name] = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
     with pytest.raises(CallError, match=f"{name} failed with CUDA_ERROR_OUT_OF_MEMORY"):
         gather()(X, AT, 2.0)
-    assert len(mock.named("cuLaunchKernel")) == {"cuLaunchKernel": 1, "cuStreamSynchronize": 2}.get(name, 0)
+    assert len(mock.named("cuLaunchKernel")) == {"cuLaunchKernel": 1, "cuStreamSynchronize": 2}.get(
+        name, 0
+    )
 
 
 def test_tensor_maps_reach_the_driver(mock):
-    encode = "TensorMap m; i64 e[] = {N, 3}, s[] = {4, 208}, b[] = {32, 8}; tir_tensor_map(&m, X, 4, 2, e, s, b, 128);"
+    encode = (
+        "TensorMap m; i64 e[] = {N, 3}, s[] = {4, 208}, b[] = {32, 8}; tir_tensor_map(&m, X, 4, 2,"
+        " e, s, b, 128);"
+    )
     kernel = gather(before=encode)
     kernel(X, AT, 2.0), kernel(X[:0], AT[:0], 2.0)
     full, empty = (
-        (kind.name[-6:], rank, bool(data), *([int(n) for n in numbers] for numbers in lists), swizzle.name[-4:])
+        (
+            kind.name[-6:],
+            rank,
+            bool(data),
+            *([int(n) for n in numbers] for numbers in lists),
+            swizzle.name[-4:],
+        )
         for kind, rank, data, *lists, _, swizzle, _, _ in mock.named("cuTensorMapEncodeTiled")
     )
     assert full == ("UINT32", 2, True, [50, 3], [208], [32, 8], [1, 1], "128B")
@@ -323,7 +371,12 @@ def test_reading_dlpack():
     torch = pytest.importorskip("torch")
     tensor = torch.ones(4, 8, dtype=torch.bfloat16, requires_grad=True)[1:].T
     view = exported("X", tensor, -1)
-    assert (view.address, view.shape, view.strides, view.dtype.name) == (tensor.data_ptr(), (8, 3), (2, 16), "bfloat16")
+    assert (view.address, view.shape, view.strides, view.dtype.name) == (
+        tensor.data_ptr(),
+        (8, 3),
+        (2, 16),
+        "bfloat16",
+    )
     assert view.is_writable and not view.fits_kernels() and (view.stand_in() == 1).all()
 
 
@@ -335,7 +388,10 @@ def test_libraries_on_the_card(name):
         name == "jax.numpy" and importlib.import_module("jax").default_backend() != "gpu"
     ):
         pytest.skip(f"this {name} has no CUDA")
-    x, at = (library.asarray(array, **{"device": "cuda"} if name == "torch" else {}) for array in (np.repeat(X, 2), AT))
+    x, at = (
+        library.asarray(array, **{"device": "cuda"} if name == "torch" else {})
+        for array in (np.repeat(X, 2), AT)
+    )
     y = gather()(x[::2], at, 2.0)
     assert type(y) is type(x) and y.__dlpack_device__()[0] == 2 and y.tolist() == EXPECTED.tolist()
 
@@ -345,7 +401,12 @@ def test_capture_in_a_graph():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
-    kernel, x, at, graph = gather(), torch.zeros(50, device="cuda"), torch.asarray(AT, device="cuda"), torch.cuda.CUDAGraph()
+    kernel, x, at, graph = (
+        gather(),
+        torch.zeros(50, device="cuda"),
+        torch.asarray(AT, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         y = kernel(x, at, 2.0)
     x.copy_(torch.from_numpy(X))

@@ -30,9 +30,13 @@ def kernel_of(text, target, **sizes):
 
 
 @both
-@pytest.mark.parametrize(("dtype", "order"), [("f16", "nn"), ("bf16", "nt"), ("f16", "tn"), ("bf16", "tt")])
+@pytest.mark.parametrize(
+    ("dtype", "order"), [("f16", "nn"), ("bf16", "nt"), ("f16", "tn"), ("bf16", "tt")]
+)
 def test_either_operand_transposed(target, dtype, order):
-    assert_multiplies(kernel_of(matmul_text(dtype, order), target, M=136, N=72, K=200), dtype, order, 136, 72, 200)
+    assert_multiplies(
+        kernel_of(matmul_text(dtype, order), target, M=136, N=72, K=200), dtype, order, 136, 72, 200
+    )
 
 
 @both
@@ -54,7 +58,9 @@ def f(A: f16[3, 70, 72], B: f16[72, 40], Bias: f16[40], C: f16[3, 70, 40]):
 """
     kernel, (a, b, bias) = kernel_of(text, target), operands("f16", (3, 70, 72), (72, 40), (40,))
     assert len(kernel.module.kernels) == 1
-    np.testing.assert_array_equal(kernel(a, b, bias), np.maximum(a.astype(float) @ b + bias, 0).astype(np.float16))
+    np.testing.assert_array_equal(
+        kernel(a, b, bias), np.maximum(a.astype(float) @ b + bias, 0).astype(np.float16)
+    )
 
 
 @both
@@ -87,11 +93,13 @@ def f(A: f16[3, 70, 72], B: f16[3, 72, 72], C: f32[70, 72]):
 
 
 def test_a_persistent_block_carries_its_ring_across_tiles(monkeypatch):
-    monkeypatch.setattr("tir.schedule.rules.gpu_matmul._multiprocessors", lambda: 2)
+    monkeypatch.setattr("tir.schedule.rules.gpu.matmul._multiprocessors", lambda: 2)
     kernel = kernel_of(matmul_text(), HOPPER, M=520, N=72, K=456)
     assert_multiplies(kernel, "f16", "nn", 520, 72, 456)
     for statement in ("tir_ring0.wait();", "tir_ring0.acquire();", "tir_wgmma_wait<0>();"):
-        with pytest.raises((AssertionError, tir.CallError), match="not equal|deadlock|mbarrier|wgmma"):
+        with pytest.raises(
+            (AssertionError, tir.CallError), match="not equal|deadlock|mbarrier|wgmma"
+        ):
             assert_multiplies(without(kernel, statement), "f16", "nn", 520, 72, 456)
 
 
@@ -99,7 +107,14 @@ def test_a_persistent_block_carries_its_ring_across_tiles(monkeypatch):
     ("target", "instructions"),
     [
         (AMPERE, ["mma.sync.aligned.m16n8k16", "ldmatrix.sync", "cp.async.cg"]),
-        (HOPPER, ["wgmma.mma_async.sync.aligned.m64n256k16", "cp.async.bulk.tensor.2d", "mbarrier.try_wait"]),
+        (
+            HOPPER,
+            [
+                "wgmma.mma_async.sync.aligned.m64n256k16",
+                "cp.async.bulk.tensor.2d",
+                "mbarrier.try_wait",
+            ],
+        ),
     ],
 )
 def test_large_kernels_hold_their_instructions(target, instructions):
@@ -107,7 +122,9 @@ def test_large_kernels_hold_their_instructions(target, instructions):
     assert [one for one in instructions if one not in ptx] == []
 
 
-@pytest.mark.parametrize(("sizes", "copies"), [((4096, 50257, 768), 1), ((4095, 4095, 4095), 2), ((4095, 4104, 776), 0)])
+@pytest.mark.parametrize(
+    ("sizes", "copies"), [((4096, 50257, 768), 1), ((4095, 4095, 4095), 2), ((4095, 4104, 776), 0)]
+)
 def test_only_misaligned_operands_are_copied(sizes, copies):
     kernel = kernel_of(matmul_text(result="f16"), HOPPER, **dict(zip("MNK", sizes, strict=True)))
     assert len(kernel.module.kernels) == 1 + copies

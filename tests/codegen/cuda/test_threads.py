@@ -10,15 +10,28 @@ from tir.codegen import build
 from tir.schedule import auto_schedule
 
 DOUBLE = "def f(A: f32[M, N], B: f32[M, N]):\n for i, j in tir.grid(M, N):\n  B[i, j] = A[i, j] * 2"
-STEPS = "def f(U: f32[5, N]):\n for t in range(4):\n  for x in range(1, N - 1):\n   U[t + 1, x] = U[t, x - 1] + U[t, x + 1]"
+STEPS = (
+    "def f(U: f32[5, N]):\n for t in range(4):\n  for x in range(1, N - 1):\n   U[t + 1, x] = U[t,"
+    " x - 1] + U[t, x + 1]"
+)
 
 
 def test_all_six_axes():
     text = (
-        "def f(A: i32[M, 3, 2, 3, 5, 7]):\n for a, b, c, d, e, g in tir.grid(M, 3, 2, 3, 5, 7):\n  A[a, b, c, d, e, g] += a - g"
+        "def f(A: i32[M, 3, 2, 3, 5, 7]):\n for a, b, c, d, e, g in tir.grid(M, 3, 2, 3, 5, 7):\n "
+        " A[a, b, c, d, e, g] += a - g"
     )
     sch = schedule(text)
-    bind(sch, sch.get_loops("A"), "blockIdx.y", "blockIdx.z", "blockIdx.x", "threadIdx.x", "threadIdx.z", "threadIdx.y")
+    bind(
+        sch,
+        sch.get_loops("A"),
+        "blockIdx.y",
+        "blockIdx.z",
+        "blockIdx.x",
+        "threadIdx.x",
+        "threadIdx.z",
+        "threadIdx.y",
+    )
     assert threads_of(check_cuda(sch, text, [{"M": 2}, {"M": 0}])) == [105]
 
 
@@ -68,13 +81,23 @@ def f(A: f32[M, 48], B: f32[M, 70], Count: i32[M]):
         Count[b] += 1
 """
     sch = schedule(text)
-    bind(sch, (*sch.get_loops("S"), sch.get_loops("B")[1]), "blockIdx.x", "threadIdx.x", "threadIdx.x")
+    bind(
+        sch,
+        (*sch.get_loops("S"), sch.get_loops("B")[1]),
+        "blockIdx.x",
+        "threadIdx.x",
+        "threadIdx.x",
+    )
     check_cuda(sch, text, [{"M": 7}])
 
 
 def test_bind_refuses_a_race_and_an_unknown_axis():
     sch = schedule("def f(A: f32[33]):\n for i in range(32):\n  A[i] = A[i + 1] * 2")
-    for axis, message in (("blockIdx.x", r"would change the result.*A\["), ("threadIdx.x", "would change"), ("thread", "axis")):
+    for axis, message in (
+        ("blockIdx.x", r"would change the result.*A\["),
+        ("threadIdx.x", "would change"),
+        ("thread", "axis"),
+    ):
         with refused(sch, message):
             sch.bind(sch.get_loops("A")[0], axis)
 
@@ -106,11 +129,16 @@ def test_indices_have_64_bits_unless_32_are_enough(rows, is_wide):
     sch = schedule(DOUBLE.replace("M", rows).replace("N", "1024"))
     bind(sch, sch.get_loops("B"), "blockIdx.x", "threadIdx.x")
     source = build(sch.program, AMPERE).source
-    assert ("B[(i64)i * 1024 + j]" in source or "const i64 i =" in source, "i64" in source) == (is_wide, is_wide)
+    assert ("B[(i64)i * 1024 + j]" in source or "const i64 i =" in source, "i64" in source) == (
+        is_wide,
+        is_wide,
+    )
 
 
 def test_an_element_past_2_to_the_31():
-    sch = schedule("def f(A: u8[2049, 1048576], B: u8[2049]):\n for i in range(2049):\n  B[i] = A[i, i + 5]")
+    sch = schedule(
+        "def f(A: u8[2049, 1048576], B: u8[2049]):\n for i in range(2049):\n  B[i] = A[i, i + 5]"
+    )
     bind(sch, sch.split(sch.get_loops("B")[0], [None, 64]), "blockIdx.x", "threadIdx.x")
     memory = np.zeros(2049 * 2**20 + 256, np.uint8)  # its pages are never touched
     a = memory[-memory.ctypes.data % 256 :][: 2049 * 2**20].reshape(2049, -1)
@@ -127,7 +155,11 @@ def f(Start: i32[M + 1], At: i32[N], X: f32[9], Y: f32[M]):
     sch = schedule(text)
     bind(sch, sch.split(sch.get_loops("Y")[0], [None, 32]), "blockIdx.x", "threadIdx.x")
     kernel = check_cuda(sch, text, [{"M": 3, "N": 8}], Start=[0, 3, 3, 8], At=lambda at: at % 9)
-    for start, at, culprit in (([0, 2], [1, 9], "X"), ([0, 2], [-1, 0], "X"), ([0, 2**31 - 1], [0, 0], "At")):
+    for start, at, culprit in (
+        ([0, 2], [1, 9], "X"),
+        ([0, 2], [-1, 0], "X"),
+        ([0, 2**31 - 1], [0, 0], "At"),
+    ):
         with pytest.raises(tir.CallError, match=culprit):
             kernel(np.int32(start), np.int32(at), np.ones(9, np.float32))
 
@@ -146,10 +178,20 @@ def kernel({", ".join(f"{name}: f32[gridDim]" for name in NAMES)}, private: f32)
     check_cuda(auto_schedule(tir.parse(text), AMPERE), text, [{"gridDim": 9}])
 
 
-COMMON = "a + b; a - b; a * b; a // b; a % b; a / b; -a; abs(a); tir.maximum(a, b); tir.minimum(a, b); a if a < b else b; a ** 2"
-OF_INTEGERS = "a & b; a | b; a ^ b; ~a; a << b; a >> b; a ** b; a == u64(b); f16(a); bf16(a); not a or b > 1"
-OF_FLOATS = "abs(a) ** b; a + tir.inf; -tir.inf; tir.inf - tir.inf; i32(a); u8(a); i64(a); u64(a); f16(a); bf16(a); " + "; ".join(
-    f"tir.{name}(a)" for name in "exp exp2 log tanh erf sqrt rsqrt sin cos floor ceil round".split()
+COMMON = (
+    "a + b; a - b; a * b; a // b; a % b; a / b; -a; abs(a); tir.maximum(a, b); tir.minimum(a, b); a"
+    " if a < b else b; a ** 2"
+)
+OF_INTEGERS = (
+    "a & b; a | b; a ^ b; ~a; a << b; a >> b; a ** b; a == u64(b); f16(a); bf16(a); not a or b > 1"
+)
+OF_FLOATS = (
+    "abs(a) ** b; a + tir.inf; -tir.inf; tir.inf - tir.inf; i32(a); u8(a); i64(a); u64(a); f16(a);"
+    " bf16(a); "
+    + "; ".join(
+        f"tir.{name}(a)"
+        for name in "exp exp2 log tanh erf sqrt rsqrt sin cos floor ceil round".split()
+    )
 )
 
 
@@ -157,11 +199,18 @@ OF_FLOATS = "abs(a) ** b; a + tir.inf; -tir.inf; tir.inf - tir.inf; i32(a); u8(a
 def test_operators(dtype):
     terms = f"{COMMON}; {OF_FLOATS if 'f' in dtype else OF_INTEGERS}".split("; ")
     lines = "".join(f"\n  Y[{at}, i] = {term}" for at, term in enumerate(terms))
-    head = f"def f(A: {dtype}[64], B: {dtype}[64], Y: {dtype}[{len(terms)}, 64]):\n for i in range(64):\n  a = A[i]\n  b = B[i]"
+    head = (
+        f"def f(A: {dtype}[64], B: {dtype}[64], Y: {dtype}[{len(terms)}, 64]):\n for i in"
+        " range(64):\n  a = A[i]\n  b = B[i]"
+    )
     sch = schedule(head + lines)
     sch.bind(sch.get_loops("Y")[0], "threadIdx.x")
     a, b = random_array(np.random.default_rng(0), TYPES[dtype], (2, 64))
-    a[:4] = (np.inf, -np.inf, np.nan, 0) if "f" in dtype else (np.iinfo(a.dtype).min, np.iinfo(a.dtype).max) * 2
+    a[:4] = (
+        (np.inf, -np.inf, np.nan, 0)
+        if "f" in dtype
+        else (np.iinfo(a.dtype).min, np.iinfo(a.dtype).max) * 2
+    )
     tir.interpret(sch.program, a, b, want := np.zeros((len(terms), 64), a.dtype))
     for term, got, row in zip(terms, runnable(sch.program)(a, b), want, strict=True):
         assert_same(got, row, term)

@@ -49,14 +49,22 @@ def one_thread(monkeypatch):
 
 @pytest.fixture
 def lab(tmp_path):
-    """A tiny program, spaces of intrinsics that behave as their names say, and scripts with no guard that tune it."""
+    """A tiny program, spaces of intrinsics that behave as their names say, and scripts with no
+    guard that tune it.
+    """
     names, processes, file = {"__name__": "__main__"}, [], tmp_path / "records.db"
     exec(PRELUDE, names)
 
     def script(text):
-        (path := tmp_path / f"script{len(processes)}.py").write_text(f"{PRELUDE}\nfile = {str(file)!r}\n{text}")
+        (path := tmp_path / f"script{len(processes)}.py").write_text(
+            f"{PRELUDE}\nfile = {str(file)!r}\n{text}"
+        )
         environment = {**os.environ, "PYTHONPATH": str(Path(tir.__file__).parent.parent)}
-        processes.append(subprocess.Popen([sys.executable, path], stdout=subprocess.PIPE, text=True, env=environment))
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, path], stdout=subprocess.PIPE, text=True, env=environment
+            )
+        )
         return processes[-1]
 
     def query(sql):
@@ -73,7 +81,14 @@ def lab(tmp_path):
         return tune(names["program"], space=space, **{"seconds": 600, "progress": False, **options})
 
     yield SimpleNamespace(
-        program=names["program"], among=names["among"], text=TEXT, file=file, script=script, query=query, until=until, tune=tuned
+        program=names["program"],
+        among=names["among"],
+        text=TEXT,
+        file=file,
+        script=script,
+        query=query,
+        until=until,
+        tune=tuned,
     )
     for process in processes:
         process.kill()

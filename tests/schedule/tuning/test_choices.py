@@ -35,12 +35,23 @@ def test_defaults_and_names():
     assert sch.sample_categorical(np.array([4, 8])) == 4
     assert sch.sample_categorical(range(3), default=None) is None
     assert sch.sample_categorical([[1, 2], [3, 4]], decision=[3, 4]) == (3, 4)
-    assert (sch.sample_tile(i), sch.sample_tile(i, most=1000, multiple=16), sch.sample_tile(i, default=np.int32(7))) == (
+    assert (
+        sch.sample_tile(i),
+        sch.sample_tile(i, most=1000, multiple=16),
+        sch.sample_tile(i, default=np.int32(7)),
+    ) == (
         64,
         112,
         7,
     )
-    assert sch.trace.decisions == {"choice": 4, "choice_1": None, "choice_2": (3, 4), "i": 64, "i_1": 112, "i_2": 7}
+    assert sch.trace.decisions == {
+        "choice": 4,
+        "choice_1": None,
+        "choice_2": (3, 4),
+        "i": 64,
+        "i_1": 112,
+        "i_2": 7,
+    }
 
 
 def test_tiles_need_not_divide():
@@ -56,7 +67,11 @@ def test_a_search_decides_through_copies_and_attempts_but_not_in_a_replay():
         sch.get_block("missing")
     copy, (i,) = sch.copy(), sch.get_loops("B")
     copy.split(i, [None, copy.sample_categorical([2, 8, 32], name="size")])
-    assert (copy.trace.decisions, sch.trace.decisions, sch._search.changed) == ({"size": 8}, {}, {"lost": True, "size": 8})
+    assert (copy.trace.decisions, sch.trace.decisions, sch._search.changed) == (
+        {"size": 8},
+        {},
+        {"lost": True, "size": 8},
+    )
 
     from_json, from_python = (driven(schedule(COPY), {"size": 32}) for _ in range(2))
     Trace.from_json(copy.trace.to_json()).apply(from_json)
@@ -95,11 +110,25 @@ def test_refusals(call, message):
         (tir.einsum("ij->ji", f32[70, 50]), "c", "rows columns"),
         (tir.parse(SOFTMAX), "c", "accumulators prefetch_every"),
         (tir.parse(STENCIL), "c", "rows partials"),
-        (tir.einsum("ik,kj->ij", f32[70, 40], f32[40, 50]), "cuda:sm_80", "tile stages k_step group"),
+        (
+            tir.einsum("ik,kj->ij", f32[70, 40], f32[40, 50]),
+            "cuda:sm_80",
+            "tile stages k_step group",
+        ),
         (tir.einsum("ik,kj->ij", f16[128, 512], f16[512, 128]), "cuda:sm_90a", "tile stages"),
         (tir.einsum("ij->ji", f32[70, 50]), "cuda:sm_80", "tile threads"),
     ],
-    ids=["packed", "streamed", "dots", "transpose", "softmax", "stencil", "gpu", "wgmma", "gpu transpose"],
+    ids=[
+        "packed",
+        "streamed",
+        "dots",
+        "transpose",
+        "softmax",
+        "stencil",
+        "gpu",
+        "wgmma",
+        "gpu transpose",
+    ],
 )
 def test_the_rules_hold_with_every_choice_changed(program, target, choices):
     apply_rules(default := driven(Schedule(program), {}), target)
@@ -107,7 +136,10 @@ def test_the_rules_hold_with_every_choice_changed(program, target, choices):
     assert {name.partition(".")[2] for name in met} >= set(choices.split())
     assert default.program == auto_schedule(program, target).program
 
-    wanted = {name: next((one for one in choice.candidates if one != choice.default), None) for name, choice in met.items()}
+    wanted = {
+        name: next((one for one in choice.candidates if one != choice.default), None)
+        for name, choice in met.items()
+    }
     apply_rules(sch := driven(Schedule(program), wanted), target)
     assert sch.program != default.program
     assert sch.trace.decisions.keys() >= {

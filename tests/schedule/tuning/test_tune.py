@@ -31,12 +31,19 @@ def test_the_rules_are_the_default_space(capsys):
     tuned = tune(program, trials=3, seconds=600)
     assert [trial.status for trial in tuned.trials] == ["ok"] * 3
     assert tuned.trials[0].trace == auto_schedule(program).trace.to_json()
-    assert isinstance(tuned, Schedule) and tuned.trace.to_json() in [trial.trace for trial in tuned.trials]
-    np.testing.assert_array_equal(build(tuned.program)(a := np.arange(3500, dtype=np.float32).reshape(50, 70)), a.T)
+    assert isinstance(tuned, Schedule) and tuned.trace.to_json() in [
+        trial.trace for trial in tuned.trials
+    ]
+    np.testing.assert_array_equal(
+        build(tuned.program)(a := np.arange(3500, dtype=np.float32).reshape(50, 70)), a.T
+    )
     assert "3 ok" in capsys.readouterr().err
 
     dots, best, _ = tuned.plot(Figure().subplots()).lines
-    assert list(best.get_ydata()) == list(itertools.accumulate(dots.get_ydata(), min)) and len(dots.get_ydata()) == 3
+    assert (
+        list(best.get_ydata()) == list(itertools.accumulate(dots.get_ydata(), min))
+        and len(dots.get_ydata()) == 3
+    )
 
 
 def test_faults_are_recorded_and_the_search_goes_on(lab, monkeypatch):
@@ -51,7 +58,8 @@ def test_faults_are_recorded_and_the_search_goes_on(lab, monkeypatch):
 
     def space(sch):
         name = sch.sample_categorical(
-            ["slow", "wrong", "crashes", "crashes_later", "unbuildable", "missing", "right"], name="code"
+            ["slow", "wrong", "crashes", "crashes_later", "unbuildable", "missing", "right"],
+            name="code",
         )
         sch.tensorize(sch.get_loops("B")[0], name)
 
@@ -68,10 +76,18 @@ def test_faults_are_recorded_and_the_search_goes_on(lab, monkeypatch):
     }
     assert tuned.trace.decisions == {"code": "right"}
     messages = "\n".join(message for (message,) in lab.query("SELECT message FROM trials"))
-    for cause in ("but the reference gives", "the kernel crashed", "its worker died", "compiler failed", "no intrinsic named"):
+    for cause in (
+        "but the reference gives",
+        "the kernel crashed",
+        "its worker died",
+        "compiler failed",
+        "no intrinsic named",
+    ):
         assert cause in messages
     for one, other in itertools.permutations(spans, 2):
-        assert one[0] != "time" or one[2] <= other[1] or other[2] <= one[1], f"{other[0]} ran beside a timing"
+        assert one[0] != "time" or one[2] <= other[1] or other[2] <= one[1], (
+            f"{other[0]} ran beside a timing"
+        )
 
 
 def test_a_hang_is_cut_off_even_in_the_default(lab):
@@ -95,15 +111,26 @@ def test_a_space_that_fails_or_returns_a_copy(lab):
     assert "split" in str(tuned.trace)
 
 
-def test_twins_are_timed_once_and_the_reference_runs_once_for_each_input(lab, tmp_path, monkeypatch):
+def test_twins_are_timed_once_and_the_reference_runs_once_for_each_input(
+    lab, tmp_path, monkeypatch
+):
     def reference(a):
         with (tmp_path / "calls").open("a") as file:
             file.write(f"{a.size}\n")
         return a * 2
 
     monkeypatch.setattr("tir.schedule.tuning.tune.MOST_WORKERS", 1)
-    space = functools.partial(split_by, sizes=[2, 4, 8, 16])  # of a module that no worker could import
-    tuned = tune(tir.parse(lab.text), space=space, sizes={"N": 37}, reference=reference, seconds=600, progress=False)
+    space = functools.partial(
+        split_by, sizes=[2, 4, 8, 16]
+    )  # of a module that no worker could import
+    tuned = tune(
+        tir.parse(lab.text),
+        space=space,
+        sizes={"N": 37},
+        reference=reference,
+        seconds=600,
+        progress=False,
+    )
     assert len(tuned.trials) == 2
     assert (tmp_path / "calls").read_text().split() == ["37"] * 3  # plain data, infs and NaNs
     np.testing.assert_array_equal(build(tuned.program)(np.ones(5, np.float32)), 2)
@@ -114,15 +141,28 @@ def test_time_ends_the_search(lab):
 
 
 def test_nothing_passes(lab):
-    with pytest.raises(TuningError, match="no candidate has passed; the default's trial is 'wrong'.*the reference gives"):
+    with pytest.raises(
+        TuningError,
+        match="no candidate has passed; the default's trial is 'wrong'.*the reference gives",
+    ):
         lab.tune(lab.among("wrong"))
 
 
 def test_inputs_that_random_data_cannot_replace():
-    program = tir.parse("def f(A: f32[3], At: i32[20], x: f32, B: f32[20]):\n for i in range(20):\n  B[i] += A[At[i]] * x")
+    program = tir.parse(
+        "def f(A: f32[3], At: i32[20], x: f32, B: f32[20]):\n for i in range(20):\n  B[i] +="
+        " A[At[i]] * x"
+    )
     with pytest.raises(TuningError, match=r"no candidate can be validated.*pass inputs="):
         tune(program, progress=False)
-    assert tune(program, inputs={"At": lambda rng, shape, sizes: rng.integers(3, size=shape)}, progress=False).seconds > 0
+    assert (
+        tune(
+            program,
+            inputs={"At": lambda rng, shape, sizes: rng.integers(3, size=shape)},
+            progress=False,
+        ).seconds
+        > 0
+    )
 
 
 def test_ctrl_c_keeps_what_was_found(lab, tmp_path):
@@ -139,7 +179,9 @@ print(tuned.trace.decisions, [trial.status for trial in tuned.trials])
 """)
     assert process.stdout.readline() == "stuck\n"
     process.send_signal(signal.SIGINT)
-    assert process.stdout.read() == "{'stuck': False} ['ok']\n"  # the pipe closes only when its workers are gone too
+    assert (
+        process.stdout.read() == "{'stuck': False} ['ok']\n"
+    )  # the pipe closes only when its workers are gone too
     assert process.wait() == 0 and len(lab.query("SELECT * FROM winners")) == 1
 
 
@@ -152,7 +194,10 @@ print(tuned.trace.decisions, [trial.status for trial in tuned.trials])
         ({"seconds": float("nan")}, "seconds must be a number above 0"),
         ({"trials": 0}, "trials must be a number above 0"),
         ({"space": "rules"}, "space is a function"),
-        ({"space": functools.partial(lambda lock, sch: None, threading.Lock())}, "hold something that cannot"),
+        (
+            {"space": functools.partial(lambda lock, sch: None, threading.Lock())},
+            "hold something that cannot",
+        ),
         ({"inputs": {"a": 1}}, "no argument named 'a'"),
         ({"hardware": "H100"}, "needs ray=True"),
         ({"target": "metal"}, "there is no target"),

@@ -11,7 +11,9 @@ M, N, K = tir.sizes("M", "N", "K")
 
 
 def operands(*shapes, dtype=np.float32):
-    return [random_array(np.random.default_rng(at), dtype, shape) for at, shape in enumerate(shapes)]
+    return [
+        random_array(np.random.default_rng(at), dtype, shape) for at, shape in enumerate(shapes)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,9 @@ def test_einsum_is_numpys(spec, shapes):
     arrays = operands(*shapes, dtype=np.float64)
     program = tir.einsum(spec, *(tir.f64[shape] for shape in shapes))
     assert tir.parse(str(program)) == program
-    assert_same(build(auto_schedule(program).program)(*arrays), np.asarray(np.einsum(spec, *arrays)))
+    assert_same(
+        build(auto_schedule(program).program)(*arrays), np.asarray(np.einsum(spec, *arrays))
+    )
 
 
 def test_one_kernel_serves_symbolic_sizes():
@@ -56,7 +60,10 @@ def test_three_operands_take_the_cheap_order():
 
 @pytest.mark.parametrize("dtype, out", [(tir.i8, tir.i32), (tir.f16, f32), (tir.boolean, None)])
 def test_operands_are_cast_before_they_are_multiplied(dtype, out):
-    a, b = (np.full(shape, 101 if dtype is tir.i8 else 333).astype(dtype) for shape in ((18, 9), (9, 17)))
+    a, b = (
+        np.full(shape, 101 if dtype is tir.i8 else 333).astype(dtype)
+        for shape in ((18, 9), (9, 17))
+    )
     got = jit("ik,kj->ij", out_dtype=out)(a, b)
     assert_same(got, a.astype(out or dtype) @ b.astype(out or dtype))
 
@@ -92,7 +99,10 @@ def test_dot_general_gives_batch_left_right():
     [
         ((([1], [0]), ([1], [1])), "dimension 1 of lhs is named twice"),
         ((([2], [0]), ([], [])), "lhs has no dimension 2"),
-        ((([0], [0]), ([], [])), "contracting dimension 0 of lhs is 2, but dimension 0 of rhs is 3"),
+        (
+            (([0], [0]), ([], [])),
+            "contracting dimension 0 of lhs is 2, but dimension 0 of rhs is 3",
+        ),
         ((([1], []), ([], [])), "lhs has 1 contracting dimensions, but rhs has 0"),
         ((1, 0), "is written"),
     ],
@@ -106,7 +116,11 @@ def test_jit_builds_once_for_each_shape_and_type(monkeypatch):
     import importlib
 
     built = []
-    monkeypatch.setattr(importlib.import_module("tir.schedule.jit"), "build", lambda *args: built.append(args) or build(*args))
+    monkeypatch.setattr(
+        importlib.import_module("tir.schedule.jit"),
+        "build",
+        lambda *args: built.append(args) or build(*args),
+    )
     for function in jit("ij,j->i"), jit(tir.einsum("ij,j->i", f32[M, N], f32[N])):
         for shape in (3, 9), (3, 9), (4, 9):
             a, x, out = operands(shape, (9,), shape[:1])
@@ -139,5 +153,10 @@ def test_axes_collapse_only_where_they_are_dense(room, used, collapsible):
                 for j, a, b in tir.grid(5, {used}):
                     C[a, b, j] += A[a, b, k] * B[k, j]""")
     found = tir.contraction_dimensions(program, "C")
-    assert (found.batch, found.left, found.right, found.contracting) == ((), ("a", "b"), ("j",), ("k",))
+    assert (found.batch, found.left, found.right, found.contracting) == (
+        (),
+        ("a", "b"),
+        ("j",),
+        ("k",),
+    )
     assert (found.shape, found.collapsible) == (program.buffers["C"].shape, collapsible)

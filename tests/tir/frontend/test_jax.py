@@ -10,17 +10,39 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.scipy import special
 
 import tir
-from tir.arith import is_affine
 from tir.codegen import build
-from tir.expr import Op
-from tir.frontend.jax_stages import MOST_NODES
+from tir.frontend.jax.stages import MOST_NODES
+from tir.ir.arith import is_affine
+from tir.ir.expr import Op
+from tir.ir.stmt import Block
+from tir.ir.traversal import find
 from tir.schedule import auto_schedule
-from tir.stmt import Block
-from tir.tree import find
 
 S, D = 11, 6
 ODD = np.array(
-    [0, -0.0, 1e-9, -1e-9, 0.5, -0.5, 1, -1, 2.5, -3.5, 9, -9, 300, -300, 3e9, -3e9, 1e30, np.inf, -np.inf, np.nan], "f4"
+    [
+        0,
+        -0.0,
+        1e-9,
+        -1e-9,
+        0.5,
+        -0.5,
+        1,
+        -1,
+        2.5,
+        -3.5,
+        9,
+        -9,
+        300,
+        -300,
+        3e9,
+        -3e9,
+        1e30,
+        np.inf,
+        -np.inf,
+        np.nan,
+    ],
+    "f4",
 )
 
 
@@ -35,10 +57,14 @@ def check(fn, *args, rtol=1e-5, atol=1e-5, scheduled=False):
     kernel = build(auto_schedule(program, "c").program if scheduled else program)
     for run in (functools.partial(tir.interpret, program), kernel):
         results = run(*jax.tree.leaves(args))
-        for at, (got, want) in enumerate(zip(jax.tree.leaves(results), map(np.asarray, expected), strict=True)):
+        for at, (got, want) in enumerate(
+            zip(jax.tree.leaves(results), map(np.asarray, expected), strict=True)
+        ):
             assert (got.shape, got.dtype) == (want.shape, want.dtype)
             if jnp.issubdtype(want.dtype, jnp.floating):
-                np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, atol, err_msg=f"result {at}")
+                np.testing.assert_allclose(
+                    got.astype(float), want.astype(float), rtol, atol, err_msg=f"result {at}"
+                )
             else:
                 np.testing.assert_array_equal(got, want, err_msg=f"result {at}")
     return program
@@ -56,14 +82,21 @@ def divided_last(q, k, v, keep):
 
 def grouped(q, k, v, keep):
     q, k, v = (x.swapaxes(1, 2) for x in (q, k[:, :2], v[:, :2]))
-    return jax.nn.dot_product_attention(q, k, v, mask=keep, is_causal=True, local_window_size=(4, 0))
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=keep, is_causal=True, local_window_size=(4, 0)
+    )
 
 
 @pytest.mark.parametrize(
     "attention",
     [
         lambda q, k, v, keep: jax.nn.softmax(jnp.where(keep, q @ k.mT / 5, -jnp.inf)) @ v,
-        lambda q, k, v, keep: jax.nn.softmax(3 * jnp.tanh(jnp.einsum("bhqd,bhkd->bhqk", q / 5, k)) + (1 - keep) * -1e4) @ v,
+        lambda q, k, v, keep: (
+            jax.nn.softmax(
+                3 * jnp.tanh(jnp.einsum("bhqd,bhkd->bhqk", q / 5, k)) + (1 - keep) * -1e4
+            )
+            @ v
+        ),
         divided_last,
         grouped,
     ],
@@ -83,10 +116,22 @@ def test_a_model_with_a_pytree_of_weights():
             x = x + jax.nn.gelu(x @ w, approximate=False) @ jax.nn.relu(w.T)
         return {"log_p": jax.nn.log_softmax(jax.nn.silu(x)), "best": x.argmax(-1)}
 
-    weights = {"table": normal(9, D), "gain": normal(D), "layers": [normal(D, 7) / 3, normal(D, 9) / 3]}
+    weights = {
+        "table": normal(9, D),
+        "gain": normal(D),
+        "layers": [normal(D, 7) / 3, normal(D, 9) / 3],
+    }
     program = check(model, weights, np.array([[3, -1, 8], [0, 0, 5]]), scheduled=True)
     assert [one.name for one in program.params] == [
-        *("weights_gain", "weights_layers_0", "weights_layers_1", "weights_table", "tokens", "out_best", "out_log_p")
+        *(
+            "weights_gain",
+            "weights_layers_0",
+            "weights_layers_1",
+            "weights_table",
+            "tokens",
+            "out_best",
+            "out_log_p",
+        )
     ]
 
 
@@ -102,7 +147,12 @@ def test_what_is_stored():
 
 
 @pytest.mark.parametrize(
-    "view", [lambda y: y.T, lambda y: y.reshape(4, 2, 3).transpose(1, 0, 2)[None], lambda y: y.reshape(-1).reshape(4, 1, 6)]
+    "view",
+    [
+        lambda y: y.T,
+        lambda y: y.reshape(4, 2, 3).transpose(1, 0, 2)[None],
+        lambda y: y.reshape(-1).reshape(4, 1, 6),
+    ],
 )
 def test_a_product_writes_its_output_through_views(view):
     program = check(lambda a, b: view(a @ b), normal(4, 5), normal(5, 6), scheduled=True)
@@ -127,7 +177,9 @@ ROWS, COLUMNS = np.arange(S)[:, None], np.arange(S)
         lambda: jnp.tril(jnp.ones((S, S), bool)) & ~jnp.tril(jnp.ones((S, S), bool), -4),
         lambda: jnp.logical_not(jnp.triu(jnp.ones((S, S)), 1) == 1),
         lambda: abs(jnp.asarray(ROWS) - jnp.asarray(COLUMNS)) < 3,
-        lambda: jnp.where(jnp.arange(S) < 2, True, jnp.arange(S)[:, None] // 4 == jnp.arange(S) // 4),
+        lambda: jnp.where(
+            jnp.arange(S) < 2, True, jnp.arange(S)[:, None] // 4 == jnp.arange(S) // 4
+        ),
         lambda: jnp.tri(S, dtype=bool) ^ jnp.eye(S, dtype=bool),
     ],
 )
@@ -140,7 +192,13 @@ def test_masks_on_indices_are_affine(mask):
 def test_indices_wrap_where_they_do_not_fit():
     def wrapping():
         small, centred = jnp.arange(20, dtype=jnp.int8), jnp.arange(20) - 9
-        return small * 20 > 0, small.astype(jnp.uint8) - 5 < 9, centred * 2**29 < 0, lax.div(centred, 4), lax.rem(centred, 4)
+        return (
+            small * 20 > 0,
+            small.astype(jnp.uint8) - 5 < 9,
+            centred * 2**29 < 0,
+            lax.div(centred, 4),
+            lax.rem(centred, 4),
+        )
 
     check(wrapping)
 
@@ -167,7 +225,13 @@ def test_indices_from_data():
             lax.dynamic_update_slice(x, -x[:2, :3], (n, at[2])), lax.select_n(at[:5] % 3, x[0], x[1], x[2]),
         )  # fmt: skip
 
-    check(lookups, normal(4, 5), np.array([0, -1, 3, 4, 5, -6, 2**31 - 1], np.int32), 3, scheduled=True)
+    check(
+        lookups,
+        normal(4, 5),
+        np.array([0, -1, 3, 4, 5, -6, 2**31 - 1], np.int32),
+        3,
+        scheduled=True,
+    )
 
 
 def test_products():
@@ -181,7 +245,12 @@ def test_products():
 
     a, b = normal(2, 3, 4), normal(4, 5, 2)
     check(
-        products, a, b, (normal(2, 300) * 8).round().astype(jnp.bfloat16), (normal(3, 300) * 30).astype(np.int8), scheduled=True
+        products,
+        a,
+        b,
+        (normal(2, 300) * 8).round().astype(jnp.bfloat16),
+        (normal(3, 300) * 30).astype(np.int8),
+        scheduled=True,
     )
 
 
@@ -224,7 +293,17 @@ def test_functions_of_integers(dtype):
             lax.div, lax.rem, jnp.floor_divide, jnp.mod, lax.mul, lax.sub, lax.min, lax.lt, lax.bitwise_xor, lax.bitwise_and,
             lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic,
         )  # fmt: skip
-        return [f(a, b) for f in binary], lax.sign(x), abs(x), -x, ~x, x**3, x / 2, x.astype("i1"), (a > 0) < (b > 0)
+        return (
+            [f(a, b) for f in binary],
+            lax.sign(x),
+            abs(x),
+            -x,
+            ~x,
+            x**3,
+            x / 2,
+            x.astype("i1"),
+            (a > 0) < (b > 0),
+        )
 
     check(functions, np.array([0, 1, -1, 2, -2, 7, -7, 33, 2**31 - 1, -(2**31)]).astype(dtype))
 
@@ -232,7 +311,13 @@ def test_functions_of_integers(dtype):
 def test_64_bits():
     with jax.enable_x64():
         x, at = np.array([1e-12, 1e19, -1e19, 0.1]), np.array([1, 2**63 + 1], np.uint64)
-        check(lambda x, at: (jnp.log1p(x) @ x, jnp.expm1(x), x.astype("i8"), x.astype("u8"), at + at), x, at, rtol=1e-14, atol=0)
+        check(
+            lambda x, at: (jnp.log1p(x) @ x, jnp.expm1(x), x.astype("i8"), x.astype("u8"), at + at),
+            x,
+            at,
+            rtol=1e-14,
+            atol=0,
+        )
         check(lambda: jnp.arange(5) * 1000 * (2**61 + 12345) + jnp.int64(2**61 + 1) * 77)
 
 
@@ -241,8 +326,18 @@ def test_arguments_and_results():
         y = x @ x.T
         return x, 2.5, y, y, y.T * scale, out + 1, empty * 2, jnp.zeros((2, 1), bool)
 
-    program = check(mixed, normal(2, 3, dtype=float), normal(4), 0.5, np.array(7, np.int16), normal(0, 3), scheduled=True)
-    assert str(program).startswith("def mixed(x: f64[2, 3], unused: f32[4], scale: f32, out: i16[()], empty: f32[0, 3], out_0:")
+    program = check(
+        mixed,
+        normal(2, 3, dtype=float),
+        normal(4),
+        0.5,
+        np.array(7, np.int16),
+        normal(0, 3),
+        scheduled=True,
+    )
+    assert str(program).startswith(
+        "def mixed(x: f64[2, 3], unused: f32[4], scale: f32, out: i16[()], empty: f32[0, 3], out_0:"
+    )
 
 
 def test_gradients_and_custom_rules():
@@ -251,13 +346,19 @@ def test_gradients_and_custom_rules():
         return 2 * x
 
     doubled.defvjp(lambda x: (2 * x, None), lambda _, g: (3 * g,))
-    check(lambda w, x: (doubled(x), jax.grad(lambda w: (jnp.tanh(doubled(x @ w)) ** 2).mean())(w)), normal(3, 4), normal(2, 3))
+    check(
+        lambda w, x: (doubled(x), jax.grad(lambda w: (jnp.tanh(doubled(x @ w)) ** 2).mean())(w)),
+        normal(3, 4),
+        normal(2, 3),
+    )
 
 
 def test_constants():
     weights, ones = normal(3, 4), np.ones(4, np.float32)
     program = check(
-        lambda x: jax.jit(lambda y: y @ weights)(x) * ones + jnp.array([0.0, -0.0, 0, 1]), normal(2, 3), scheduled=True
+        lambda x: jax.jit(lambda y: y @ weights)(x) * ones + jnp.array([0.0, -0.0, 0, 1]),
+        normal(2, 3),
+        scheduled=True,
     )
     assert len(program.buffers) - len(program.params) - len(program.temporaries) == 2
 
@@ -283,14 +384,26 @@ def test_a_layout_constraint_keeps_its_tiling():
 @pytest.mark.parametrize(
     ("fn", "example", "message"),
     [
-        (lambda x: jnp.sort(jnp.cumsum(x)), normal(3), "does not support the JAX primitives cumsum, sort"),
+        (
+            lambda x: jnp.sort(jnp.cumsum(x)),
+            normal(3),
+            "does not support the JAX primitives cumsum, sort",
+        ),
         (lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x), normal(3), "primitive scan"),
         (lambda x: x.at[0].set(1), normal(3), "primitive scatter"),
         (lambda x: (jax.debug.print("{}", x), x), normal(3), "debug_print has a side effect"),
-        (lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), normal(3), "dot_general is not supported with the algorithm"),
+        (
+            lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"),
+            normal(3),
+            "dot_general is not supported with the algorithm",
+        ),
         (jnp.bitwise_or.reduce, np.arange(3), "reduce_or is not supported on i32"),
         (lambda z: z, normal(3, dtype=np.complex64), "argument z has the type complex64"),
-        (lambda x: x.astype(jnp.float8_e4m3fn).astype("f4"), normal(3), "convert_element_type has the type float8_e4m3fn"),
+        (
+            lambda x: x.astype(jnp.float8_e4m3fn).astype("f4"),
+            normal(3),
+            "convert_element_type has the type float8_e4m3fn",
+        ),
         (lambda x: x, "text", "JAX cannot trace"),
         (lambda x: x if x > 0 else -x, 1.0, "JAX cannot trace"),
     ],
@@ -304,7 +417,9 @@ def test_an_algorithm_that_only_repeats_the_types_is_no_obstacle():
     q = np.random.default_rng(0).standard_normal((5, 2, 8)).astype(np.float16)
     program = tir.from_jax(jax.nn.dot_product_attention, q, q, q)
     np.testing.assert_allclose(
-        tir.interpret(program, q, q, q), jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3), atol=5e-3
+        tir.interpret(program, q, q, q),
+        jax.nn.dot_product_attention(*[q.astype(np.float32)] * 3),
+        atol=5e-3,
     )
 
 
@@ -360,7 +475,14 @@ def test_functions_whose_primitives_differ_between_releases_of_jax():
         )
         slopes = [jax.grad(lambda y, f=f: f(y).sum())(x / 4) for f in smooth]
         values = [f(x) for f in (jnp.sinc, special.ndtr, special.log_ndtr, jnp.modf)]
-        return slopes, values, special.kl_div(abs(x), 0.7), jnp.log2(abs(x)), jnp.hanning(9), jnp.empty_like(x) * 0
+        return (
+            slopes,
+            values,
+            special.kl_div(abs(x), 0.7),
+            jnp.log2(abs(x)),
+            jnp.hanning(9),
+            jnp.empty_like(x) * 0,
+        )
 
     check(functions, np.linspace(-3.3, 3.3, 23, dtype=np.float32))
 
@@ -370,18 +492,28 @@ def test_functions_whose_primitives_differ_between_releases_of_jax():
 def test_primitives_of_newer_releases_are_exact_where_they_should_be(dtype):
     whole = np.arange(-120, 120, dtype=dtype)
     with jax.enable_x64():
-        program = tir.from_jax(lambda x, y: (lax.log2(x), lax.sinpi(y / 2), lax.cospi(y / 2)), 2**whole, whole)
+        program = tir.from_jax(
+            lambda x, y: (lax.log2(x), lax.sinpi(y / 2), lax.cospi(y / 2)), 2**whole, whole
+        )
     want = whole, np.sin(whole * np.pi / 2).round(), np.cos(whole * np.pi / 2).round()
     np.testing.assert_array_equal(build(program)(2**whole, whole), want)
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(np.float32, np.int32), (np.float16, np.uint16), (jnp.bfloat16, np.int16)])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(np.float32, np.int32), (np.float16, np.uint16), (jnp.bfloat16, np.int16)]
+)
 def test_bitcasts(dtype, bits):
     top = np.arange(2**16, dtype=np.uint32)
-    patterns = (np.concatenate([top << 16, (top << 16) - 1, top * 65521]) if bits is np.int32 else top).astype(bits)
+    patterns = (
+        np.concatenate([top << 16, (top << 16) - 1, top * 65521]) if bits is np.int32 else top
+    ).astype(bits)
     floats = patterns.view(dtype)
     is_nan = np.isnan(floats.astype(np.float32))
-    program = tir.from_jax(lambda x, n: (lax.bitcast_convert_type(x, bits), lax.bitcast_convert_type(n, dtype)), floats, patterns)
+    program = tir.from_jax(
+        lambda x, n: (lax.bitcast_convert_type(x, bits), lax.bitcast_convert_type(n, dtype)),
+        floats,
+        patterns,
+    )
     for run in functools.partial(tir.interpret, program), build(auto_schedule(program).program):
         as_bits, as_floats = run(floats, patterns)
         for got in as_bits, as_floats.view(bits):

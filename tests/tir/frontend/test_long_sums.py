@@ -1,4 +1,6 @@
-"""Equal terms are the worst case for drift: added one by one in f32, 100,000 of 0.1 are off by 1.4e-4."""
+"""Equal terms are the worst case for drift: added one by one in f32, 100,000 of 0.1 are off by
+1.4e-4.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import pytest
 import tir
 from tir import f32
 from tir.codegen import build
-from tir.frontend.plain_sums import with_plain_sums
+from tir.frontend.operators.plain_sums import with_plain_sums
 from tir.schedule import auto_schedule, find_attention, shard
 
 M, N = tir.sizes("M", "N")
@@ -92,12 +94,19 @@ def test_16_bit_terms(dtype):
 @pytest.mark.parametrize("shape", [(2_000_003,), (N,), (2_000_003, 1)])
 def test_f64(shape):
     x = np.full([2_000_003, 1][: len(shape)], 0.1)
-    assert_accurate(tir.einsum("ij"[: len(shape)] + "->", tir.f64[shape]), [x], 200_000.3, rtol=1e-13)
+    assert_accurate(
+        tir.einsum("ij"[: len(shape)] + "->", tir.f64[shape]), [x], 200_000.3, rtol=1e-13
+    )
 
 
 def test_a_symbolic_depth_that_is_specialized_to_a_short_one():
     a, b = values(3, 50), values(50)
-    assert_accurate(tir.einsum("ik,k->i", f32[M, N], f32[N]).specialize(M=3, N=50), [a, b], a.astype(float) @ b, rtol=1e-6)
+    assert_accurate(
+        tir.einsum("ik,k->i", f32[M, N], f32[N]).specialize(M=3, N=50),
+        [a, b],
+        a.astype(float) @ b,
+        rtol=1e-6,
+    )
 
 
 def test_no_terms():
@@ -121,17 +130,25 @@ def test_a_long_product_is_sharded_along_its_depth(make):
     np.testing.assert_allclose(got, a.astype(float) @ b, rtol=1e-4)
 
 
-@pytest.mark.parametrize("of", [f32[M, N], f32[2, 5000], tir.f64[M, N], tir.f64[2, 2**21], tir.f64[2, 3_000_001]])
+@pytest.mark.parametrize(
+    "of", [f32[M, N], f32[2, 5000], tir.f64[M, N], tir.f64[2, 2**21], tir.f64[2, 3_000_001]]
+)
 def test_a_long_sum_can_be_made_plain_again(of):
     rows, columns = of.shape
     header = f"def einsum(A: {of.dtype}[{rows}, {columns}], Out: {of.dtype}[{rows}]):\n"
-    plain = tir.parse(f"{header} for i in range({rows}):\n  Out[i] = tir.sum(A[i, k] for k in range({columns}))")
+    plain = tir.parse(
+        f"{header} for i in range({rows}):\n  Out[i] = tir.sum(A[i, k] for k in range({columns}))"
+    )
     assert with_plain_sums(tir.einsum("ik->i", of)) == plain
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("k_block * 1024", "k_block * 1000"), ("k + 4096", "k + 4095"), ("k_block in range(5)", "k_block in range(4)")],
+    [
+        ("k_block * 1024", "k_block * 1000"),
+        ("k + 4096", "k + 4095"),
+        ("k_block in range(5)", "k_block in range(4)"),
+    ],
 )
 def test_what_only_resembles_blocks_is_left_alone(old, new):
     text = str(tir.einsum("ik->i", tir.f64[2, 5000]))
@@ -152,7 +169,9 @@ def test_ordinary_sums_are_written_plainly():
         tir.from_jax(jax.nn.standardize, *shaped((64, 8192))),
     ]
     for program in programs:
-        assert not [one.name for one in program.temporaries if one.name.endswith(("_wide", "_parts"))]
+        assert not [
+            one.name for one in program.temporaries if one.name.endswith(("_wide", "_parts"))
+        ]
 
 
 def divided_last(q, k, v):

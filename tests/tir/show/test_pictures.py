@@ -41,8 +41,14 @@ def refusal(step, *args):
 def table(picture, field="label", grid=0):
     """A field of each cell, row by row, with a dot where nothing runs."""
     found = picture.grids[grid]
-    cells = [[found.cells.get((row, column)) for column in range(len(found.columns))] for row in range(len(found.rows))]
-    return [" ".join(str(getattr(cell, field)) if cell and cell.label else "." for cell in row) for row in cells]
+    cells = [
+        [found.cells.get((row, column)) for column in range(len(found.columns))]
+        for row in range(len(found.rows))
+    ]
+    return [
+        " ".join(str(getattr(cell, field)) if cell and cell.label else "." for cell in row)
+        for row in cells
+    ]
 
 
 def tiled(sch):
@@ -63,7 +69,10 @@ def test_order_tiles_and_guards():
     assert not picture.arrows and not cells_of(picture, "padding")
 
 
-@pytest.mark.parametrize("text", [MATMUL, MATMUL.replace("tir.sum", "tir.max").replace("B[k, j]", "B[0, j] if K > 0 else 0")])
+@pytest.mark.parametrize(
+    "text",
+    [MATMUL, MATMUL.replace("tir.sum", "tir.max").replace("B[k, j]", "B[0, j] if K > 0 else 0")],
+)
 def test_padding_of_results_and_of_terms(text):
     sch = schedule(text)
     sch.pad_einsum("C", [2, 2, 2])
@@ -79,7 +88,10 @@ def test_a_result_that_is_stored_under_a_guard():
     partial = sch.rfactor(sch.get_loops("C")[-1])
     sch.reverse_compute_inline(crop)
     picture = show.space(sch, partial, axes=["i", "j"], M=3, N=3, K=2)
-    assert cells_of(picture, "plain") == set(np.ndindex(3, 3)) and len(cells_of(picture, "padding")) == 7
+    assert (
+        cells_of(picture, "plain") == set(np.ndindex(3, 3))
+        and len(cells_of(picture, "padding")) == 7
+    )
 
 
 def test_the_pieces_of_a_symbolic_fusion_run_in_their_own_order():
@@ -112,11 +124,15 @@ def test_dependences_stay_as_the_order_changes():
     assert table(show.space(sch, N=4), "tile") == ["0 1 2", "1 2 3", "2 3 4"]
 
 
-@pytest.mark.parametrize("name", ["A", r"$\frac{$ 100% <b>", "A reads A[0, 0], which block A", "with N=9, .*"])
+@pytest.mark.parametrize(
+    "name", ["A", r"$\frac{$ 100% <b>", "A reads A[0, 0], which block A", "with N=9, .*"]
+)
 def test_a_counterexample_is_red_whatever_the_name(name, tmp_path):
     sch = wave(name)
     error = refusal(sch.reorder, *sch.get_loops(name)[::-1])
-    assert "with N=3" in str(error) and "(i=2, j=0) reads A[1, 1], which (i=1, j=1) writes" in str(error)
+    assert "with N=3" in str(error) and "(i=2, j=0) reads A[1, 1], which (i=1, j=1) writes" in str(
+        error
+    )
     picture = show.space(sch, refusal=error)
     assert picture.broken == show.space(sch, refusal=error, N=5).broken == [(0, 0, 1), (0, 1, 0)]
     assert len(picture.grids[0].cells) == 4
@@ -129,7 +145,10 @@ def test_a_counterexample_between_blocks():
     sch = schedule(WINDOW)
     error = refusal(sch.merge, *sch.get_loops("T"), *sch.get_loops("B"))
     picture = show.space(sch, refusal=error, N=4)
-    assert [grid.title for grid in picture.grids] == ["block T", "block B"] and picture.broken == [(0, 0, 1), (1, 0, 0)]
+    assert [grid.title for grid in picture.grids] == ["block T", "block B"] and picture.broken == [
+        (0, 0, 1),
+        (1, 0, 0),
+    ]
 
 
 def test_a_counterexample_chooses_the_axes():
@@ -152,16 +171,26 @@ def test_indices_from_data():
     assert len(show.space(sch, refusal=refusal(sch.parallel, *sch.get_loops("A"))).broken) == 2
 
 
-@pytest.mark.parametrize(("text", "shape"), [("{0,1:T(2,4)}", (5, 7)), ("{2,1,0:T(2,2)(2,1)}", (2, 3, 3)), ("{0:T(4)}", (6,))])
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [("{0,1:T(2,4)}", (5, 7)), ("{2,1,0:T(2,2)(2,1)}", (2, 3, 3)), ("{0:T(4)}", (6,))],
+)
 def test_offsets_are_those_of_the_layout(text, shape):
     layout = tir.Layout.parse(text)
     picture = show.layout(text, shape)
-    assert " ".join(table(picture)).split() == [str(layout.offset(shape, index)) for index in np.ndindex(shape)]
-    assert f"of {layout.size(shape)}." in picture.caption and picture._repr_png_().startswith(b"\x89PNG")
+    assert " ".join(table(picture)).split() == [
+        str(layout.offset(shape, index)) for index in np.ndindex(shape)
+    ]
+    assert f"of {layout.size(shape)}." in picture.caption and picture._repr_png_().startswith(
+        b"\x89PNG"
+    )
 
 
 def test_an_index_map():
-    assert table(show.layout(lambda i, j: (j // 2, i, j % 2), np.array([2, 3]))) == ["0 1 4", "2 3 6"]
+    assert table(show.layout(lambda i, j: (j // 2, i, j % 2), np.array([2, 3]))) == [
+        "0 1 4",
+        "2 3 6",
+    ]
 
 
 def test_without_matplotlib(monkeypatch):
@@ -177,14 +206,25 @@ def test_without_matplotlib(monkeypatch):
     ("call", "message"),
     [
         (lambda: show.space(schedule(MATMUL), M=2), "pass small ones, as in K=6, N=6"),
-        (lambda: show.space(schedule(MATMUL), M=10**9, N=9, K=9), "more than 50,000 turns; .* pass small ones"),
+        (
+            lambda: show.space(schedule(MATMUL), M=10**9, N=9, K=9),
+            "more than 50,000 turns; .* pass small ones",
+        ),
         (lambda: show.space(schedule(MATMUL), M=41, N=1, K=1), "41 x 1 cells, and a side holds 40"),
         (lambda: show.space(schedule(MATMUL), M=0, N=1, K=1), "never runs at these sizes"),
         (lambda: show.space(schedule(MATMUL), "D"), "no block named 'D'"),
         (lambda: show.space(wave(), axes=["i", "k"], N=3), r"one or two of the axes \['i', 'j'\]"),
         (lambda: show.space(wave(), refusal="no"), "takes the ScheduleError"),
-        (lambda: show.space(sch := wave(), refusal=refusal(sch.unroll, sch.get_loops("A")[0])), "names no execution"),
-        (lambda: show.space(schedule("def f(n: i32, A: f32[4]):\n for i in range(n):\n  A[0] += 1")), "comes from data"),
+        (
+            lambda: show.space(sch := wave(), refusal=refusal(sch.unroll, sch.get_loops("A")[0])),
+            "names no execution",
+        ),
+        (
+            lambda: show.space(
+                schedule("def f(n: i32, A: f32[4]):\n for i in range(n):\n  A[0] += 1")
+            ),
+            "comes from data",
+        ),
         (lambda: show.space(None), "takes a program or a schedule"),
         (lambda: show.layout("{1,0}", tir.sizes("M", "N")), "pass a shape of whole numbers"),
         (lambda: show.layout("{1,0}", (128, 128)), "1 to 40 rows and columns"),

@@ -12,7 +12,10 @@ from tir.codegen import build
 from tir.schedule import Schedule
 
 NAME = "<img src=x onerror=x> & </pre>"
-PROGRAM = tir.parse(f"def f(A: f32[9]):\n for i in range(9):\n  with tir.block({NAME!r}):\n   A[i] = 1 if i < 3 else 2")
+PROGRAM = tir.parse(
+    f"def f(A: f32[9]):\n for i in range(9):\n  with tir.block({NAME!r}):\n   A[i] = 1 if i < 3"
+    " else 2"
+)
 
 
 class Terminal(io.StringIO):
@@ -27,7 +30,9 @@ def split():
 
 
 def assert_reads_as(page, text):
-    """Without its styles, as GitHub shows it, the page is the text, and holds no markup of the user's."""
+    """Without its styles, as GitHub shows it, the page is the text, and holds no markup of the
+    user's.
+    """
     assert set(re.findall(r"</?(\w+)", page)) == {"pre", "span"} and page.count("</pre>") == 1
     assert html.unescape(re.sub(r"<[^>]*>", "", page)) == text
 
@@ -35,7 +40,12 @@ def assert_reads_as(page, text):
 def test_html_is_the_text_and_names_are_escaped():
     sch = split()
     kernel = build(sch.program)
-    for what, text in ((PROGRAM, str(PROGRAM)), (sch, str(sch)), (sch.trace, str(sch.trace)), (kernel, kernel.source.rstrip())):
+    for what, text in (
+        (PROGRAM, str(PROGRAM)),
+        (sch, str(sch)),
+        (sch.trace, str(sch.trace)),
+        (kernel, kernel.source.rstrip()),
+    ):
         assert str(show.code(what)) == text
         assert_reads_as(show.code(what)._repr_html_(), text)
     assert_reads_as(show.diff(PROGRAM, sch)._repr_html_(), str(show.diff(PROGRAM, sch)))
@@ -46,7 +56,9 @@ def test_a_notebook_highlights_them_unasked():
     for what in (sch.program, sch, sch.trace):
         assert_reads_as(what._repr_html_(), str(what))
     page = (kernel := build(sch.program))._repr_html_()
-    assert "&lt;kernel f(A)&gt;</code></summary>" in page and show.code(kernel)._repr_html_() in page
+    assert (
+        "&lt;kernel f(A)&gt;</code></summary>" in page and show.code(kernel)._repr_html_() in page
+    )
 
 
 def test_a_difference_gives_both_programs_back():
@@ -62,7 +74,9 @@ def test_some_of_the_lines():
     assert str(show.code(PROGRAM)[-1:]) == lines[-1]
 
 
-@pytest.mark.parametrize("shown", [show.code(PROGRAM), show.diff(PROGRAM, split()), show.space(split())], ids=type)
+@pytest.mark.parametrize(
+    "shown", [show.code(PROGRAM), show.diff(PROGRAM, split()), show.space(split())], ids=type
+)
 def test_colour_only_on_a_terminal(shown, monkeypatch):
     def printed(file):
         shown.print(file)

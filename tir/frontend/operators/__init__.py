@@ -1,0 +1,1 @@
+"""Tensor operations as loop nests, written once for all front ends."""

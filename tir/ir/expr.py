@@ -1,0 +1,486 @@
+"""Expressions. A plain `int` is the weak integer literal; `op` and `cast` make every other
+compound.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tir.errors import ProgramError
+from tir.ir import integers, operators
+from tir.ir.deferred import CAST
+from tir.ir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
+from tir.ir.nodes import Node, memoized, remembered_hash
+from tir.ir.stack import recursive
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Expr]:
+    def method(self: Value, other: Operand) -> Expr:
+        return op(name, as_expr(other), self) if reflected else op(name, self, as_expr(other))
+
+    return method
+
+
+class Value(Node):
+    """An expression other than an `int`.
+
+    Python's operators build on it, but `==` compares structure.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `np.int64(2) * N` comes to `__rmul__`
+
+    __add__, __radd__ = _binary("+"), _binary("+", True)
+    __sub__, __rsub__ = _binary("-"), _binary("-", True)
+    __mul__, __rmul__ = _binary("*"), _binary("*", True)
+    __truediv__, __rtruediv__ = _binary("/"), _binary("/", True)
+    __floordiv__, __rfloordiv__ = _binary("//"), _binary("//", True)
+    __mod__, __rmod__ = _binary("%"), _binary("%", True)
+    __pow__, __rpow__ = _binary("**"), _binary("**", True)
+    __and__, __rand__ = _binary("&"), _binary("&", True)
+    __or__, __ror__ = _binary("|"), _binary("|", True)
+    __xor__, __rxor__ = _binary("^"), _binary("^", True)
+    __lshift__, __rlshift__ = _binary("<<"), _binary("<<", True)
+    __rshift__, __rrshift__ = _binary(">>"), _binary(">>", True)
+    __lt__, __le__, __gt__, __ge__ = _binary("<"), _binary("<="), _binary(">"), _binary(">=")
+
+    def __neg__(self) -> Expr:
+        return op("neg", self)
+
+    def __invert__(self) -> Expr:
+        return op("~", self)
+
+    def __abs__(self) -> Expr:
+        return op("abs", self)
+
+    def __bool__(self) -> bool:
+        raise ProgramError(f"`{self}` has no value yet, so Python cannot branch on it")
+
+    def __int__(self) -> int:
+        raise ProgramError(f"`{self}` is symbolic; specialize the program to get a number")
+
+
+Expr: TypeAlias = Value | int
+Operand: TypeAlias = Value | int | float | np.generic
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Const(Value):
+    value: Any = field(compare=False)
+    dtype: DType
+    # compared instead of the value, which would confuse 0.0 with -0.0 and tell NaN from itself
+    text: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Var(Value):
+    """A loop's variable or, inside a block, one of the block's."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Size(Value):
+    """A number, never negative, that the arguments' shapes fix at each call."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Scalar(Value):
+    """An argument passed by value."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Load(Value):
+    buffer: str
+    indices: tuple[Expr, ...]
+    dtype: DType
+
+    __hash__ = remembered_hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Load):
+            return NotImplemented
+        return (
+            self.buffer == other.buffer
+            and self.dtype is other.dtype
+            and _are_equal(self.indices, other.indices)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_rows, (_as_rows(self),)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Op(Value):
+    """An operator of `operators`, "cast", "rounded", or "select" (condition, then, else)."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    __hash__ = remembered_hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Op):
+            return NotImplemented
+        return (
+            self.name == other.name
+            and self.dtype is other.dtype
+            and _are_equal(self.args, other.args)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_rows, (_as_rows(self),)
+
+
+@recursive
+def _are_equal(some: tuple[Expr, ...], others: tuple[Expr, ...]) -> bool:
+    return some == others
+
+
+def _as_rows(root: Expr) -> list[Any]:
+    """An expression as a flat list, since pickle recurses.
+
+    A row is a leaf, or a node with its parts as earlier rows' numbers.
+    """
+    rows: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    @recursive
+    def row_of(node: Expr) -> int:
+        if id(node) not in numbers:
+            match node:
+                case Op(name, parts, dtype) | Load(name, parts, dtype):
+                    rows.append((type(node), name, tuple(map(row_of, parts)), dtype))
+                case _:
+                    rows.append(node)
+            numbers[id(node)] = len(rows) - 1
+        return numbers[id(node)]
+
+    row_of(root)
+    return rows
+
+
+def _from_rows(rows: list[Any]) -> Expr:
+    nodes: list[Expr] = []
+    for row in rows:
+        if isinstance(row, tuple):
+            kind, name, parts, dtype = row
+            nodes.append(kind(name, tuple(nodes[at] for at in parts), dtype))
+        else:
+            nodes.append(row)
+    return nodes[-1]
+
+
+def dtype_of(expr: Expr) -> DType:
+    return getattr(expr, "dtype", index)
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    if dtype is index and isinstance(value, int):
+        return int(value)
+    if isinstance(value, int):
+        value = integers.exactly(value)
+    with np.errstate(all="ignore"):
+        stored = operators.convert(value, dtype)
+    number: Any = float(stored) if dtype.is_float else np.asarray(stored).item()
+    return number if dtype is index else Const(number, dtype, repr(number))
+
+
+TRUE, FALSE = Const(True, truth, "True"), Const(False, truth, "False")
+
+
+def as_expr(value: object) -> Expr:
+    """A number as a user wrote it.
+
+    NumPy's integers and doubles count as Python's, as shapes often hold them.
+    """
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return TRUE if value else FALSE
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, float):
+        return const(value, real)
+    if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
+        return const(value, dtype)
+    raise ProgramError(f"expected a number or an expression, not {value!r}")
+
+
+def literal(value: object) -> Expr:
+    """A number from text or JSON, where an integer can be longer than any float."""
+    if isinstance(value, int) and value.bit_length() > 1000:
+        raise ProgramError("this constant is too large")
+    return as_expr(value)
+
+
+def is_const(expr: Expr) -> bool:
+    return isinstance(expr, int | Const)
+
+
+def number(expr: Expr) -> Any:
+    """A constant's Python value."""
+    return expr.value if isinstance(expr, Const) else expr
+
+
+def cast(expr: Expr, dtype: DType) -> Expr:
+    if dtype_of(expr) is dtype:
+        return expr
+    return const(number(expr), dtype) if is_const(expr) else Op("cast", (expr,), dtype)
+
+
+@CAST.define
+def _called(dtype: DType, value: Operand) -> Expr:
+    return cast(as_expr(value), dtype)
+
+
+def condition(expr: Expr) -> Expr:
+    """The truth of any value."""
+    return expr if dtype_of(expr).kind == "b" else op("!=", expr, 0)
+
+
+def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+    test, dtype = condition(test), promote(dtype_of(then), dtype_of(otherwise))
+    if isinstance(then, int) and then == otherwise:
+        return then
+    if is_const(test):
+        return cast(then if number(test) else otherwise, dtype)
+    return Op("select", (test, then, otherwise), dtype)
+
+
+def factors_of(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The factors of a product that could be fused with an addition.
+
+    Python's floats and those of 16 bits never are.
+    """
+    if not isinstance(expr, Op) or not expr.dtype.is_float or expr.dtype.weak or expr.dtype.is_half:
+        return None
+    if expr.name == "**" and is_const(expr.args[1]) and number(expr.args[1]) == 2:
+        return expr.args[0], expr.args[0]
+    return (expr.args[0], expr.args[1]) if expr.name == "*" else None
+
+
+@memoized
+@recursive
+def rounded(expr: Expr) -> Expr:
+    """The same value, which no addition around it is fused with.
+
+    The operator only ever stands directly on a product.
+    """
+    if not dtype_of(expr).is_float:
+        return expr
+    match expr:
+        case Op("neg", (operand,)):
+            return op("neg", rounded(operand))
+        case Op("select", (test, then, otherwise)):
+            return select(test, rounded(then), rounded(otherwise))
+    return Op("rounded", (expr,), dtype_of(expr)) if factors_of(expr) else expr
+
+
+def as_stored(value: Expr, dtype: DType) -> Expr:
+    """What an element of this type reads back as after a store of `value`.
+
+    Call it before substituting for any variable.
+    """
+    return rounded(cast(settled(value), dtype))
+
+
+@memoized
+@recursive
+def settled(expr: Expr) -> Expr:
+    """The same expression, in which the same products are fused however many of its variables
+    become known.
+
+    Knowing them can remove a selection between a product and a sum, or make a product constant.
+    Such products are never fused.
+    """
+    if not isinstance(expr, Op):
+        return expr
+    args = tuple(map(settled, expr.args))
+    if expr.name in ("+", "-"):
+        args = tuple(arg if _is_lasting_product(arg) else rounded(arg) for arg in args)
+    return expr if args == expr.args else Op(expr.name, args, expr.dtype)
+
+
+@recursive
+def _is_lasting_product(expr: Expr) -> bool:
+    if isinstance(expr, Op) and expr.name == "neg":
+        return _is_lasting_product(expr.args[0])
+    return any(map(_is_data_or_zero, factors_of(expr) or ()))
+
+
+@recursive
+def _is_data_or_zero(factor: Expr) -> bool:
+    """A product with 0, as at a padded border, is exact: whether it is fused makes no
+    difference.
+    """
+    if (
+        isinstance(factor, Op)
+        and factor.name == "select"
+        and all(map(_is_data_or_zero, factor.args[1:]))
+    ):
+        return True
+    return number(factor) == 0 if is_const(factor) else _needs_data(factor)
+
+
+@memoized
+@recursive
+def _needs_data(expr: Expr) -> bool:
+    """Whether no values of the variables and sizes make an expression constant."""
+    match expr:
+        case Op("select", (test, then, otherwise)):
+            return _needs_data(test) or (_needs_data(then) and _needs_data(otherwise))
+        case Op("and" | "or", args):
+            return all(map(_needs_data, args))
+        case Op(_, args):
+            return any(map(_needs_data, args))
+    return isinstance(expr, Load | Scalar)
+
+
+@memoized
+@recursive
+def unrounded(expr: Expr) -> Expr:
+    """An expression without its `rounded` operators, for matching it against a pattern."""
+    if not isinstance(expr, Op):
+        return expr
+    args = tuple(map(unrounded, expr.args))
+    return args[0] if expr.name == "rounded" else Op(expr.name, args, expr.dtype)
+
+
+def _folded(name: str, args: tuple[Expr, ...]) -> int:
+    """Python's integers have no width, so they fold without NumPy."""
+    with contextlib.suppress(OverflowError):
+        if (exact := integers.EXACT[name](*args)).bit_length() <= 1000:
+            return exact
+    raise ProgramError("this constant is too large")
+
+
+@memoized
+def op(name: str, *args: Expr) -> Expr:
+    """Types an operator, and folds it if its operands are constant.
+
+    Nothing else is simplified: `x * 0` is not 0.
+    """
+    if name == "select":
+        return select(*args)
+    if name == "rounded":
+        return rounded(*args)
+    if name in operators.LOGIC:
+        return _logic(name, tuple(map(condition, args)))
+    if name == "**" and dtype_of(args[0]) is index and isinstance(args[1], int) and args[1] < 0:
+        args = cast(args[0], real), args[1]
+    if name == "~" and dtype_of(args[0]) is truth:  # Python's ~True is -2
+        args = (cast(args[0], index),)
+    types = tuple(map(dtype_of, args))
+    if name in operators.ROUNDING and not types[0].is_float:
+        return args[0]
+    if name in integers.EXACT and all(isinstance(arg, int) for arg in args):
+        return _folded(name, args)
+    dtype = operators.working_type(name, types)
+    if name in operators.COMPARISONS:
+        dtype = truth if all(operand.weak for operand in types) else boolean
+    else:
+        args = tuple(as_operand(arg, name, dtype) for arg in args)
+        types = tuple(map(dtype_of, args))
+    if all(map(is_const, args)):
+        with np.errstate(all="ignore"):
+            return const(operators.apply(name, [to_numpy(arg) for arg in args], types), dtype)
+    return Op(name, args, dtype)
+
+
+# A Python int that is too large for the other operand of these has a plain meaning, which wrapping
+# it would not give.
+SATURATING = ("minimum", "maximum", "//", "%")
+
+
+def as_operand(arg: Expr, name: str, working: DType) -> Expr:
+    """Spells out the cast of a Python int that an operator wraps, where text without it would be
+    refused or not wrap it.
+    """
+    if dtype_of(arg) is not index or working.weak or not working.is_integer:
+        return arg
+    is_plain = (
+        is_held_by(arg, working)
+        if isinstance(arg, int)
+        else name not in SATURATING or working.bytes >= 4
+    )
+    return arg if is_plain else cast(arg, working)
+
+
+def is_held_by(constant: Expr, dtype: DType) -> bool:
+    """Whether a cast leaves a constant's value as it is."""
+    value = number(constant)
+    return bool(number(cast(constant, dtype)) == value or (value != value and dtype.is_float))
+
+
+def to_numpy(constant: Expr) -> operators.Array:
+    if isinstance(constant, Const):
+        return np.asarray(constant.value, constant.dtype.dtype)
+    return integers.exactly(constant)
+
+
+def _logic(name: str, args: tuple[Expr, ...]) -> Expr:
+    dtype = functools.reduce(promote, map(dtype_of, args))
+    if name == "not":
+        return const(not number(args[0]), dtype) if is_const(args[0]) else Op(name, args, dtype)
+    for one, other in (args, args[::-1]):
+        if is_const(one):
+            return cast(other if number(one) == (name == "and") else one, dtype)
+    return Op(name, args, dtype)
+
+
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+
+
+@recursive
+def negate(test: Expr) -> Expr:
+    match test:
+        case Op("not", (inner,)):
+            return inner
+        case Op("and" | "or" as name, args):
+            return op("or" if name == "and" else "and", *map(negate, args))
+        case Op(name, args) if name in _OPPOSITE and not any(
+            dtype_of(arg).is_float for arg in args
+        ):
+            return op(_OPPOSITE[name], *args)
+    return op("not", test)
+
+
+@recursive
+def conjuncts(*tests: Expr) -> tuple[Expr, ...]:
+    """The conditions with every `and` opened, in order, less repeats and those that are plainly
+    true.
+    """
+    found: list[Expr] = []
+    for test in tests:
+        if isinstance(test, Op) and test.name == "and":
+            found += conjuncts(*test.args)
+        elif not (is_const(test) and number(test)):
+            found.append(test)
+    return (FALSE,) if any(map(is_const, found)) else tuple(dict.fromkeys(found))
+
+
+def all_of(tests: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    for test in tests:
+        result = op("and", result, test)
+    return result
+
+
+def any_of(tests: Iterable[Expr]) -> Expr:
+    result: Expr = FALSE
+    for test in tests:
+        result = op("or", result, test)
+    return result

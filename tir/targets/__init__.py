@@ -1,0 +1,1 @@
+"""What machines have: their vectors, caches and limits, and their instructions."""
