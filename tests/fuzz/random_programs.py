@@ -132,7 +132,7 @@ class Writer:
         windows = [
             f"{loop.var} + {one.var}"
             for one in loops
-            if one.extent in "123" and not (one.is_whole or loop.is_whole)
+            if one.extent in ("1", "2", "3") and not (one.is_whole or loop.is_whole)
         ] * 4
         return rng.choice(
             [
