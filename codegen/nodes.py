@@ -121,8 +121,19 @@ class Let(Stmt):
 class Alloc(Stmt):
     """Storage for its body. A buffer of scope "register" is one vector."""
 
-    buffer: Buffer
+    buffers: tuple[Buffer, ...]
     body: Body
+
+
+def allocating(buffers: Iterable[Buffer], body: Body) -> Body:
+    """The body inside one `Alloc`, unless there are no buffers."""
+    listed = tuple(buffers)
+    return (Alloc(listed, body),) if listed else body
+
+
+def allocated(root: object) -> dict[str, Buffer]:
+    """The buffers of every `Alloc` in a statement or a body, by name."""
+    return {buffer.name: buffer for alloc in find(root, Alloc) for buffer in alloc.buffers}
 
 
 def under(tests: Iterable[Expr], body: Body) -> Body:
@@ -169,11 +180,7 @@ def bound_inside(root: object) -> set[str]:
 
 
 def lowered_names(program: Program) -> set[str]:
-    return (
-        global_names(program)
-        | bound_inside(program.body)
-        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
-    )
+    return global_names(program) | bound_inside(program.body) | set(allocated(program.body))
 
 
 def stored_to(root: object) -> set[str]:

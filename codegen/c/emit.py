@@ -11,7 +11,7 @@ from tir.codegen.c.scalar_loops import must_stay_scalar
 from tir.codegen.c.scalars import POLYNOMIALS, Names, computed_as
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors, held_as
-from tir.codegen.nodes import Alloc, Prefetch, Store, bound_inside, stored_to
+from tir.codegen.nodes import Alloc, Prefetch, Store, allocated, bound_inside, stored_to
 from tir.ir.arith import Ranges, interval, is_affine, product, within
 from tir.ir.dtypes import DType
 from tir.ir.expr import Load, Op, Scalar
@@ -39,7 +39,7 @@ class _Emitter(Entry):
     def __init__(self, program: Program, sizes: Collection[str]) -> None:
         super().__init__(program, sizes, Names())
         self.names.polynomials = _polynomials(program)
-        buffers = [alloc.buffer for alloc in find(program.body, Alloc)]
+        buffers = list(allocated(program.body).values())
         self.registers = {buffer.name for buffer in buffers if buffer.scope == "register"}
         self.variables = {
             buffer.name for buffer in buffers if all(extent == 1 for extent in buffer.shape)
@@ -67,7 +67,7 @@ class _Emitter(Entry):
         """Whether this is many accumulators around a long loop, that use nothing but arrays and
         indices from outside.
         """
-        own = {alloc.buffer.name for alloc in find(first, Alloc)}
+        own = set(allocated(first))
         loops = [loop for loop in find(first, For) if loop.kind != "vectorized"]
         is_closed = (
             own <= self.registers
@@ -84,7 +84,7 @@ class _Emitter(Entry):
 
         Inside a deep nest, GCC gives registers to the outer loops and spills in the hot one.
         """
-        own, written = {alloc.buffer.name for alloc in find(first, Alloc)}, stored_to(first)
+        own, written = set(allocated(first)), stored_to(first)
         params = {
             load.buffer: f"{'const ' * (load.buffer not in written)}{load.dtype}* __restrict"
             for load in find(first, Load)

@@ -71,8 +71,8 @@ class Statements:
                     * any(True for _ in find(value, Load)),
                     *self.body(body, ranges),
                 ]
-            case Alloc(buffer, body):
-                return [self.declaration(buffer), *self.body(body, ranges)]
+            case Alloc(buffers, body):
+                return [*map(self.declaration, buffers), *self.body(body, ranges)]
             case Raw(parts, _, support):
                 self.names.support |= dict.fromkeys([support] if support else [])
                 return "".join(self.part(stmt, one, ranges) for one in parts).splitlines()

@@ -8,7 +8,7 @@ from tir.codegen.c.statements import Statements, braced
 from tir.codegen.cuda.nodes import Across, Atomic, Barrier, Shuffle
 from tir.codegen.cuda.passes.memory import size_in_bytes
 from tir.codegen.cuda.scalars import CudaScalars, fits_32_bits
-from tir.codegen.nodes import Alloc, Raw, TensorMap, bound_inside, stored_to
+from tir.codegen.nodes import Raw, TensorMap, allocated, bound_inside, stored_to
 from tir.ir.arith import Ranges, interval, row_major, simplify, within
 from tir.ir.expr import Expr, Load, Op, Scalar, Var, const, op
 from tir.ir.nodes import Stmt
@@ -41,7 +41,7 @@ class Device(Statements):
             for axis, most in MOST_BLOCKS.items()
             if interval(self.extents[axis], ranges)[1] > most
         ]
-        own = [alloc.buffer for alloc in find(body, Alloc)]
+        own = list(allocated(body).values())
         self.variables = {
             buffer.name for buffer in own if buffer.scope == "local" and not buffer.shape
         }

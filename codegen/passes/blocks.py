@@ -12,7 +12,7 @@ from tir.analysis.matching import Match
 from tir.analysis.promises import is_same_throughout
 from tir.analysis.regions import image
 from tir.analysis.sites import element_vars, sites
-from tir.codegen.nodes import Alloc, Call, Let, Prefetch, Store, under
+from tir.codegen.nodes import Call, Let, Prefetch, Store, allocating, under
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.errors import TargetLimit
 from tir.ir.arith import is_affine, product, row_major, simplify, unravelled
@@ -89,9 +89,7 @@ class _Opener:
         own = self.plan.get(loop_id, [])
         inner = {**scope, **{storage.buffer.name: storage for storage in own}}
         result = rebuild(body, lambda stmt: self.statement(stmt, inner, named))
-        for storage in reversed(own):
-            result = (Alloc(storage.stored, result),)
-        return result
+        return allocating((storage.stored for storage in own), result)
 
     def statement(self, stmt: Stmt, scope: Scope, named: Mapping[Expr, Expr]) -> Body:
         match stmt:

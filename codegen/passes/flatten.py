@@ -1,18 +1,18 @@
 """Gives every access one index, and turns the box of a prefetch into cache lines."""
 
-from tir.codegen.nodes import Alloc, Prefetch, bound_inside
+from tir.codegen.nodes import Prefetch, allocated, bound_inside
 from tir.ir.arith import ceil_div, row_major, simplify
 from tir.ir.expr import Expr, Load, Var, op
 from tir.ir.program import Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rewrite
+from tir.ir.traversal import rewrite
 from tir.ir.tree import claim, global_names, nest
 
 LINE = 64  # bytes
 
 
 def flatten_indices(program: Program) -> Program:
-    temporaries = {alloc.buffer.name: alloc.buffer for alloc in find(program.body, Alloc)}
+    temporaries = allocated(program.body)
     shapes = {name: buffer.shape for name, buffer in {**program.buffers, **temporaries}.items()}
     taken = global_names(program) | bound_inside(program.body) | set(shapes)
 

@@ -26,6 +26,7 @@ from tir.codegen.nodes import (
     Let,
     Raw,
     Store,
+    allocated,
     lowered_names,
     under,
 )
@@ -122,7 +123,7 @@ def _nests(body: Body, call: _Call) -> Body:
     def visit(stmt: Stmt) -> Body:
         if isinstance(stmt, Alloc):
             return (
-                Alloc(_Place(_Version(call), Scope()).visit(stmt.buffer), _nests(stmt.body, call)),
+                Alloc(_Place(_Version(call), Scope()).visit(stmt.buffers), _nests(stmt.body, call)),
             )
         fast = _Version(call, for_small_sizes=True)
         scalars = [one for one in dict.fromkeys(find(stmt, Scalar)) if one.dtype is i64]
@@ -319,7 +320,7 @@ class _Place:
         """
         general = self._inside(self.scope, body)
         is_shared = any(
-            alloc.buffer.scope == "shared" for alloc in find(body, Alloc)
+            buffer.scope == "shared" for buffer in allocated(body).values()
         )  # two versions would need it twice
         if not numbers or not _cost(general) or (is_shared and not any(map(_launches, body))):
             return general

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tir.analysis.facts import Facts
-from tir.codegen.nodes import Alloc, Call, Raw, TensorMap, descend, transform, under
+from tir.codegen.nodes import Call, Raw, TensorMap, allocated, descend, transform, under
 from tir.errors import BuildError, TargetLimit
 from tir.ir.arith import is_affine, linear, product, simplify
 from tir.ir.expr import Expr, Load, Var, all_of, op, select
@@ -36,7 +36,7 @@ def check_intrinsics(program: Program, target: str) -> None:
 def stored_buffers(program: Program) -> dict[str, Buffer]:
     return {
         **program.buffers,
-        **{alloc.buffer.name: alloc.buffer for alloc in find(program.body, Alloc)},
+        **allocated(program.body),
     }
 
 

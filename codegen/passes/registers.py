@@ -11,15 +11,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.analysis.facts import Facts
-from tir.codegen.nodes import Alloc, Call, Prefetch, Store, bound_inside, descend, transform, under
+from tir.codegen.nodes import (
+    Alloc,
+    Call,
+    Prefetch,
+    Store,
+    allocated,
+    allocating,
+    bound_inside,
+    descend,
+    lowered_names,
+    transform,
+    under,
+)
 from tir.ir.arith import simplify, stride
-from tir.ir.expr import Load, Var, const, op
+from tir.ir.expr import Expr, Load, Var, const, op
 from tir.ir.nodes import Stmt
 from tir.ir.operators import identity
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
 from tir.ir.traversal import find, rebuild, rewrite, variables
-from tir.ir.tree import claim, global_names, touched
+from tir.ir.tree import claim, touched
 
 MOST_SLOTS = 64
 
@@ -50,65 +62,60 @@ class Slot:
 
 
 def promote_to_registers(program: Program) -> Program:
-    taken = (
-        global_names(program)
-        | bound_inside(program.body)
-        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
-    )
-    registers = {
-        alloc.buffer.name
-        for alloc in find(program.body, Alloc)
-        if alloc.buffer.scope == "register" or not alloc.buffer.shape
-    }
+    return transform(program, _Promoter(program).visit)
 
-    registers |= touched(list(find(program.body, Call)))  # an intrinsic takes addresses
 
-    def hold(slots: list[Slot]) -> dict[Slot, Buffer]:
-        held = {slot: slot.buffer(claim(slot.element.buffer, taken)) for slot in slots}
-        registers.update(buffer.name for buffer in held.values())
+class _Promoter:
+    def __init__(self, program: Program) -> None:
+        self.taken = lowered_names(program)
+        # These stay as they are: variables, and operands of an intrinsic, which takes addresses.
+        self.settled = touched(list(find(program.body, Call)))
+        for name, buffer in allocated(program.body).items():
+            if buffer.scope == "register" or not buffer.shape:
+                self.settled.add(name)
+
+    def visit(self, stmt: Stmt, facts: Facts) -> Body:
+        if isinstance(stmt, Alloc):
+            return self.instead_of_memory(stmt, facts)
+        if isinstance(stmt, For) and stmt.kind == "serial":
+            return self.around_loop(stmt, facts)
+        return descend(stmt, facts, self.visit)
+
+    def variables_for(self, slots: list[Slot]) -> dict[Slot, Buffer]:
+        held = {slot: slot.buffer(claim(slot.element.buffer, self.taken)) for slot in slots}
+        self.settled.update(buffer.name for buffer in held.values())
         return held
 
-    def visit(stmt: Stmt, facts: Facts) -> Body:
-        if isinstance(stmt, Alloc) and stmt.buffer.name not in registers:
-            slots = _slots(stmt, stmt.buffer.name)
-            if slots and not any(
-                slot.reducer for slot in slots
-            ):  # the variables are all the storage that it needs
-                held = hold(slots)
-                return _allocated(
-                    held,
-                    rebuild(_rerouted(stmt, None, held).body, lambda child: visit(child, facts)),
-                )
-        if not isinstance(stmt, For) or stmt.kind != "serial":
-            return descend(stmt, facts, visit)
-        names = {store.target.buffer for store in find(stmt, Store)} - {
-            alloc.buffer.name for alloc in find(stmt, Alloc)
-        }
-        if not (
-            held := hold(
-                [slot for name in sorted(names - registers) for slot in _slots(stmt, name)]
-            )
-        ):
-            return descend(stmt, facts, visit)
-        before, after = [], []
+    def instead_of_memory(self, alloc: Alloc, facts: Facts) -> Body:
+        """A temporary that is used at a few fixed places needs nothing but variables."""
+        in_memory, held = [], {}
+        for buffer in alloc.buffers:
+            slots = [] if buffer.name in self.settled else _slots(alloc, buffer.name)
+            if slots and not any(slot.reducer for slot in slots):
+                held.update(self.variables_for(slots))
+            else:
+                in_memory.append(buffer)
+        if not held:
+            return descend(alloc, facts, self.visit)
+        body = rebuild(_rerouted(alloc, None, held).body, lambda stmt: self.visit(stmt, facts))
+        return allocating(in_memory, allocating(held.values(), body))
+
+    def around_loop(self, loop: For, facts: Facts) -> Body:
+        names = {store.target.buffer for store in find(loop, Store)} - set(allocated(loop))
+        slots = [slot for name in sorted(names - self.settled) for slot in _slots(loop, name)]
+        if not slots:
+            return descend(loop, facts, self.visit)
+        held = self.variables_for(slots)
+        loads, stores = [], []
         for slot, buffer in held.items():
-            first = (
-                const(identity(slot.reducer, buffer.dtype), buffer.dtype)
-                if slot.reducer
-                else slot.element
-            )
-            before.append(slot.around(Store(slot.held_in(buffer), first)))
-            after.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
-        body = (*before, *descend(_rerouted(stmt, None, held), facts, visit), *after)
-        return under([facts.decide(op("<", stmt.start, stmt.stop))], _allocated(held, body))
-
-    return transform(program, visit)
-
-
-def _allocated(held: dict[Slot, Buffer], body: Body) -> Body:
-    for buffer in reversed(held.values()):
-        body = (Alloc(buffer, body),)
-    return body
+            first: Expr = slot.element
+            if slot.reducer:
+                first = const(identity(slot.reducer, buffer.dtype), buffer.dtype)
+            loads.append(slot.around(Store(slot.held_in(buffer), first)))
+            stores.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
+        body = (*loads, *descend(_rerouted(loop, None, held), facts, self.visit), *stores)
+        runs = facts.decide(op("<", loop.start, loop.stop))
+        return under([runs], allocating(held.values(), body))
 
 
 def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:

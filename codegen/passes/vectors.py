@@ -4,24 +4,20 @@ range(lanes)` around one store.
 
 from dataclasses import replace
 
-from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, bound_inside
+from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, lowered_names
 from tir.ir.arith import ceil_div, simplify
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of, op
 from tir.ir.nodes import Stmt
-from tir.ir.program import Program
+from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
 from tir.ir.traversal import find, rebuild, rewrite, variables
-from tir.ir.tree import claim, global_names, substitute
+from tir.ir.tree import claim, substitute
 
 MOST_UNROLLED = 4  # vectors; a longer loop stays a loop
 
 
 def split_vectors(program: Program, vector_bytes: int) -> Program:
-    taken = (
-        global_names(program)
-        | bound_inside(program.body)
-        | {alloc.buffer.name for alloc in find(program.body, Alloc)}
-    )
+    taken = lowered_names(program)
     lane = claim("lane", taken)
 
     def rule(loop: For) -> Stmt | None:
@@ -73,24 +69,9 @@ def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
                 )
             case Prefetch():
                 return simplify(substitute(stmt, {lane: 0}))
-            case Alloc(buffer, inner):  # each lane needs its own
-                inner = rewrite(
-                    inner,
-                    lambda load: (
-                        replace(load, indices=(*load.indices, Var(lane)))
-                        if load.buffer == buffer.name
-                        else None
-                    ),
-                    Load,
-                )
-                inner = rewrite(
-                    inner, lambda one: () if one.corner.buffer == buffer.name else None, Prefetch
-                )
-                scope = "register" if all(extent == 1 for extent in buffer.shape) else buffer.scope
-                return Alloc(
-                    replace(buffer, shape=(*buffer.shape, lanes), scope=scope),
-                    rebuild(inner, visit),
-                )
+            case Alloc():
+                widened = _for_each_lane(stmt, lane, lanes)
+                return replace(widened, body=rebuild(widened.body, visit))
             case (
                 For(start=first, stop=last) | If(test=first as last) | Let(value=first as last)
             ) if lane not in variables((first, last)):
@@ -102,3 +83,20 @@ def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
         )  # the lanes take paths of their own
 
     return rebuild(body, visit)
+
+
+def _for_each_lane(alloc: Alloc, lane: str, lanes: int) -> Alloc:
+    """Gives each lane its own copy of the buffers, along a new last axis."""
+    names = {buffer.name for buffer in alloc.buffers}
+
+    def in_lane(load: Load) -> Load | None:
+        return replace(load, indices=(*load.indices, Var(lane))) if load.buffer in names else None
+
+    def widened(buffer: Buffer) -> Buffer:
+        is_scalar = all(extent == 1 for extent in buffer.shape)
+        scope = "register" if is_scalar else buffer.scope
+        return replace(buffer, shape=(*buffer.shape, lanes), scope=scope)
+
+    body = rewrite(alloc.body, in_lane, Load)
+    body = rewrite(body, lambda fetch: () if fetch.corner.buffer in names else None, Prefetch)
+    return Alloc(tuple(map(widened, alloc.buffers)), body)

@@ -6,8 +6,7 @@ import pytest
 import tir
 from tir.codegen import build, validate
 from tir.codegen.lower import lower
-from tir.codegen.nodes import Alloc
-from tir.ir.traversal import find
+from tir.codegen.nodes import allocated
 from tir.schedule import Schedule, Trace, auto_schedule, find_attention
 
 LOWEST = np.finfo(np.float32).min
@@ -106,7 +105,7 @@ def check(function, *shape, tolerance=2e-5):
 
 
 def assert_no_matrix(kernel, queries, keys):
-    sizes = [np.prod(alloc.buffer.shape) for alloc in find(lower(kernel.program, 32).body, Alloc)]
+    sizes = [np.prod(one.shape) for one in allocated(lower(kernel.program, 32).body).values()]
     assert max(sizes) < queries * keys
 
 

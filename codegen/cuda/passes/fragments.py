@@ -90,10 +90,13 @@ class _Spreader:
                 held,
             )
         new = rebuild(stmt, lambda child: self.visit(child) if isinstance(child, Stmt) else child)
-        if isinstance(new, Alloc) and (mine := self.spreads.get(new.buffer.name)):
-            return replace(
-                new, buffer=replace(new.buffer, shape=_shape(new, mine), scope="fragment")
-            )
+        if isinstance(new, Alloc):
+            buffers = list(new.buffers)
+            for at, buffer in enumerate(buffers):
+                if spread := self.spreads.get(buffer.name):
+                    shape = _shape(buffer, new.body, spread)
+                    buffers[at] = replace(buffer, shape=shape, scope="fragment")
+            return replace(new, buffers=tuple(buffers))
         if isinstance(new, For) and new.kind == "serial":
             if any(
                 load.buffer in self.spreads and new.var in variables(load)
@@ -217,13 +220,14 @@ class _Spreader:
         terms = nest(loops, (replace(update, target=part[pair % 2]),))
         return (
             Alloc(
-                part, (replace(rows, body=(start,)), *terms, replace(rows, body=(*shuffles, end)))
+                (part,),
+                (replace(rows, body=(start,)), *terms, replace(rows, body=(*shuffles, end))),
             ),
         )
 
 
-def _shape(alloc: Alloc, spread: Spread) -> tuple[Expr, ...]:
-    name, shape, count = alloc.buffer.name, alloc.buffer.shape, spread.registers
+def _shape(buffer: Buffer, body: Body, spread: Spread) -> tuple[Expr, ...]:
+    name, shape, count = buffer.name, buffer.shape, spread.registers
     tiles = (
         ceil_div(shape[axis], extent)
         for axis, extent in zip(spread.axes, spread.fragment.shape, strict=False)
@@ -232,7 +236,7 @@ def _shape(alloc: Alloc, spread: Spread) -> tuple[Expr, ...]:
     for extent in shape:
         count *= extent if isinstance(extent, int) else MOST_REGISTERS
     if count > MOST_REGISTERS or any(
-        loop.axis and name in touched(loop) for loop in find(alloc, For)
+        loop.axis and name in touched(loop) for loop in find(body, For)
     ):
         raise Misfit(
             f"{name} must fit in the registers of one warp or warpgroup; move its blocks inside"

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tir.analysis.facts import Facts
 from tir.analysis.sites import guarded_loads
 from tir.codegen.cuda.nodes import AXES, Across, leaves
-from tir.codegen.nodes import Alloc, Call, If, Let, Store
+from tir.codegen.nodes import Call, If, Let, Store, allocated
 from tir.ir.arith import is_affine
 from tir.ir.expr import Expr, Load, Var, op
 from tir.ir.nodes import Stmt
 from tir.ir.stmt import BLOCK_AXES, Body, For
-from tir.ir.traversal import find, variables
+from tir.ir.traversal import variables
 from tir.ir.tree import substitute, touched
 
 
@@ -27,7 +27,7 @@ class Access:
 
 def accesses(kernel: Body) -> Iterator[Access]:
     """Those of memory that threads share."""
-    own = {alloc.buffer.name for alloc in find(kernel, Alloc)}
+    own = set(allocated(kernel))
     for stmt, path, position in leaves(kernel):
         known = tuple(test for one in path for test in _inside(one))
         found: list[tuple[Load, bool, tuple[Expr, ...]]] = []

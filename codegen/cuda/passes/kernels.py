@@ -12,7 +12,18 @@ from tir.codegen.cuda.passes.hazards import Hazards
 from tir.codegen.cuda.passes.memory import not_shared, place_temporaries
 from tir.codegen.cuda.passes.reductions import combine_across_threads
 from tir.codegen.cuda.passes.threads import X, as_one_thread, launch_extents
-from tir.codegen.nodes import Alloc, Call, If, Let, Raw, Store, lowered_names, settle, stored_to
+from tir.codegen.nodes import (
+    Alloc,
+    Call,
+    If,
+    Let,
+    Raw,
+    Store,
+    allocating,
+    lowered_names,
+    settle,
+    stored_to,
+)
 from tir.errors import TargetLimit
 from tir.ir.dtypes import u64
 from tir.ir.expr import Expr, Var, op
@@ -44,9 +55,7 @@ def split_kernels(program: Program, pieces: set[str]) -> Program:
                             " cannot be read from data"
                         )
                     if isinstance(stmt, Alloc):
-                        if stmt.buffer.scope in ("shared", "fragment"):
-                            raise not_shared(stmt.buffer)
-                        stmt = replace(stmt, buffer=replace(stmt.buffer, scope="global"))
+                        stmt = replace(stmt, buffers=tuple(map(_between_kernels, stmt.buffers)))
                     inner = (
                         facts.inside(stmt)
                         if isinstance(stmt, For)
@@ -65,9 +74,14 @@ def split_kernels(program: Program, pieces: set[str]) -> Program:
         return result
 
     body = visit(program.body, (), Facts.of(program))
-    for buffer in reversed(scratch):
-        body = (Alloc(buffer, body),)
+    body = allocating(scratch, body)
     return replace(program, body=body)
+
+
+def _between_kernels(buffer: Buffer) -> Buffer:
+    if buffer.scope in ("shared", "fragment"):
+        raise not_shared(buffer)
+    return replace(buffer, scope="global")
 
 
 def _has_bound_loop(stmt: Stmt) -> bool:
@@ -122,8 +136,7 @@ def _kernel(
             f"a block would have {shape} = {math.prod(counts)} threads; the limit is"
             f" {MOST_THREADS}, and {MOST_ALONG_Z} along z"
         )
-    for buffer in reversed(shared):
-        body = (Alloc(buffer, body),)
+    body = allocating(shared, body)
     body = substitute(body, {axis: 0 for axis in AXES if extents[axis] == 1})
     return settle(nest([For(axis, 0, extents[axis], (), axis) for axis in AXES], body)[0], facts)
 
@@ -185,7 +198,7 @@ def _with_producer(
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
         body = (
             Alloc(
-                barriers,
+                (barriers,),
                 (
                     Raw(
                         (

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tir.codegen.cuda.nodes import leaves, runs_on_threads
-from tir.codegen.nodes import Alloc, Let, Store
+from tir.codegen.nodes import Alloc, Let, Store, allocating
 from tir.errors import TargetLimit
 from tir.ir.arith import interval, simplify
 from tir.ir.expr import Expr, Load, Var
@@ -30,51 +30,46 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
     moved: list[Buffer] = []
     common: dict[str, tuple[str, ...]] = {}
 
+    def move(buffer: Buffer, body: Body, loops: tuple[For, ...]) -> Body:
+        """Takes a temporary to shared or global memory, with a copy for each thread that
+        needs one.
+        """
+        common[buffer.name] = _common_along(buffer, body, loops)
+        copies = [
+            loop
+            for loop in loops
+            if loop.axis in THREAD_AXES and loop.var not in common[buffer.name]
+        ]
+        new = _copied(buffer, copies, loops)
+        crosses_blocks = any(loop.axis in BLOCK_AXES for loop in _inner_loops(buffer.name, body))
+        if buffer.scope == "shared" and (crosses_blocks or math.isinf(size_in_bytes(new))):
+            raise not_shared(buffer)
+        if buffer.scope == "shared" or (not crosses_blocks and size_in_bytes(new) <= MOST_SHARED):
+            moved.append(replace(new, scope="shared"))
+        else:
+            copies = [loop for loop in loops if loop.axis in BLOCK_AXES] + copies
+            moved.append(replace(_copied(buffer, copies, loops), scope="global"))
+        own = tuple(simplify(Var(loop.var) - loop.start) for loop in copies)
+
+        def in_own_copy(load: Load) -> Load | None:
+            is_moved = load.buffer == buffer.name
+            return replace(load, indices=(*own, *load.indices)) if is_moved else None
+
+        return rewrite(body, in_own_copy, Load)
+
     def visit(stmt: Stmt, loops: tuple[For, ...]) -> Stmt | Body:
         if isinstance(stmt, Store):
             return replace(stmt, same_along=common.get(stmt.target.buffer, ()))
-        if isinstance(stmt, Alloc) and stmt.buffer.scope != "fragment":
-            buffer, size = stmt.buffer, size_in_bytes(stmt.buffer)
-            inner = _inner_loops(stmt)
-            if (
-                not inner
-                and buffer.scope != "shared"
-                and size <= (MOST_LOCAL if buffer.scope == "local" else MOST_SHARED)
-            ):
-                return Alloc(
-                    replace(buffer, scope="local"),
-                    rebuild(stmt.body, lambda child: visit(child, loops)),
-                )
-            common[buffer.name] = _common_along(stmt, loops)
-            copies = [
-                loop
-                for loop in loops
-                if loop.axis in THREAD_AXES and loop.var not in common[buffer.name]
-            ]
-            new, crosses_blocks = (
-                _copied(buffer, copies, loops),
-                any(loop.axis in BLOCK_AXES for loop in inner),
-            )
-            if buffer.scope == "shared" and (crosses_blocks or math.isinf(size_in_bytes(new))):
-                raise not_shared(buffer)
-            if buffer.scope == "shared" or (
-                not crosses_blocks and size_in_bytes(new) <= MOST_SHARED
-            ):
-                moved.append(replace(new, scope="shared"))
-            else:
-                copies = [loop for loop in loops if loop.axis in BLOCK_AXES] + copies
-                moved.append(replace(_copied(buffer, copies, loops), scope="global"))
-            own = tuple(simplify(Var(loop.var) - loop.start) for loop in copies)
-            body = rewrite(
-                stmt.body,
-                lambda load: (
-                    replace(load, indices=(*own, *load.indices))
-                    if load.buffer == buffer.name
-                    else None
-                ),
-                Load,
-            )
-            return rebuild(body, lambda child: visit(child, loops))
+        if isinstance(stmt, Alloc):
+            kept, body = [], stmt.body
+            for buffer in stmt.buffers:
+                if buffer.scope == "fragment":
+                    kept.append(buffer)
+                elif _fits_one_thread(buffer, body):
+                    kept.append(replace(buffer, scope="local"))
+                else:
+                    body = move(buffer, body, loops)
+            return allocating(kept, rebuild(body, lambda child: visit(child, loops)))
         inside = (*loops, stmt) if isinstance(stmt, For) else loops
         return rebuild(
             stmt, lambda child: visit(child, inside) if isinstance(child, Stmt) else child
@@ -102,34 +97,39 @@ def size_in_bytes(buffer: Buffer) -> float:
     )
 
 
-def _inner_loops(alloc: Alloc) -> list[For]:
+def _fits_one_thread(buffer: Buffer, body: Body) -> bool:
+    if buffer.scope == "shared" or _inner_loops(buffer.name, body):
+        return False
+    return size_in_bytes(buffer) <= (MOST_LOCAL if buffer.scope == "local" else MOST_SHARED)
+
+
+def _inner_loops(name: str, body: Body) -> list[For]:
     """The bound loops that a temporary's values cross."""
-    name = alloc.buffer.name
-    users = [*(loop for loop in find(alloc, For) if name in touched(loop))]
+    users = [*(loop for loop in find(body, For) if name in touched(loop))]
     users += [
-        loop for let in find(alloc, Let) if name in touched(let.value) for loop in find(let, For)
+        loop for let in find(body, Let) if name in touched(let.value) for loop in find(let, For)
     ]
     return [loop for loop in users if loop.axis or runs_on_threads(loop)]
 
 
-def _common_along(alloc: Alloc, around: tuple[For, ...]) -> tuple[str, ...]:
+def _common_along(buffer: Buffer, body: Body, around: tuple[For, ...]) -> tuple[str, ...]:
     """The thread loops whose iterations all fill a temporary alike, and so can share one."""
     writers = [
         (stmt, path)
-        for stmt, path, _ in leaves(alloc.body)
-        if isinstance(stmt, Store) and stmt.target.buffer == alloc.buffer.name
+        for stmt, path, _ in leaves(body)
+        if isinstance(stmt, Store) and stmt.target.buffer == buffer.name
     ]
     rebound = {loop.axis for _, path in writers for loop in path if isinstance(loop, For)}
     found = []
     for at, loop in enumerate(around):
-        if loop.axis in THREAD_AXES and (alloc.buffer.scope == "shared" or loop.axis in rebound):
+        if loop.axis in THREAD_AXES and (buffer.scope == "shared" or loop.axis in rebound):
             if all(loop.var in store.same_along for store, _ in writers):
                 found.append(loop.var)
             elif loop.axis in rebound and all(
                 other.axis != loop.axis for other in around[at + 1 :]
             ):
                 raise TargetLimit(
-                    f"all threads fill {alloc.buffer.name} together, but another block fills it for"
+                    f"all threads fill {buffer.name} together, but another block fills it for"
                     f" each {loop.var} apart"
                 )
     return tuple(found)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from tir.codegen.cuda.nodes import Barrier, Producer
-from tir.codegen.nodes import Alloc, Call, Raw, Store, stored_to, under
+from tir.codegen.nodes import Alloc, Call, Raw, Store, allocated, allocating, stored_to, under
 from tir.errors import TargetLimit
 from tir.ir.arith import simplify
 from tir.ir.expr import Expr, Load, Var, op
@@ -45,9 +45,12 @@ def place_pipelines(program: Program) -> Program:
                 )
             else:
                 body = _with_threads(stmt, copies, rebuild(rest, visit), filled)
-            for buffer in reversed([buffer for buffer in allocs if buffer.name in filled]):
-                body = (Alloc(replace(buffer, shape=(stmt.stages, *buffer.shape)), body),)
-            return body
+            staged = [
+                replace(buffer, shape=(stmt.stages, *buffer.shape))
+                for buffer in allocs
+                if buffer.name in filled
+            ]
+            return allocating(staged, body)
         return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
 
     return replace(program, body=rebuild(program.body, visit))
@@ -89,11 +92,11 @@ def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
     allocs: list[Buffer] = []
     body = loop.body
     while len(body) == 1 and isinstance(body[0], Alloc):
-        allocs, body = [*allocs, body[0].buffer], body[0].body
+        allocs, body = [*allocs, *body[0].buffers], body[0].body
     shared = {buffer.name for buffer in allocs if buffer.scope == "shared"}
 
     def runs_ahead(at: int) -> bool:
-        own = {alloc.buffer.name for alloc in find(body[at], Alloc)}
+        own = set(allocated(body[at]))
         is_alike = all(
             ("tma" in _completions(one)) == (_completions(body[0]) == ["tma"])
             for one in body[: at + 1]
@@ -105,11 +108,8 @@ def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
         return stored_to(body[at]) - own <= shared and is_free and is_alike and not waits
 
     count = next(at for at in range(len(body)) if at == len(body) - 1 or not runs_ahead(at))
-    rest = body[count:]
-    for buffer in reversed(
-        [buffer for buffer in allocs if buffer.name not in stored_to(body[:count])]
-    ):
-        rest = (Alloc(buffer, rest),)
+    filled = stored_to(body[:count])
+    rest = allocating((buffer for buffer in allocs if buffer.name not in filled), body[count:])
     return (allocs, body[:count], rest) if count else None
 
 
@@ -174,10 +174,7 @@ def _pinned(body: Body) -> Body:
         for role, load in zip(call.roles, (call.target, *call.sources), strict=True)
         if intrinsic_named(call.intrinsic).operand(role).fragment
     }
-    return tuple(
-        Raw(("tir_pin(", Var(name), ");"))
-        for name in sorted(held - {one.buffer.name for one in find(body, Alloc)})
-    )
+    return tuple(Raw(("tir_pin(", Var(name), ");")) for name in sorted(held - set(allocated(body))))
 
 
 def _issued(body: Body) -> Body:

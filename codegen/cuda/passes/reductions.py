@@ -79,7 +79,9 @@ def _combined(
     )
     start = Store(partial[()], const(identity(store.reducer, target.dtype), target.dtype))
     total = Across(target, partial[()], store.reducer, axes=axes, writers=writers)
-    return _replaced(kernel, access.position[: depth + 1], Alloc(partial, (start, *inner, total)))
+    return _replaced(
+        kernel, access.position[: depth + 1], Alloc((partial,), (start, *inner, total))
+    )
 
 
 def _uses(stmt: Stmt, buffer: str) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tir.codegen.nodes import Alloc, Call, Store
+from tir.codegen.nodes import Call, Store, allocated
 from tir.errors import TargetLimit
 from tir.ir.arith import interval, linear, simplify, stride
 from tir.ir.expr import Expr, Load
@@ -114,7 +114,7 @@ def find_spreads(program: Program, excluded: Collection[str]) -> dict[str, Sprea
     """
     spreads = _of_operands(program)
     local = {
-        alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "local"
+        name for name, buffer in allocated(program.body).items() if buffer.scope == "local"
     } - set(excluded)
     local -= {
         load.buffer for call in find(program.body, Call) for load in (call.target, *call.sources)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.codegen.cuda.nodes import AXES, LANE, leaves, runs_on_threads
-from tir.codegen.nodes import Alloc, If, Let, Store, bound_inside, under
+from tir.codegen.nodes import If, Let, Store, allocated, bound_inside, under
 from tir.errors import TargetLimit
 from tir.ir.arith import interval, simplify
 from tir.ir.expr import Expr, Var, all_of, conjuncts, op, select
@@ -63,7 +63,7 @@ def launch_extents(kernel: Body, facts: Facts) -> dict[str, Expr]:
 
 def as_one_thread(kernel: Body, axes: tuple[str, ...] = AXES) -> Body:
     """A store that is in no loop of one of `axes` runs where that coordinate is 0."""
-    local = {alloc.buffer.name for alloc in find(kernel, Alloc)}
+    local = set(allocated(kernel))
 
     def visit(stmt: Stmt, around: tuple[For | Expr, ...], varying: frozenset[str]) -> Stmt | Body:
         """`around` has the bound loops, and the tests that no `if` can make, as a barrier may come

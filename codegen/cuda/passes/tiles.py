@@ -4,19 +4,17 @@ indices can fail.
 
 from dataclasses import replace
 
-from tir.codegen.nodes import Alloc, Store
+from tir.codegen.nodes import Store, allocated
 from tir.codegen.passes.tiles import separate_full_tiles
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rebuild
+from tir.ir.traversal import rebuild
 
 
 def separate_full_fragments(program: Program) -> Program:
     """Threads may take different versions, so a nest must hold nothing that they do together."""
-    held = {
-        alloc.buffer.name for alloc in find(program.body, Alloc) if alloc.buffer.scope == "fragment"
-    }
+    held = {name for name, buffer in allocated(program.body).items() if buffer.scope == "fragment"}
 
     def is_plain(stmt: Stmt) -> bool:
         if isinstance(stmt, For):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.analysis.sites import guarded_loads
-from tir.codegen.nodes import Alloc, If, Raw, Store, descend, lowered_names, settle, transform
+from tir.codegen.nodes import If, Raw, Store, allocating, descend, lowered_names, settle, transform
 from tir.codegen.passes.intrinsics import is_multiple, stored_buffers
 from tir.ir.arith import (
     at_least_zero,
@@ -79,8 +79,7 @@ def vectorize_accesses(program: Program) -> Program:
                 if load == store.target
             ),
         )
-        for buffer in reversed(held.values()):
-            body = (Alloc(buffer, body),)
+        body = allocating(held.values(), body)
         places = [(load.indices, buffers[load.buffer].shape) for load in first.values()]
         return body, [
             simplify(op("==", row_major(*place) % lanes, 0))
