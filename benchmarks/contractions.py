@@ -27,7 +27,10 @@ EINSUMS = {
 CONVOLUTION = """
 def convolution(A: f32[64, 58, 58], W: f32[64, 64, 3, 3], B: f32[64, 56, 56]):
     for o, y, x in tir.grid(64, 56, 56):
-        B[o, y, x] = tir.sum(W[o, c, r, s] * A[c, y + r, x + s] for c in range(64) for r in range(3) for s in range(3))
+        B[o, y, x] = tir.sum(
+            W[o, c, r, s] * A[c, y + r, x + s]
+            for c in range(64) for r in range(3) for s in range(3)
+        )
 """
 
 

@@ -36,7 +36,13 @@ def transpose(A: f32[M, N], B: f32[N, M]):
         B[j, i] = A[i, j]
 """
 ATTENTION = """
-def attention(Q: f16[B, H, S, D], K: f16[B, H, S, D], V: f16[B, H, S, D], Keep: boolean[B, S], Out: f16[B, H, S, D]):
+def attention(
+    Q: f16[B, H, S, D],
+    K: f16[B, H, S, D],
+    V: f16[B, H, S, D],
+    Keep: boolean[B, S],
+    Out: f16[B, H, S, D]
+):
     Dot = tir.alloc(f32[B, H, S, S])
     Score = tir.alloc(f32[B, H, S, S])
     Top = tir.alloc(f32[B, H, S])
@@ -51,7 +57,9 @@ def attention(Q: f16[B, H, S, D], K: f16[B, H, S, D], V: f16[B, H, S, D], Keep: 
         for j in range(S):
             Weight[b, h, i, j] = tir.exp(Score[b, h, i, j] - Top[b, h, i]) / Total[b, h, i]
         for d in range(D):
-            Out[b, h, i, d] = tir.sum(f32(Weight[b, h, i, j]) * f32(V[b, h, j, d]) for j in range(S))
+            Out[b, h, i, d] = tir.sum(
+                f32(Weight[b, h, i, j]) * f32(V[b, h, j, d]) for j in range(S)
+            )
 """
 HEADS = (4, 16, 4096, 128)
 BACK_ENDS = {

@@ -74,11 +74,8 @@ def main() -> None:
     )
     ours, _, arrays = prepared(LAYER_NORM, 2047, 1023)
     a, gain, bias = map(torch.from_numpy, arrays[:3])
-    print(
-        "layer norm:"
-        f" {timing.speedup(ours, partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)):.2f}"
-        " x torch"
-    )
+    theirs = partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)
+    print(f"layer norm: {timing.speedup(ours, theirs):.2f} x torch")
     _, ours, (a, b) = prepared(TRANSPOSE, 2047, 1023)
     peers = partial(np.copyto, b, a.T), partial(torch.from_numpy(b).copy_, torch.from_numpy(a).T)
     print(f"transpose: {timing.speedup(ours, *peers):.2f} x the faster of NumPy and torch")

@@ -25,7 +25,10 @@ def few_rows(A: f32[12, 1024], B: f32[1024, 1000], C: f32[12, 1000]):
     "convolution": """
 def convolution(X: f32[58, 58, 64], W: f32[3, 3, 64, 64], Y: f32[56, 56, 64]):
     for y, x, o in tir.grid(56, 56, 64):
-        Y[y, x, o] = tir.sum(X[y + r, x + s, c] * W[r, s, c, o] for r in range(3) for s in range(3) for c in range(64))
+        Y[y, x, o] = tir.sum(
+            X[y + r, x + s, c] * W[r, s, c, o]
+            for r in range(3) for s in range(3) for c in range(64)
+        )
 """,
     "softmax": """
 def softmax(A: f32[1024, 1000], B: f32[1024, 1000]):

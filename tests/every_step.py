@@ -82,7 +82,9 @@ sch.tensorize(sch.get_loops(copy)[-1], "cp_async_f32")
 sch.bind(j, "threadIdx.x")
 sch.pipeline(i, 2)""",
     "by_hand": """copy
-sch.rewrite("def copy(A: f32[8, 4], B: f32[8, 4]):\\n for j, i in tir.grid(4, 8):\\n  B[i, j] = A[i, j]")
+sch.rewrite('''def copy(A: f32[8, 4], B: f32[8, 4]):
+ for j, i in tir.grid(4, 8):
+  B[i, j] = A[i, j]''')
 sch.vectorize(sch.get_loops("B")[1])""",
     "choices": """copy
 i, j = sch.get_loops("B")

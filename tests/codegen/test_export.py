@@ -63,9 +63,18 @@ def exp(A: u8[N + 1], S: u64[()], unused: f64, by: i64, flag: boolean, Mask: boo
     ),
     "names": (
         """
-def größe(int: f32[new], scratch: f32[new], int64_t: i32, this: f32[new, μ], größe_kernel: f32[1], NAN: f32[new]):
+def größe(
+    int: f32[new],
+    scratch: f32[new],
+    int64_t: i32,
+    this: f32[new, μ],
+    größe_kernel: f32[1],
+    NAN: f32[new]
+):
     for switch in range(new):
-        NAN[switch] = int[switch] + scratch[switch] * f32(int64_t) + tir.sum(this[switch, k] for k in range(μ))""",
+        NAN[switch] = int[switch] + scratch[switch] * f32(int64_t) + tir.sum(
+            this[switch, k] for k in range(μ)
+        )""",
         [{"new": 9, "μ": 3}],
     ),
     "math": (
@@ -215,9 +224,13 @@ def test_the_header(exports):
     ]
 
 
-MACROS = """M_PI M_PIf I errno stdin EOF NULL SIZE_MAX INT8_C EDOM L_tmpnam SIGINT si_pid math_errhandling complex noreturn bool
-offsetof isnan size_t FILE uint8_t typeof_unqual xor restrict linux""".split()
-STANDARD_HEADERS = "assert complex errno iso646 limits math signal stdbool stddef stdint stdio stdlib string time".split()
+MACROS = """
+M_PI M_PIf I errno stdin EOF NULL SIZE_MAX INT8_C EDOM L_tmpnam SIGINT si_pid math_errhandling
+complex noreturn bool offsetof isnan size_t FILE uint8_t typeof_unqual xor restrict linux
+""".split()
+STANDARD_HEADERS = """
+assert complex errno iso646 limits math signal stdbool stddef stdint stdio stdlib string time
+""".split()
 
 
 @pytest.mark.parametrize("compilers", COMPILERS)
@@ -346,9 +359,12 @@ namespace exported {{\n{text}\n}}
 {"".join(f"using exported::{name};" for name in kernel.module.kernels)}
 static const void* const* mock_kernels() {{ return exported::tir_kernels; }}"""
     host = f"""
-TIR_EXPORT f64 tir_scratch_bytes(const i64* sizes) {{ return exported::{stem}_scratch_bytes({", ".join(sizes)}); }}
+TIR_EXPORT f64 tir_scratch_bytes(const i64* sizes) {{
+  return exported::{stem}_scratch_bytes({", ".join(sizes)});
+}}
 TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {{
-  return exported::{stem}_run({", ".join(arguments + sizes)}, scratch, tir_scratch_bytes(sizes), MOCK_STREAM);
+  return exported::{stem}_run(
+    {", ".join(arguments + sizes)}, scratch, tir_scratch_bytes(sizes), MOCK_STREAM);
 }}"""
     return EmulatedKernel(
         program, Module(device, host, kernel.module.kernels, kernel.module.architecture)

@@ -46,7 +46,13 @@ def random_softmax(rng):
         ["E[i, k] / Sum[i] * V[k, d]", "V[k, d] * (E[i, k] / (Sum[i] + 1))", "E[i, k] * V[k, d]"]
     )
     return f"""
-def f(A: f32[{rows}, {keys}], Whole: i8[{rows}, {keys}], Keep: boolean[{rows}, {keys}], V: f32[{keys}, 3], Out: f32[{rows}, 3]):
+def f(
+    A: f32[{rows}, {keys}],
+    Whole: i8[{rows}, {keys}],
+    Keep: boolean[{rows}, {keys}],
+    V: f32[{keys}, 3],
+    Out: f32[{rows}, 3]
+):
  X = tir.alloc(f32[{rows}, {keys}])
  E = tir.alloc(f32[{rows}, {keys}])
  Top = tir.alloc(f32[{rows}])

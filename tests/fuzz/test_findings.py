@@ -229,7 +229,8 @@ def test_each_of_several_reads_with_remainders_finds_its_last_write():
 def f(A: f32[7, N + 2], B: f32[7, N + 2]):
     for i, j in tir.grid(5, N):
         B[i, j] = tir.min(
-            A[i + 1, k] + A[i // 2 * 2, k] + A[i // 2 * 2, N - 1 - j] for k in range(j + 1) for r in range(N) if i >= 1
+            A[i + 1, k] + A[i // 2 * 2, k] + A[i // 2 * 2, N - 1 - j]
+            for k in range(j + 1) for r in range(N) if i >= 1
         )
 """
     sch = schedule(text)

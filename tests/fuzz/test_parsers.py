@@ -43,9 +43,12 @@ def f(A: f16[N, 4].with_layout(lambda i, j: (j, i), pad_value=0), At: i64[N], x:
                 S[()] += f32(i << 1) / len(A)
 """
 PROGRAMS = [PLAIN, *TEXTS.values(), *((GOLDEN / f"{name}.txt").read_text() for name in STEPS)]
-PARTS = """0 1 -1 2 7 2**31 2**63 10**30 0.5 1e400 True None ... 1j b"" "" "local" "warp" () (1,) [] {} (i,j) ((0,8,4),)
-*A i j k N M A B A[0] A.shape A.dtype tir f32 i8 u64 boolean int float f32[2] tir.inf tir.sum tir.exp tir.grid range len abs min
-i//2 i%3 i*j -i i<N i/2 N-1 i8(i) abs(i) min(i,3) i**2 i^j i<<70 i//0 é""".split()
+PARTS = """
+0 1 -1 2 7 2**31 2**63 10**30 0.5 1e400 True None ... 1j b"" "" "local" "warp" () (1,) [] {} (i,j)
+((0,8,4),) *A i j k N M A B A[0] A.shape A.dtype tir f32 i8 u64 boolean int float f32[2] tir.inf
+tir.sum tir.exp tir.grid range len abs min i//2 i%3 i*j -i i<N i/2 N-1 i8(i) abs(i) min(i,3) i**2
+i^j i<<70 i//0 é
+""".split()
 TOKENS = [
     *PARTS,
     *"( ) [ ] , : = += + - * // % ** < == . # \\ for in if else and not lambda def \0 \ud800".split(

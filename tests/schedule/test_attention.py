@@ -137,7 +137,9 @@ def attention(Q: f32[N, D], K: f32[N, D], V: f32[N, D], Out: f32[N, D]):
         Top[i] = tir.max(S[i, j] for j in range(N) if j <= i)
         Sum[i] = tir.sum(tir.exp(S[i, j] - Top[i]) for j in range(N) if j <= i)
         for d in range(D):
-            Out[i, d] = tir.sum(tir.exp(S[i, j] - Top[i]) / Sum[i] * V[j, d] for j in range(N) if j <= i)
+            Out[i, d] = tir.sum(
+                tir.exp(S[i, j] - Top[i]) / Sum[i] * V[j, d] for j in range(N) if j <= i
+            )
 """
 
 

@@ -33,7 +33,9 @@ KINDS = {
     "convolution": """
 def f(A: f32[8, 5, 29], W: f32[18, 8, 2, 3], C: f32[18, 4, 27]):
     for o, y, x in tir.grid(18, 4, 27):
-        C[o, y, x] = tir.sum(W[o, c, r, s] * A[c, y + r, x + s] for c in range(8) for r in range(2) for s in range(3))
+        C[o, y, x] = tir.sum(
+            W[o, c, r, s] * A[c, y + r, x + s] for c in range(8) for r in range(2) for s in range(3)
+        )
 """,
     "short rows": """
 def f(A: f32[18, 9], B: f32[9, 11, 2], C: f32[18, 11, 2]):

@@ -70,10 +70,12 @@ def test_a_maximum_gets_its_identity_from_the_fill():
     ["S[0] += A[k] + 1", "S[0] = A[k]", "S[0] = tir.maximum(S[0], k)", "A[k] = A[k] * S[0]"],
 )
 def test_extra_iterations_change_nothing(statement):
-    sch = schedule(
-        text
-        := f"def f(A: i32[K], S: i32[1], Z: f32[M, N]):\n for k in range(K):\n  Z0 = A[k]\n  {statement}"
-    )
+    text = f"""
+def f(A: i32[K], S: i32[1], Z: f32[M, N]):
+ for k in range(K):
+  Z0 = A[k]
+  {statement}"""
+    sch = schedule(text)
     sch.pad_for_divisibility({"K": 4})
     check_schedule(sch, text, SIZES)
 

@@ -64,7 +64,9 @@ def f(A: f32[M + 2, N + 2], B: f32[M, N]):
     "convolution": """
 def f(A: f16[M, N + 2], W: f16[6, M, 3], B: f32[6, N]):
     for o, x in tir.grid(6, N):
-        B[o, x] = tir.sum(f32(A[c, x + r]) * f32(W[o, c, r]) for c in range(M) for r in range(3))""",
+        B[o, x] = tir.sum(
+            f32(A[c, x + r]) * f32(W[o, c, r]) for c in range(M) for r in range(3)
+        )""",
     "row scan": (
         "def f(A: f32[M, N]):\n for i in range(M):\n  for j in range(1, N):\n   A[i, j] = A[i, j -"
         " 1] + A[i, j]"

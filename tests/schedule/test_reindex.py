@@ -9,7 +9,10 @@ def f(A: f32[N, 2, 3, 4], B: f32[4, 5, 2], C: f32[3, 5, N]):
 CONVOLUTION = """
 def f(X: f32[2, 7], W: f32[3, 2, 3], Y: f32[3, 7]):
     for o, x in tir.grid(3, 7):
-        Y[o, x] = tir.sum((X[c, x + r - 1] if 1 <= x + r < 8 else 0) * W[o, c, r] for c in range(2) for r in range(3))
+        Y[o, x] = tir.sum(
+            (X[c, x + r - 1] if 1 <= x + r < 8 else 0) * W[o, c, r]
+            for c in range(2) for r in range(3)
+        )
 """
 
 

@@ -20,7 +20,8 @@ TEXT = "def twice(A: f32[N], B: f32[N]):\\n for i in range(N):\\n  B[i] = 2 * A[
 twice = tir.parse(TEXT)
 """
 WRONG = """
-thrice = tir.define_intrinsic("thrice", twice.specialize(N=4), "for (int at = 0; at < 4; ++at) ($B)[at] = 3 * ($A)[at];")
+code = "for (int at = 0; at < 4; ++at) ($B)[at] = 3 * ($A)[at];"
+thrice = tir.define_intrinsic("thrice", twice.specialize(N=4), code)
 
 def wrong():
     sch = Schedule(twice.specialize(N=16))
@@ -164,7 +165,8 @@ def test_the_entry_point_loads_once_and_imports_nothing_heavy(pytester, monkeypa
 import sys
 def test_light(pytestconfig):
     assert pytestconfig.getoption("tir_seed") == 0
-    assert {name for name in sys.modules if name.split(".")[0] == "tir"} == {"tir", "tir.pytest_plugin"}
+    loaded = {name for name in sys.modules if name.split(".")[0] == "tir"}
+    assert loaded == {"tir", "tir.pytest_plugin"}
 """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
     pytester.makeconftest("pytest_plugins = ['tir.pytest_plugin']")

@@ -128,7 +128,8 @@ def test_a_damaged_file_is_made_again(monkeypatch, tmp_path, damage, pattern):
 def test_truncated_libraries_do_not_kill_the_process(tmp_path):
     code = """
     import tir, tir.codegen, plain_python
-    print(tir.codegen.validate(tir.parse(plain_python.MATMUL), lambda a, b: a @ b, sizes={"M": 2, "N": 3, "K": 4}).target)
+    matmul, sizes = tir.parse(plain_python.MATMUL), {"M": 2, "N": 3, "K": 4}
+    print(tir.codegen.validate(matmul, lambda a, b: a @ b, sizes=sizes).target)
     """
     assert start_python(code, TIR_CACHE_DIR=str(tmp_path)).communicate()[0] == "c\n"
     for path in tmp_path.glob("*[!y]"):

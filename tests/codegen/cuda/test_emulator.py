@@ -34,7 +34,8 @@ def module(
         f"def f(X: {x}[M], Y: {y}[N]):\n    for i in range(N):\n        Y[i] = Y[i] + 1"
     )
     device = f"""#include "tir.cuh"
-extern "C" __global__ void __launch_bounds__(256) run(const {x}* __restrict__ X, {y}* Y, const __grid_constant__ TensorMap map) {{
+extern "C" __global__ void __launch_bounds__(256)
+run(const {x}* __restrict__ X, {y}* Y, const __grid_constant__ TensorMap map) {{
   const int t = threadIdx.x;
   {x}* S = ({x}*)tir_shared_memory();
   const u32 s = tir_shared_address(S);
@@ -108,7 +109,8 @@ def test_barriers_count_only_threads_that_have_not_exited(make):
         """if (t >= 40 && t < 128) return;
         S[t] = X[t]; __syncthreads();
         if (t < 40) { const f32 x = S[t + 128]; __syncwarp(); Y[t] = x; return; }
-        const f32 x = S[383 - t]; tir_sync(1, 128); S[t] = x; tir_sync(1, 128); Y[t] = S[t ^ 64];""",
+        const f32 x = S[383 - t]; tir_sync(1, 128); S[t] = x; tir_sync(1, 128);
+        Y[t] = S[t ^ 64];""",
         threads="256",
     )
     assert list(result(kernel, RANGE, 256)) == [
@@ -123,9 +125,11 @@ def test_shuffles_and_atomics(make):
         """f64 x = X[blockIdx.x * blockDim.x + t];
         for (int d = 16; d; d /= 2) x += __shfl_xor_sync(~0u, x, d);
         if (t % 32 == 0) atomicAdd(Y, x);
-        atomicAdd(Y + 1, __shfl_xor_sync(0xffffu << (t & 16), t, 1) - t == 1 - t % 2 * 2 ? 1.0 / gridDim.x : 0.0);
+        const int neighbour = __shfl_xor_sync(0xffffu << (t & 16), t, 1);
+        atomicAdd(Y + 1, neighbour - t == 1 - t % 2 * 2 ? 1.0 / gridDim.x : 0.0);
         for (u64 seen = 0, old = 1; seen != old;)
-          old = seen, seen = atomicCAS((u64*)Y + 2, old, __double_as_longlong(fmax(__longlong_as_double(old), x)));""",
+          old = seen, seen = atomicCAS(
+            (u64*)Y + 2, old, __double_as_longlong(fmax(__longlong_as_double(old), x)));""",
         types="f32 f64",
         blocks="4",
     )
@@ -164,7 +168,8 @@ def test_ldmatrix_and_mma(make, half):
         for (int j = 0; j < 2; ++j) {{
           f32 d[4] = {{1, 1, 1, 1}};
           tir_mma<{int(half == "bf16")}>(d, a, b[2 * j], b[2 * j + 1]);
-          for (int e = 0; e < 4; ++e) Y[(t / 4 + e / 2 * 8) * 16 + j * 8 + t % 4 * 2 + e % 2] = d[e];
+          for (int e = 0; e < 4; ++e)
+            Y[(t / 4 + e / 2 * 8) * 16 + j * 8 + t % 4 * 2 + e % 2] = d[e];
         }}""",
         types=f"{half} f32",
         threads="32",
@@ -221,22 +226,28 @@ def wgmma(n=64, half="f16", a_mn=0, b_mn=0, a_held=False):
     )
     body = f"""
       for (int i = t; i < {(64 + n) * 64}; i += 128) {{
-        const int is_mn = i < 4096 ? {a_mn} : {b_mn}, row = is_mn ? i % 64 : i / 64 % 64, column = is_mn ? i / 64 % 64 : i % 64;
+        const int is_mn = i < 4096 ? {a_mn} : {b_mn};
+        const int row = is_mn ? i % 64 : i / 64 % 64, column = is_mn ? i / 64 % 64 : i % 64;
         S[i / 4096 * 4096 + row * 64 + (column ^ row % 8 * 8)] = X[i];
       }}
       tir_fence_async(); __syncthreads();
-      const auto at = [](u32 address) {{ return address / 16 | 512ull << 16 | 64ull << 32 | 1ull << 62; }};
+      const auto at = [](u32 address) {{
+        return address / 16 | 512ull << 16 | 64ull << 32 | 1ull << 62;
+      }};
       f32 d[{n // 2}];
       for (f32& sum : d) sum = 1;
       __align__(16) u16 a[32];
-      for (int e = 0; e < 32; ++e) a[e] = X[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * 64 + e / 4 * 8 + t % 4 * 2 + e % 2];
+      for (int e = 0; e < 32; ++e)
+        a[e] = X[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * 64 + e / 4 * 8 + t % 4 * 2 + e % 2];
       tir_pin(a); tir_pin(d); tir_wgmma_fence();
       for (int k = 0; k < 4; ++k)
-        tir_wgmma<{n}, {int(half == "bf16")}, {flags}>(d, {a}, at(s + 8192 + k * {2048 if b_mn else 32}));
+        tir_wgmma<{n}, {int(half == "bf16")}, {flags}>(
+          d, {a}, at(s + 8192 + k * {2048 if b_mn else 32}));
       tir_wgmma_commit(); tir_wgmma_wait<0>(); tir_pin(d);
       #pragma unroll
       for (int e = 0; e < {n // 2}; ++e)
-        Y[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * {n} + e / 4 * 8 + t % 4 * 2 + e % 2] = d[e];"""
+        Y[(t / 32 * 16 + t % 32 / 4 + e / 2 % 2 * 8) * {n} + e / 4 * 8 + t % 4 * 2 + e % 2] =
+          d[e];"""
     x = small_integers(64 + n, 64)
     options = {
         "types": f"{half} f32",

@@ -32,7 +32,8 @@ def gather(X: f32[N], at: i32[N], alpha: f32, Y: f32[N]):
         Y[i] = alpha * X[at[i]]
 """)
 DEVICE = """#include "tir.cuh"
-extern "C" __global__ void __launch_bounds__(32) pick(const f32* X, const i32* at, f32* T, i64 N, int* fault) {
+extern "C" __global__ void __launch_bounds__(32)
+pick(const f32* X, const i32* at, f32* T, i64 N, int* fault) {
   const i64 i = blockIdx.x * 32 + threadIdx.x;
   if (i >= N) return;
   if (at[i] < 0 || at[i] >= N) *fault = 1;

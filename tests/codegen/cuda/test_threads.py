@@ -164,9 +164,12 @@ def f(Start: i32[M + 1], At: i32[N], X: f32[9], Y: f32[M]):
             kernel(np.int32(start), np.int32(at), np.ones(9, np.float32))
 
 
-NAMES = """new this template threadIdx blockDim warpSize NULL TensorMap uint4 float4 dim3 size_t min max memcpy atomicCAS expf
-printf CUDART_VERSION cudaSuccess offsetof va_arg va_list assert_ lane pair half element std INFINITY errno NV_IS_DEVICE
-cudaStreamLegacy cudaEventDefault cudaArrayDefault CUDARTAPI CUDA_IPC_HANDLE_SIZE cudaHostAllocDefault STD alloca é""".split()
+NAMES = """
+new this template threadIdx blockDim warpSize NULL TensorMap uint4 float4 dim3 size_t min max memcpy
+atomicCAS expf printf CUDART_VERSION cudaSuccess offsetof va_arg va_list assert_ lane pair half
+element std INFINITY errno NV_IS_DEVICE cudaStreamLegacy cudaEventDefault cudaArrayDefault CUDARTAPI
+CUDA_IPC_HANDLE_SIZE cudaHostAllocDefault STD alloca é
+""".split()
 
 
 def test_names_that_cuda_has_taken():

@@ -37,7 +37,9 @@ for name, code in {CODE!r}.items():
     tir.define_intrinsic(name, program, code, support="#include <stdlib.h>\\n#include <unistd.h>")
 
 def among(*names):
-    return lambda sch: sch.tensorize(sch.get_loops("B")[0], sch.sample_categorical(names, name="code"))
+    def space(sch):
+        sch.tensorize(sch.get_loops("B")[0], sch.sample_categorical(names, name="code"))
+    return space
 """
 
 

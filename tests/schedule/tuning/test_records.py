@@ -62,8 +62,11 @@ print("ready", flush=True)
 while not os.path.exists(file + ".go"):
     __import__("time").sleep(0.001)
 for number in range(40):
-    Records(file, create=True).add(Task("other", "c", "any", "{{}}"), Trial("hung", message=f"{0} {{number}}"))
-tune(program, space=lambda sch: sch.split(sch.get_loops("B")[0], [None, {0}]), records=file, progress=False)
+    trial = Trial("hung", message=f"{0} {{number}}")
+    Records(file, create=True).add(Task("other", "c", "any", "{{}}"), trial)
+def space(sch):
+    sch.split(sch.get_loops("B")[0], [None, {0}])
+tune(program, space=space, records=file, progress=False)
 """
     processes = [lab.script(text.format(size)) for size in (2, 3)]
     assert [process.stdout.readline() for process in processes] == ["ready\n"] * 2

@@ -173,7 +173,8 @@ def space(sch):
         while True:
             __import__("time").sleep(1)
 
-__import__("signal").signal(2, __import__("signal").default_int_handler)  # a job in the background inherits none
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
 tuned = tune(program, space=space, seconds=600, time_limit=600, records=file, progress=False)
 print(tuned.trace.decisions, [trial.status for trial in tuned.trials])
 """)

@@ -206,11 +206,22 @@ def test_indices_wrap_where_they_do_not_fit():
 def test_views():
     def views(x):
         return (
-            x.reshape(6, 4).T.reshape(3, 8), lax.reshape(x, (4, 6), (2, 0, 1)), x[1:, ::-2, 1::2], x[:, :1].squeeze(1),
-            x[:1, :, :1] + x[:, :1], jnp.tile(x, (2, 1, 2)), jnp.repeat(x, 2, 1), jnp.split(x, [1, 1], 2), jnp.unstack(x),
-            jnp.concatenate([x, x[:, :0], 2 * x[:, :1], x], 1), jnp.stack([x, -x], 2), lax.stop_gradient(x),
-            lax.pad(x, 7.0, [(0, 0, 0), (-1, 2, 1), (2, -1, 0)]), jnp.roll(x, 1, 2), lax.broadcasted_iota("f4", (2, 3), 1),
-        )  # fmt: skip
+            x.reshape(6, 4).T.reshape(3, 8),
+            lax.reshape(x, (4, 6), (2, 0, 1)),
+            x[1:, ::-2, 1::2],
+            x[:, :1].squeeze(1),
+            x[:1, :, :1] + x[:, :1],
+            jnp.tile(x, (2, 1, 2)),
+            jnp.repeat(x, 2, 1),
+            jnp.split(x, [1, 1], 2),
+            jnp.unstack(x),
+            jnp.concatenate([x, x[:, :0], 2 * x[:, :1], x], 1),
+            jnp.stack([x, -x], 2),
+            lax.stop_gradient(x),
+            lax.pad(x, 7.0, [(0, 0, 0), (-1, 2, 1), (2, -1, 0)]),
+            jnp.roll(x, 1, 2),
+            lax.broadcasted_iota("f4", (2, 3), 1),
+        )
 
     check(views, normal(2, 3, 4), rtol=0, atol=0)
 
@@ -218,12 +229,24 @@ def test_views():
 def test_indices_from_data():
     def lookups(x, at, n):
         return (
-            x[at], x[:, at], x[at, at[::-1]], jnp.take(x, at, 0), jnp.take(x, at, 1, mode="clip"), x[at.astype(jnp.uint8)],
-            x.at[at].get(mode="fill", fill_value=5), jnp.take(x.astype(jnp.int8), at, 0), jnp.take(x > 0, at, 0),
-            jnp.take_along_axis(x, at[:4, None], 1), jax.vmap(lambda row, i: lax.dynamic_slice(row, (i,), (2,)))(x, at[:4]),
-            x[n], x[np.array([2, 0, 1])], x[jnp.arange(6) - 1], jax.nn.one_hot(at, 4) @ x,
-            lax.dynamic_update_slice(x, -x[:2, :3], (n, at[2])), lax.select_n(at[:5] % 3, x[0], x[1], x[2]),
-        )  # fmt: skip
+            x[at],
+            x[:, at],
+            x[at, at[::-1]],
+            jnp.take(x, at, 0),
+            jnp.take(x, at, 1, mode="clip"),
+            x[at.astype(jnp.uint8)],
+            x.at[at].get(mode="fill", fill_value=5),
+            jnp.take(x.astype(jnp.int8), at, 0),
+            jnp.take(x > 0, at, 0),
+            jnp.take_along_axis(x, at[:4, None], 1),
+            jax.vmap(lambda row, i: lax.dynamic_slice(row, (i,), (2,)))(x, at[:4]),
+            x[n],
+            x[np.array([2, 0, 1])],
+            x[jnp.arange(6) - 1],
+            jax.nn.one_hot(at, 4) @ x,
+            lax.dynamic_update_slice(x, -x[:2, :3], (n, at[2])),
+            lax.select_n(at[:5] % 3, x[0], x[1], x[2]),
+        )
 
     check(
         lookups,
@@ -237,11 +260,18 @@ def test_indices_from_data():
 def test_products():
     def products(a, b, h, n):
         return (
-            lax.dot_general(a, b, (([2, 0], [0, 2]), ([], []))), lax.dot_general(b, a, (([0], [2]), ([2], [0]))),
-            jnp.outer(a[0, 0], b[0, 0]), a[..., :1] @ b[:1, :, 0], a[..., :0] @ b[:0, :, 0], (a > 0) @ (b[..., 0] > 0),
-            jnp.dot(h, h.T, preferred_element_type="f4"), n @ n.T, jnp.dot(n, n.T, preferred_element_type="i4"), h @ h.T,
+            lax.dot_general(a, b, (([2, 0], [0, 2]), ([], []))),
+            lax.dot_general(b, a, (([0], [2]), ([2], [0]))),
+            jnp.outer(a[0, 0], b[0, 0]),
+            a[..., :1] @ b[:1, :, 0],
+            a[..., :0] @ b[:0, :, 0],
+            (a > 0) @ (b[..., 0] > 0),
+            jnp.dot(h, h.T, preferred_element_type="f4"),
+            n @ n.T,
+            jnp.dot(n, n.T, preferred_element_type="i4"),
+            h @ h.T,
             jnp.einsum("ij,kj->ik", n, h),
-        )  # fmt: skip
+        )
 
     a, b = normal(2, 3, 4), normal(4, 5, 2)
     check(
@@ -257,10 +287,26 @@ def test_products():
 def test_reductions():
     def reduced(x, n):
         return (
-            x.sum((0, 2)), x.prod(1), x.max(), x.min(0), (x > 0).any(1), (x > 0).all(), x.argmax(2), x.argmin(1), x.var(-1),
-            x[:1].sum(0), x[:1].argmax(0), x[:0].prod(0), x[:0].sum(1), n.sum(), n.max(), n.argmax(), (n > 0).argmin(),
-            jax.nn.logsumexp(x, 1), x.astype(jnp.float16).max(1),
-        )  # fmt: skip
+            x.sum((0, 2)),
+            x.prod(1),
+            x.max(),
+            x.min(0),
+            (x > 0).any(1),
+            (x > 0).all(),
+            x.argmax(2),
+            x.argmin(1),
+            x.var(-1),
+            x[:1].sum(0),
+            x[:1].argmax(0),
+            x[:0].prod(0),
+            x[:0].sum(1),
+            n.sum(),
+            n.max(),
+            n.argmax(),
+            (n > 0).argmin(),
+            jax.nn.logsumexp(x, 1),
+            x.astype(jnp.float16).max(1),
+        )
 
     x = normal(2, 3, 4)
     x[1, 1, 2], x[0, 0, :2] = np.nan, 9
@@ -271,15 +317,40 @@ def test_reductions():
 def test_functions_of_floats(dtype, rtol):
     def functions(x):
         unary = (
-            lax.exp, lax.log, lax.tanh, lax.erf, lax.erfc, lax.log1p, lax.expm1, lax.logistic, lax.sqrt, lax.rsqrt, lax.sign,
-            lax.square, lax.floor, lax.ceil, lax.round, jnp.round, lax.is_finite, lax.abs, jax.nn.softplus,
+            lax.exp,
+            lax.log,
+            lax.tanh,
+            lax.erf,
+            lax.erfc,
+            lax.log1p,
+            lax.expm1,
+            lax.logistic,
+            lax.sqrt,
+            lax.rsqrt,
+            lax.sign,
+            lax.square,
+            lax.floor,
+            lax.ceil,
+            lax.round,
+            jnp.round,
+            lax.is_finite,
+            lax.abs,
+            jax.nn.softplus,
             jax.checkpoint(lax.neg),
-        )  # fmt: skip
+        )
         return (
-            [f(x) for f in unary], x**3, x**-2, x**0, x**11, x**2.5, lax.rem(x[:, None], x[None]), jnp.maximum(x[:, None], x),
-            lax.clamp(dtype(-1), x, dtype(2)), jnp.tan(jnp.clip(x, -9, 9)),
+            [f(x) for f in unary],
+            x**3,
+            x**-2,
+            x**0,
+            x**11,
+            x**2.5,
+            lax.rem(x[:, None], x[None]),
+            jnp.maximum(x[:, None], x),
+            lax.clamp(dtype(-1), x, dtype(2)),
+            jnp.tan(jnp.clip(x, -9, 9)),
             [x.astype(to) for to in ("i1", "u1", "i4", "u4", bool, jnp.bfloat16)],
-        )  # fmt: skip
+        )
 
     with np.errstate(over="ignore"):
         check(functions, ODD.astype(dtype), rtol=rtol, atol=float(np.finfo(dtype).tiny))
@@ -290,9 +361,20 @@ def test_functions_of_integers(dtype):
     def functions(x):
         a, b = jnp.meshgrid(x, x)
         binary = (
-            lax.div, lax.rem, jnp.floor_divide, jnp.mod, lax.mul, lax.sub, lax.min, lax.lt, lax.bitwise_xor, lax.bitwise_and,
-            lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic,
-        )  # fmt: skip
+            lax.div,
+            lax.rem,
+            jnp.floor_divide,
+            jnp.mod,
+            lax.mul,
+            lax.sub,
+            lax.min,
+            lax.lt,
+            lax.bitwise_xor,
+            lax.bitwise_and,
+            lax.shift_left,
+            lax.shift_right_logical,
+            lax.shift_right_arithmetic,
+        )
         return (
             [f(a, b) for f in binary],
             lax.sign(x),
