@@ -3,5 +3,7 @@
 from tir.codegen.build import build
 from tir.codegen.c.kernel import Kernel
 from tir.codegen.harness import validate
+from tir.codegen.targets import as_target
+from tir.targets.target import Target
 
-__all__ = ["Kernel", "build", "validate"]
+__all__ = ["Kernel", "Target", "as_target", "build", "validate"]

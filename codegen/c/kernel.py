@@ -16,7 +16,7 @@ import numpy as np
 
 from tir.codegen.benchmark import Timing, Trial, benchmark
 from tir.codegen.c.emit import emit
-from tir.codegen.c.host import host
+from tir.codegen.c.host import compiler_for, host_cpu
 from tir.codegen.c.toolchain import HERE, compile_library
 from tir.codegen.export import Exported, export
 from tir.codegen.lower import lower
@@ -25,6 +25,7 @@ from tir.errors import BuildError, CallError
 from tir.ir.dtypes import f32, f64, i32, i64
 from tir.ir.program import Buffer, Program
 from tir.running.arguments import Signature, evaluate
+from tir.targets.target import Target
 
 UNUSUAL, NO_MEMORY = -1, -2  # as in call.c, and so are the kinds
 SCALAR_KINDS = {(f32, float): 2, (f64, float): 3, (i32, int): 4, (i64, int): 5}
@@ -58,8 +59,9 @@ class Kernel:
     Outputs at the end may be left out; they are then allocated and returned.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, target: Target | None = None) -> None:
         self.program, self._signature = program, Signature(program)
+        self.target = target or host_cpu()
         self.source, self._path = self._compiled()
         self._library = _load(self._path, ctypes.CDLL)
         self._library.tir_scratch_bytes.restype = ctypes.c_double
@@ -68,12 +70,12 @@ class Kernel:
 
     def _compiled(self) -> tuple[str, Path]:
         """The source, and a library that exports what `Entry` describes."""
-        source = emit(lower(self.program, host().vector_bytes), self._signature.sizes)
-        return source, compile_library(source)
+        source = emit(lower(self.program, self.target.vector_bytes), self._signature.sizes)
+        return source, compile_library(source, using=compiler_for(self.target))
 
     def _sanitized(self, *flags: str) -> Path:
         """Another build of the library, which only a process built with the same flags can load."""
-        return compile_library(self.source, *flags)
+        return compile_library(self.source, *flags, using=compiler_for(self.target))
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         found = UNUSUAL if sizes else self._call(*args)
@@ -101,7 +103,9 @@ class Kernel:
 
         The name is the program's unless one is given. The files need nothing of this project.
         """
-        return export(self._signature, getattr(self, "module", self.source), folder, name)
+        return export(
+            self._signature, getattr(self, "module", self.source), self.target, folder, name
+        )
 
     def benchmark(
         self, /, *args: Any, seconds: float = 0.5, flops: float | None = None, **sizes: int
@@ -114,7 +118,7 @@ class Kernel:
         return benchmark(self._signature, self._trial, args, sizes, seconds, flops)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.program,)
+        return Kernel, (self.program, self.target if self.target.flags else None)
 
     def __repr__(self) -> str:
         return (

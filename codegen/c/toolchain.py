@@ -58,7 +58,7 @@ LIBRARY_FLAGS = ("-shared", "-fPIC")
 NAME_LENGTH = 40  # of a file in the cache, in hexadecimal digits
 
 
-class _CompilerError(BuildError):
+class CompilerError(BuildError):
     """The compiler ran, and refused its input or its flags."""
 
 
@@ -71,12 +71,19 @@ class Compiler:
         return f"#define {macro} " in self.macros
 
 
-def compiler() -> Compiler:
-    """`$CC`, else `cc`.
+def compiler(cpu_flags: tuple[str, ...] = ()) -> Compiler:
+    """`$CC`, else `cc`, for the CPU that the flags select.
 
-    It builds for this machine's CPU unless `$CC` names another with -march or -mcpu.
+    With no flags it builds for this machine's CPU, unless `$CC` names another with -march or -mcpu.
     """
-    return _probe(os.environ.get("CC", "").strip() or "cc")
+    return _probe(os.environ.get("CC", "").strip() or "cc", cpu_flags)
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _split(variable: str, setting: str) -> list[str]:
@@ -86,36 +93,35 @@ def _split(variable: str, setting: str) -> list[str]:
         raise BuildError(f"${variable} is not a command ({error}): {setting}") from None
 
 
+def _predefined_macros(command: Sequence[str], language: str) -> str:
+    listing = _run([*command, "-dM", "-E", "-x", language.lower(), os.devnull], language)
+    return "\n".join(sorted(listing.splitlines()))
+
+
 @functools.cache
 def _probe_cxx(setting: str) -> Compiler:
     command = _split("CXX", setting)
-    return Compiler(
-        tuple(command),
-        "\n".join(
-            sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull], "C++").splitlines())
-        ),
-    )
+    return Compiler(tuple(command), _predefined_macros(command, "C++"))
 
 
 @functools.cache
-def _probe(setting: str) -> Compiler:
+def _probe(setting: str, cpu_flags: tuple[str, ...]) -> Compiler:
     command = _split("CC", setting)
-    if not any(word.startswith(("-march=", "-mcpu=")) for word in command):
-        command.append(
-            "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-        )
-    found = Compiler(
-        tuple(command),
-        "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())),
-    )
+    own_choice = [word for word in command if word.startswith(("-march=", "-mcpu="))]
+    if cpu_flags:
+        command = [word for word in command if word not in own_choice] + list(cpu_flags)
+    elif not own_choice:
+        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        command.append("-march=native" if is_x86 else "-mcpu=native")
+    found = Compiler(tuple(command), _predefined_macros(command, "C"))
     if not found.defines("__GNUC__"):
         raise BuildError(
             f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use."
             f" {INSTALL['C']}"
         )
-    return Compiler(
-        (*command, *["-mprefer-vector-width=512"] * found.defines("__AVX512F__")), found.macros
-    )
+    if found.defines("__AVX512F__") and not cpu_flags:
+        return Compiler((*command, "-mprefer-vector-width=512"), found.macros)
+    return found
 
 
 def _run(command: Sequence[str], language: str = "C") -> str:
@@ -134,7 +140,7 @@ def _run(command: Sequence[str], language: str = "C") -> str:
             f" {INSTALL[language]}"
         ) from None
     if done.returncode:
-        raise _CompilerError(
+        raise CompilerError(
             f"the {language} compiler failed: {shlex.join(command)}\n{done.stderr[-4000:]}"
         )
     return done.stdout
@@ -242,7 +248,7 @@ def openmp_probe(found: Compiler) -> ctypes.CDLL | None:
         return ctypes.CDLL(
             str(_compile("C", found, OPENMP_PROBE, FLAGS, (*LIBRARY_FLAGS, "-fopenmp")))
         )
-    except (_CompilerError, OSError):
+    except (CompilerError, OSError):
         return None
 
 
@@ -255,9 +261,10 @@ def thread_flags(source: str) -> tuple[str, ...]:
     return ("-fopenmp",) if is_parallel(source) and openmp_probe(compiler()) else ()
 
 
-def compile_library(source: str, *flags: str) -> Path:
+def compile_library(source: str, *flags: str, using: Compiler | None = None) -> Path:
     threads = thread_flags(source)
-    library = compile_cached(source, *LIBRARY_FLAGS, *flags, *threads, "-lm")
+    after = (*LIBRARY_FLAGS, *flags, *threads, "-lm")
+    library = _compile("C", using or compiler(), source, FLAGS, after)
     if is_parallel(source) and not threads:
         warn(
             f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread."

@@ -16,6 +16,10 @@ class Card:
     architecture: str  # to build for
     multiprocessors: int
 
+    def can_run(self, architecture: str) -> bool:
+        """Source for an architecture that ends in "a" compiles for no other."""
+        return architecture == self.architecture or not architecture.endswith("a")
+
 
 @functools.cache
 def api() -> Any:

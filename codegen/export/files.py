@@ -16,6 +16,7 @@ from tir.codegen.export.interface import Interface, PublicNames
 from tir.errors import BuildError
 from tir.ir.tree import all_names
 from tir.running.arguments import Signature
+from tir.targets.target import Target
 
 HERE = Path(__file__).parent
 MARK = "// Exported by tir-scheduler"
@@ -34,7 +35,11 @@ class Exported(NamedTuple):
 
 
 def export(
-    signature: Signature, code: str | Module, folder: str | os.PathLike[str], name: str | None
+    signature: Signature,
+    code: str | Module,
+    target: Target,
+    folder: str | os.PathLike[str],
+    name: str | None,
 ) -> Exported:
     """`code` is a C kernel's source, or a CUDA kernel's module."""
     name = signature.program.name if name is None else name
@@ -51,7 +56,7 @@ def export(
     host = f"{host[: entry.start()]}static {host[entry.end() :]}"
     interface = Interface(signature, stem, entry[1], is_cuda=isinstance(code, Module))
     if isinstance(code, str):
-        source, (flags, compiling) = place / f"{stem}.c", _c_flags(host, stem)
+        source, (flags, compiling) = place / f"{stem}.c", _c_flags(host, target, stem)
         parts = [('#include "prelude.h"\n', HERE), (host, HERE.parent / "c")]
     else:
         source, (flags, compiling) = place / f"{stem}.cu", _cuda_flags(code.architecture, stem)
@@ -102,8 +107,8 @@ def export(
     return Exported(source, header, flags)
 
 
-def _c_flags(source: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
-    machine = [word for word in compiler().command[1:] if word.startswith("-m")]
+def _c_flags(source: str, target: Target, stem: str) -> tuple[tuple[str, ...], list[str]]:
+    machine = target.flags or [word for word in compiler().command[1:] if word.startswith("-m")]
     flags = (*(flag for flag in FLAGS if flag != "-pipe"), *machine, *thread_flags(source))
     compiling = [
         "Compile it as C or C++, with GCC or Clang, and link with -lm:",

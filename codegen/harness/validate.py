@@ -19,6 +19,7 @@ from tir.codegen.harness.sizes import hurtful_sizes
 from tir.errors import CallError, ValidationError, unknown
 from tir.ir.program import Program
 from tir.running.arguments import Array, Signature
+from tir.targets.target import Target
 
 SECOND_OPINIONS = 4
 
@@ -41,7 +42,7 @@ class Report:
 def validate(
     program: Program,
     reference: Program | Callable[..., Any],
-    target: str = "c",
+    target: str | Target = "c",
     sizes: Sequence[Mapping[str, int]] | None = None,
     *,
     inputs: Mapping[str, Any] | None = None,
@@ -123,7 +124,7 @@ def validate(
             except ValidationError as error:
                 raise ValidationError(f"{program.name} {place}: {error}") from None
     where = (
-        target
+        str(target)
         if architecture is None
         else f"cuda:{architecture} ({'the card' if on_card else 'emulated'})"
     )

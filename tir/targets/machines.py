@@ -1,0 +1,81 @@
+"""The machines that have a name.
+
+A name covers many chips, so its caches and threads are typical ones. They are fixed, so that a
+schedule for it comes out the same wherever it is made.
+"""
+
+import re
+
+from tir.targets.target import Target
+
+KIB, MIB = 1 << 10, 1 << 20
+TYPICAL_THREADS = 8
+
+# A CPU's instructions are named as the compiler's macros name them: __AVX2__ is "avx2", and
+# __ARM_FEATURE_DOTPROD is "dotprod".
+X86_V2 = frozenset({"sse2", "sse3", "ssse3", "sse4_1", "sse4_2", "popcnt"})
+X86_V3 = X86_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+X86_V4 = X86_V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+ARM_V8_2 = frozenset({"neon", "fma", "atomics", "dotprod", "fp16_vector_arithmetic"})
+ARM_V8_4_SVE = ARM_V8_2 | {"bf16_vector_arithmetic", "matmul_int8", "sve"}
+
+
+def vector_unit(instructions: frozenset[str]) -> tuple[int, int]:
+    """The bytes in a vector register of a CPU with these instructions, and how many it has."""
+    if "avx512f" in instructions:
+        return 64, 32
+    if "avx" in instructions:
+        return 32, 16
+    if "neon" in instructions:
+        return 16, 32
+    return 16, 16
+
+
+def _cpu(name: str, instructions: frozenset[str], caches: tuple[int, ...], *flags: str) -> Target:
+    width, registers = vector_unit(instructions)
+    return Target(f"c:{name}", width, registers, caches, TYPICAL_THREADS, instructions, flags=flags)
+
+
+_CPUS = (
+    _cpu("x86-64-v2", X86_V2, (32 * KIB, 256 * KIB, 8 * MIB), "-march=x86-64-v2"),
+    _cpu("x86-64-v3", X86_V3, (32 * KIB, 512 * KIB, 16 * MIB), "-march=x86-64-v3"),
+    _cpu(
+        "x86-64-v4",
+        X86_V4,
+        (32 * KIB, 1 * MIB, 32 * MIB),
+        "-march=x86-64-v4",
+        "-mprefer-vector-width=512",
+    ),
+    _cpu("neoverse-n1", ARM_V8_2, (64 * KIB, 1 * MIB, 32 * MIB), "-mcpu=neoverse-n1"),
+    _cpu("neoverse-v1", ARM_V8_4_SVE, (64 * KIB, 1 * MIB, 32 * MIB), "-mcpu=neoverse-v1"),
+    # Four cores share 12 MiB at level 2.
+    _cpu("apple-m1", ARM_V8_2, (128 * KIB, 3 * MIB, 8 * MIB), "-mcpu=apple-m1"),
+)
+CPUS = {cpu.name: cpu for cpu in _CPUS}
+
+GPU_NAME = re.compile(r"cuda:sm_(8[0679]|90a|1\d\d)")
+# In KiB: the most shared memory in one block, and the caches at levels 1 and 2.
+GPU_MEMORY = {
+    "sm_80": (163, 192, 40960),
+    "sm_87": (163, 192, 4096),
+    "sm_90a": (227, 256, 51200),
+    "sm_100": (227, 256, 129024),
+    "sm_103": (227, 256, 129024),
+}
+OTHER_GPU_MEMORY = (99, 128, 6144)
+AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
+HOPPER = AMPERE | {"tma", "wgmma"}
+
+
+def gpu(architecture: str) -> Target:
+    """The NVIDIA cards of an architecture, such as "sm_80"."""
+    shared, *caches = (size * KIB for size in GPU_MEMORY.get(architecture, OTHER_GPU_MEMORY))
+    return Target(
+        f"cuda:{architecture}",
+        vector_bytes=16,
+        vector_registers=255,
+        cache_bytes=tuple(caches),
+        threads=1024,
+        instructions=HOPPER if architecture == "sm_90a" else AMPERE,
+        shared_bytes=shared,
+    )
