@@ -5,6 +5,8 @@ import inspect
 import warnings
 from collections.abc import Iterable
 
+MOST_LISTED = 8  # names that a message lists although none of them is near the one given
+
 
 class Error(Exception):
     """The base of every error that this package raises on purpose."""
@@ -23,9 +25,7 @@ class BuildError(Error):
 
 
 class TargetLimit(BuildError):
-    """A program is valid, but asks for what the target's hardware or one of its instructions cannot
-    do.
-    """
+    """A valid program asks for what the target's hardware or one of its instructions cannot do."""
 
 
 class CallError(Error):
@@ -37,12 +37,29 @@ class ValidationError(Error):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a mistyped name, with the near ones."""
-    names = list(known)
-    near = difflib.get_close_matches(str(name), names) or names[:12]
-    return f"there is no {kind} named {name!r}" + (
-        f"; did you mean {', '.join(near)}?" if near else ""
-    )
+    """The message for a name that does not exist.
+
+    It suggests the known names that are near. If none is, it lists all of a few, and none of many.
+    """
+    names = list(dict.fromkeys(known))
+    message = f"there is no {kind} named {name!r}"
+    if near := _near_names(str(name), names):
+        return f"{message}; did you mean {_alternatives(near)}?"
+    if 0 < len(names) <= MOST_LISTED:
+        return f"{message}; it must be {_alternatives(names)}"
+    return message
+
+
+def _near_names(name: str, names: list[str]) -> list[str]:
+    """The nearest first. Case makes no difference."""
+    lowered = dict.fromkeys(one.lower() for one in names)
+    near = difflib.get_close_matches(name.lower(), list(lowered))
+    return [one for match in near for one in names if one.lower() == match]
+
+
+def _alternatives(names: list[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def warn(message: str) -> None:
