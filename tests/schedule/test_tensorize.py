@@ -103,6 +103,72 @@ def test_a_strided_operand_is_a_build_error():
     )
 
 
+DOT = tir.parse(
+    "def dot(X: i8[4], W: i8[16, 4], Y: i32[16]):\n for j, k in tir.grid(16, 4):\n"
+    "  Y[j] += i32(X[k]) * i32(W[j, k])"
+)
+MATVEC = (
+    "def f(A: i8[{0}], B: i8[16, {0}], C: i32[16]):\n for j in range(16):\n"
+    "  C[j] = tir.sum(i32(A[k]) * i32(B[j, k]) for k in range({0}))"
+)
+
+
+def dotted(row_stride, row_length=64, **keywords):
+    """A product on rows of `row_length`, by code that takes them to be `row_stride` apart."""
+    code = (
+        "for (int j = 0; j < 16; ++j) for (int k = 0; k < 4; ++k)"
+        f" $Y[j] += $X[k] * $W[j * {row_stride} + k];"
+    )
+    tir.define_intrinsic("dot", DOT, code, **keywords)
+    sch = schedule(MATVEC.format(row_length))
+    j, k = sch.get_loops("C")
+    ko, _ = sch.split(k, [None, 4])
+    sch.reorder(ko, j)
+    sch.tensorize(j, "dot")
+    return sch
+
+
+def test_code_that_reads_no_stride_needs_those_of_its_description():
+    sch = dotted(4)
+    assert_unbuildable(sch, r"dot cannot use B: .*\$W.stride0.* stride 4 .* the tile has 64", "c")
+    sch.compute_at(sch.cache_read("C", "B", "local"), sch.get_loops("C")[0])
+    check_schedule(sch, MATVEC.format(64))
+
+
+def test_stated_strides_are_required():
+    message = "dot cannot use B: dimension 0 of its tile must have the stride 64, but has 32"
+    assert_unbuildable(dotted(64, 32, strides={"W": (64, 1)}), message, "c")
+    check_schedule(dotted("(1 << 6)", strides={"W": (64, 1)}), MATVEC.format(64))
+
+
+def test_a_stride_that_the_code_spells_out_is_only_warned_of():
+    with pytest.warns(UserWarning, match="dot may misread B"):
+        check_schedule(dotted(64), MATVEC.format(64))
+
+
+def test_a_last_dimension_may_be_declared_strided():
+    code = CODE.replace("$X[r]", "$X[r * $X.stride0]")
+    tir.define_intrinsic("any", OUTER, code, support=f"static {ADD_ROW}", strides={"X": [None]})
+    sch, _, _, ii = tiled(text := product("nn"))
+    sch.tensorize(ii, "any")
+    check_schedule(sch, text, [{"K": 5}])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"strides": {"Z": (4,)}}, "the strides of Z must be a tuple of 2"),
+        ({"strides": {"Z": (4.0, 1)}}, "the strides of Z must be a tuple of 2"),
+        ({"strides": {"z": (4, 1)}}, "no operand named 'z'; did you mean Z"),
+        ({"strides": (4, 1)}, "`strides` must be a dict"),
+        ({"align": {"Z": "16"}}, "the alignment of Z must be a number of bytes"),
+    ],
+)
+def test_bad_requirements(keywords, message):
+    with pytest.raises(tir.ProgramError, match=message):
+        tir.define_intrinsic("mine", OUTER, CODE, **keywords)
+
+
 @pytest.mark.parametrize(
     ("name", "program", "code", "message"),
     [

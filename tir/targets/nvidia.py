@@ -18,7 +18,7 @@ from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block, For, plain_axes
 from tir.ir.traversal import find
 from tir.ir.tree import nest
-from tir.targets.intrinsic import Fragment, Intrinsic, Operand
+from tir.targets.intrinsic import Fragment, Intrinsic, Requirements
 
 EXAMPLES = (
     "mma_f16_nn",
@@ -100,9 +100,9 @@ def shipped(name: str) -> Intrinsic | None:
     match found[1], size, found[4]:
         case "mma", 0, str(order) if dtype.is_half and order[0] in "nt":
             operands = {
-                "C": Operand(fragment=OF_WARP, transposed=bool(order[2:])),
-                "A": Operand(fragment=OF_WARP, transposed=order[0] == "t"),
-                "B": Operand(fragment=RIGHT_OPERAND, transposed=order[1] == "n"),
+                "C": Requirements(fragment=OF_WARP, transposed=bool(order[2:])),
+                "A": Requirements(fragment=OF_WARP, transposed=order[0] == "t"),
+                "B": Requirements(fragment=RIGHT_OPERAND, transposed=order[1] == "n"),
             }
             code = f"tir_mma_sync<{is_bf16}>($C, $A, $B); // mma.sync"
             return Intrinsic(
@@ -110,8 +110,10 @@ def shipped(name: str) -> Intrinsic | None:
             )
         case "ldmatrix", 0, "a" | "a_trans" | "b" | "b_trans" as form if dtype.is_half:
             kind = form.endswith("trans"), form.startswith("b")
-            target = Operand(fragment=RIGHT_OPERAND if kind[1] else OF_WARP, transposed=kind[0])
-            operands = {"D": target, "S": Operand("shared", 16, swizzle=None)}
+            target = Requirements(
+                fragment=RIGHT_OPERAND if kind[1] else OF_WARP, transposed=kind[0]
+            )
+            operands = {"D": target, "S": Requirements("shared", 16, swizzle=None)}
             code = (
                 f"tir_load_fragment<{', '.join(map(str, kind)).lower()}, $S.swizzle>($D, $S,"
                 " $S.stride0); // ldmatrix"
@@ -121,8 +123,8 @@ def shipped(name: str) -> Intrinsic | None:
             )
         case "cp_async", 0, None:
             operands = {
-                "D": Operand("shared", 16, swizzle=None),
-                "S": Operand("global", 16, zero_filled=True),
+                "D": Requirements("shared", 16, swizzle=None),
+                "S": Requirements("global", 16, zero_filled=True),
             }
             code = "tir_copy_async<$D.swizzle>($D, $S, $S.valid); // cp.async"
             return Intrinsic(
@@ -135,8 +137,8 @@ def shipped(name: str) -> Intrinsic | None:
             )
         case "tma", _, None if size % 8 == 0 and 0 < size <= 256:
             operands = {
-                "D": Operand("shared", 128, swizzle=128),
-                "S": Operand("global", 16, zero_filled=True),
+                "D": Requirements("shared", 128, swizzle=128),
+                "S": Requirements("global", 16, zero_filled=True),
             }
             code = f"$ring.load($D, $S.map, {size * 128}, $S.origin); // cp.async.bulk.tensor"
             return Intrinsic(
@@ -148,18 +150,18 @@ def shipped(name: str) -> Intrinsic | None:
                 completion="tma",
             )
         case "wgmma", 64 | 128 | 256, str(order) if dtype.is_half and order[0] in "ntr":
-            along_k = Operand("shared", 16, swizzle=128)
+            along_k = Requirements("shared", 16, swizzle=128)
             across = {"A": order[0] == "t", "B": order[1] == "n"}
             operands = {
                 one: replace(along_k, panel=64) if flag else along_k for one, flag in across.items()
             }
-            operands["C"] = Operand(fragment=OF_WARPGROUP, transposed=bool(order[2:]))
+            operands["C"] = Requirements(fragment=OF_WARPGROUP, transposed=bool(order[2:]))
             left, right = (
                 f"tir_descriptor(${one}{f', ${one}.stride0' * flag})"
                 for one, flag in across.items()
             )
             if order[0] == "r":
-                operands["A"], left = Operand(fragment=OF_WARPGROUP), "$A"
+                operands["A"], left = Requirements(fragment=OF_WARPGROUP), "$A"
                 del across["A"]
             flags = ", ".join(str(flag).lower() for flag in across.values())
             code = f"tir_wgmma<{size}, {is_bf16}, {flags}>($C, {left}, {right});"

@@ -1,15 +1,11 @@
 """The intrinsics by name: those that ship, and those that users define."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tir.errors import ProgramError, unknown
-from tir.ir.expr import Load, Scalar
 from tir.ir.program import Program
-from tir.ir.stmt import Block, For
-from tir.ir.traversal import find, size_names
-from tir.ir.tree import paths, reads, touched
-from tir.targets.intrinsic import PLACEHOLDER, Intrinsic, Operand
+from tir.targets.intrinsic import Intrinsic, operand_requirements
 from tir.targets.nvidia import EXAMPLES, shipped
 
 _DEFINED: dict[str, Intrinsic] = {}
@@ -23,6 +19,7 @@ def define_intrinsic(
     target: str = "c",
     support: str = "",
     align: Mapping[str, int] | None = None,
+    strides: Mapping[str, Sequence[int | None]] | None = None,
 ) -> Intrinsic:
     """Registers an instruction for `tensorize`.
 
@@ -31,6 +28,10 @@ def define_intrinsic(
     In `code`, `$A` is a pointer to the first element of the operand A, and `$A.stride0` the
     elements from one row to the next. `align` gives the bytes that operands must be aligned to.
     `target` is "c", "cuda", or one such as "cuda:sm_90a".
+
+    `strides` gives, for each dimension of an operand, the stride that `build` insists on, or None
+    for any. An operand that it leaves out must be contiguous in its last dimension, and have the
+    strides that it has in `program` wherever `code` does not read them.
     """
     if not isinstance(name, str) or not name.isidentifier() or shipped(name):
         raise ProgramError(
@@ -44,39 +45,7 @@ def define_intrinsic(
         raise ProgramError(
             'an intrinsic takes a program, its code as text, and the target "c" or "cuda"'
         )
-    blocks = [(stmt, path) for stmt, path in paths(program.body) if isinstance(stmt, Block)]
-    if (
-        len(blocks) != 1
-        or size_names(program)
-        or program.temporaries
-        or any(isinstance(one, Scalar) for one in program.params)
-    ):
-        raise ProgramError(
-            f"intrinsic {name} must be described by one block, on buffers of constant shapes"
-        )
-    block, path = blocks[0]
-    is_box = all(
-        isinstance(loop, For) and loop.start == 0 and isinstance(loop.stop, int) for loop in path
-    )
-    if (
-        not is_box
-        or block.where
-        or block.when
-        or touched([load.indices for load in find(block, Load)])
-    ):
-        raise ProgramError(
-            f"the loops of intrinsic {name} must run from 0 to a constant, with no guard and no"
-            " index from data"
-        )
-    used = [load.buffer for load in dict.fromkeys((block.target, *reads(block)))]
-    if len(set(used)) < len(used):
-        raise ProgramError(
-            f"intrinsic {name} uses one buffer at two indices; give each use an argument of its own"
-        )
-    for operand in (*(found[1] for found in PLACEHOLDER.finditer(code)), *(align or {})):
-        if operand not in used:
-            raise ProgramError(f"in intrinsic {name}, {unknown('operand', operand, used)}")
-    operands = {operand: Operand(align=size) for operand, size in (align or {}).items()}
+    operands = operand_requirements(name, program, code, align or {}, strides or {})
     _DEFINED[name] = Intrinsic(name, program, code, target, operands, support)
     return _DEFINED[name]
 
