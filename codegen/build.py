@@ -41,7 +41,7 @@ def build(program: Program, target: str | Target = "c", emulate: bool = False) -
             "there is no GPU; run on the CPU with `emulate=True`, or compile for one by name, as in"
             ' "cuda:sm_80"'
         )
-    with proof_budget(BuildError, len(list(find(program.body, For)))):
+    with proof_budget(BuildError, len(list(find(program.body, For))), program.body):
         if not machine.is_gpu:
             return Kernel(program, machine)
         module = emit(lower(program, architecture), size_names(program.params), architecture)

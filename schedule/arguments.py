@@ -1,21 +1,19 @@
-"""The forms that a step's arguments and results take for the caller, the primitive and the
-trace.
-"""
+"""Converts a step's arguments and results between the caller, the primitive and the trace."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tir.ir.expr import Size
 from tir.ir.program import Buffer, IndexMap, Program
-from tir.ir.stmt import Block, For
+from tir.ir.stmt import Block, Body, For
+from tir.ir.tree import holding
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives.padding import PadStages
 from tir.targets.intrinsic import Intrinsic
 
-Given = list[
-    tuple[str, Any, Any]
-]  # each argument's parameter, that parameter's annotation, and its value
+# For each argument of a call: its parameter's name, that parameter's annotation, and its value.
+Given: TypeAlias = list[tuple[str, Any, Any]]
 
 
 def by_position_and_name(
@@ -23,9 +21,16 @@ def by_position_and_name(
 ) -> tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]:
     """The values to pass by position, and those to pass by name."""
     pairs = [(name, value) for (name, _, _), value in zip(given, values, strict=True)]
-    return tuple(value for name, value in pairs if name not in named), tuple(
-        pair for pair in pairs if pair[0] in named
-    )
+    positional = tuple(value for name, value in pairs if name not in named)
+    keywords = tuple((name, value) for name, value in pairs if name in named)
+    return positional, keywords
+
+
+def nests_named(program: Program, values: list[Any]) -> Body:
+    """The nests that hold the loops, blocks and buffers among a step's arguments, or else all."""
+    loop_ids = [value.id for value in values if isinstance(value, For)]
+    names = [value.name for value in values if isinstance(value, Block | Buffer)]
+    return holding(program, *loop_ids, *names) or program.body
 
 
 def as_traced(value: Any, otherwise: Any) -> Any:
@@ -36,7 +41,7 @@ def as_traced(value: Any, otherwise: Any) -> Any:
 
 
 def as_plain(value: Any) -> Any:
-    """An argument as immutable Python values."""
+    """An argument as immutable Python values. A dict becomes a tuple of pairs."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

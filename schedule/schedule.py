@@ -21,7 +21,14 @@ from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find
 from tir.ir.tree import changed_nests, claim, holding, path_to, touched
-from tir.schedule.arguments import Given, as_handles, as_plain, as_traced, by_position_and_name
+from tir.schedule.arguments import (
+    Given,
+    as_handles,
+    as_plain,
+    as_traced,
+    by_position_and_name,
+    nests_named,
+)
 from tir.schedule.gate import Counterexample, Primitive, primitive
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
@@ -359,7 +366,7 @@ class Schedule:
             for at, (_, kind, value) in enumerate(given):
                 values.append(self._resolve(kind, value, values))
                 shown[at] = as_traced(values[-1], shown[at])
-            with proof_budget(ScheduleError):
+            with proof_budget(ScheduleError, about=nests_named(self._program, values)):
                 program, made = self._proved(declared, given, values, named)
         except (ScheduleError, ProgramError) as error:
             verdict = (

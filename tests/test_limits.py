@@ -131,6 +131,26 @@ def test_isl_runs_out_in_parsing_steps_and_building(monkeypatch):
     check_schedule(sch, text.format(1009))
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (
+            "B[i] = A[(i * 7 % 5 + i // 3) % 4]",
+            r"block B, which has 3 of // and %, .* an index of A, `\(i \* 7 % 5 .*; loop",
+        ),
+        ("if i % 3 == 1 or i < 2:\n   B[i] = A[i]", "1 of // and % and 1 of minimum.* in a guard"),
+        ("B[i] = A[i] - B[i]\n  " * 9, "Loop i holds 9 blocks that touch B.*several loops"),
+        ("B[i] = A[i]", "No index or guard stands out"),
+    ],
+)
+def test_the_limit_names_what_is_hard(monkeypatch, body, cause):
+    other_nest = "\n for j in range(8):\n  A[j] = A[(j * 3 % 7 + j // 2 + j // 5) % 6]"
+    sch = schedule(HEAD + body + other_nest)
+    allow(monkeypatch, 20)
+    with refused(sch, f"{OVER}.*{cause}"):
+        sch.parallel(*sch.get_loops("B"))
+
+
 def test_the_interpreter_does_without_its_proof(monkeypatch):
     program = tir.parse(CROWD)
     allow(monkeypatch, 50_000)

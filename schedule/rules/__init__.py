@@ -89,6 +89,6 @@ def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     for nest in untouched_nests(sch):
         with (
             sch.attempt(),
-            proof_budget(ScheduleError, len(list(find(nest, For)))),
+            proof_budget(ScheduleError, len(list(find(nest, For))), (nest,)),
         ):  # one for all the nest's steps
             (gpu_loops if architecture else cpu_loops).schedule(sch, nest)

@@ -4,57 +4,68 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tir.analysis.difficulty import what_is_hard
 from tir.analysis.formula import isl
 from tir.errors import Error
+from tir.ir.stmt import Body
 
 # isl does about a million operations a second. The heaviest step of a tensor-core matmul takes 0.3
-# million, lowering it 0.9.
+# million, and lowering it 0.9.
 MOST_OPERATIONS = 4_000_000
-OPERATIONS_PER_LOOP = 50_000  # more, for work on a whole program
+OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
 
-# its lexmax says so of a few valid sets with several remainders
+# Part of the error that isl's lexmax gives for a few valid sets with several remainders.
 ISL_FAULT = "involves some of the domain dimensions"
 
-_budgets: dict[int, int] = {}  # by thread; all share isl's one counter
+# The budget of each thread that is proving. isl has one counter, so its limit is their sum.
+_budgets: dict[int, int] = {}
 
 
 @contextmanager
-def proof_budget(error: type[Error], loops: int = 0) -> Iterator[None]:
+def proof_budget(error: type[Error], loops: int = 0, about: Body = ()) -> Iterator[None]:
     """Raises `error` instead of going past the limit, or past Python's on recursion.
 
-    An inner budget draws on the outer.
+    An inner budget draws on the outer. `about` holds the nests that the proofs concern, so that
+    the error can name the hardest part of them.
     """
-    context, thread = isl.DEFAULT_CONTEXT, threading.get_ident()
-    if is_outermost := thread not in _budgets:
+    thread = threading.get_ident()
+    is_outermost = thread not in _budgets
+    if is_outermost:
         _budgets[thread] = MOST_OPERATIONS + OPERATIONS_PER_LOOP * loops
-        context.reset_operations()
-        context.set_max_operations(sum(_budgets.values()))
+        _restart_counter()
     try:
-        # Out of operations, islpy may also report a syntax error or return None, so only the
-        # counter is believed.
         try:
             yield
         except Exception as cause:
+            # Out of operations, islpy may also report a syntax error or return None, so only the
+            # counter is believed.
             if not _is_spent():
-                if isinstance(cause, RecursionError):
-                    raise error(
-                        "its expressions nest too deeply; keep some of their parts in temporaries"
-                    ) from None
-                if isinstance(cause, isl.Error) and ISL_FAULT in str(cause):
-                    raise error(
-                        "isl cannot solve these indices, so nothing is proved; use fewer // and %"
-                    ) from None
+                if reason := _reason_to_refuse(cause, about):
+                    raise error(reason) from None
                 raise
         if _is_spent():
             raise error(
                 f"the proofs need more than {_budgets[thread]:,} operations of isl, which is the"
-                " limit; use fewer // and %, or fewer blocks in one loop"
+                f" limit. {what_is_hard(about)}"
             ) from None
     finally:
         if is_outermost:
             del _budgets[thread]
-            context.reset_operations()
-            context.set_max_operations(sum(_budgets.values()))
+            _restart_counter()
+
+
+def _reason_to_refuse(cause: Exception, about: Body) -> str | None:
+    """What to tell the user of a failure that their program caused. None for any other."""
+    if isinstance(cause, RecursionError):
+        return "its expressions nest too deeply; keep some of their parts in temporaries"
+    if isinstance(cause, isl.Error) and ISL_FAULT in str(cause):
+        return f"isl cannot solve these indices, so nothing is proved. {what_is_hard(about)}"
+    return None
+
+
+def _restart_counter() -> None:
+    isl.DEFAULT_CONTEXT.reset_operations()
+    isl.DEFAULT_CONTEXT.set_max_operations(sum(_budgets.values()))
 
 
 def _is_spent() -> bool:

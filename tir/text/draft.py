@@ -200,7 +200,7 @@ class Draft:
         for load in find(program.body, Load):
             if load.buffer not in program.buffers:
                 raise ProgramError(f"{load.buffer} is a buffer of another program")
-        with proof_budget(ProgramError, len(list(find(program.body, For)))):
+        with proof_budget(ProgramError, len(list(find(program.body, For))), program.body):
             verify(program)
             for name, loop in self._confined:
                 if not is_private(program, name, loop.id):
