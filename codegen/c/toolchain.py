@@ -233,9 +233,11 @@ def compile_cached(source: str, *flags: str) -> Path:
 
 def compile_cxx(source: str, *flags: str) -> Path:
     """The file that `$CXX`, else `c++`, makes of a source."""
-    return _compile(
-        "C++", _probe_cxx(os.environ.get("CXX", "").strip() or "c++"), source, CXX_FLAGS, flags
-    )
+    found = _probe_cxx(os.environ.get("CXX", "").strip() or "c++")
+    if found.defines("__clang__"):
+        # These two checks need Clang's runtime for C++, and the sandbox is a C program.
+        flags += ("-fno-sanitize=function,vptr",)
+    return _compile("C++", found, source, CXX_FLAGS, flags)
 
 
 @functools.cache

@@ -203,8 +203,17 @@ def test_misuse(reference, options, message):
         validate(tir.parse(INCREMENT), reference, **options)
 
 
-@pytest.mark.parametrize("target", ["c", "cuda:sm_80"])
-def test_sanitizers_see_what_changes_no_result(target):
+@pytest.mark.parametrize(
+    "target, with_clang", [("c", False), ("cuda:sm_80", False), ("cuda:sm_80", True)]
+)
+def test_sanitizers_see_what_changes_no_result(target, with_clang, monkeypatch):
+    if with_clang:
+        monkeypatch.setenv("CC", "clang")
+        monkeypatch.setenv("CXX", "clang++")
+        try:
+            validate(tir.parse(INCREMENT), lambda a: a + 1, sizes={"N": 1}, sanitize=True)
+        except tir.BuildError:
+            pytest.skip("Clang or its sanitizers are not installed")
     text = "def f(A: i32[2], B: i32[2]):\n for i in range(2):\n  B[i] = A[i]"
     shifts = "{ volatile int by = 40; ($B)[0] = ($A)[0], ($B)[1] = ($A)[1], by = 1 << by; }"
     sch = Schedule(tir.parse(text))
