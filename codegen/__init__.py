@@ -1,8 +1,8 @@
 """Compiles programs, and tests the kernels."""
 
 from tir.codegen.build import build
-from tir.codegen.c.kernel import Kernel
 from tir.codegen.harness import validate
+from tir.codegen.kernel import Kernel
 from tir.codegen.targets import as_target
 from tir.targets.target import Target
 

@@ -3,15 +3,15 @@
 import math
 import numbers
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tir.analysis.limits import proof_budget
 from tir.analysis.work import operations
+from tir.codegen.runner import Repeatable, Runner
 from tir.errors import CallError
 from tir.ir.expr import Load, Scalar
 from tir.ir.stmt import For
@@ -20,16 +20,15 @@ from tir.running.arguments import Signature, evaluate
 
 BATCH_SECONDS = 0.002  # beside which reading the clock, or waiting for a card, costs little
 LEAST_SAMPLES = 5
+TIME_UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 
 
 @dataclass(frozen=True, repr=False)
 class Timing:
-    """`seconds` is the median time of a call, and `spread` half the distance between the
-    quartiles.
-    """
+    """How long one call takes, and the rates that follow."""
 
-    seconds: float
-    spread: float
+    seconds: float  # the median
+    spread: float  # half the distance between the quartiles
     best: float
     calls: int
     flops: float | None  # of one call; None if they depend on data
@@ -46,114 +45,98 @@ class Timing:
         return self.bytes / self.seconds / 1e9
 
     def __repr__(self) -> str:
-        scale, unit = next(
-            pair
-            for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
-            if self.seconds >= pair[0]
-        )
-        rates = [
-            f"{_rounded(rate)} {name}"
-            for rate, name in ((self.gflops, "GFLOP/s"), (self.gbps, "GB/s"))
-            if rate
-        ]
-        return ", ".join(
-            [
-                f"{_rounded(self.seconds / scale)} {unit} ± {self.spread / self.seconds:.1%}",
-                *rates,
-                f"{self.calls:,} calls",
-            ]
-        )
-
-
-class Trial(NamedTuple):
-    """One call, ready to be repeated on copies of the arguments that it writes."""
-
-    sizes: Mapping[str, int]
-    run: Callable[[], None]
-    wait: Callable[[], None]  # until the calls so far are done
-    restore: Callable[[], None]  # the arguments that it updates
-    may_batch: bool  # whether it may run again without that
+        scale, unit = next((scale, unit) for scale, unit in TIME_UNITS if self.seconds >= scale)
+        parts = [f"{_rounded(self.seconds / scale)} {unit} ± {self.spread / self.seconds:.1%}"]
+        if self.gflops:
+            parts.append(f"{_rounded(self.gflops)} GFLOP/s")
+        if self.gbps:
+            parts.append(f"{_rounded(self.gbps)} GB/s")
+        return ", ".join([*parts, f"{self.calls:,} calls"])
 
 
 def benchmark(
-    signature: Signature,
-    prepare: Callable[[Any, Mapping[str, int]], AbstractContextManager[Trial]],
+    runner: Runner,
     args: tuple[Any, ...],
     sizes: Mapping[str, int],
     seconds: float,
     flops: float | None,
 ) -> Timing:
-    for name, value in (("seconds", seconds), ("flops", 0 if flops is None else flops)):
-        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-            raise CallError(f"{name} must be a finite number that is not negative, not {value!r}")
-    with prepare(args or _made_up(signature, signature.solve({}, sizes)), sizes) as trial:
-        _sample(trial, 1)  # the first call loads code, starts threads and touches pages
+    _require_amount("seconds", seconds)
+    if flops is not None:
+        _require_amount("flops", flops)
+    signature, program = runner.signature, runner.program
+    arguments = args or _made_up_arguments(signature, signature.solve({}, sizes))
+    with runner.repeatable(arguments, sizes) as call:
+        _sample(call, 1)  # the first call loads code, starts threads and touches pages
         batch = 1
-        while trial.may_batch and _sample(trial, batch) * batch < BATCH_SECONDS:
+        while call.may_batch and _sample(call, batch) * batch < BATCH_SECONDS:
             batch *= 2
         samples: list[float] = []
         end = time.perf_counter() + seconds
         while len(samples) < LEAST_SAMPLES or time.perf_counter() < end:
-            samples.append(_sample(trial, batch))
+            samples.append(_sample(call, batch))
     if flops is None:
-        with proof_budget(CallError, len(list(find(signature.program.body, For)))):
-            flops = operations(signature.program.specialize(**trial.sizes))
+        with proof_budget(CallError, len(list(find(program.body, For)))):
+            flops = operations(program.specialize(**call.sizes))
     low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
     return Timing(
-        median,
-        (high - low) / 2,
-        min(samples),
-        batch * len(samples),
-        flops,
-        _traffic(signature, trial.sizes),
+        seconds=median,
+        spread=(high - low) / 2,
+        best=min(samples),
+        calls=batch * len(samples),
+        flops=flops,
+        bytes=_traffic(signature, call.sizes),
     )
 
 
-def _sample(trial: Trial, calls: int) -> float:
-    trial.restore()
-    trial.wait()
-    run, start = trial.run, time.perf_counter()
-    for _ in range(calls):
+def _require_amount(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise CallError(f"{name} must be a finite number that is not negative, not {value!r}")
+
+
+def _sample(call: Repeatable, count: int) -> float:
+    """The mean time of `count` runs in a row."""
+    call.restore()
+    call.wait()
+    run, start = call.run, time.perf_counter()
+    for _ in range(count):
         run()
-    trial.wait()
-    return max((time.perf_counter() - start) / calls, 1e-9)
+    call.wait()
+    return max((time.perf_counter() - start) / count, 1e-9)
 
 
 def _traffic(signature: Signature, sizes: Mapping[str, int]) -> int:
-    """The bytes that any schedule must move: each argument and constant once, or twice if it is
-    both read and written.
+    """The bytes that any schedule must move.
+
+    Each argument and constant counts once, or twice if it is both read and written.
     """
-    return sum(
-        buffer.dtype.bytes
-        * math.prod(evaluate(extent, sizes) for extent in buffer.shape)
-        * (1 + (name in signature.written and name not in signature.pure_outputs))
-        for name, buffer in signature.program.buffers.items()
-        if not signature.program.is_temporary(name)
-    )
+    total = 0
+    for name, buffer in signature.program.buffers.items():
+        if not signature.program.is_temporary(name):
+            elements = math.prod(evaluate(extent, sizes) for extent in buffer.shape)
+            is_updated = name in signature.written and name not in signature.pure_outputs
+            total += elements * buffer.dtype.bytes * (2 if is_updated else 1)
+    return total
 
 
-def _made_up(signature: Signature, sizes: Mapping[str, int]) -> list[Any]:
-    """Positive floats, so that no root or logarithm meets a slow special case."""
+def _made_up_arguments(signature: Signature, sizes: Mapping[str, int]) -> list[Any]:
+    """The floats are positive, so that no root or logarithm meets a slow special case."""
     program, rng = signature.program, np.random.default_rng(0)
-    steering = (
-        [load.indices for load in find(program.body, Load)],
-        [(loop.start, loop.stop) for loop in find(program.body, For)],
-    )
-    if [*find(steering, Load), *find(steering, Scalar)]:
+    indices = [load.indices for load in find(program.body, Load)]
+    bounds = [(loop.start, loop.stop) for loop in find(program.body, For)]
+    if [*find((indices, bounds), Load), *find((indices, bounds), Scalar)]:
         raise CallError(
-            f"{program.name} takes indices or loop bounds from its arguments, so random ones will"
-            " not do; pass arrays"
+            f"{program.name} takes indices or loop bounds from its arguments,"
+            " so random ones will not do; pass arrays"
         )
     args = []
     for param in program.params:
         shape = signature.shape(param.name, sizes) if param.name in signature.shapes else ()
         try:
-            values = (
-                rng.random(shape, np.float32) + 0.5
-                if param.dtype.is_float
-                else rng.integers(0, 8, shape, np.uint8)
-            )
-            args.append(np.asarray(values, param.dtype.dtype))
+            if param.dtype.is_float:
+                args.append(np.asarray(rng.random(shape, np.float32) + 0.5, param.dtype.dtype))
+            else:
+                args.append(np.asarray(rng.integers(0, 8, shape, np.uint8), param.dtype.dtype))
         except (ValueError, MemoryError) as error:
             raise CallError(
                 f"argument {param.name} of shape {shape} cannot be allocated: {error}"

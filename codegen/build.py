@@ -1,12 +1,13 @@
 """From a program to a kernel."""
 
 from tir.analysis.limits import proof_budget
-from tir.codegen.c.kernel import Kernel
+from tir.codegen.c.runner import CRunner
 from tir.codegen.cuda.driver import card
 from tir.codegen.cuda.emit import emit
-from tir.codegen.cuda.emulator import EmulatedKernel
-from tir.codegen.cuda.kernel import CudaKernel
+from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.lower import lower
+from tir.codegen.cuda.runner import CardRunner
+from tir.codegen.kernel import Kernel
 from tir.codegen.targets import as_target
 from tir.errors import BuildError
 from tir.ir.program import Program
@@ -43,6 +44,7 @@ def build(program: Program, target: str | Target = "c", emulate: bool = False) -
         )
     with proof_budget(BuildError, len(list(find(program.body, For))), program.body):
         if not machine.is_gpu:
-            return Kernel(program, machine)
+            return Kernel(CRunner(program, machine))
         module = emit(lower(program, architecture), size_names(program.params), architecture)
-        return (EmulatedKernel if emulate else CudaKernel)(program, module)
+        runner = EmulatedRunner if emulate else CardRunner
+        return Kernel(runner(program, module, machine))

@@ -11,9 +11,9 @@ from cuda.bindings import nvrtc
 from plain_python import TYPES, check_on, random_array
 
 import tir
-from tir.codegen import build
+from tir.codegen import Kernel, build
 from tir.codegen.build import can_run
-from tir.codegen.cuda.emulator import EmulatedKernel
+from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.nvrtc import HERE, OPTIONS, compile_cubin
 from tir.pytest_plugin.target import Target
 
@@ -86,8 +86,10 @@ def assert_all_in_registers(kernel):
 def without(kernel, statement):
     """The kernel in the emulator, with one kind of statement cut out of its source."""
     assert statement in kernel.source
-    return EmulatedKernel(
-        kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";"))
+    return Kernel(
+        EmulatedRunner(
+            kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";"))
+        )
     )
 
 

@@ -19,6 +19,7 @@ import tir
 from tir.codegen import build, validate
 from tir.codegen.c import toolchain
 from tir.codegen.c.host import host
+from tir.codegen.cache import cache_folder
 from tir.codegen.cuda import driver, nvrtc
 from tir.errors import BuildError, Error
 
@@ -42,8 +43,7 @@ def examine() -> bool:
     _report(
         "Cache",
         _cache,
-        "Set $TIR_CACHE_DIR to a folder that can be written, in place of"
-        f" {toolchain.cache_folder()}.",
+        f"Set $TIR_CACHE_DIR to a folder that can be written, in place of {cache_folder()}.",
     )
     with _empty_cache():
         if works := _report("C compiler", _c_compiler, toolchain.INSTALL["C"]):
@@ -104,7 +104,7 @@ def _empty_cache() -> Iterator[None]:
 
 
 def _cache() -> str:
-    folder = toolchain.cache_folder()
+    folder = cache_folder()
     tempfile.TemporaryFile(
         dir=next(one for one in (folder, *folder.parents) if one.exists())
     ).close()
@@ -155,7 +155,7 @@ def _sanitizers() -> str:
 
 def _cxx_compiler() -> str:
     toolchain.compile_cxx("#include <numeric>\nint main() { return std::gcd(0, 0); }")
-    return _version_of(toolchain._probe_cxx(os.environ.get("CXX", "").strip() or "c++"))
+    return _version_of(toolchain.cxx_compiler())
 
 
 def _nvrtc() -> str:

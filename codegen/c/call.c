@@ -39,7 +39,7 @@ long long PyLong_AsLongLongAndOverflow(Object*, int*);
 Object *PyObject_Type(Object*), *PyLong_FromLong(long), *PyBytes_FromStringAndSize(const char*, ssize_t);
 Object *PyDict_GetItem(Object*, Object*), *PyTuple_GetItem(Object*, ssize_t), *PyCFunction_NewEx(Method*, Object*, Object*);
 
-/* A status is 0, the code of a failed check, or one of these. kernel.py has the same numbers. */
+/* A status is 0, the code of a failed check, or one of these. runner.py has the same numbers. */
 enum { UNUSUAL = -1, NO_MEMORY = -2 };
 enum { INPUT, OUTPUT, F32, F64, I32, I64 };
 enum { MOST_ARGUMENTS = 32, KEY_WORDS = 256, HUGE_PAGE = 2 << 20, MOST_KEPT = 256 << 20 };
@@ -47,6 +47,8 @@ enum { MOST_ARGUMENTS = 32, KEY_WORDS = 256, HUGE_PAGE = 2 << 20, MOST_KEPT = 25
 typedef struct {
   int (*entry)(void* const*, const int64_t*, char*);
   double (*scratch_bytes)(const int64_t*);
+  void* const* constants;
+  int64_t constant_count;
   int64_t words[]; /* each argument's kind, then the sizes */
 } Plan;
 
@@ -67,6 +69,12 @@ static long launch(const Plan* plan, void* const* pointers, ssize_t count) {
 #endif
   } else if (needed > 0) {
     own = spare, spare = (struct Scratch){0};
+  }
+  void* with_constants[count + plan->constant_count + 1];
+  if (plan->constant_count) {
+    memcpy(with_constants, pointers, count * sizeof(void*));
+    memcpy(with_constants + count, plan->constants, plan->constant_count * sizeof(void*));
+    pointers = with_constants;
   }
   void* thread = PyEval_SaveThread();
   const long status = plan->entry(pointers, sizes, own.data);

@@ -1,7 +1,8 @@
 """The frame of a C file, and its scratch memory.
 
 It exports `int tir_entry(void* const* arguments, const i64* sizes, char* scratch)`, which returns 0
-or the code of a failed check, and `f64 tir_scratch_bytes(const i64* sizes)`.
+or the code of a failed check, and `f64 tir_scratch_bytes(const i64* sizes)`. The arguments are the
+program's parameters, and then all its constants.
 """
 
 from collections.abc import Collection
@@ -34,7 +35,7 @@ class Entry(Statements):
         )
 
     def file(self) -> str:
-        names, params = self.names, self.program.params
+        names, params = self.names, (*self.program.params, *self.program.constants)
         types = [
             (
                 str(one.dtype)
@@ -44,7 +45,7 @@ class Entry(Statements):
             for one in params
         ]
         declared = [
-            f"{of}{' __restrict' * of.endswith('*')} {names[one.name]}"
+            f"{of}{' __restrict' * of.endswith('*')} {self.parameter(one)}"
             for of, one in zip(types, params, strict=True)
         ]
         sizes = [f"i64 {names[size]}" for size in self.sizes]
@@ -66,7 +67,6 @@ class Entry(Statements):
         body = [*parts, *body]
         sections = [
             [f'#include "{self.header}"', *names.support],
-            *map(self.elements, constants),
             *self.functions,
             braced(
                 f"static int {function}({', '.join([*declared, *sizes, 'char* tir_scratch'])})",
@@ -88,22 +88,13 @@ class Entry(Statements):
         ]
         return "\n\n".join("\n".join(section) for section in sections) + "\n"
 
-    def elements(self, constant: Buffer) -> list[str]:
-        """As a string, which compilers read a hundred times faster than a list of numbers."""
-        data, dtype = constant.data, constant.dtype
-        rows = [" " + data[at : at + 32].hex(" ") for at in range(0, len(data), 32)]
-        members = (
-            f"char bytes[{len(data) + 1}]; {dtype} values[{max(len(data) // dtype.bytes, 1)}];"
-        )
-        head = (
-            f"static const union {{ {members} }} __attribute__((aligned(64)))"
-            f" tir_{self.names[constant.name]}_data = {{"
-        )
-        return [head, *('  "' + row.replace(" ", "\\x") + '"' for row in rows or [""]), "};"]
+    def parameter(self, param: Buffer | Scalar) -> str:
+        """The name under which a parameter or a constant comes into the function."""
+        return self.names[param.name]
 
     def constant(self, buffer: Buffer) -> list[str]:
-        name = self.names[buffer.name]
-        return [f"const {buffer.dtype}* {name} = tir_{name}_data.values;"]
+        """What makes a constant ready for use."""
+        return []
 
     def scratch_parts(self) -> tuple[list[str], str]:
         """Declarations of where each temporary starts in the scratch memory, and its whole size.

@@ -1,21 +1,18 @@
-"""Finds the C and C++ compilers, asks about the CPU, and keeps what is built on disk."""
+"""Finds the C and C++ compilers, and runs them. What they build is cached."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
+import re
 import shlex
-import stat
 import subprocess
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
+from tir.codegen.cache import cached
 from tir.errors import BuildError, warn
 
 HERE = Path(__file__).parent
@@ -54,8 +51,9 @@ OPENMP_PROBE = """int threads(void) {
   return count;
 }
 """
-LIBRARY_FLAGS = ("-shared", "-fPIC")
-NAME_LENGTH = 40  # of a file in the cache, in hexadecimal digits
+# A source with this line can be compiled in pieces. For any j from 1 to n, compiling it with
+# -DTIR_JOBS=j and each -DTIR_PART from 0 to j - 1 gives objects that link into the same library.
+PARTS = re.compile(r"(?m)^#define TIR_PARTS (\d+)$")
 
 
 class CompilerError(BuildError):
@@ -64,6 +62,7 @@ class CompilerError(BuildError):
 
 @dataclass(frozen=True)
 class Compiler:
+    language: str  # "C" or "C++"
     command: tuple[str, ...]  # with the flags that select the CPU
     macros: str  # what it predefines for that CPU, its own version included
 
@@ -77,6 +76,11 @@ def compiler(cpu_flags: tuple[str, ...] = ()) -> Compiler:
     With no flags it builds for this machine's CPU, unless `$CC` names another with -march or -mcpu.
     """
     return _probe(os.environ.get("CC", "").strip() or "cc", cpu_flags)
+
+
+def cxx_compiler() -> Compiler:
+    """`$CXX`, else `c++`."""
+    return _probe_cxx(os.environ.get("CXX", "").strip() or "c++")
 
 
 def usable_cores() -> int:
@@ -101,7 +105,7 @@ def _predefined_macros(command: Sequence[str], language: str) -> str:
 @functools.cache
 def _probe_cxx(setting: str) -> Compiler:
     command = _split("CXX", setting)
-    return Compiler(tuple(command), _predefined_macros(command, "C++"))
+    return Compiler("C++", tuple(command), _predefined_macros(command, "C++"))
 
 
 @functools.cache
@@ -113,18 +117,18 @@ def _probe(setting: str, cpu_flags: tuple[str, ...]) -> Compiler:
     elif not own_choice:
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         command.append("-march=native" if is_x86 else "-mcpu=native")
-    found = Compiler(tuple(command), _predefined_macros(command, "C"))
+    found = Compiler("C", tuple(command), _predefined_macros(command, "C"))
     if not found.defines("__GNUC__"):
         raise BuildError(
             f"`{setting}` is not GCC or Clang, whose vector extensions the kernels use."
             f" {INSTALL['C']}"
         )
     if found.defines("__AVX512F__") and not cpu_flags:
-        return Compiler((*command, "-mprefer-vector-width=512"), found.macros)
+        return Compiler("C", (*command, "-mprefer-vector-width=512"), found.macros)
     return found
 
 
-def _run(command: Sequence[str], language: str = "C") -> str:
+def _run(command: Sequence[str], language: str) -> str:
     try:
         done = subprocess.run(
             command,
@@ -146,98 +150,59 @@ def _run(command: Sequence[str], language: str = "C") -> str:
     return done.stdout
 
 
-def cache_folder() -> Path:
-    return (
-        Path(os.environ.get("TIR_CACHE_DIR") or platformdirs.user_cache_dir("tir-scheduler"))
-        .expanduser()
-        .absolute()
-    )
+def _compile(found: Compiler, source: str, flags: Sequence[str], libraries: Sequence[str]) -> Path:
+    is_c = found.language == "C"
+    command = (*found.command, *(FLAGS if is_c else CXX_FLAGS))
 
-
-@functools.cache
-def _headers(folders: str) -> str:
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(HERE.parent.glob(f"{folders}/*.*h")))
-    ).hexdigest()
-
-
-def _name_by_contents(entry: Path, file: Path) -> str:
-    """The name that a file must have in the cache.
-
-    Damage changes it, as does the loss of the right to run the file.
-    """
-    is_executable = bool(file.stat().st_mode & stat.S_IXUSR)
-    return hashlib.sha256(
-        f"{entry.name} {is_executable} ".encode() + file.read_bytes()
-    ).hexdigest()[:NAME_LENGTH]
-
-
-def _intact_file(entry: Path) -> Path | None:
-    """The file that an entry of the cache names, unless either is missing or damaged."""
-    with contextlib.suppress(OSError, ValueError):
-        name = entry.read_text(encoding="ascii")
-        if name.isalnum() and _name_by_contents(entry, entry.with_name(name)) == name:
-            return entry.with_name(name)
-    return None
-
-
-def cached(key: object, make: Callable[[Path], None], headers: str = "*") -> Path:
-    """The file that `make` writes, in a folder of its own.
-
-    It appears whole or not at all, however many processes build it.
-
-    A file is named by a hash of its contents, and the key's entry holds that name. So a damaged one
-    is noticed and made again; loading a truncated library would kill the process. `headers` names
-    the folders whose headers it may include.
-    """
-    folder = cache_folder()
-    entry = (
-        folder
-        / f"{hashlib.sha256(repr((key, _headers(headers))).encode()).hexdigest()[:NAME_LENGTH]}.entry"
-    )
-    if path := _intact_file(entry):
-        return path
-    try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as work:
-            made, new_entry = Path(work, "made"), Path(work, "entry")
-            make(made)
-            path = made.replace(folder / _name_by_contents(entry, made))
-            new_entry.write_text(path.name, encoding="ascii")
-            new_entry.replace(entry)
-    except OSError as error:
-        raise BuildError(
-            f"the kernel cache {folder} cannot be written ({error.strerror}); set $TIR_CACHE_DIR to"
-            " a folder that can"
-        ) from None
-    return path
-
-
-def _compile(
-    language: str, found: Compiler, source: str, before: Sequence[str], after: Sequence[str]
-) -> Path:
     def make(made: Path) -> None:
-        text = made.with_name("kernel.c" if language == "C" else "kernel.cpp")
+        text = made.with_name("kernel.c" if is_c else "kernel.cpp")
         text.write_text(source, encoding="utf-8")
-        _run([*found.command, *before, f"-I{HERE}", str(text), "-o", str(made), *after], language)
+        compiling = [*command, f"-I{HERE}", *flags]
+        parts = PARTS.search(source)
+        jobs = min(int(parts[1]), usable_cores()) if parts and is_c else 1
+        inputs = _compile_parts(compiling, text, jobs) if jobs > 1 else [str(text)]
+        _run([*compiling, *inputs, "-o", str(made), *libraries], found.language)
 
-    return cached(
-        (source, before, after, found), make, "c" if source.startswith('#include "tir.h"') else "*"
-    )
+    return cached((source, command, tuple(flags), tuple(libraries), found.macros), make)
 
 
-def compile_cached(source: str, *flags: str) -> Path:
-    """The file that the C compiler makes of a source."""
-    return _compile("C", compiler(), source, FLAGS, flags)
+def _compile_parts(command: Sequence[str], text: Path, jobs: int) -> list[str]:
+    """Compiles the parts of a C source at the same time, and returns the objects' paths."""
+
+    def compile_part(part: int) -> str:
+        made = str(text.with_name(f"part{part}.o"))
+        selection = f"-DTIR_JOBS={jobs}", f"-DTIR_PART={part}"
+        _run([*command, *selection, "-c", str(text), "-o", made], "C")
+        return made
+
+    with ThreadPoolExecutor(jobs) as pool:
+        return list(pool.map(compile_part, range(jobs)))
+
+
+def compile_executable(source: str, *flags: str) -> Path:
+    """The program that the C compiler makes of a source. The flags may name libraries."""
+    return _compile(compiler(), source, (), flags)
 
 
 def compile_cxx(source: str, *flags: str) -> Path:
-    """The file that `$CXX`, else `c++`, makes of a source."""
-    found = _probe_cxx(os.environ.get("CXX", "").strip() or "c++")
+    """The file that the C++ compiler makes of a source. The flags may name objects to link."""
+    found = cxx_compiler()
     if found.defines("__clang__"):
         # These two checks need Clang's runtime for C++, and the sandbox is a C program.
         flags += ("-fno-sanitize=function,vptr",)
-    return _compile("C++", found, source, CXX_FLAGS, flags)
+    return _compile(found, source, (), flags)
+
+
+def compile_library(source: str, *flags: str, using: Compiler | None = None) -> Path:
+    """The shared library that the C compiler makes of a source, by default for this machine."""
+    threads = thread_flags(source)
+    library = _compile(using or compiler(), source, ("-fPIC", *flags, *threads), ("-shared", "-lm"))
+    if is_parallel(source) and not threads:
+        warn(
+            f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread."
+            f" {INSTALL_OPENMP}"
+        )
+    return library
 
 
 @functools.cache
@@ -247,9 +212,7 @@ def openmp_probe(found: Compiler) -> ctypes.CDLL | None:
     It is None if the compiler refuses -fopenmp, or if its OpenMP runtime is missing.
     """
     try:
-        return ctypes.CDLL(
-            str(_compile("C", found, OPENMP_PROBE, FLAGS, (*LIBRARY_FLAGS, "-fopenmp")))
-        )
+        return ctypes.CDLL(str(_compile(found, OPENMP_PROBE, ("-fPIC", "-fopenmp"), ("-shared",))))
     except (CompilerError, OSError):
         return None
 
@@ -261,15 +224,3 @@ def is_parallel(source: str) -> bool:
 def thread_flags(source: str) -> tuple[str, ...]:
     """What makes a source's parallel loops run on threads, if it has any and the compiler can."""
     return ("-fopenmp",) if is_parallel(source) and openmp_probe(compiler()) else ()
-
-
-def compile_library(source: str, *flags: str, using: Compiler | None = None) -> Path:
-    threads = thread_flags(source)
-    after = (*LIBRARY_FLAGS, *flags, *threads, "-lm")
-    library = _compile("C", using or compiler(), source, FLAGS, after)
-    if is_parallel(source) and not threads:
-        warn(
-            f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread."
-            f" {INSTALL_OPENMP}"
-        )
-    return library

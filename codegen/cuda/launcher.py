@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_void_p
 from typing import Any
 
-from tir.codegen.c.kernel import words
 from tir.codegen.cuda import driver
 from tir.errors import CallError
 from tir.running.arguments import Array
@@ -57,15 +56,11 @@ class Launcher:
     def wait(self) -> None:
         driver.call("cuStreamSynchronize", self.stream)
 
-    def run(
-        self, library: ctypes.CDLL, pointers: Sequence[int], sizes: Sequence[int], scratch: int
-    ) -> int:
-        """The status of a module's host code."""
+    def serve(self, host_code: Callable[[], int]) -> int:
+        """Runs a module's host code, whose calls of host.h come here, and returns its status."""
         _running.launcher = self
         try:
-            status: int = library.tir_entry(
-                (c_void_p * len(pointers))(*pointers), words(sizes), c_void_p(scratch)
-            )
+            status = host_code()
         finally:
             _running.launcher = None
         if self.failure:

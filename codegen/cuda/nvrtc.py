@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tir.codegen.c.toolchain import cached
+from tir.codegen.cache import cached
 from tir.errors import BuildError
 
 HERE = Path(__file__).parent

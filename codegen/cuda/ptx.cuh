@@ -1,4 +1,4 @@
-// The card's instructions, one function each. emulator.h has the same functions. Shared-memory addresses are 32-bit.
+// The card's instructions, one function each. emulator/device.h has the same functions. Shared-memory addresses are 32-bit.
 #pragma once
 
 struct __align__(64) TensorMap { u64 opaque[16]; };

@@ -1,37 +1,51 @@
-"""Puts a kernel's own source, the headers that it includes and its public functions into one
-file.
-"""
+"""Joins a kernel's source, the headers that it includes and its public functions in one file."""
 
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tir.codegen.c.toolchain import FLAGS, compiler, is_parallel, thread_flags
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.scalars import CudaNames
+from tir.codegen.export.constants import Constants
+from tir.codegen.export.header import header_lines
 from tir.codegen.export.interface import Interface, PublicNames
 from tir.errors import BuildError
+from tir.ir.program import Program
 from tir.ir.tree import all_names
 from tir.running.arguments import Signature
 from tir.targets.target import Target
 
-HERE = Path(__file__).parent
-MARK = "// Exported by tir-scheduler"
+HERE = Path(__file__).resolve().parent
+MARK = "// Exported by tir-scheduler"  # every exported file starts with it
+DATA_MARK = f"{MARK}.".ljust(63).encode() + b"\n"  # data.h skips these 64 bytes
 INCLUDE = re.compile(r'(?m)^#include "(.+)".*\n')
-# The frame that `Entry` writes for Python's calls.
-ENTRY = re.compile(
-    r"(?m)^(?:TIR_EXPORT )?int tir_entry\(.*\n  return (\w+)\(.*\n}\n\n(?:TIR_EXPORT )?(?=f64"
-    r" tir_scratch_bytes)"
-)
+# The first declaration decides the linkage, so the library's two functions become private.
+PRIVATE_ENTRY = """static int tir_entry(void* const*, const long long*, char*);
+static double tir_scratch_bytes(const long long*);
+"""
 
 
 class Exported(NamedTuple):
     source: Path
     header: Path
     flags: tuple[str, ...]  # for the C compiler, or for nvcc
+
+    @property
+    def data(self) -> Path | None:
+        """The file of constants, if they are too large for the source."""
+        path = _data_path(self.source)
+        return path if path.exists() else None
+
+
+class _Section(NamedTuple):
+    """A stretch of the exported source."""
+
+    text: str
+    folder: Path = HERE  # where the headers that it includes are
 
 
 def export(
@@ -42,141 +56,169 @@ def export(
     name: str | None,
 ) -> Exported:
     """`code` is a C kernel's source, or a CUDA kernel's module."""
-    name = signature.program.name if name is None else name
+    program = signature.program
+    stem = _stem(program.name if name is None else name)
+    if not isinstance(folder, str | os.PathLike):
+        raise BuildError(f"export takes the path of a folder, not a {type(folder).__name__}")
+    place = Path(folder).expanduser()
+    if isinstance(code, Module):
+        source, host_code = place / f"{stem}.cu", code.host
+        sections, flags = _cuda_sections(program, code), _cuda_flags(code.architecture)
+        advice = _cuda_advice(source, flags)
+    else:
+        source, host_code = place / f"{stem}.c", code
+        sections, flags = _c_sections(code), _c_flags(code, target)
+        advice = _c_advice(source, flags, target, is_parallel(code))
+
+    constants = Constants(program, stem)
+    if constants.need_a_file:
+        advice.append(f"Its constants are in {_data_path(source).name}, which must lie beside it.")
+    interface = Interface(signature, stem, target.is_gpu)
+    sections.append(_Section(_text(['#include "checks.h"', *constants.definition()])))
+    seen: set[Path] = set()
+    parts = [
+        f"{MARK}. {stem}.h says how to compile and call it. The kernel follows the support code.\n",
+        *(_with_headers(section, seen) for section in sections),
+        f'#include "{stem}.h"\n',
+        _text(interface.definitions(constants)),
+    ]
+    has_checks = "&tir_fault" in host_code or "tir_read_fault" in host_code
+    header = place / f"{stem}.h"
+    files: dict[Path, str | bytes | None] = {
+        source: "\n".join(parts),
+        header: _text([f"{MARK}.", *header_lines(interface, has_checks, advice)]),
+        _data_path(source): DATA_MARK + constants.data if constants.need_a_file else None,
+    }
+    _write(place, files)
+    return Exported(source, header, flags)
+
+
+def _stem(name: object) -> str:
+    """The start of the files' and the functions' names."""
     if not isinstance(name, str) or not name.isidentifier():
         raise BuildError(
             f"the name of an exported kernel is an identifier, such as 'matmul', not {name!r}"
         )
-    if not isinstance(folder, str | os.PathLike):
-        raise BuildError(f"export takes the path of a folder, not a {type(folder).__name__}")
-    stem, place = PublicNames()[f"{name}_run"].removesuffix("_run"), Path(folder).expanduser()
-    host = code if isinstance(code, str) else code.host
-    if (entry := ENTRY.search(host)) is None:
-        raise BuildError("only a kernel that `build` made can be exported")
-    host = f"{host[: entry.start()]}static {host[entry.end() :]}"
-    interface = Interface(signature, stem, entry[1], is_cuda=isinstance(code, Module))
-    if isinstance(code, str):
-        source, (flags, compiling) = place / f"{stem}.c", _c_flags(host, target, stem)
-        parts = [('#include "prelude.h"\n', HERE), (host, HERE.parent / "c")]
-    else:
-        source, (flags, compiling) = place / f"{stem}.cu", _cuda_flags(code.architecture, stem)
-        kernels = ", ".join(f"(const void*){kernel}" for kernel in code.kernels)
-        # nvcc includes much of the C library, unasked, and any name of the program may be one of
-        # its macros.
-        macros = [
-            one
-            for one in sorted(all_names(signature.program))
-            if one.isidentifier() and CudaNames()[one] == one
-        ]
-        parts = [
-            ('#include "prelude.cuh"\n', HERE),
-            ("".join(f"#undef {one}\n" for one in macros), HERE),
-            (
-                code.device.replace('extern "C" __global__', "static __global__"),
-                HERE.parent / "cuda",
-            ),
-            (
-                (
-                    "static const void* const tir_kernels[] ="
-                    f' {{{kernels or "nullptr"}}};\n\n#include "runtime.cuh"\n'
-                ),
-                HERE,
-            ),
-            (host.replace('#include "host.h"\n', ""), HERE),
-        ]
-    seen: set[Path] = set()
-    sections = [
-        (
-            f"{MARK}. {stem}.h says how to compile and call it. The kernel, {entry[1]}, follows the"
-            " support code.\n"
-        ),
-        *(
-            _inlined(text, base, seen)
-            for text, base in [*parts, ('#include "checks.h"\n', HERE)]
-            if text
-        ),
-        f'#include "{stem}.h"\n',
-        "\n".join(interface.definitions()) + "\n",
-    ]
-    header = place / f"{stem}.h"
-    declarations = [
-        f"{MARK}.",
-        *interface.header("&tir_fault" in host or "tir_read_fault" in host, compiling),
-    ]
-    _write(place, {source: "\n".join(sections), header: "\n".join(declarations) + "\n"})
-    return Exported(source, header, flags)
+    return PublicNames()[f"{name}_run"].removesuffix("_run")
 
 
-def _c_flags(source: str, target: Target, stem: str) -> tuple[tuple[str, ...], list[str]]:
-    machine = target.flags or [word for word in compiler().command[1:] if word.startswith("-m")]
-    flags = (*(flag for flag in FLAGS if flag != "-pipe"), *machine, *thread_flags(source))
-    compiling = [
+def _data_path(source: Path) -> Path:
+    return source.with_name(f"{source.name}.bin")
+
+
+def _text(lines: Sequence[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _c_sections(source: str) -> list[_Section]:
+    return [
+        _Section('#include "prelude.h"\n' + PRIVATE_ENTRY),
+        _Section(source, HERE.parent / "c"),
+    ]
+
+
+def _c_flags(source: str, target: Target) -> tuple[str, ...]:
+    cpu = target.flags or [word for word in compiler().command[1:] if word.startswith("-m")]
+    return (*(flag for flag in FLAGS if flag != "-pipe"), *cpu, *thread_flags(source))
+
+
+def _c_advice(source: Path, flags: Sequence[str], target: Target, has_threads: bool) -> list[str]:
+    advice = [
         "Compile it as C or C++, with GCC or Clang, and link with -lm:",
-        f"  cc {' '.join(flags)} -c {stem}.c",
-        (
-            "The results rely on -fwrapv and on the absence of -ffast-math. Name the CPU that will"
-            " run it in -march or -mcpu."
-        ),
+        f"  cc {' '.join(flags)} -c {source.name}",
+        "The results rely on -fwrapv and on the absence of -ffast-math.",
     ]
-    if is_parallel(source):
-        compiling.append(
-            "It runs on threads if it is compiled and linked with -fopenmp. Scratch memory may grow"
-            " with them."
+    if target.flags:
+        advice.append(f"It was built for the target {target}, which those flags select.")
+    else:
+        advice.append("Name the CPU that will run it in -march or -mcpu.")
+    if has_threads:
+        advice.append(
+            "It runs on threads if it is compiled and linked with -fopenmp."
+            " Scratch memory may grow with them."
         )
-    return flags, compiling
+    return advice
 
 
-def _cuda_flags(architecture: str, stem: str) -> tuple[tuple[str, ...], list[str]]:
-    # With a plain -arch=sm_90a, nvcc would also make code for sm_90, which lacks its instructions.
-    flags = (
-        "-std=c++17",
-        "-O2",
-        "--fmad=false",
-        f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}",
-    )
-    return flags, [
-        "Compile it with CUDA 12.5 or later, and without --use_fast_math:",
-        f"  nvcc {' '.join(flags)} -c {stem}.cu",
+def _cuda_sections(program: Program, module: Module) -> list[_Section]:
+    # nvcc includes much of the C library, unasked, and any name of the program may be one of its
+    # macros.
+    names = sorted(name for name in all_names(program) if name.isidentifier())
+    undefine = [f"#undef {name}" for name in names if CudaNames()[name] == name]
+    device = module.device.replace('extern "C" __global__', "static __global__")
+    kernels = ", ".join(f"(const void*){kernel}" for kernel in module.kernels) or "nullptr"
+    host = module.host.replace('#include "host.h"\n', "").replace("TIR_EXPORT ", "")
+    return [
+        _Section('#include "prelude.cuh"\n' + _text(undefine)),
+        _Section(device, HERE.parent / "cuda"),
+        _Section(f"static const void* const tir_kernels[] = {{{kernels}}};\n"),
+        _Section('#include "runtime.cuh"\n' + PRIVATE_ENTRY),
+        _Section(host),
     ]
 
 
-def _inlined(text: str, base: Path, seen: set[Path]) -> str:
-    """With the text of each of this project's headers where it is first included.
+def _cuda_flags(architecture: str) -> tuple[str, ...]:
+    # With a plain -arch=sm_90a, nvcc would also make code for sm_90, which lacks its instructions.
+    virtual = architecture.replace("sm", "compute")
+    return "-std=c++17", "-O2", "--fmad=false", f"-gencode=arch={virtual},code={architecture}"
 
-    Those of users' intrinsics stay.
+
+def _cuda_advice(source: Path, flags: Sequence[str]) -> list[str]:
+    return [
+        "Compile it with CUDA 12.5 or later, and without --use_fast_math:",
+        f"  nvcc {' '.join(flags)} -c {source.name}",
+    ]
+
+
+def _with_headers(section: _Section, seen: set[Path]) -> str:
+    """The text, with each of this project's headers in place of the first line that includes it.
+
+    The includes of users' intrinsics stay.
     """
 
     def contents(include: re.Match[str]) -> str:
-        path = (base / include[1]).resolve()
-        if not path.is_relative_to(HERE.resolve().parent) or not path.is_file():
+        path = (section.folder / include[1]).resolve()
+        if not path.is_relative_to(HERE.parent) or not path.is_file():
             return include[0]
         if path in seen:
             return ""
         seen.add(path)
-        return (
-            _inlined(
-                path.read_text(encoding="utf-8").replace("#pragma once\n", ""), path.parent, seen
-            )
-            + "\n"
-        )
+        text = path.read_text(encoding="utf-8").replace("#pragma once\n", "")
+        return _with_headers(_Section(text, path.parent), seen) + "\n"
 
-    return re.sub(r"\n{3,}", "\n\n", INCLUDE.sub(contents, text))
+    return re.sub(r"\n{3,}", "\n\n", INCLUDE.sub(contents, section.text))
 
 
-def _write(folder: Path, files: Mapping[Path, str]) -> None:
-    """No file appears until all are whole, and only an earlier export is replaced."""
+def _is_foreign(path: Path) -> bool:
+    """Whether a file is there that no export wrote."""
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MARK)) != MARK.encode()
+
+
+def _write(folder: Path, files: Mapping[Path, str | bytes | None]) -> None:
+    """No file appears until all are whole, and only an earlier export is replaced.
+
+    Where the contents are None, an earlier export's file is removed.
+    """
     try:
-        for path in files:
-            if path.exists() and not path.read_bytes().startswith(MARK.encode()):
-                raise BuildError(
-                    f"{path} exists, and is not an earlier export; choose another folder, or"
-                    " another name="
-                )
+        for path in filter(_is_foreign, files):
+            raise BuildError(
+                f"{path} exists, and is not an earlier export;"
+                " choose another folder, or another name="
+            )
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".exporting-") as work:
-            for path, text in files.items():
-                Path(work, path.name).write_text(text, encoding="utf-8")
-            for path in files:
-                Path(work, path.name).replace(path)
+            for path, contents in files.items():
+                if isinstance(contents, str):
+                    Path(work, path.name).write_text(contents, encoding="utf-8")
+                elif contents is not None:
+                    Path(work, path.name).write_bytes(contents)
+            for path, contents in files.items():
+                if contents is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    Path(work, path.name).replace(path)
     except (OSError, ValueError) as error:
         raise BuildError(f"the kernel cannot be exported to {folder}: {error}") from None

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tir.codegen.build import architecture_of, build, can_run
-from tir.codegen.c.kernel import Kernel
-from tir.codegen.c.sandbox import run_guarded
 from tir.codegen.harness.compare import jittered, tolerance, wrong_elements
 from tir.codegen.harness.inputs import Arrays, packed, random_arguments, unpacked, with_specials
 from tir.codegen.harness.reference import Reference
+from tir.codegen.harness.sandbox import run_guarded
 from tir.codegen.harness.sizes import hurtful_sizes
+from tir.codegen.kernel import Kernel
 from tir.errors import CallError, ValidationError, unknown
 from tir.ir.program import Program
 from tir.running.arguments import Array, Signature

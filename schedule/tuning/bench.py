@@ -14,7 +14,7 @@ import numpy as np
 
 from tir.codegen import Kernel, build, validate
 from tir.codegen.build import architecture_of, can_run
-from tir.codegen.c.toolchain import cached
+from tir.codegen.cache import cached
 from tir.codegen.cuda.driver import card
 from tir.codegen.harness.inputs import packed, random_arguments
 from tir.codegen.harness.reference import Reference

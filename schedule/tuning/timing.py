@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tir.codegen.benchmark import BATCH_SECONDS
-from tir.codegen.c.kernel import Kernel
-from tir.codegen.cuda.kernel import CudaKernel
+from tir.codegen.kernel import Kernel
 from tir.ir.program import Buffer
 from tir.running.arguments import Array
 
@@ -24,15 +23,15 @@ def seconds_per_call(
         args[param.name] if isinstance(param, Buffer) else args[param.name].item()
         for param in kernel.program.params
     ]
-    if isinstance(kernel, CudaKernel):
-        with kernel._trial(values, sizes) as trial:
+    if kernel.target.is_gpu:
+        with kernel._runner.repeatable(values, sizes) as trial:
             trial.restore()  # which also gives the arguments that it updates their first values
             return _fastest(trial.run, trial.wait, duration)
     # A trial would write to copies, whose alignment differs from one candidate to the next. Sizes
     # by name, and scalars as arrays, take the slow way into a kernel, which would hide a small
     # one's time.
-    shown = kernel._signature.partial_sizes(
-        {name: np.shape(args[name]) for name in kernel._signature.shapes}
+    shown = kernel._runner.signature.partial_sizes(
+        {name: np.shape(args[name]) for name in kernel._runner.signature.shapes}
     )
     hidden = {name: size for name, size in sizes.items() if name not in shown}
     return _fastest(lambda: kernel(*values, **hidden), lambda: None, duration)

@@ -12,9 +12,10 @@ from on_cuda import AMPERE, HOPPER, assert_multiplies, matmul_text
 from plain_python import MATMUL, assert_runs_as
 
 import tir
-from tir.codegen import build
-from tir.codegen.cuda.emulator import EmulatedKernel
+from tir.codegen import Kernel, build
+from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.module import Module
+from tir.ir.traversal import size_names
 from tir.schedule import Schedule, auto_schedule
 
 STRICT = ("-Wall", "-Wextra", "-Werror")
@@ -157,7 +158,7 @@ def as_header_says(library, header, sizes):
 def test_results(compiled, exports, kind):
     text, all_sizes = KINDS[kind]
     for sizes in all_sizes:
-        ordered = {name: sizes[name] for name in tir.tree.size_names(tir.parse(text).params)}
+        ordered = {name: sizes[name] for name in size_names(tir.parse(text).params)}
         assert_runs_as(
             as_header_says(ctypes.CDLL(str(compiled[2])), exports[kind].header, ordered),
             text,
@@ -320,6 +321,30 @@ def test_nothing_is_lost_or_half_written(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("compilers", COMPILERS)
+def test_large_constants_go_in_a_file_beside_the_source(compilers, tmp_path):
+    table = np.arange(20000, dtype=np.float32)
+
+    @tir.program
+    def scaled(A: tir.f32[20000]):
+        Odd = tir.constant(tir.i8[3], [1, 2, 3])
+        Table = tir.constant(tir.f32[20000], table)
+        for i in range(20000):
+            A[i] *= Table[i] + Odd[2]
+
+    exported = build(scaled).export(tmp_path / "first place")
+    assert exported.data.stat().st_size > table.nbytes > exported.source.stat().st_size
+    moved = (tmp_path / "first place").rename(tmp_path / "sécond place")
+    for compiler, language in zip(compilers, ("c", "c++"), strict=True):
+        library = tmp_path / f"{language}.so"
+        options = "-fwrapv", *STRICT, "-shared", "-fPIC", "-x", language
+        run(compiler, *options, moved / "scaled.c", "-o", library)
+        a = np.full(20000, 2, np.float32)
+        as_header_says(ctypes.CDLL(str(library)), moved / "scaled.h", {})(a)
+        np.testing.assert_array_equal(a, 2 * (table + 3))
+    assert build(tir.parse(CONSTANT)).export(moved, "scaled").data is None
+
+
 CONSTANT_LINES = ":\n    M_PI = tir.constant(f32[1], [3])\n    größe_kernel[0] = M_PI[0]\n"
 CUDA = {
     "gather": (GATHER, AMPERE),
@@ -353,7 +378,7 @@ def emulated(kernel, exported):
         f"({of})arguments[{at}]" if "*" in of else f"*({of}*)arguments[{at}]"
         for at, of in enumerate(types)
     ]
-    sizes = [f"sizes[{at}]" for at in range(len(tir.tree.size_names(program.params)))]
+    sizes = [f"sizes[{at}]" for at in range(len(size_names(program.params)))]
     device = f"""{Path(__file__).with_name("export_runtime.h").read_text()}
 namespace exported {{\n{text}\n}}
 {"".join(f"using exported::{name};" for name in kernel.module.kernels)}
@@ -366,8 +391,10 @@ TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch
   return exported::{stem}_run(
     {", ".join(arguments + sizes)}, scratch, tir_scratch_bytes(sizes), MOCK_STREAM);
 }}"""
-    return EmulatedKernel(
-        program, Module(device, host, kernel.module.kernels, kernel.module.architecture)
+    return Kernel(
+        EmulatedRunner(
+            program, Module(device, host, kernel.module.kernels, kernel.module.architecture)
+        )
     )
 
 

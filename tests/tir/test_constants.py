@@ -59,3 +59,14 @@ def test_validate_keeps_infs_out_of_what_is_assumed_finite():
     assert tir.parse(str(assuming)) == assuming
     with pytest.raises(tir.ValidationError, match="infs and NaNs"):
         validate(tir.parse(text.format("pass", "0")), reference)
+
+
+@pytest.mark.parametrize("target", ["c", "cuda:sm_80"])
+def test_kernels_that_differ_only_in_constants_share_their_code(target):
+    text = "def f(A: i32[2]):\n W = tir.constant(i32[2], {})\n for i in range(2):\n  A[i] = W[i]"
+    programs = [tir.parse(text.format(values)) for values in ([1, 2], [3, 4])]
+    first, second = (build(program, target, emulate=True) for program in programs)
+    assert first._runner.path == second._runner.path
+    for _ in range(3):  # later calls take the shortcut
+        assert (first().tolist(), second().tolist()) == ([1, 2], [3, 4])
+    validate(programs[1], programs[1], target, emulate=True)

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import platform
 import shutil
@@ -10,7 +11,8 @@ from plain_python import MATMUL, assert_runs_as, schedule, start_python
 import tir
 from tir import doctor
 from tir.codegen import build
-from tir.codegen.c.toolchain import cached
+from tir.codegen.c import toolchain
+from tir.codegen.cache import cached
 from tir.schedule import auto_schedule
 
 VECTORS = """
@@ -159,3 +161,30 @@ def test_a_compiler_without_openmp(monkeypatch, tmp_path):
     assert "-fopenmp" not in kernel.export(tmp_path).flags
     with pytest.raises(tir.BuildError, match="refuses -fopenmp"):
         doctor._openmp()
+
+
+IN_PARTS = """#define TIR_PARTS 3
+#ifndef TIR_JOBS
+#define TIR_JOBS 1
+#define TIR_PART 0
+#endif
+int first(void), second(void), third(void);
+#if 0 % TIR_JOBS == TIR_PART
+int first(void) { return 100 * TIR_JOBS + second() + third(); }
+#endif
+#if 1 % TIR_JOBS == TIR_PART
+int second(void) { return 10 * TIR_PART; }
+#endif
+#if 2 % TIR_JOBS == TIR_PART
+int third(void) { return TIR_PART; }
+#endif
+"""
+
+
+@pytest.mark.parametrize(("cores", "jobs_and_parts"), [(1, 100), (2, 210), (8, 312)])
+def test_a_source_in_parts_is_compiled_on_every_core(monkeypatch, tmp_path, cores, jobs_and_parts):
+    monkeypatch.setenv("TIR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(toolchain, "usable_cores", lambda: cores)
+    assert ctypes.CDLL(str(toolchain.compile_library(IN_PARTS))).first() == jobs_and_parts
+    with pytest.raises(tir.BuildError, match="(?s)the C compiler failed.*undeclared"):
+        toolchain.compile_library(IN_PARTS.replace("return TIR_PART;", "return nonsense;"))

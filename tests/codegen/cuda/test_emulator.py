@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen.c.sandbox import run_guarded
+from tir.codegen import Kernel
 from tir.codegen.cuda.driver import card
-from tir.codegen.cuda.emulator import EmulatedKernel
-from tir.codegen.cuda.kernel import CudaKernel
+from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.module import Module
+from tir.codegen.cuda.runner import CardRunner
+from tir.codegen.harness.sandbox import run_guarded
 from tir.errors import BuildError, CallError, ValidationError
 
 HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -60,11 +61,11 @@ TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch
 
 
 def emulated(body, **options):
-    return EmulatedKernel(*module(body, **options))
+    return Kernel(EmulatedRunner(*module(body, **options)))
 
 
 def on_card(body, **options):
-    kernel = CudaKernel(*module(body, **options))
+    kernel = Kernel(CardRunner(*module(body, **options)))
     assert kernel.cubin.spill_bytes == {"run": 0}
     if not card() or kernel.module.architecture not in ("sm_80", card().architecture):
         pytest.skip("it compiles, but there is no card to run it on")
@@ -271,7 +272,7 @@ def test_wgmma(make, form):
 
 def test_handing_registers_over_compiles():
     body = "if (t < 128) tir_release_registers<40>(); else tir_claim_registers<232>(); Y[t] = X[t];"
-    CudaKernel(*module(body, architecture="sm_90a"))
+    Kernel(CardRunner(*module(body, architecture="sm_90a")))
     np.testing.assert_array_equal(
         result(emulated(body, threads="256", architecture="sm_90a"), RANGE, 256), RANGE
     )

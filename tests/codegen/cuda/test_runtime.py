@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen import benchmark
+from tir.codegen import Kernel, benchmark
 from tir.codegen.cuda import driver
 from tir.codegen.cuda.arrays import exported
-from tir.codegen.cuda.emulator import EmulatedKernel
-from tir.codegen.cuda.kernel import CudaKernel
+from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import compile_cubin
+from tir.codegen.cuda.runner import CardRunner
 from tir.errors import BuildError, CallError
 from tir.schedule.tuning.timing import seconds_per_call
 
@@ -31,6 +31,7 @@ def gather(X: f32[N], at: i32[N], alpha: f32, Y: f32[N]):
     for i in range(N):
         Y[i] = alpha * X[at[i]]
 """)
+UPDATING = tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +="))
 DEVICE = """#include "tir.cuh"
 extern "C" __global__ void __launch_bounds__(32)
 pick(const f32* X, const i32* at, f32* T, i64 N, int* fault) {
@@ -60,11 +61,16 @@ EXPECTED = 2 * X[AT]
 
 def gather(is_checked=False, architecture="sm_80", before=""):
     host = HOST.replace("RESULT", "tir_read_fault((int*)scratch)" if is_checked else "0")
-    return CudaKernel(
-        PROGRAM,
-        Module(
-            DEVICE, host.replace("tir_clear", before + "tir_clear"), ("pick", "scale"), architecture
-        ),
+    return Kernel(
+        CardRunner(
+            PROGRAM,
+            Module(
+                DEVICE,
+                host.replace("tir_clear", before + "tir_clear"),
+                ("pick", "scale"),
+                architecture,
+            ),
+        )
     )
 
 
@@ -84,7 +90,9 @@ class MockDriver:
           return 0;
         }"""
         program = tir.parse("def launch(words: i64[9]):\n    words[0] = words[1]")
-        self.emulated = EmulatedKernel(program, Module(DEVICE, host, ("pick", "scale"), "sm_80"))
+        self.emulated = Kernel(
+            EmulatedRunner(program, Module(DEVICE, host, ("pick", "scale"), "sm_80"))
+        )
 
     def __getattr__(self, name):
         if not name[2].isupper() or not name.startswith("cu"):
@@ -204,7 +212,9 @@ def test_a_benchmark_reads_the_clock_only_when_the_card_is_idle(mock, cupy, monk
 
     readings, y = [], np.zeros_like(X)
     monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=clock))
-    updating = CudaKernel(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    updating = Kernel(
+        CardRunner(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    )
     assert updating.benchmark(MockArray(X), AT, 2.0, MockArray(y), seconds=0).calls == 5
     assert set(readings) == {("cuStreamSynchronize", 77)} and not y.any()
     assert len(mock.named("cuMemcpyHtoDAsync")) == 1 and not mock.named("cuMemcpyDtoHAsync")
@@ -212,7 +222,9 @@ def test_a_benchmark_reads_the_clock_only_when_the_card_is_idle(mock, cupy, monk
 
 
 def test_the_tuner_keeps_the_arguments_on_the_card(mock):
-    updating = CudaKernel(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    updating = Kernel(
+        CardRunner(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
+    )
     args = {"X": X, "at": AT, "alpha": np.array(2, np.float32), "Y": np.zeros_like(X)}
     assert seconds_per_call(updating, args, {"N": len(X)}, duration=0) > 0
     assert [len(mock.named(f"cuMemcpy{way}Async")) for way in ("HtoD", "DtoD", "DtoH")] == [3, 1, 0]

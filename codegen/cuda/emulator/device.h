@@ -2,7 +2,7 @@
 // It includes no system header, so it builds fast and takes no names from users.
 #pragma once
 
-#include "emulator_calls.h"
+#include "calls.h"
 #undef TIR_INLINE
 #undef TIR_MATH
 

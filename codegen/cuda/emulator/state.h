@@ -8,8 +8,8 @@
 #include <map>
 #include <string>
 
-#include "emulator_calls.h"
-#include "emulator_fibers.h"
+#include "calls.h"
+#include "fibers.h"
 
 namespace emulator {
 

@@ -2,7 +2,7 @@
  *
  * Usage: sandbox LIBRARY. All numbers are 64-bit.
  * Input:  whether buffers end at a guard page (else they start at one); the number of sizes, and each; the number of
- *         arguments, and for each its bytes, whether it is written, and its contents.
+ *         arguments (constants included), and for each its bytes, whether it is written, and its contents.
  * Output: the kernel's status, then the contents of each written argument.
  * If it touches a guard page or writes an input, the exit status is 3, and the output is the argument's number (one past
  * the last for the scratch memory, -1 for anything else) and the offset in bytes.

@@ -2,7 +2,7 @@
 #pragma once
 
 #define TIR_EMULATED
-#include "host.h"
+#include "../host.h"
 
 struct tir_Triple { u32 x, y, z; };
 struct tir_Place { tir_Triple thread, block, threads, blocks; };

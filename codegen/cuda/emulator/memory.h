@@ -1,7 +1,7 @@
 // Shared memory and the asynchronous copies into it. A copy's destination is poison until a thread waits for the copy.
 #pragma once
 
-#include "emulator_threads.h"
+#include "threads.h"
 
 namespace emulator {
 

@@ -1,7 +1,7 @@
 // Running a block's threads, and where they wait for each other.
 #pragma once
 
-#include "emulator_state.h"
+#include "state.h"
 
 namespace emulator {
 

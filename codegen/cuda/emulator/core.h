@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "emulator_matrices.h"
+#include "matrices.h"
 
 namespace emulator {
 
-constexpr int FAILED = -3;  // as in emulator.py
+constexpr int FAILED = -3;  // as in runner.py
 
 static bool caller_asks;
 static thread_local char last_failure[1024];

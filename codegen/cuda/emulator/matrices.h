@@ -1,7 +1,7 @@
 // 16-bit floats and the tensor cores' instructions.
 #pragma once
 
-#include "emulator_memory.h"
+#include "memory.h"
 
 namespace emulator {
 
