@@ -9,8 +9,6 @@ results are exact.
 import math
 from typing import Any
 
-import ml_dtypes
-
 from tir.errors import ProgramError
 from tir.ir.dtypes import DType, f64, i64
 from tir.ir.expr import Expr, cast, const, dtype_of, op, select
@@ -33,6 +31,8 @@ def reinterpreted(x: Expr, dtype: DType) -> Expr:
 
 
 def _form(dtype: DType) -> Any:
+    import ml_dtypes  # it can take a second to import
+
     return ml_dtypes.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
 
 
