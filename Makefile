@@ -7,8 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/with-core
 	$(BIN)/python tutorials/demo.py
 
+# Many tests start an interpreter, which would compile the package anew if no bytecode were kept.
+# With `worksteal` a worker takes neighbouring tests, which share fixtures.
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -n auto
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist worksteal
 
 SCHEDULES ?= 2000
 fuzz: $(VENV)/with-test
