@@ -12,8 +12,8 @@ from tir.ir.layouts import BufferType
 from tir.ir.program import Program
 from tir.ir.traversal import size_names
 from tir.running.arguments import Signature
+from tir.schedule.records import RecordsPath, recorded_schedule
 from tir.schedule.rules import auto_schedule
-from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 
 CUDA_DEVICES = (2, 13)  # DLPack's numbers for a card's memory, and for managed memory
 

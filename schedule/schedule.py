@@ -29,6 +29,7 @@ from tir.schedule.arguments import (
     by_position_and_name,
     nests_named,
 )
+from tir.schedule.choices import UNSET, Choice, Decisions, tile_sizes
 from tir.schedule.gate import Counterexample, Primitive, primitive
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
@@ -52,7 +53,6 @@ from tir.schedule.primitives import (
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
 from tir.schedule.trace import STEP_NAMES, Step, Trace
-from tir.schedule.tuning.choices import UNSET, Choice, Decisions, tile_sizes
 
 
 def method_for(declared: Primitive) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from tir.errors import ScheduleError
 from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import find
+from tir.schedule.records import RecordsPath, recorded_schedule
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.attention_search import Attention, candidates
 from tir.schedule.rules.cpu import attention as cpu_attention
@@ -22,7 +23,6 @@ from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import blocks_in, untouched_nests
 from tir.schedule.rules.sums import sum_in_blocks
 from tir.schedule.schedule import Schedule
-from tir.schedule.tuning.records import RecordsPath, recorded_schedule
 
 __all__ = ["auto_schedule", "find_attention"]
 

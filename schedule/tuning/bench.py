@@ -23,13 +23,13 @@ from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import find
 from tir.running.arguments import Array, Signature
+from tir.schedule.choices import Choice, Decisions
 from tir.schedule.rules import apply_rules
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
-from tir.schedule.tuning.choices import Choice, Decisions
+from tir.schedule.trials import Task, Trial, TuningError
 from tir.schedule.tuning.job import Job
 from tir.schedule.tuning.timing import seconds_per_call
-from tir.schedule.tuning.trials import Task, Trial, TuningError
 from tir.targets.registry import _DEFINED
 from tir.text.parser import parse
 

@@ -6,9 +6,9 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from typing import Any
 
+from tir.schedule.trials import Task, Trial, TuningError
 from tir.schedule.tuning.job import library
 from tir.schedule.tuning.station import LocalStation, Outcome, Station
-from tir.schedule.tuning.trials import Task, Trial, TuningError
 from tir.schedule.tuning.worker import Lost
 
 FIRST_WAIT, LATER_WAIT = (

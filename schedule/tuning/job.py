@@ -9,7 +9,7 @@ from typing import Any
 
 from tir.ir.program import Program
 from tir.schedule.schedule import Schedule
-from tir.schedule.tuning.trials import TuningError
+from tir.schedule.trials import TuningError
 from tir.targets.intrinsic import Intrinsic
 
 Space = Callable[[Schedule], object]

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tir.schedule.tuning.choices import Choice
+from tir.schedule.choices import Choice
+from tir.schedule.trials import Trial
 from tir.schedule.tuning.job import library
 from tir.schedule.tuning.station import Outcome
-from tir.schedule.tuning.trials import Trial
 
 # no value's repr. A default may follow earlier decisions, so it is an option of its own.
 DEFAULT = "default"

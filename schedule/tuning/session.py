@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tir.schedule.tuning.records import Records
+from tir.schedule.records import Records
+from tir.schedule.trials import Trial, TuningError
 from tir.schedule.tuning.search import Search, Wanted
 from tir.schedule.tuning.station import Outcome, Station
-from tir.schedule.tuning.trials import Trial, TuningError
 from tir.schedule.tuning.worker import Lost
 
 FINALISTS = 4

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from tir.schedule.tuning.choices import Choice
-from tir.schedule.tuning.trials import Task, Trial
+from tir.schedule.choices import Choice
+from tir.schedule.trials import Task, Trial
 from tir.schedule.tuning.worker import Failed, Worker
 
 TRIAL_SECONDS, TURN_SECONDS = 0.08, 0.025  # of calls, to time a candidate and a finalist's turn

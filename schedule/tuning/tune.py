@@ -14,14 +14,14 @@ from tir.codegen.c.host import host
 from tir.errors import CallError, unknown
 from tir.ir.program import Program
 from tir.running.arguments import Signature
+from tir.schedule.records import Records, RecordsPath
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
+from tir.schedule.trials import Task, Trial, TuningError
 from tir.schedule.tuning.cluster import ray_stations
 from tir.schedule.tuning.job import Job, Space, library
-from tir.schedule.tuning.records import Records, RecordsPath
 from tir.schedule.tuning.session import Session, Verdict
 from tir.schedule.tuning.station import LocalStation, Station
-from tir.schedule.tuning.trials import Task, Trial, TuningError
 from tir.schedule.tuning.worker import Lost
 from tir.targets.registry import _DEFINED
 

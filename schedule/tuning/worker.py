@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tir.schedule.trials import Trial, TuningError
 from tir.schedule.tuning.bench import Bench, failure
-from tir.schedule.tuning.trials import Trial, TuningError
 
 # multiprocessing would run an unguarded script again, and a fork would inherit OpenMP's and CUDA's
 # dead threads.

@@ -6,8 +6,8 @@ import tir
 from tir import f16, f32
 from tir.codegen import build, validate
 from tir.schedule import Schedule, Trace, auto_schedule
+from tir.schedule.choices import Decisions, tile_sizes
 from tir.schedule.rules import apply_rules
-from tir.schedule.tuning.choices import Decisions, tile_sizes
 
 COPY = "def f(A: f32[100], B: f32[100]):\n    for i in range(100):\n        B[i] = A[i]"
 SOFTMAX = """

@@ -11,8 +11,8 @@ import tir
 from tir import f32
 from tir.codegen import build
 from tir.schedule import Schedule, TuningError, auto_schedule, jit
-from tir.schedule.tuning.records import Records
-from tir.schedule.tuning.trials import Task, Trial
+from tir.schedule.records import Records
+from tir.schedule.trials import Task, Trial
 
 GOLDEN = (
     Path(__file__).parent.parent / "golden" / "records_1.sql"
@@ -57,7 +57,7 @@ tune(program, space=space, seconds=600, time_limit=600, records=file, progress=F
 
 def test_two_writers(lab):
     text = """
-from tir.schedule.tuning.records import Records, Task, Trial
+from tir.schedule.records import Records, Task, Trial
 print("ready", flush=True)
 while not os.path.exists(file + ".go"):
     __import__("time").sleep(0.001)

@@ -1,11 +1,11 @@
 import itertools
 import math
 
-from tir.schedule.tuning.choices import Choice, Decisions
+from tir.schedule.choices import Choice, Decisions
+from tir.schedule.trials import Trial
 from tir.schedule.tuning.search import Search
 from tir.schedule.tuning.session import winner
 from tir.schedule.tuning.station import Outcome
-from tir.schedule.tuning.trials import Trial
 
 
 def searched(space, earlier=(), most=1000):

@@ -13,7 +13,7 @@ from tir.errors import ScheduleError
 from tir.ir.program import Program
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
-from tir.schedule.tuning.trials import Task, Trial, TuningError
+from tir.schedule.trials import Task, Trial, TuningError
 
 APPLICATION, VERSION = int.from_bytes(b"tirR"), 1
 PATIENCE = 60  # seconds to wait for another writer
