@@ -42,7 +42,7 @@ def test_the_deepest_nest():
 TOO_MUCH = {
     "loops": (nest(49), "nested more than 48 deep"),
     "many loops": (nest(3000), "nested more than 48 deep"),
-    "blocks": (HEAD + "B[i] = 1\n  " * 1001, "more than 1000 blocks"),
+    "blocks": (HEAD + "B[i] = 1\n  " * 20_001, "more than 20,?000 blocks"),
     **{
         f"{count} terms": (HEAD + "B[i] = A[i]" + " + A[i]" * count, "500 deep")
         for count in (501, 900, 50_000)
@@ -204,10 +204,11 @@ def test_inlining_stops_doubling():
             sch.compute_inline(f"T{k}")
 
 
-def test_steps_stop_adding_blocks():
+def test_steps_stop_adding_blocks(monkeypatch):
+    monkeypatch.setattr("tir.analysis.promises.MOST_BLOCKS", 100)
     sch = schedule(HEAD + "B[i] = 1\n  " * 2)
-    with pytest.raises(tir.ScheduleError, match="more than 1000 blocks"):
-        sch.loop_partition(sch.split(sch.get_loops("B")[0], [None, 512])[1], [1] * 512)
+    with pytest.raises(tir.ScheduleError, match="more than 100 blocks"):
+        sch.loop_partition(sch.split(sch.get_loops("B")[0], [None, 64])[1], [1] * 64)
 
 
 def test_rules_give_up_on_a_nest(monkeypatch):

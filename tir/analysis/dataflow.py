@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import TypeAlias
 
 from tir.analysis.flows import Flow, flows
 from tir.analysis.formula import IN, OUT, Relation, is_opaque, named
-from tir.analysis.sites import Model, Site, element_vars, runs_before, sites
+from tir.analysis.sites import Access, Model, Site, element_vars, runs_before, sites
 from tir.analysis.witness import VERBS, Witness, caveat, element, instance
 from tir.ir.program import Program
-from tir.ir.tree import substitute, touched
+from tir.ir.tree import holding, substitute, touched
 
 Sources: TypeAlias = dict[tuple[str, str], Relation]  # by reader and writer, as `party` names them
+FEW_USERS = 16  # of one buffer; up to here, all its flows are cheap to find
 
 
 def is_private(program: Program, buffer: str, loop_id: int) -> bool:
@@ -199,29 +202,47 @@ def unsteady_instance(program: Program, *keys: str) -> str | None:
 
 def unwritten_read(program: Program, buffer: str) -> str | None:
     """A read of an element of a temporary that nothing can have written, in words."""
-    is_read_early = any(flow.writer is None for flow in flows(program, buffer))
     users = [site for site in sites(program, buffer) if buffer in site.model.shapes]
+    # The flows are usually known already, and clear all plain reads at once. But their cost grows
+    # with the square of the users, as where each layer of a network uses one scratch buffer.
+    reads_are_clear = len(users) <= FEW_USERS and all(
+        flow.writer for flow in flows(program, buffer)
+    )
+    writers = [site for site in users if _plain_write(site, buffer)]
     for site in users:
         for access in site.accesses(buffer):
-            if access.kind == "write" or (access.kind == "read" and not is_read_early):
+            if access.kind == "write" or (access.kind == "read" and reads_are_clear):
                 continue
-            unwritten, some = access.elements, False
-            for other in users:
-                if (write := other.model.accesses[-1]).buffer == buffer and write.kind == "write":
-                    earlier = runs_before(other, site).reverse().apply_range(write.elements)
-                    unwritten, some = (
-                        unwritten.subtract(earlier),
-                        some or not earlier.intersect(access.elements).is_empty(),
-                    )
-            if not unwritten.is_empty() and (access.exact and not is_opaque(unwritten) or not some):
+            unwritten = _not_written_before(site, access, writers)
+            if unwritten.is_empty():
+                continue
+            is_sure = access.exact and not is_opaque(unwritten)
+            if is_sure or unwritten.is_equal(access.elements):
                 names = element_vars(len(access.indices))
                 witness = Witness(named(unwritten, site.model.vars, names))
-                what = element(buffer, witness.values(names))
-                return (
-                    f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what},"
-                    " which nothing has written."
-                )
+                who, what = witness.execution(site.model), element(buffer, witness.values(names))
+                verb = VERBS[access.kind]
+                return f"{witness.sizes()}{who} {verb} {what}, which nothing has written."
     return None
+
+
+def _plain_write(site: Site, buffer: str) -> Access | None:
+    store = site.model.accesses[-1]
+    return store if store.buffer == buffer and store.kind == "write" else None
+
+
+def _not_written_before(site: Site, access: Access, writers: list[Site]) -> Relation:
+    """The pairs of an execution and an element that none of the writers reaches before it."""
+    unwritten = access.elements
+    # Writers in later nests cannot count, and the nearest of the others often writes it all.
+    count = bisect.bisect_right(writers, site.position[0], key=lambda one: one.position[0])
+    for at in reversed(range(count)):
+        store = writers[at].model.accesses[-1]
+        written = runs_before(writers[at], site).reverse().apply_range(store.elements)
+        unwritten = unwritten.subtract(written)
+        if unwritten.is_empty():
+            break
+    return unwritten
 
 
 def may_read_unwritten(program: Program, buffer: str) -> bool:
@@ -235,20 +256,33 @@ def may_read_unwritten(program: Program, buffer: str) -> bool:
 
 
 def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
-    """Whether the program reads what an argument held at the start, and whether any of that can be
-    left at the end.
+    """Whether the program reads what an argument held at the start, and whether it reads that or
+    can leave some of it at the end.
     """
+    nests = holding(program, buffer)
+    if len(nests) > FEW_USERS:  # the first few nests often settle it, at a fraction of the cost
+        if _reads_initial_value(replace(program, body=nests[:FEW_USERS]), buffer):
+            return True, True
+    found = flows(program, buffer)
+    seen_by_caller = [flow for flow in found if flow.reader is None]
+    left = [flow.pairs.domain() for flow in seen_by_caller if flow.writer is None]
+    updated = [
+        flow.pairs.domain()
+        for flow in seen_by_caller
+        if flow.writer and flow.writer.model.block.reducer
+    ]
+    is_updated = any(not one.is_disjoint(other) for one in left for other in updated)
+    is_seen = any(flow.writer is None for flow in found)
+    return _reads_initial_value(program, buffer) or is_updated, is_seen
+
+
+def _reads_initial_value(program: Program, buffer: str) -> bool:
     readers = [flow.reader for flow in flows(program, buffer) if flow.writer is None]
-    is_read = any(
-        access.kind != "write" for site in readers if site for access in site.accesses(buffer)
-    )
-    is_updated = any(
-        flow.reader is None
-        and flow.writer
-        and flow.writer.model.block.reducer
-        and not flow.pairs.domain().is_disjoint(left.pairs.domain())
-        for left in flows(program, buffer)
-        if left.reader is None and left.writer is None
-        for flow in flows(program, buffer)
-    )
-    return is_read or is_updated, bool(readers)
+    accesses = [access for site in readers if site for access in site.accesses(buffer)]
+    return any(access.kind != "write" for access in accesses)
+
+
+def initial_elements(program: Program, buffer: str) -> list[Relation]:
+    """Sets of the elements of an argument whose values at the start some block may read."""
+    found = flows(program, buffer)
+    return [flow.pairs.range() for flow in found if flow.reader and flow.writer is None]

@@ -8,11 +8,10 @@ from tir.ir.expr import Expr, Load, Var, as_stored
 from tir.ir.program import Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite, variables
-from tir.ir.tree import reads, substitute, touched
+from tir.ir.tree import buffers_in, holding, reads, substitute, touched
 
-UNKNOWN = Var(
-    "(unknown)"
-)  # an axis that the indices do not give; opening more may still get rid of it
+# An axis that the indices do not give. Opening more temporaries may still get rid of it.
+UNKNOWN = Var("(unknown)")
 MOST_OPENED = 12  # temporaries in one another
 
 
@@ -67,21 +66,23 @@ def opened(
 
 def downstream(program: Program, buffers: set[str]) -> set[str]:
     """These buffers, and all that are computed from them."""
-    return _closure(
-        buffers, [(touched(block), {block.target.buffer}) for block in find(program.body, Block)]
-    )
+
+    def results(name: str) -> set[str]:
+        users = find(holding(program, name), Block)
+        return {block.target.buffer for block in users if name in buffers_in(block)}
+
+    return _reachable(buffers, results)
 
 
 def upstream(program: Program, buffers: set[str]) -> set[str]:
     """These buffers, and all that they are computed from."""
-    return _closure(
-        buffers, [({block.target.buffer}, touched(block)) for block in find(program.body, Block)]
-    )
+    return _reachable(buffers, lambda name: touched(writers(program, name)))
 
 
-def _closure(found: set[str], links: list[tuple[set[str], set[str]]]) -> set[str]:
-    while (
-        new := {name for sources, results in links if sources & found for name in results} - found
-    ):
-        found = found | new
+def _reachable(starts: set[str], neighbours: Callable[[str], set[str]]) -> set[str]:
+    found, pending = set(starts), list(starts)
+    while pending:
+        new = neighbours(pending.pop()) - found
+        found |= new
+        pending += new
     return found

@@ -95,14 +95,14 @@ def flows(
 
 def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
     """Positions among these statements alone, so that the cache outlives changes to others."""
+    siblings: dict[tuple[int, ...], dict[int, int]] = {}  # by parent: the rank of each place
+    for position in sorted(positions):
+        for depth, place in enumerate(position):
+            ranks = siblings.setdefault(position[:depth], {})
+            ranks.setdefault(place, len(ranks))
     return [
-        tuple(
-            len(
-                {other[at] for other in positions if other[:at] == one[:at] and other[at] < one[at]}
-            )
-            for at in range(len(one))
-        )
-        for one in positions
+        tuple(siblings[position[:depth]][place] for depth, place in enumerate(position))
+        for position in positions
     ]
 
 

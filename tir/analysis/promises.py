@@ -60,6 +60,17 @@ def broken_promise(program: Program, before: Program | None = None) -> str | Non
     return next(filter(None, races), None)
 
 
+def is_valid_alone(group: Program) -> bool:
+    """Whether the promises of some nests of a valid program hold in a program of their own."""
+    loops = find(group.body, For)
+    if all(loop.kind in ("serial", "unrolled") and loop.stages == 1 for loop in loops):
+        return True
+    try:
+        return broken_promise(group) is None
+    except ProgramError:
+        return False
+
+
 def _pipeline_fault(program: Program, loop: For) -> str | None:
     """Why the first statement of a loop cannot run some iterations ahead of the rest, if it
     cannot.
@@ -273,9 +284,9 @@ def verify(program: Program) -> Program:
     if fault := broken_promise(program) or out_of_bounds(program):
         raise ProgramError(fault)
     for buffer in program.buffers.values():
-        if fault := layout_fault(program, buffer) or (
-            unwritten_read(program, buffer.name) if buffer in program.temporaries else None
-        ):
+        if fault := layout_fault(program, buffer):
+            raise ProgramError(fault)
+        if program.is_temporary(buffer.name) and (fault := unwritten_read(program, buffer.name)):
             raise ProgramError(fault)
     if fault := unsteady_instance(program):
         raise ProgramError(

@@ -11,7 +11,7 @@ from tir.ir.expr import Expr, Load, Op
 from tir.ir.operators import COMPARISONS
 from tir.ir.printer import ATOM, PRECEDENCE
 
-MOST_BLOCKS = 1000
+MOST_BLOCKS = 20_000
 MOST_REDUCTIONS = (
     5  # in one another's terms; each level multiplies the times that the innermost is read
 )

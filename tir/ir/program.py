@@ -96,10 +96,13 @@ class Program(Node):
         named = (*self.params, *self.constants, *self.temporaries)
         return MappingProxyType({one.name: one for one in named if isinstance(one, Buffer)})
 
+    @property
+    @per_node
+    def _temporary_names(self) -> frozenset[str]:
+        return frozenset(buffer.name for buffer in self.temporaries)
+
     def is_temporary(self, name: str) -> bool:
-        return name in self.buffers and all(
-            param.name != name for param in (*self.params, *self.constants)
-        )
+        return name in self._temporary_names
 
     def specialize(self, /, **sizes: int) -> Program:
         """The program with these sizes fixed; the others stay symbolic."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,16 +38,18 @@ def swap(root: T, old: Stmt, new: Stmt | Body) -> T:
     def visit(node: Any) -> Any:
         if node is old:
             return new
-        if isinstance(node, For | Unravel) and (body := rebuild(node.body, visit)) is not node.body:
-            return replace(node, body=body) if body else ()
-        return node
+        if not isinstance(node, For | Unravel):
+            return node
+        body = rebuild(node.body, visit)
+        if body is node.body:
+            return node
+        return replace(node, body=body) if body else ()
 
     if not isinstance(root, Program):
         return rebuild(root, visit)
     at = places(root, Identity(id(old)))[0]
-    return replace(
-        root, body=(*root.body[:at], *rebuild(root.body[at : at + 1], visit), *root.body[at + 1 :])
-    )
+    changed = rebuild((root.body[at],), visit)
+    return replace(root, body=(*root.body[:at], *changed, *root.body[at + 1 :]))
 
 
 class Identity(NamedTuple):
@@ -56,27 +59,67 @@ class Identity(NamedTuple):
 
 
 @per_node
-def contents(stmt: Stmt) -> frozenset[object]:
-    """The identities of the statements in one, the ids of its loops, and the names of its blocks
-    and of their buffers.
-    """
-    inside = list(find(stmt, Stmt))
-    own = (one.name if isinstance(one, Block) else getattr(one, "id", None) for one in inside)
-    prefetched = (name for one in inside for name, _ in getattr(one, "prefetches", ()))
-    return frozenset((*(Identity(id(one)) for one in inside), *own, *touched(stmt), *prefetched))
+def buffers_in(stmt: Stmt) -> tuple[str, ...]:
+    """The buffers that a statement accesses or prefetches, in the order written."""
+    accessed = [load.buffer for load in find(stmt, Load)]
+    prefetched = [name for loop in find(stmt, For) for name, _ in loop.prefetches]
+    return tuple(dict.fromkeys(accessed + prefetched))
 
 
 @per_node
-def _all_contents(program: Program) -> list[frozenset[object]]:
-    return list(map(contents, program.body))
+def contents(stmt: Stmt) -> frozenset[object]:
+    """The keys by which `places` finds a statement.
+
+    They are the `Identity` of each statement in it, the ids of its loops, and the names of its
+    blocks and buffers.
+    """
+    keys: set[object] = set(buffers_in(stmt))
+    for inner in find(stmt, Stmt):
+        keys.add(Identity(id(inner)))
+        if isinstance(inner, Block):
+            keys.add(inner.name)
+        elif isinstance(inner, For | Unravel):
+            keys.add(inner.id)
+    return frozenset(keys)
+
+
+class _Index:
+    """Finds outermost statements by their `contents`.
+
+    A step makes a program and asks it a few questions, for which a scan is cheaper than a table.
+    Parsing and lowering ask one program about every block, for which scans would be quadratic.
+    """
+
+    SCANS_BEFORE_TABLE = 32
+
+    def __init__(self, body: Body) -> None:
+        self.contents = list(map(contents, body))
+        self.scans = 0
+
+    def places(self, keys: tuple[object, ...]) -> list[int]:
+        if self.scans < self.SCANS_BEFORE_TABLE:
+            self.scans += 1
+            wanted = frozenset(keys)
+            return [at for at, found in enumerate(self.contents) if not found.isdisjoint(wanted)]
+        return sorted({at for key in keys for at in self.table.get(key, ())})
+
+    @functools.cached_property
+    def table(self) -> dict[object, list[int]]:
+        table: dict[object, list[int]] = {}
+        for at, keys in enumerate(self.contents):
+            for key in keys:
+                table.setdefault(key, []).append(at)
+        return table
+
+
+@per_node
+def _index(program: Program) -> _Index:
+    return _Index(program.body)
 
 
 def places(program: Program, *keys: object) -> list[int]:
-    """Where the outermost statements are whose `contents` have any of these.
-
-    A step looks no further than it must.
-    """
-    return [at for at, found in enumerate(_all_contents(program)) if not found.isdisjoint(keys)]
+    """The positions of the outermost statements whose `contents` have any of these keys."""
+    return _index(program).places(keys)
 
 
 def changed_nests(before: Program, after: Program) -> Body:
@@ -86,6 +129,7 @@ def changed_nests(before: Program, after: Program) -> Body:
 
 
 def holding(program: Program, *keys: object) -> Body:
+    """The outermost statements at the `places` of these keys."""
     return tuple(program.body[at] for at in places(program, *keys))
 
 
@@ -108,37 +152,36 @@ def paths(body: Body, path: Path = ()) -> Iterator[tuple[Stmt, Path]]:
 
 
 def path_to(program: Program, wanted: Stmt) -> Path:
-    return next(
-        path for stmt, path in paths(holding(program, Identity(id(wanted)))) if stmt is wanted
-    )
+    nests = holding(program, Identity(id(wanted)))
+    return next(path for stmt, path in paths(nests) if stmt is wanted)
 
 
 def block_named(root: object, name: str) -> Block:
-    return next(
-        block
-        for block in find(holding(root, name) if isinstance(root, Program) else root, Block)
-        if block.name == name
-    )
+    searched = holding(root, name) if isinstance(root, Program) else root
+    return next(block for block in find(searched, Block) if block.name == name)
 
 
 def bound_by(loops: Path) -> list[str]:
-    return [
-        name for loop in loops for name in ((loop.var,) if isinstance(loop, For) else loop.vars)
-    ]
+    """The variables to which these loops give values."""
+    return [var for loop in loops for var, _, _ in ranges_of(loop)]
+
+
+def ranges_of(loop: For | Unravel) -> list[tuple[str, Expr, Expr]]:
+    """Each variable of a loop, with its start and its stop."""
+    if isinstance(loop, For):
+        return [(loop.var, loop.start, loop.stop)]
+    return [(var, 0, extent) for var, extent in zip(loop.vars, loop.extents, strict=True)]
 
 
 def hull(bound: Expr, loops: Sequence[For | Unravel], greatest: bool) -> Expr | None:
     """A bound on an index over all iterations of these loops."""
-    found: Expr | None = bound
     for loop in reversed(loops):
-        ranges = (
-            [(loop.var, loop.start, loop.stop)]
-            if isinstance(loop, For)
-            else [(var, 0, n) for var, n in zip(loop.vars, loop.extents, strict=True)]
-        )
-        for var, start, stop in ranges:
-            found = None if found is None else extreme(found, var, start, stop, greatest)
-    return found
+        for var, start, stop in ranges_of(loop):
+            found = extreme(bound, var, start, stop, greatest)
+            if found is None:
+                return None
+            bound = found
+    return bound
 
 
 def nest(loops: Path | list[For], body: Body) -> Body:
@@ -150,12 +193,13 @@ def nest(loops: Path | list[For], body: Body) -> Body:
 
 def copies(loops: Path) -> Path:
     """Loops like these, which no handle refers to."""
-    return tuple(
-        replace(loop, id=new_id(), prefetches=(), stages=1, intrinsic=None)
-        if isinstance(loop, For)
-        else replace(loop, id=new_id())
-        for loop in loops
-    )
+
+    def copy(loop: For | Unravel) -> For | Unravel:
+        if isinstance(loop, Unravel):
+            return replace(loop, id=new_id())
+        return replace(loop, id=new_id(), prefetches=(), stages=1, intrinsic=None)
+
+    return tuple(map(copy, loops))
 
 
 def reads(block: Block) -> list[Load]:
@@ -187,9 +231,7 @@ def entry_guards(loop: For) -> tuple[Expr, ...]:
 
 def inner_names(root: object) -> set[str]:
     """The variables of the loops in a statement."""
-    return {loop.var for loop in find(root, For)} | {
-        name for unravel in find(root, Unravel) for name in unravel.vars
-    }
+    return set(bound_by((*find(root, For), *find(root, Unravel))))
 
 
 def global_names(program: Program) -> set[str]:
@@ -207,21 +249,22 @@ def all_names(program: Program) -> set[str]:
 
 @per_node
 def _own_names(stmt: Stmt) -> set[str]:
-    return inner_names(stmt) | {
-        name for block in find(stmt, Block) for name in (block.name, *block.bindings)
-    }
+    return variable_names(stmt) | {block.name for block in find(stmt, Block)}
+
+
+def variable_names(root: object) -> set[str]:
+    """The variables of the loops in a statement, and the axes of its blocks."""
+    return inner_names(root) | {axis.name for block in find(root, Block) for axis in block.axes}
 
 
 def fresh(name: str, taken: Collection[str]) -> str:
     """`name`, or if that is taken, `name_1`, `name_2`..."""
-    return next(
-        one
-        for one in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-        if one not in taken
-    )
+    numbered = (f"{name}_{number}" for number in itertools.count(1))
+    return next(one for one in itertools.chain([name], numbered) if one not in taken)
 
 
 def claim(name: str, taken: set[str]) -> str:
     """A fresh name, which is then taken."""
-    taken.add(name := fresh(name, taken))
+    name = fresh(name, taken)
+    taken.add(name)
     return name
