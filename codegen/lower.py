@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tir.analysis.matching import matches
+from tir.codegen.functions import lower_to_functions
 from tir.codegen.passes.blocks import open_blocks
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.guards import hoist_guards
@@ -21,22 +22,25 @@ from tir.ir.traversal import rewrite
 
 def lower(program: Program, vector_bytes: int) -> Program:
     check_intrinsics(program, "c")
+    return lower_to_functions(program, lambda group: _lower_function(group, vector_bytes))
+
+
+def _lower_function(program: Program, vector_bytes: int) -> Program:
     program = settle_rounding(program)  # before any pass that simplifies
-    program = rewrite(
-        program, lambda loop: replace(loop, kind="serial") if loop.axis else None, For
-    )
-    program = open_blocks(
-        place_inits(program), matches(program)
-    )  # the last pass that sees blocks, and can ask about dataflow
-    program = split_vectors(
-        program, vector_bytes
-    )  # a tail is one more guard for the next two passes
+    program = rewrite(program, _unbound, For)
+    # This is the last pass that sees blocks, and so the last that can ask about dataflow.
+    program = open_blocks(place_inits(program), matches(program))
+    # A vector's tail is one more guard for the two passes after it.
+    program = split_vectors(program, vector_bytes)
     program = hoist_guards(program)
     program = separate_full_tiles(program)
     program = unroll_loops(program)
-    program = promote_to_registers(
-        program
-    )  # after unrolling, which makes a tile's indices constant
+    program = promote_to_registers(program)  # unrolling has made a tile's indices constant
     program = spell_calls(program)
     program = flatten_indices(program)
     return make_integers_exact(program)
+
+
+def _unbound(loop: For) -> For | None:
+    """On a CPU, a loop that is bound to a GPU's axis runs in order."""
+    return replace(loop, kind="serial") if loop.axis else None

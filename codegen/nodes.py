@@ -13,6 +13,7 @@ from tir.ir.expr import (
     FALSE,
     Expr,
     Load,
+    Scalar,
     Value,
     Var,
     all_of,
@@ -125,6 +126,24 @@ class Alloc(Stmt):
     body: Body
 
 
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A lowered group of nests. It is no node, so no pass over its caller looks into it."""
+
+    program: Program
+
+
+@dataclass(frozen=True, slots=True)
+class Invoke(Stmt):
+    """Calls a function. A load among the arguments stands for its address."""
+
+    function: Function
+    arguments: tuple[Load | Scalar, ...]
+    writes: tuple[str, ...]
+    # For each check in the function: the status that it fails with there, and the caller's for it.
+    statuses: tuple[tuple[int, int], ...]
+
+
 def allocating(buffers: Iterable[Buffer], body: Body) -> Body:
     """The body inside one `Alloc`, unless there are no buffers."""
     listed = tuple(buffers)
@@ -184,9 +203,10 @@ def lowered_names(program: Program) -> set[str]:
 
 
 def stored_to(root: object) -> set[str]:
-    return {store.target.buffer for store in find(root, Store)} | {
-        name for raw in find(root, Raw) for name in raw.writes
-    }
+    names = {store.target.buffer for store in find(root, Store)}
+    names.update(name for raw in find(root, Raw) for name in raw.writes)
+    names.update(name for call in find(root, Invoke) for name in call.writes)
+    return names
 
 
 def settle(stmt: Stmt, facts: Facts) -> Body:

@@ -5,14 +5,19 @@ or the code of a failed check, and `f64 tir_scratch_bytes(const i64* sizes)`. Th
 program's parameters, and then all its constants.
 """
 
+import math
 from collections.abc import Collection
 
 from tir.codegen.c.scalars import UNARY, Names
+from tir.codegen.c.scratch import ALWAYS, Request, Scratch, lives
 from tir.codegen.c.statements import Statements, braced
+from tir.codegen.nodes import allocated
 from tir.ir.arith import simplify
 from tir.ir.expr import Scalar, op
 from tir.ir.program import Buffer, Program
 from tir.ir.tree import touched
+
+LIKELY_EXTENT = 1024  # of a symbolic size, for choosing which temporaries share memory
 
 
 class Entry(Statements):
@@ -20,73 +25,73 @@ class Entry(Statements):
 
     def __init__(self, program: Program, sizes: Collection[str], names: Names) -> None:
         super().__init__(program, names)
-        self.sizes, self.in_threads = sizes, False
-        self.scratch: dict[bool, dict[str, str]] = {
-            False: {},
-            True: {},
-        }  # sizes in bytes, by whether each thread has its own
-        self.functions: list[list[str]] = []
+        self.params = (*program.params, *program.constants)
+        self.sizes = sizes
+        self.scratch = Scratch()
+        self.in_threads = False  # whether the statements being written are in a parallel loop
+        self.functions: list[list[str]] = []  # that the kernel's function calls
+        lives_of = lives(program.body)
+        self.lives = {name: lives_of.get(name, range(0)) for name in allocated(program.body)}
 
     def checked(self, body: list[str]) -> list[str]:
-        return (
-            ["int tir_fault = 0;", *body, "return tir_fault;"]
-            if self.has_checks
-            else [*body, "return 0;"]
-        )
+        """A function's body, with what it returns."""
+        if self.has_checks:
+            return ["int tir_fault = 0;", *body, "return tir_fault;"]
+        return [*body, "return 0;"]
 
     def file(self) -> str:
-        names, params = self.names, (*self.program.params, *self.program.constants)
-        types = [
-            (
-                str(one.dtype)
-                if isinstance(one, Scalar)
-                else f"{'' if one.name in self.written else 'const '}{one.dtype}*"
-            )
-            for one in params
-        ]
-        declared = [
-            f"{of}{' __restrict' * of.endswith('*')} {self.parameter(one)}"
-            for of, one in zip(types, params, strict=True)
-        ]
-        sizes = [f"i64 {names[size]}" for size in self.sizes]
-        constants = [
-            one for one in self.program.constants if one.name in touched(self.program.body)
-        ]
-        body = self.checked(
-            [
-                *(line for one in constants for line in self.constant(one)),
-                *self.body(self.program.body, {}),
-            ]
-        )
-        function, (parts, total) = names[f"{self.program.name}_kernel"], self.scratch_parts()
-        passed = [
-            f"({of})arguments[{at}]" if of.endswith("*") else f"*({of}*)arguments[{at}]"
-            for at, of in enumerate(types)
-        ]
-        passed += [*(f"sizes[{at}]" for at in range(len(sizes))), "scratch"]
-        body = [*parts, *body]
-        sections = [
-            [f'#include "{self.header}"', *names.support],
-            *self.functions,
-            braced(
-                f"static int {function}({', '.join([*declared, *sizes, 'char* tir_scratch'])})",
-                body,
-            ),
-            braced(
-                f"{self.export}int tir_entry(void* const* arguments, const i64* sizes, char*"
-                " scratch)",
-                [f"return {function}({', '.join(passed)});"],
-            ),
-            braced(
-                f"{self.export}f64 tir_scratch_bytes(const i64* tir_sizes)",
-                [
-                    *(f"const {size} = tir_sizes[{at}];" for at, size in enumerate(sizes) if parts),
-                    *parts,
-                    f"return {total};",
-                ],
-            ),
-        ]
+        used = touched(self.program.body)
+        constants = [one for one in self.program.constants if one.name in used]
+        start = [line for constant in constants for line in self.constant(constant)]
+        name = self.names[f"{self.program.name}_kernel"]
+        kernel = braced(f"static int {self.prototype(name)}", self.function_body(start))
+
+        passed = [*self.unpacked_arguments(), "scratch"]
+        entry_head = "int tir_entry(void* const* arguments, const i64* sizes, char* scratch)"
+        entry = braced(self.export + entry_head, [f"return {name}({', '.join(passed)});"])
+        scratch_head = "f64 tir_scratch_bytes(const i64* tir_sizes)"
+        scratch_bytes = braced(self.export + scratch_head, self.scratch_bytes_body())
+        sections = self.arranged([kernel, entry, scratch_bytes])
         return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+    def arranged(self, frame: list[list[str]]) -> list[list[str]]:
+        """All sections of the file, given its last three functions."""
+        top = [f'#include "{self.header}"', *self.names.support]
+        return [top, *self.functions, *frame]
+
+    def c_type(self, param: Buffer | Scalar) -> str:
+        if isinstance(param, Scalar):
+            return str(param.dtype)
+        return f"{param.dtype}*" if param.name in self.written else f"const {param.dtype}*"
+
+    def prototype(self, name: str) -> str:
+        declared = []
+        for param in self.params:
+            qualifier = " __restrict" if isinstance(param, Buffer) else ""
+            declared.append(f"{self.c_type(param)}{qualifier} {self.parameter(param)}")
+        declared += [f"i64 {self.names[size]}" for size in self.sizes]
+        return f"{name}({', '.join([*declared, 'char* tir_scratch'])})"
+
+    def unpacked_arguments(self) -> list[str]:
+        passed = []
+        for at, param in enumerate(self.params):
+            cast = f"({self.c_type(param)})" if isinstance(param, Buffer) else f"*({param.dtype}*)"
+            passed.append(f"{cast}arguments[{at}]")
+        return passed + [f"sizes[{at}]" for at in range(len(self.sizes))]
+
+    def function_body(self, start: list[str]) -> list[str]:
+        """Writing it finds the temporaries, so it comes before `scratch_bytes_body`."""
+        statements = self.checked([*start, *self.body(self.program.body, {})])
+        starts, aliases, _ = self.scratch.layout()
+        return [*starts, *aliases, *statements]
+
+    def scratch_bytes_body(self) -> list[str]:
+        """The lines of a function of `tir_sizes`."""
+        starts, _, total = self.scratch.layout()
+        sizes = [
+            f"const i64 {self.names[size]} = tir_sizes[{at}];" for at, size in enumerate(self.sizes)
+        ]
+        return [*sizes, *starts, f"return {total};"] if starts else ["return 0;"]
 
     def parameter(self, param: Buffer | Scalar) -> str:
         """The name under which a parameter or a constant comes into the function."""
@@ -96,32 +101,18 @@ class Entry(Statements):
         """What makes a constant ready for use."""
         return []
 
-    def scratch_parts(self) -> tuple[list[str], str]:
-        """Declarations of where each temporary starts in the scratch memory, and its whole size.
-
-        Each thread's own come last.
-        """
-        lines, end = [], "0"
-        for slot, size in (self.scratch[False] | self.scratch[True]).items():
-            lines.append(f"const f64 tir_{slot}_at = {end};")
-            end = f"tir_{slot}_at + {size}"
-        if not self.scratch[True]:
-            return lines, end
-        first = f"tir_{next(iter(self.scratch[True]))}_at"
-        return [
-            *lines,
-            f"const f64 tir_own = {end} - {first};",
-        ], f"{first} + omp_get_max_threads() * tir_own"
-
     def declaration(self, buffer: Buffer) -> str:
-        name, dtype, shape = self.names[buffer.name], buffer.dtype, buffer.shape
-        extents = [
-            self.scalars({}).code(simplify(op("maximum", extent, 0))).within(UNARY)
-            for extent in shape
-        ]
-        slot = f"{'own' if self.in_threads else 'shared'}_{name}"
-        self.scratch[self.in_threads][slot] = (
-            f"tir_lines({' * '.join([f'{dtype.bytes}.0', *extents])})"
+        """The pointer is not `restrict`, as other temporaries use its memory at other times."""
+        name, dtype = self.names[buffer.name], buffer.dtype
+        extents = [simplify(op("maximum", extent, 0)) for extent in buffer.shape]
+        factors = [self.scalars({}).code(extent).within(UNARY) for extent in extents]
+        likely = [extent if isinstance(extent, int) else LIKELY_EXTENT for extent in extents]
+        request = Request(
+            offset=f"tir_{'own' if self.in_threads else 'shared'}_{name}_at",
+            size=f"tir_lines({' * '.join([f'{dtype.bytes}.0', *factors])})",
+            life=self.lives.get(buffer.name, ALWAYS),
+            dtype=dtype,
+            likely_size=dtype.bytes * math.prod(likely),
+            is_constant=all(isinstance(extent, int) for extent in extents),
         )
-        own = " + omp_get_thread_num() * tir_own" * self.in_threads
-        return f"{dtype}* __restrict {name} = ({dtype}*)(tir_scratch + (i64)(tir_{slot}_at{own}));"
+        return f"{dtype}* {name} = ({dtype}*)({self.scratch.reserve(request, self.in_threads)});"

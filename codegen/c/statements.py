@@ -12,10 +12,17 @@ from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
 from tir.ir.traversal import find, variables
+from tir.ir.tree import touched
 
 
 def braced(head: str, lines: list[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
+
+
+def _declares(stmt: Stmt, first_line: str) -> bool:
+    if isinstance(stmt, For):
+        return first_line.startswith("const ")  # its stop
+    return isinstance(stmt, Alloc | Let)
 
 
 class Statements:
@@ -23,6 +30,7 @@ class Statements:
         self.program, self.names, self.written = program, names, stored_to(program.body)
         self.has_checks = any(node.name == "check" for node in find(program.body, Op))
         self.variables: set[str] = set()  # the buffers that are plain variables
+        # The indices that come from data.
         self.unbounded = {param.name for param in program.params if isinstance(param, Scalar)}
 
     def declaration(self, buffer: Buffer) -> str:
@@ -35,15 +43,12 @@ class Statements:
         return Scalars(self.names, ranges, self.variables)
 
     def body(self, body: Body, ranges: Ranges) -> list[str]:
-        """A declaration that has the scope to itself needs no braces."""
+        """A statement that declares something gets braces, unless it has the scope to itself."""
         lines: list[str] = []
         for stmt in body:
             own = self.statement(stmt, ranges)
-            declares = len(own) > 1 and (
-                isinstance(stmt, Alloc | Let)
-                or (isinstance(stmt, For) and own[0].startswith("const "))
-            )
-            lines += braced("", own) if declares and len(body) > 1 else own
+            needs_braces = len(body) > 1 and len(own) > 1 and _declares(stmt, own[0])
+            lines += braced("", own) if needs_braces else own
         return lines
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
@@ -53,76 +58,64 @@ class Statements:
                 return self.guarded(guards, [scalars.assignment(target, value, reducer)], ranges)
             case If(test, then, otherwise):
                 lines = braced(f"if ({scalars.code(test).text})", self.body(then, ranges))
-                return (
-                    [*lines[:-1], *braced("} else", self.body(otherwise, ranges))]
-                    if otherwise
-                    else lines
-                )
-            case Let(var, value, body) if var in variables(body):
-                self.unbounded |= set() if is_affine(value) else {var}
-                line = (
-                    f"const {self.index_type(value, ranges=ranges)} {self.names[var]} ="
-                    f" {scalars.code(value).text};"
-                )
-                return [line, *self.body(body, {**ranges, var: interval(value, ranges)})]
-            case Let(_, value, body):  # reading it may still fail a check
-                return [
-                    *[f"(void)({scalars.code(value).text});"]
-                    * any(True for _ in find(value, Load)),
-                    *self.body(body, ranges),
-                ]
+                if otherwise:
+                    lines[-1:] = braced("} else", self.body(otherwise, ranges))
+                return lines
+            case Let():
+                return self.let(stmt, ranges)
             case Alloc(buffers, body):
                 return [*map(self.declaration, buffers), *self.body(body, ranges)]
             case Raw(parts, _, support):
-                self.names.support |= dict.fromkeys([support] if support else [])
+                if support:
+                    self.names.support[support] = None
                 return "".join(self.part(stmt, one, ranges) for one in parts).splitlines()
-            case For():
+            case For(var, start, stop, body):
                 before, head = self.head(stmt, ranges, can_break=True)
-                return [
-                    *before,
-                    *braced(
-                        head, self.body(stmt.body, within(ranges, stmt.var, stmt.start, stmt.stop))
-                    ),
-                ]
+                return [*before, *braced(head, self.body(body, within(ranges, var, start, stop)))]
         return [";"]
 
+    def let(self, let: Let, ranges: Ranges) -> list[str]:
+        scalars = self.scalars(ranges)
+        if let.var not in variables(let.body):
+            # Nothing uses the value, but reading it may still fail a check.
+            lines = [f"(void)({scalars.code(let.value).text});"] if touched(let.value) else []
+            return lines + self.body(let.body, ranges)
+        if not is_affine(let.value):
+            self.unbounded.add(let.var)
+        c_type = self.index_type(let.value, ranges=ranges)
+        line = f"const {c_type} {self.names[let.var]} = {scalars.code(let.value).text};"
+        return [line, *self.body(let.body, {**ranges, let.var: interval(let.value, ranges)})]
+
     def part(self, raw: Raw, part: str | Expr | TensorMap, ranges: Ranges) -> str:
+        """The text for one part of a `Raw`."""
         assert not isinstance(part, TensorMap)
+        if isinstance(part, str):
+            return part
         if isinstance(part, Load):
             return f"(&{self.scalars(ranges).element(part)})"
-        return (
-            part
-            if isinstance(part, str)
-            else self.scalars(ranges).code(part).within(LEVEL["*"] + 1)
-        )
+        return self.scalars(ranges).code(part).within(LEVEL["*"] + 1)
 
     def guarded(self, tests: Collection[Expr], lines: list[str], ranges: Ranges) -> list[str]:
         if not tests:
             return lines
         head = f"if ({self.scalars(ranges).code(all_of(tests)).text})"
-        return (
-            [f"{head} {lines[0]}"]
-            if len(lines) == 1 and not lines[0].startswith(("if", "TIR"))
-            else braced(head, lines)
-        )
+        # A macro may hold an `if` of its own.
+        is_simple = len(lines) == 1 and not lines[0].startswith(("if", "TIR"))
+        return [f"{head} {lines[0]}"] if is_simple else braced(head, lines)
 
     def head(self, loop: For, ranges: Ranges, can_break: bool) -> tuple[list[str], str]:
         """What must come before a loop, and its `for`."""
         scalars, var = self.scalars(ranges), self.names[loop.var]
-        kind = self.index_type(loop.start, loop.stop, ranges=ranges)
-        stop, before = scalars.code(loop.stop).within(LEVEL["<<"]), []
+        c_type = self.index_type(loop.start, loop.stop, ranges=ranges)
+        stop, before = scalars.code(loop.stop), []
         if isinstance(loop.stop, Op | Inline):
-            before, stop = (
-                [f"const {kind} tir_{var}_stop = {scalars.code(loop.stop).text};"],
-                f"tir_{var}_stop",
-            )
+            before.append(f"const {c_type} tir_{var}_stop = {stop.text};")
+            test = f"{var} < tir_{var}_stop"
+        else:
+            test = f"{var} < {stop.within(LEVEL['<<'])}"
         # After a failed check, a loop whose bounds came from data may have no end in sight.
-        on_data = (
-            variables((loop.start, loop.stop))
-            | {one.name for one in find((loop.start, loop.stop), Scalar)}
-        ) & self.unbounded
-        sound = " && tir_is_sound(&tir_fault)" if can_break and self.has_checks and on_data else ""
-        return (
-            before,
-            f"for ({kind} {var} = {scalars.code(loop.start).text}; {var} < {stop}{sound}; ++{var})",
-        )
+        bounds = (loop.start, loop.stop)
+        used = variables(bounds) | {scalar.name for scalar in find(bounds, Scalar)}
+        if can_break and self.has_checks and used & self.unbounded:
+            test += " && tir_is_sound(&tir_fault)"
+        return before, f"for ({c_type} {var} = {scalars.code(loop.start).text}; {test}; ++{var})"

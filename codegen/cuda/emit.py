@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from tir.codegen.c.entry import Entry
+from tir.codegen.c.scratch import Request
 from tir.codegen.c.statements import braced
 from tir.codegen.cuda.device import MOST_BLOCKS, SHARED_ALIGNMENT, Device, first_block
 from tir.codegen.cuda.module import Module, most_shared_bytes
@@ -39,7 +40,8 @@ class _Host(Entry):
         self.architecture = architecture
         self.kernels: dict[str, Device] = {}
         self.support: dict[str, None] = {}
-        self.scratch[False] |= {"faults": "tir_lines(4)"} if self.has_checks else {}
+        if self.has_checks:
+            self.scratch.reserve(Request("tir_faults_at", "tir_lines(4)"))
 
     def checked(self, body: list[str]) -> list[str]:
         if not self.has_checks:

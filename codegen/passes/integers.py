@@ -87,6 +87,14 @@ def make_integers_exact(program: Program) -> Program:
     return replace(program, body=(*_refusing(tests, BAD_SIZES), *body))
 
 
+def split_off_size_test(program: Program) -> tuple[Body, Program]:
+    """The test of the sizes that the pass put first, if it did, and the program without that."""
+    match program.body:
+        case [If(body=[refusal]) as test, *rest] if refusal == _returning(BAD_SIZES):
+            return (test,), replace(program, body=tuple(rest))
+    return (), program
+
+
 @dataclass
 class _Call:
     """What the whole kernel assumes of its sizes, and tests before it starts."""
@@ -140,7 +148,11 @@ def _beyond(bound: Polynomial, most: float) -> list[Expr]:
 
 
 def _refusing(tests: list[Expr], status: int) -> Body:
-    return under([any_of(dict.fromkeys(tests))], (Raw((f"return {status};",)),))
+    return under([any_of(dict.fromkeys(tests))], (_returning(status),))
+
+
+def _returning(status: int) -> Raw:
+    return Raw((f"return {status};",))
 
 
 @dataclass

@@ -1,0 +1,159 @@
+"""What C for a CPU has beyond the common statements: vectors, threads, tiles and the stack."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from tir.codegen.c.entry import Entry
+from tir.codegen.c.scalar_loops import must_stay_scalar
+from tir.codegen.c.scalars import Names
+from tir.codegen.c.statements import braced
+from tir.codegen.c.vectors import Vectors, held_as
+from tir.codegen.nodes import Alloc, Prefetch, Store, allocated, bound_inside, stored_to
+from tir.ir.arith import Ranges, interval, is_affine, product, within
+from tir.ir.expr import Load, Scalar
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.stmt import For
+from tir.ir.traversal import find, size_names, variables
+from tir.ir.tree import touched
+
+MOST_ON_STACK = 4096  # bytes, of one temporary
+STACK_BUDGET = 65536  # bytes, of all temporaries of a function
+# From this many accumulators and iterations on, a tile gets a function of its own.
+TILE_ACCUMULATORS, TILE_ITERATIONS = 6, 32
+
+
+class Loops(Entry):
+    def __init__(
+        self, program: Program, sizes: Collection[str], names: Names, tile_prefix: str = "tir_tile"
+    ) -> None:
+        super().__init__(program, sizes, names)
+        buffers = allocated(program.body).values()
+        self.registers = {buffer.name for buffer in buffers if buffer.scope == "register"}
+        self.variables = {buffer.name for buffer in buffers if set(buffer.shape) <= {1}}
+        self.local = set(self.registers)  # and those on the stack, as they are declared
+        self.stack_bytes = 0
+        self.tile_prefix = tile_prefix
+        self.in_tile = False
+
+    def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
+        match stmt:
+            case Prefetch(corner) if corner.buffer not in self.variables:
+                offset = self.scalars(ranges).code(corner.indices[0]).text
+                return [f"tir_prefetch({self.names[corner.buffer]}, {offset});"]
+            case Alloc() if self.is_tile(stmt, ranges):
+                return self.tile(stmt, ranges)
+            case For(lane, _, int() as lanes, [Store() as store], "vectorized"):
+                return self.vector(store, lane, lanes, within(ranges, lane, 0, lanes))
+            case For(kind="parallel") if not self.in_threads:
+                return self.parallel_loop(stmt, ranges)
+            case For():
+                return self.serial_loop(stmt, ranges)
+        return super().statement(stmt, ranges)
+
+    def is_tile(self, alloc: Alloc, ranges: Ranges) -> bool:
+        """Whether this is many accumulators around a long loop, which use nothing from outside but
+        arrays and indices.
+        """
+        own = set(allocated(alloc))
+        if self.in_tile or self.has_checks:
+            return False
+        if len(own) < TILE_ACCUMULATORS or not own <= self.registers:
+            return False
+        if (touched(alloc) - own) & (self.registers | self.variables):
+            return False
+        loops = [loop for loop in find(alloc, For) if loop.kind != "vectorized"]
+        iterations = math.prod(max(interval(loop.extent, ranges)[1], 1) for loop in loops)
+        return iterations >= TILE_ITERATIONS and all(loop.kind == "serial" for loop in loops)
+
+    def tile(self, alloc: Alloc, ranges: Ranges) -> list[str]:
+        """A call of a function that holds the tile.
+
+        Inside a deep nest, GCC gives registers to the outer loops and spills in the hot one.
+        """
+        own, written = allocated(alloc), stored_to(alloc)
+        types = {}  # of the function's parameters, by name
+        for load in find(alloc, Load):
+            if load.buffer not in own:
+                qualifier = "" if load.buffer in written else "const "
+                types[load.buffer] = f"{qualifier}{load.dtype}* __restrict"
+        indices = [*sorted(variables(alloc) - bound_inside(alloc)), *size_names(alloc)]
+        types |= dict.fromkeys(indices, "i64")
+        types |= {scalar.name: str(scalar.dtype) for scalar in find(alloc, Scalar)}
+
+        self.in_tile = True
+        lines = self.statement(alloc, ranges)
+        self.in_tile = False
+        name = f"{self.tile_prefix}_{len(self.functions)}"
+        declared = ", ".join(f"{c_type} {self.names[one]}" for one, c_type in types.items())
+        head = f"__attribute__((noinline)) static void {name}({declared})"
+        self.functions.append(braced(head, lines))
+        return [f"{name}({', '.join(self.names[one] for one in types)});"]
+
+    def vector(self, store: Store, lane: str, lanes: int, ranges: Ranges) -> list[str]:
+        """The guards that are the same in all lanes are tested, and the others are masks."""
+        tests = [test for test in store.guards if is_affine(test) and lane not in variables(test)]
+        masked = replace(store, guards=tuple(test for test in store.guards if test not in tests))
+        lines = Vectors(self.scalars(ranges), lane, lanes, self.registers).statement(masked)
+        return self.guarded(tests, lines, ranges) if tests or len(lines) == 1 else braced("", lines)
+
+    def serial_loop(self, loop: For, ranges: Ranges) -> list[str]:
+        before, head = self.head(loop, ranges, can_break=True)
+        if self.in_tile and all(inner.kind == "vectorized" for inner in find(loop.body, For)):
+            before.append("#pragma GCC unroll 4")  # this is the tile's hot loop
+        lines = self.body(loop.body, within(ranges, loop.var, loop.start, loop.stop))
+        return [*before, *braced(head, self.protected(lines, loop))]
+
+    def parallel_loop(self, outermost: For, ranges: Ranges) -> list[str]:
+        loops = _collapsible(outermost)
+        heads = [self.head(loop, ranges, can_break=False) for loop in loops]
+        count = self.scalars(ranges).code(product(loop.extent for loop in loops)).text
+        for loop in loops:
+            ranges = within(ranges, loop.var, loop.start, loop.stop)
+        self.in_threads = True
+        lines = self.protected(self.body(loops[-1].body, ranges), *loops)
+        self.in_threads = False
+        for _, head in reversed(heads):
+            lines = braced(head, lines)
+
+        clauses = [f"collapse({len(loops)})"] if len(loops) > 1 else []
+        clauses.append(f"schedule(dynamic, tir_chunk({count}))")
+        if not count.isdigit():
+            clauses.append(f"if ({count} > 1)")
+        bounds = [line for before, _ in heads for line in before]
+        return [*bounds, f"#pragma omp parallel for {' '.join(clauses)}", *lines]
+
+    def protected(self, body: list[str], *loops: For) -> list[str]:
+        """The body of these loops, which the compiler is kept from vectorizing if it must not."""
+        if any(must_stay_scalar(loop, self.local) for loop in loops):
+            return ["tir_stay_scalar();", *body]
+        return body
+
+    def declaration(self, buffer: Buffer) -> str:
+        name, dtype, shape = self.names[buffer.name], buffer.dtype, buffer.shape
+        if buffer.name in self.registers:
+            return f"{self.names.vector(held_as(dtype), int(shape[-1]))} {name} = {{0}};"
+        if buffer.name in self.variables:
+            return f"{dtype} {name} = 0;"
+        count = math.prod(max(extent, 0) if isinstance(extent, int) else 2**64 for extent in shape)
+        size = count * dtype.bytes
+        if buffer.name not in self.local:  # each version of a nest declares it again
+            if size > MOST_ON_STACK or self.stack_bytes + size > STACK_BUDGET:
+                return super().declaration(buffer)
+            self.stack_bytes += size
+            self.local.add(buffer.name)
+        return f"{dtype} {name}[{max(count, 1)}] __attribute__((aligned(64)));"
+
+
+def _collapsible(outermost: For) -> list[For]:
+    """The parallel loops directly in one another, as far as their bounds use none of them."""
+    loops = [outermost]
+    while len(loops[-1].body) == 1:
+        inner = loops[-1].body[0]
+        if not isinstance(inner, For) or inner.kind != "parallel":
+            break
+        if variables((inner.start, inner.stop)) & {loop.var for loop in loops}:
+            break
+        loops.append(inner)
+    return loops
