@@ -37,6 +37,11 @@ def element_vars(rank: int) -> list[str]:
     return [f"@{axis}" for axis in range(rank)]
 
 
+def element_values(indices: Sequence[Expr]) -> dict[str, Expr]:
+    """The substitution that puts these indices in the place of `element_vars`."""
+    return dict(zip(element_vars(len(indices)), indices, strict=True))
+
+
 def box(names: Sequence[str], shape: Sequence[Expr]) -> list[Expr]:
     return [
         test

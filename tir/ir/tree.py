@@ -215,6 +215,17 @@ def touched(root: object) -> set[str]:
     return {load.buffer for load in find(root, Load)}
 
 
+def loop_with_id(program: Program, loop_id: int) -> For:
+    """A loop as it is in this program. Steps rebuild loops, but keep their ids."""
+    return next(loop for loop in find(holding(program, loop_id), For) if loop.id == loop_id)
+
+
+def axis_loops(block: Block, path: Path) -> dict[str, For]:
+    """For each axis of a block that is just the variable of one of these loops, that loop."""
+    loops: dict[Expr, For] = {Var(loop.var): loop for loop in path if isinstance(loop, For)}
+    return {axis.name: loops[axis.value] for axis in block.axes if axis.value in loops}
+
+
 def entry_guards(loop: For) -> tuple[Expr, ...]:
     """The guards that all blocks in a loop share and that are known at its start.
 
