@@ -1,5 +1,7 @@
 """From a target's name to its record, and whether this machine can run its kernels."""
 
+from dataclasses import replace
+
 from tir.codegen.c.host import has_instructions, host_cpu
 from tir.codegen.cuda.driver import card
 from tir.errors import BuildError
@@ -28,9 +30,9 @@ def as_target(target: str | Target, program: Program | None = None) -> Target:
             return CPUS[target]
         if target == "cuda":
             found = card()
-            return gpu(found.architecture if found else _oldest_architecture(program))
+            return _gpu_here(found.architecture if found else _oldest_architecture(program))
         if GPU_NAME.fullmatch(target):
-            return gpu(target.partition(":")[2])
+            return _gpu_here(target.partition(":")[2])
     known = ", ".join(map(repr, NAMES))
     raise BuildError(f"there is no target {target!r}; the targets are {known}")
 
@@ -41,6 +43,12 @@ def runs_here(target: Target) -> bool:
         return has_instructions(target)
     found = card()
     return found is not None and found.can_run(target.architecture)
+
+
+def _gpu_here(architecture: str) -> Target:
+    """If this machine has a card, grids are sized for that one."""
+    typical, found = gpu(architecture), card()
+    return replace(typical, multiprocessors=found.multiprocessors) if found else typical
 
 
 def _oldest_architecture(program: Program | None) -> str:

@@ -10,6 +10,7 @@ from tir.targets.target import Target
 
 KIB, MIB = 1 << 10, 1 << 20
 TYPICAL_THREADS = 8
+TYPICAL_MULTIPROCESSORS = 132  # an H100's
 
 # A CPU's instructions are named as the compiler's macros name them: __AVX2__ is "avx2", and
 # __ARM_FEATURE_DOTPROD is "dotprod".
@@ -78,4 +79,5 @@ def gpu(architecture: str) -> Target:
         threads=1024,
         instructions=HOPPER if architecture == "sm_90a" else AMPERE,
         shared_bytes=shared,
+        multiprocessors=TYPICAL_MULTIPROCESSORS,
     )

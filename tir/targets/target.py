@@ -19,6 +19,7 @@ class Target:
     # Extensions of the instruction set, such as "avx2", "dotprod" or "wgmma".
     instructions: frozenset[str] = field(default=frozenset(), repr=False)
     shared_bytes: int = 0  # the most shared memory in one block of a GPU
+    multiprocessors: int = 0  # of a GPU; each runs blocks of its own
     flags: tuple[str, ...] = ()  # select the CPU in GCC and Clang; none means this machine's
 
     @property
