@@ -3,20 +3,22 @@ here.
 """
 
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import may_read_unwritten, unsteady_instance, unwritten_read
+from tir.analysis.dataflow import newly_unwritten_read, unsteady_instance
+from tir.analysis.groups import Group
 from tir.analysis.origins import changed_sites
-from tir.analysis.promises import broken_promise, layout_fault, malformation
+from tir.analysis.promises import broken_promise, layout_fault, malformation, too_many_blocks
+from tir.analysis.regrouping import regrouping_fault
 from tir.errors import ScheduleError
 from tir.ir.expr import Scalar
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import find
-from tir.ir.tree import changed_nests, places, touched
+from tir.ir.tree import changed_nests, holding, touched
 from tir.schedule.proposals import Proposal
 
 T = TypeVar("T")
@@ -65,19 +67,13 @@ class Primitive:
 
 
 def primitive(*kinds: type[Proposal]) -> Callable[[Callable[..., Proposing[Any]]], Primitive]:
-    """Declares a primitive: a generator that takes a program, and yields proposals of these
-    kinds.
-    """
+    """Declares a primitive: a generator that takes a program and yields these kinds of proposal."""
 
     def declared(propose: Callable[..., Proposing[Any]]) -> Primitive:
-        if (
-            not inspect.isgeneratorfunction(propose)
-            or not kinds
-            or not all(issubclass(kind, Proposal) for kind in kinds)
-        ):
-            raise TypeError(
-                f"{propose.__name__} must declare its kinds of proposal, and yield them"
-            )
+        has_kinds = kinds and all(issubclass(kind, Proposal) for kind in kinds)
+        if not has_kinds or not inspect.isgeneratorfunction(propose):
+            name = propose.__name__
+            raise TypeError(f"{name} must declare its kinds of proposal, and yield them")
         return Primitive(propose, kinds)
 
     return declared
@@ -88,17 +84,27 @@ def prove(before: Program, proposal: Proposal) -> None:
     `before` does.
     """
     after = proposal.program
-    if (
-        fault := _declaration_fault(before, proposal)
-        or _naming_fault(before, after)
-        or malformation(after)
-    ):
+    if fault := _declaration_fault(before, proposal) or _naming_fault(before, after):
         raise ScheduleError(fault)
+    well_formed(after)
     if fault := proposal.fault(before):
         raise Counterexample(fault)
-    if not proposal.keeps_accesses and (
-        fault := _access_fault(before, after, list(proposal.resized()))
-    ):
+    if not proposal.keeps_accesses:
+        if fault := _access_fault(before, after, list(proposal.resized())):
+            raise ScheduleError(fault)
+
+
+def prove_regrouped(after: Program, groups: Sequence[Group], result: Program) -> None:
+    """As `prove`, for copies of what proved steps made of the first of some equal groups.
+
+    The copies are valid because `result` is, so none of them is proved on its own.
+    """
+    before = groups[0].whole
+    if len(after.buffers) != _buffer_count(after):
+        raise ScheduleError("two buffers would have one name.")
+    if fault := too_many_blocks(after) or _naming_fault(before, after):
+        raise ScheduleError(fault)
+    if fault := regrouping_fault(after, groups, result):
         raise ScheduleError(fault)
 
 
@@ -115,36 +121,34 @@ def _declaration_fault(before: Program, proposal: Proposal) -> str | None:
     Only a buffer's storage is free to change.
     """
     after = proposal.program
-    if (before.name, before.assumptions, before.constants) != (
-        after.name,
-        after.assumptions,
-        after.constants,
-    ):
-        return "the program's name, asserts and constants must stay as they are."
-    if before.finite != after.finite and not (
-        proposal.may_assume and set(before.finite) <= set(after.finite)
-    ):
+    for field in ("name", "assumptions", "constants"):
+        if getattr(before, field) != getattr(after, field):
+            return "the program's name, asserts and constants must stay as they are."
+    assumes_more = proposal.may_assume and set(before.finite) <= set(after.finite)
+    if before.finite != after.finite and not assumes_more:
         return "the arguments that are assumed to be finite must stay as they are."
     if before.params is after.params and before.temporaries is after.temporaries:
         return None
     if list(map(_logical, before.params)) != list(map(_logical, after.params)):
         return "the arguments must keep their names, types and shapes."
-    if len(after.buffers) != sum(
-        isinstance(one, Buffer) for one in (*after.params, *after.constants, *after.temporaries)
-    ):
+    if len(after.buffers) != _buffer_count(after):
         return "two buffers would have one name."
     for name, new in after.buffers.items():
-        if new is (old := before.buffers.get(name)):
-            continue
-        if old is not None and (
-            old.dtype is not new.dtype
-            or (old.shape != new.shape and name not in proposal.resized())
-        ):
+        old = before.buffers.get(name, new)
+        is_resized = old.shape != new.shape and name not in proposal.resized()
+        if old.dtype is not new.dtype or is_resized:
             return f"{name} must keep its type and its shape."
-        if fault := layout_fault(after, new):
+        if new is not before.buffers.get(name) and (fault := layout_fault(after, new)):
             return fault
-    return next((f"{name} is gone, but still in use." for name in before.buffers.keys() - after.buffers.keys()
-                 if name in touched(tuple(after.body[at] for at in places(after, name)))), None)  # fmt: skip
+    for name in before.buffers.keys() - after.buffers.keys():
+        if name in touched(holding(after, name)):
+            return f"{name} is gone, but still in use."
+    return None
+
+
+def _buffer_count(program: Program) -> int:
+    declared = (*program.params, *program.constants, *program.temporaries)
+    return sum(isinstance(one, Buffer) for one in declared)
 
 
 def _logical(param: Buffer | Scalar) -> Buffer | Scalar:
@@ -158,40 +162,29 @@ def _naming_fault(before: Program, after: Program) -> str | None:
         return "two blocks would have one name."
     old = {block.name for block in find(changed_nests(after, before), Block)}
     for name in set(names) - old:
-        if any(
-            block.name == name
-            for at in places(before, name)
-            for block in find(before.body[at], Block)
-        ):
+        if any(block.name == name for block in find(holding(before, name), Block)):
             return f"two blocks would have the name {name}."
     return None
 
 
 def _access_fault(before: Program, after: Program, resized: list[str]) -> str | None:
-    old, new = (
-        list(find(changed_nests(*two), Block)) for two in ((after, before), (before, after))
-    )
-    changed = [block for block in new if block not in old]
-    keys = [*(block.name for block in changed), *resized]
+    """An access of the new blocks that leaves its buffer, or reads what is not there to read."""
+    old = list(find(changed_nests(after, before), Block))
+    new = list(find(changed_nests(before, after), Block))
+    added = [block for block in new if block not in old]
+    removed = [block for block in old if block not in new]
+    keys = [*(block.name for block in added), *resized]
     if keys and (fault := out_of_bounds(after, *keys)):
         return f"after it, {fault}"
-    used = touched([*changed, *(block for block in old if block not in new)])
+
     # An update whose result nothing reads is in no flow, but it must still have something to
     # update.
-    used |= {
-        site.model.block.target.buffer
-        for site in changed_sites(before, after)[1]
-        if site.model.block.reducer
-    }
+    moved = [site.model.block for site in changed_sites(before, after)[1]]
+    used = touched(added + removed) | {block.target.buffer for block in moved if block.reducer}
     for name in sorted(filter(after.is_temporary, used)):
-        if fault := unwritten_read(after, name):
-            return f"after it, {fault}"
-        if may_read_unwritten(after, name) and not (
-            name in before.buffers and may_read_unwritten(before, name)
-        ):
-            return f"data would decide whether an element of {name} is read before it is written."
+        if fault := newly_unwritten_read(before, after, name):
+            return fault
     if keys and (fault := unsteady_instance(after, *keys)):
-        return (
-            f"a block here is computed more than once, so take this step before compute_at: {fault}"
-        )
+        advice = "a block here is computed more than once, so take this step before compute_at"
+        return f"{advice}: {fault}"
     return None

@@ -30,7 +30,8 @@ from tir.schedule.arguments import (
     nests_named,
 )
 from tir.schedule.choices import UNSET, Choice, Decisions, tile_sizes
-from tir.schedule.gate import Counterexample, Primitive, primitive
+from tir.schedule.gate import Counterexample, Primitive, primitive, prove_regrouped
+from tir.schedule.groups import groups_named, with_copies
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.primitives import (
     caches,
@@ -52,7 +53,7 @@ from tir.schedule.primitives import (
 )
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
-from tir.schedule.trace import STEP_NAMES, Step, Trace
+from tir.schedule.trace import END_OF_GROUP, GROUP, STEP_NAMES, Step, Trace
 
 
 def method_for(declared: Primitive) -> Callable[..., Any]:
@@ -122,6 +123,7 @@ class Schedule:
         self._original, self._program, self._trace = program, program, Trace()
         self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
         self._search: Decisions | None = None
+        self._whole: Schedule | None = None  # if this is the part of a group
 
     @property
     def program(self) -> Program:
@@ -146,6 +148,51 @@ class Schedule:
         except ScheduleError as refusal:
             vars(self).update(before)
             tried.refusal = refusal
+
+    @contextmanager
+    def group(
+        self,
+        first: BlockHandle | str,
+        last: BlockHandle | str,
+        repeats: Iterable[BlockHandle | str] = (),
+    ) -> Iterator[Schedule]:
+        """Gives a schedule of just the nests from block `first` to block `last`, and puts its
+        result in their place when the `with` ends.
+
+        Each of the `repeats` is a block in the first nest of a later group that is equal but for
+        names and constant offsets, such as a network's next layer. Those get copies of the result.
+        The part's arguments are the buffers that the group shares with the rest of the program.
+        """
+        before = self._program
+        with self._refusing(Step(GROUP, as_plain((first, last)))):
+            if self._whole is not None:
+                raise ScheduleError("groups do not nest")
+            if isinstance(repeats, str) or not isinstance(repeats, Iterable):
+                raise ScheduleError(f"repeats is a list of blocks, not {repeats!r}")
+            ends = self._block(first).name, self._block(last).name
+            later = tuple(self._block(one).name for one in repeats)
+            groups = groups_named(before, *ends, later)
+        step = Step(GROUP, ends, (("repeats", later),) if later else ())
+        part = Schedule(groups[0].program)
+        part._whole, part._search = self, self._search
+        yield part
+
+        if not part.trace:
+            return
+        with self._refusing(step):
+            if self._program is not before:
+                raise ScheduleError("the whole program changed meanwhile; take steps on the part")
+            after, _ = with_copies(groups, part.program)
+            prove_regrouped(after, groups, part.program)
+        self._advance(after, step, (*self._trace, step, *part.trace, Step(END_OF_GROUP, ())))
+
+    @contextmanager
+    def _refusing(self, step: Step) -> Iterator[None]:
+        try:
+            with proof_budget(ScheduleError, len(self._program.body)):
+                yield
+        except (ScheduleError, ProgramError) as error:
+            raise ScheduleError(f"{step.summary()} is refused: {error}") from None
 
     def __repr__(self) -> str:
         return str(self._program)
@@ -299,7 +346,8 @@ class Schedule:
         """A choice's name, with a suffix if it is taken, and its value."""
         if not isinstance(name, str):
             raise ScheduleError(f"a choice's name is a string, not {name!r}")
-        name = claim(name, set(self._trace.decisions))
+        earlier = self._whole.trace.decisions if self._whole else {}
+        name = claim(name, {*earlier, *self._trace.decisions})
         if decision is UNSET:
             return name, self._search.decide(name, choice) if self._search else choice.default
         if not choice.has(decision):
@@ -387,15 +435,15 @@ class Schedule:
             else ()
         )
         step = Step(name, *by_position_and_name(given, shown, named), new_loops)
-        gone = _identities(changed_nests(program, self._program)) - _identities(
-            changed_nests(self._program, program)
-        )
-        self._gone = {**self._gone, **dict.fromkeys(gone, step.summary())}
-        self._program, self._trace = (
-            program,
-            Trace((*self._traced(value for value in values if isinstance(value, For)), step)),
-        )
+        used = [value for value in values if isinstance(value, For)]
+        self._advance(program, step, (*self._traced(used), step))
         return result
+
+    def _advance(self, program: Program, step: Step, steps: tuple[Step, ...]) -> None:
+        """Takes on a program that has been proved, and the whole trace that leads to it."""
+        old, new = changed_nests(program, self._program), changed_nests(self._program, program)
+        gone = dict.fromkeys(_identities(old) - _identities(new), step.summary())
+        self._program, self._trace, self._gone = program, Trace(steps), {**self._gone, **gone}
 
     def _proved(
         self, declared: Primitive, given: Given, values: list[Any], named: set[str]

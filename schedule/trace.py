@@ -5,8 +5,9 @@ from __future__ import annotations
 import keyword
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, Self
 
 from tir.errors import ScheduleError
 from tir.ir.printer import layout_text
@@ -17,7 +18,16 @@ from tir.schedule import trace_json
 from tir.schedule.handles import LoopHandle
 
 CHOICES = ("sample_categorical", "sample_tile")
-STEP_NAMES = {"get_loops", *CHOICES}  # and those of the primitives, which add themselves
+# The steps between these two were taken on the part that `Schedule.group` gave.
+GROUP, END_OF_GROUP = "group", "end_group"
+STEP_NAMES = {"get_loops", GROUP, END_OF_GROUP, *CHOICES}  # the primitives add their own
+
+
+class Scheduling(Protocol):
+    """What a trace needs of a Schedule, besides a method for each step."""
+
+    def copy(self) -> Self: ...
+    def group(self, *args: Any, **keywords: Any) -> AbstractContextManager[Self]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,20 +47,29 @@ class Step:
         return self.result if isinstance(self.result, tuple) else (self.result,)
 
     def call(self, names: Mapping[LoopHandle, str] = {}) -> str:
-        def spelled(value: Any) -> str:
-            if isinstance(value, LoopHandle):
-                return names.get(value, value.name)
-            if isinstance(value, float) and not math.isfinite(value):
-                return f'float("{value}")'
-            if isinstance(value, tuple):
-                return f"[{', '.join(map(spelled, value))}]"
-            return layout_text(value) if isinstance(value, IndexMap) else repr(value)
-
-        return f"{self.name}({', '.join([*map(spelled, self.args), *(f'{key}={spelled(value)}' for key, value in self.keywords)])})"
+        """The call as Python. `names` are the variables that hold loops."""
+        positional = [_spelled(value, names) for value in self.args]
+        named = [f"{key}={_spelled(value, names)}" for key, value in self.keywords]
+        return f"{self.name}({', '.join(positional + named)})"
 
     def summary(self) -> str:
-        """The call, for a message: without the text of a program."""
+        """The call, for a message: without the text of a program, or a long list of repeats."""
+        if self.name == GROUP:
+            return Step(GROUP, self.args).call()
         return "rewrite(...)" if self.name == "rewrite" else self.call()
+
+
+def _spelled(value: Any, names: Mapping[LoopHandle, str]) -> str:
+    match value:
+        case LoopHandle(name):
+            return names.get(value, name)
+        case float() if not math.isfinite(value):
+            return f'float("{value}")'
+        case tuple():
+            return f"[{', '.join(_spelled(one, names) for one in value)}]"
+        case IndexMap():
+            return layout_text(value)
+    return repr(value)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -66,27 +85,7 @@ class Trace:
         return iter(self.steps)
 
     def __repr__(self) -> str:
-        sizes = size_names([step.args for step in self.steps])
-        lines = (
-            ["import tir", f"{', '.join(sizes)}, = tir.sizes({', '.join(map(repr, sizes))})"]
-            if sizes
-            else []
-        )
-        names: dict[LoopHandle, str] = {}
-        taken = {"sch", "tir", "float", *sizes, *keyword.kwlist}
-        for step in self.steps:
-            call = f"sch.{step.call(names)}"
-            names.update(
-                {loop: claim(loop.name, taken) for loop in step.loops_made if loop not in names}
-            )
-            targets = ", ".join(names[loop] for loop in step.loops_made)
-            lines.append(
-                f"{f'({targets},)' if step.result == step.loops_made and len(step.loops_made) == 1 else targets}"
-                f" = {call}"
-                if targets
-                else call
-            )
-        return "\n".join(lines)
+        return _as_python(self.steps)
 
     @property
     def decisions(self) -> dict[str, Any]:
@@ -99,58 +98,110 @@ class Trace:
         }
 
     def _repr_html_(self) -> str:
-        from tir.ir.listing import Listing
+        from tir.ir.listing import Listing  # Pygments is slow to load
 
         return Listing(str(self))._repr_html_()
 
     def to_json(self) -> str:
-        return trace_json.encode(
-            [(step.name, step.args, step.keywords, step.result) for step in self.steps]
-        )
+        rows = [(step.name, step.args, step.keywords, step.result) for step in self.steps]
+        return trace_json.encode(rows)
 
     @staticmethod
     def from_json(text: str | bytes) -> Trace:
         """Reads what `to_json` wrote. Nothing is executed, and nothing is proved until `apply`."""
-        return Trace(
-            tuple(Step(*fields) for fields in trace_json.decode(text, frozenset(STEP_NAMES)))
-        )
+        steps = tuple(Step(*fields) for fields in trace_json.decode(text, frozenset(STEP_NAMES)))
+        marks = [step.name for step in steps if step.name in (GROUP, END_OF_GROUP)]
+        if marks != [GROUP, END_OF_GROUP] * (len(marks) // 2):
+            raise ScheduleError("this is not a trace: each group must end before the next starts")
+        return Trace(steps)
 
-    def apply(self, sch: Any) -> None:
+    def apply(self, sch: Scheduling) -> None:
         """Repeats the steps, proving each again.
 
         If one is refused, the schedule stays as it was.
         """
-        trial = sch.copy()
-        loops: dict[LoopHandle, LoopHandle] = {}
-
-        def resolved(value: Any) -> Any:
-            return (
-                loops[value]
-                if isinstance(value, LoopHandle)
-                else tuple(map(resolved, value))
-                if isinstance(value, tuple)
-                else value
-            )
-
+        replay = _Replay(sch.copy())
         for number, step in enumerate(self.steps, 1):
             try:
-                keywords = {key: resolved(one) for key, one in step.keywords}
-                result = getattr(trial, step.name)(*map(resolved, step.args), **keywords)
-                made = (
-                    [result]
-                    if isinstance(result, LoopHandle)
-                    else result
-                    if isinstance(result, list)
-                    else []
-                )
-                if len(made) != len(step.loops_made):
-                    raise ScheduleError(
-                        f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here"
-                    )
+                replay.take(step)
             except (ScheduleError, TypeError) as error:
                 raise ScheduleError(
                     f"step {number} of the trace, {step.summary()}, does not fit this program:"
                     f" {error}"
                 ) from None
-            loops.update(zip(step.loops_made, made, strict=True))
-        vars(sch).update(vars(trial))
+        if replay.current is not replay.whole:
+            raise ScheduleError("the trace ends inside a group")
+        vars(sch).update(vars(replay.whole))
+
+
+def _as_python(steps: tuple[Step, ...]) -> str:
+    lines = []
+    if sizes := size_names([step.args for step in steps]):
+        lines += ["import tir", f"{', '.join(sizes)}, = tir.sizes({', '.join(map(repr, sizes))})"]
+    taken = {"sch", "tir", "float", *sizes, *keyword.kwlist}
+    if any(step.name == GROUP for step in steps):
+        taken.add("part")
+    names: dict[LoopHandle, str] = {}
+    indent, receiver, taken_here = "", "sch", taken
+    for step in steps:
+        if step.name == GROUP:
+            lines.append(f"with sch.{step.call()} as part:")
+            # A group's loops are gone after it, so the next can have their variables.
+            indent, receiver, taken_here = "    ", "part", set(taken)
+        elif step.name == END_OF_GROUP:
+            if lines[-1].startswith("with "):
+                lines.append("    pass")
+            indent, receiver, taken_here = "", "sch", taken
+        else:
+            call = f"{receiver}.{step.call(names)}"
+            for loop in step.loops_made:
+                if loop not in names:
+                    names[loop] = claim(loop.name, taken_here)
+            lines.append(indent + _assignment(step, names) + call)
+    return "\n".join(lines)
+
+
+def _assignment(step: Step, names: Mapping[LoopHandle, str]) -> str:
+    """What stands before the call, to take the loops that it gives."""
+    targets = ", ".join(names[loop] for loop in step.loops_made)
+    if isinstance(step.result, tuple) and len(step.result) == 1:
+        return f"({targets},) = "
+    return f"{targets} = " if targets else ""
+
+
+class _Replay:
+    def __init__(self, whole: Scheduling) -> None:
+        self.whole = whole
+        self.current = whole  # or the part of the group that is open
+        self.group = ExitStack()
+        self.loops: dict[LoopHandle, LoopHandle] = {}  # for each of the trace's, the schedule's
+
+    def resolved(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self.resolved, value))
+        return self.loops[value] if isinstance(value, LoopHandle) else value
+
+    def take(self, step: Step) -> None:
+        args = self.resolved(step.args)
+        keywords = {key: self.resolved(value) for key, value in step.keywords}
+        result = None
+        if step.name == GROUP:
+            self.current = self.group.enter_context(self.current.group(*args, **keywords))
+        elif step.name == END_OF_GROUP:
+            self.group.close()
+            self.current = self.whole
+        else:
+            result = getattr(self.current, step.name)(*args, **keywords)
+        made = loops_in(result)
+        if len(made) != len(step.loops_made):
+            raise ScheduleError(
+                f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here"
+            )
+        self.loops.update(zip(step.loops_made, made, strict=True))
+
+
+def loops_in(result: Any) -> list[LoopHandle]:
+    """The loops among what a step returned."""
+    if isinstance(result, LoopHandle):
+        return [result]
+    return result if isinstance(result, list) else []

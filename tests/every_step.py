@@ -27,6 +27,13 @@ def copy(A: f32[8, 4], B: f32[8, 4]):
     for i, j in tir.grid(8, 4):
         B[i, j] = A[i, j]
 """,
+    "layers": """
+def layers(A: f32[2, 6], B: f32[2, 6]):
+    for i in range(6):
+        B[0, i] = A[0, i] + 1
+    for i in range(6):
+        B[1, i] = A[1, i] + 1
+""",
     "causal": """
 def causal(A: f32[6, 6], V: f32[6], B: f32[6]):
     X = tir.alloc(f32[6, 6])
@@ -90,6 +97,9 @@ sch.vectorize(sch.get_loops("B")[1])""",
 i, j = sch.get_loops("B")
 sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])
 sch.split(j, sch.sample_categorical([[None, 2], [2, None]], default=[None, 3], name="factors"))""",
+    "groups": """layers
+with sch.group("B", "B", repeats=["B_1"]) as part:
+    part.vectorize(part.split(part.get_loops("B")[0], [None, 4])[1])""",
     "online": """causal
 sch.rewrite_mask("X", "select", assume_finite=["A"])
 jo, ji = sch.split(sch.get_loops("Top")[1], [None, 4])

@@ -19,6 +19,7 @@ from tir.schedule.rules.fusion import inline_elementwise, join_nests
 from tir.schedule.rules.gpu import attention as gpu_attention
 from tir.schedule.rules.gpu import loops as gpu_loops
 from tir.schedule.rules.gpu import matmul as gpu_matmul
+from tir.schedule.rules.grouping import kinds_of_groups
 from tir.schedule.rules.matmul import as_matmul, collapse_short_rows
 from tir.schedule.rules.steps import blocks_in, untouched_nests
 from tir.schedule.rules.sums import sum_in_blocks
@@ -73,6 +74,19 @@ def _fuse_attention(sch: Schedule, architecture: str | None, skip_neutral: bool)
 
 def apply_rules(sch: Schedule, target: str, skip_neutral: bool = True) -> None:
     """The rules' choices are the space that `tune` searches by default."""
+    # On a GPU, what an instruction may load depends on where in its buffer a tile lies.
+    kinds = kinds_of_groups(sch.program, by_parts=architecture_of(target, sch.program) is None)
+    is_done = bool(kinds)
+    for first, *others in kinds:
+        blocks, repeats = first.form.blocks, [other.form.blocks[0] for other in others]
+        with sch.attempt() as tried, sch.group(blocks[0], blocks[-1], repeats) as part:
+            _apply_to_all(part, target, skip_neutral)
+        is_done &= tried.refusal is None
+    if not is_done:
+        _apply_to_all(sch, target, skip_neutral)
+
+
+def _apply_to_all(sch: Schedule, target: str, skip_neutral: bool) -> None:
     architecture = architecture_of(target, sch.program)
     _fuse_attention(sch, architecture, skip_neutral)
     inline_elementwise(sch, recompute=architecture is not None)

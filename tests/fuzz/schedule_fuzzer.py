@@ -29,6 +29,7 @@ from counterexamples import DEPENDENCE, executions, replay
 from enumerated_flows import assert_flows_agree
 from plain_python import MATMUL
 from python_meaning import NoAnswer, run_as_python
+from random_layers import LAYERS, random_layers
 from random_programs import random_program
 from random_softmaxes import random_softmax, take_softmax_steps
 from random_steps import Steps, step_names
@@ -41,7 +42,7 @@ from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.validate import _compare
 from tir.errors import TargetLimit
 from tir.ir.stmt import Block
-from tir.ir.traversal import rewrite, size_names
+from tir.ir.traversal import find, rewrite, size_names
 from tir.running.arguments import Signature
 from tir.schedule import Schedule, Trace, auto_schedule, gate
 from tir.schedule.proposals import Inlined, Recomputed, Reordered, Rolled
@@ -57,11 +58,14 @@ Family = collections.namedtuple(
     ],
 )
 FAMILIES = {
-    "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.47),
+    "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.41),
+    "layers": Family(random_layers, lambda *_: None, (1, 5), 3, 0.06),
     "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.5),
     "softmaxes": Family(random_softmax, take_softmax_steps, (0, 3), 4, 0.03),
 }
 CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE, CLANG_SHARE = 0.05, 0.05, 0.17, 0.3, 0.2
+GROUP_SHARE = 0.1  # of the schedules that start with steps on a group, as all of layers do
+AS_LARGE_SHARE = 0.15  # of those that rules and lowering treat as large, as they do all of layers
 GCC, CLANG = {"CC": "gcc", "CXX": "g++"}, {"CC": "clang", "CXX": "clang++"}
 SEEDS_PER_CACHE = 300  # the kernels are thrown away after this many
 SMALL_PROGRAM = "def f(A: f32[4], B: f32[4]):\n for i in range(4):\n  B[i] = 2 * A[i]"
@@ -185,6 +189,27 @@ def take_steps(sch, family, rng, target, counts):
     for _ in range(rng.randint(*family.steps)):
         with contextlib.suppress(tir.ScheduleError):
             getattr(steps, rng.choice(names))()
+
+
+def take_steps_in_group(sch, family, rng, target, counts):
+    """On some nests of the first layer, for the same nests of the others too."""
+    nests = [[block.name for block in find(nest, Block)] for nest in sch.program.body]
+    length = max(len(nests) // LAYERS, 1) if family is FAMILIES.get("layers") else len(nests)
+    first, last = sorted(rng.randrange(length) for _ in range(2))
+    repeats = [blocks[0] for blocks in nests[first + length :: length]]
+    counts["group", "tried"] += 1
+    with sch.attempt(), sch.group(nests[first][0], nests[last][-1], repeats) as part:
+        take_steps(part, family, rng, target, counts)
+    counts["group", "accepted"] += bool(sch.trace)
+
+
+@contextlib.contextmanager
+def as_large_program():
+    with (
+        mock.patch("tir.codegen.functions.MOST_IN_ONE_FUNCTION", 0),
+        mock.patch("tir.schedule.rules.grouping.MOST_UNGROUPED", 0),
+    ):
+        yield
 
 
 def assert_same_executions(replayed, program):
@@ -332,12 +357,18 @@ def fuzz_schedule(subject, family, rng, counts):
     by_rules = rng.random() < RULES_SHARE and target not in subject.ruled_targets
     compiler = installed_compilers()[-1 if rng.random() < CLANG_SHARE else 0]
     sch = Schedule(subject.program)
+    has_layers = family is FAMILIES.get("layers")
+    is_large = has_layers or rng.random() < AS_LARGE_SHARE
+    in_group = has_layers or (family is FAMILIES.get("nests") and rng.random() < GROUP_SHARE)
+    sizing = as_large_program() if is_large else contextlib.nullcontext()
     try:
-        with mock.patch.dict(os.environ, compiler):
+        with mock.patch.dict(os.environ, compiler), sizing:
             if by_rules:
                 subject.ruled_targets.add(target)
                 sch = auto_schedule(subject.program, target)
             else:
+                if in_group and sch.program.body:
+                    take_steps_in_group(sch, family, rng, target, counts)
                 take_steps(sch, family, rng, target, counts)
             if (sch.trace or by_rules) and check_schedule(subject, sch, target, rng, counts):
                 counts.update(["schedules", f"on {target}", f"with {os.environ.get('CC', 'cc')}"])
@@ -346,10 +377,7 @@ def fuzz_schedule(subject, family, rng, counts):
         # Steps do not know the target, so `build` may meet its limits. Rules know it, and must stay
         # within them.
         if not isinstance(error, TargetLimit) or by_rules:
-            error.add_note(
-                f"target = {target!r},"
-                f" {compiler}\n{'# by auto_schedule' if by_rules else ''}\n{sch.trace}"
-            )
+            error.add_note(f"# {target=}, {compiler=}, {by_rules=}, {is_large=}\n{sch.trace}")
             raise
         counts["past a target's limit"] += 1
 

@@ -197,7 +197,7 @@ def test_planted_faults_are_refused(text, steps, kinds):
     assert found == set(kinds.split())
 
 
-PRIMITIVES = STEP_NAMES - {"get_loops", *CHOICES}
+PRIMITIVES = STEP_NAMES - {"get_loops", "group", "end_group", *CHOICES}  # see test_groups.py
 
 
 def test_each_primitive_has_faults_planted():

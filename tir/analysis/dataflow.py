@@ -255,6 +255,17 @@ def may_read_unwritten(program: Program, buffer: str) -> bool:
     return any(access.kind == "read" for site in readers for access in site.accesses(buffer))
 
 
+def newly_unwritten_read(before: Program, after: Program, buffer: str) -> str | None:
+    """Why a step may leave a read of a temporary with nothing to read, if it may."""
+    if fault := unwritten_read(after, buffer):
+        return f"after it, {fault}"
+    if not may_read_unwritten(after, buffer):
+        return None
+    if buffer in before.buffers and may_read_unwritten(before, buffer):
+        return None
+    return f"data would decide whether an element of {buffer} is read before it is written."
+
+
 def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     """Whether the program reads what an argument held at the start, and whether it reads that or
     can leave some of it at the end.

@@ -105,8 +105,8 @@ def _pipeline_fault(program: Program, loop: For) -> str | None:
 @per_node
 def malformation(program: Program) -> str | None:
     """What keeps the proofs from reading a program at all."""
-    if sum(map(_block_count, program.body)) > MOST_BLOCKS:
-        return f"the program would have more than {MOST_BLOCKS} blocks, which is the limit."
+    if fault := too_many_blocks(program):
+        return fault
     known = context(program)
     for at, nest in enumerate(program.body):
         if known not in (checked := _checked_given(nest)):
@@ -119,6 +119,12 @@ def malformation(program: Program) -> str | None:
             except ProgramError as error:
                 return str(error)
             checked.append(known)
+    return None
+
+
+def too_many_blocks(program: Program) -> str | None:
+    if sum(map(_block_count, program.body)) > MOST_BLOCKS:
+        return f"the program would have more than {MOST_BLOCKS:,} blocks, which is the limit."
     return None
 
 
