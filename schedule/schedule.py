@@ -13,6 +13,7 @@ from typing import Any, overload
 
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
+from tir.codegen.targets import as_target
 from tir.errors import ProgramError, ScheduleError, unknown
 from tir.ir import printer
 from tir.ir.layouts import stored_shape, trace_layout
@@ -20,7 +21,7 @@ from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find
-from tir.ir.tree import changed_nests, claim, holding, path_to, touched
+from tir.ir.tree import Identity, changed_nests, claim, holding, path_to, touched
 from tir.schedule.arguments import (
     Given,
     as_handles,
@@ -30,6 +31,8 @@ from tir.schedule.arguments import (
     nests_named,
 )
 from tir.schedule.choices import UNSET, Choice, Decisions, tile_sizes
+from tir.schedule.explanation.notes import Notes, notes_of_refusal, notes_of_success
+from tir.schedule.explanation.text import explanation
 from tir.schedule.gate import Counterexample, Primitive, primitive, prove_regrouped
 from tir.schedule.groups import groups_named, with_copies
 from tir.schedule.handles import BlockHandle, LoopHandle
@@ -54,6 +57,7 @@ from tir.schedule.primitives import (
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
 from tir.schedule.trace import END_OF_GROUP, GROUP, STEP_NAMES, Step, Trace
+from tir.targets.target import Target
 
 
 def method_for(declared: Primitive) -> Callable[..., Any]:
@@ -124,6 +128,8 @@ class Schedule:
         self._gone: Mapping[int | str, str] = {}  # the step that consumed each loop or block
         self._search: Decisions | None = None
         self._whole: Schedule | None = None  # if this is the part of a group
+        self._notes: Notes = ()  # how the attempts so far have fared
+        self._target: Target | None = None  # that rules have scheduled it for
 
     @property
     def program(self) -> Program:
@@ -138,16 +144,43 @@ class Schedule:
         return copy.copy(self)
 
     @contextmanager
-    def attempt(self) -> Iterator[Attempt]:
-        """Takes back all the steps inside if one of them is refused, and keeps that error as
-        `refusal` instead of raising it.
+    def attempt(self, name: str = "", /, *blocks: BlockHandle | str) -> Iterator[Attempt]:
+        """Takes back all the steps inside if one is refused, and keeps the error as `refusal`.
+
+        `explain` reports the attempt by its name, under the nests of `blocks`. An attempt inside
+        another is a part of that one, and has its blocks.
         """
-        before, tried = dict(vars(self)), Attempt()
+        if not isinstance(name, str):
+            raise ScheduleError(f"an attempt's name is a string, not {name!r}")
+        about = tuple(self._block(block).name for block in blocks)
+        before, tried = self.copy(), Attempt()
         try:
             yield tried
         except ScheduleError as refusal:
-            vars(self).update(before)
             tried.refusal = refusal
+        inner = self._notes[len(before._notes) :]
+        if tried.refusal is None:
+            notes = notes_of_success(name, about, inner, before._program, self._program)
+        else:
+            notes = notes_of_refusal(name, about, inner, tried.refusal)
+            vars(self).update(vars(before))
+        self._notes = before._notes + notes
+
+    def explain(
+        self, block: BlockHandle | str | None = None, *, target: Target | str | None = None
+    ) -> str:
+        """For each nest: the rules that took it, those refused and why, and what limits it now.
+
+        With `block`, it is about that block's nest alone. The target is by default the one that the
+        rules were given; else a GPU if a loop is bound, and this machine's CPU if none is.
+        """
+        program, nests = self._program, self._program.body
+        if block is not None:
+            nests = holding(program, Identity(id(self._block(block))))
+        if target is None:
+            is_bound = any(loop.axis for loop in find(program.body, For))
+            target = self._target or ("cuda" if is_bound else "c")
+        return explanation(program, nests, self._notes, as_target(target, program))
 
     @contextmanager
     def group(
@@ -177,14 +210,18 @@ class Schedule:
         part._whole, part._search = self, self._search
         yield part
 
-        if not part.trace:
-            return
         with self._refusing(step):
-            if self._program is not before:
-                raise ScheduleError("the whole program changed meanwhile; take steps on the part")
-            after, _ = with_copies(groups, part.program)
-            prove_regrouped(after, groups, part.program)
-        self._advance(after, step, (*self._trace, step, *part.trace, Step(END_OF_GROUP, ())))
+            after, copies = with_copies(groups, part.program)
+            if part.trace:
+                if self._program is not before:
+                    raise ScheduleError(
+                        "the whole program changed meanwhile; take steps on the part"
+                    )
+                prove_regrouped(after, groups, part.program)
+        if part.trace:
+            self._advance(after, step, (*self._trace, step, *part.trace, Step(END_OF_GROUP, ())))
+        renamings = [{**names.data, **names.blocks} for names in copies]
+        self._notes += tuple(note.renamed(new) for new in renamings for note in part._notes)
 
     @contextmanager
     def _refusing(self, step: Step) -> Iterator[None]:

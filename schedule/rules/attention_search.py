@@ -1,19 +1,26 @@
 """Finds attention by its structure."""
 
+import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from tir.analysis.contraction import contraction_of
-from tir.analysis.definitions import downstream
 from tir.ir.expr import Load, Op
 from tir.ir.program import Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.ir.tree import path_to, reads, touched, written
-from tir.schedule.rules.steps import likely_work
+from tir.schedule.estimates import likely_work
+from tir.schedule.schedule import Schedule
 
 WIDEST_HEAD = 256  # past this, two products around a norm are a model's layers, and faster apart
+# Blocks that the search follows back from an operand. A residual connection would otherwise lead it
+# through every earlier layer.
+MOST_SOURCES = 32
+
+# The product that makes the scores, the reductions that normalise them, and the second product.
+AttentionBlocks = tuple[Block, ...]
 
 
 @dataclass(frozen=True)
@@ -27,57 +34,87 @@ class Attention:
 
     def __repr__(self) -> str:
         chain = " -> ".join((self.scores, *self.normalisers, self.output))
-        return f"{chain}: " + (f"not fused, as {self.refusal}" if self.refusal else "fused")
+        return f"{chain}: not fused, as {self.refusal}" if self.refusal else f"{chain}: fused"
 
 
-def candidates(program: Program) -> Iterator[Attention]:
-    """Each product with an operand that comes from an earlier product, through an exponential or a
-    reduction.
+def each_attention(sch: Schedule) -> Iterator[AttentionBlocks]:
+    """Each product that reads an earlier one through an exponential or a reduction.
+
+    All are found in the program as it is at the start.
     """
-    blocks = list(find(program.body, Block))
-    for at, output in enumerate(blocks):
-        operands = [
-            load
-            for load in dict.fromkeys(reads(output))
-            if _is_product(output, len(variables(load)))
-        ]
-        yield from islice(
-            filter(None, (_behind(program, blocks, at, operand) for operand in operands)), 1
-        )
+    search = _Search(sch.program)
+    for at, output in enumerate(search.blocks):
+        for operand in dict.fromkeys(reads(output)):
+            if found := search.attention_behind(at, operand):
+                yield found
+                break
 
 
-def _behind(program: Program, blocks: list[Block], at: int, operand: Load) -> Attention | None:
-    rank, wanted, between, products = len(variables(operand)), {operand.buffer}, [blocks[at]], []
-    for block in reversed(blocks[:at]):
-        if block.target.buffer in wanted and _is_product(block, rank):
-            products.append(block)
-        elif block.target.buffer in wanted:
-            wanted |= touched(reads(block))
-            between.append(block)
-    if not (scores := [block for block in products if len(variables(block.target)) == rank]):
+class _Search:
+    """A program's blocks, and for each buffer the positions of those that write and read it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.blocks = list(find(program.body, Block))
+        self.writers: dict[str, list[int]] = defaultdict(list)
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        for at, block in enumerate(self.blocks):
+            self.writers[block.target.buffer].append(at)
+            for buffer in touched(block.value):
+                self.readers[buffer].append(at)
+
+    def attention_behind(self, at: int, operand: Load) -> AttentionBlocks | None:
+        """The attention that ends in the block at a position, if an operand holds its weights."""
+        output, rank = self.blocks[at], len(variables(operand))
+        if not _is_product(output, rank):
+            return None
+        sources = self._sources(at, operand.buffer, rank)
+        between = [block for block in sources if not _is_product(block, rank)]
+        products = [block for block in sources if _is_product(block, rank)]
+        scores = [block for block in products if len(variables(block.target)) == rank]
+        if not scores:
+            return None
+
+        weights = written(scores)
+        for block in sources:
+            if touched(block) & weights:
+                weights.add(block.target.buffer)
+        # They are not all among the sources: a divisor may be summed after the output.
+        positions = sorted({position for buffer in weights for position in self.readers[buffer]})
+        readers = [self.blocks[position] for position in positions]
+        normalisers = [block for block in readers if block.over and len(block.axes) == rank]
+
+        has_exponential = any(node.name in ("exp", "exp2") for node in find([output, *between], Op))
+        if has_exponential or (normalisers and self._depth(scores[0]) <= WIDEST_HEAD):
+            return scores[0], *normalisers, output
         return None
-    weights = wanted & downstream(
-        program, written(scores)
-    )  # a divisor may be summed beside the output, and not before it
-    normalisers = tuple(
-        block.name
-        for block in blocks
-        if block.over and len(block.axes) == rank and touched(block.value) & weights
-    )
-    has_exponential = any(node.name in ("exp", "exp2") for node in find(between, Op))
-    is_near = has_exponential or (normalisers and _depth(program, scores[-1]) <= WIDEST_HEAD)
-    return Attention(scores[-1].name, normalisers, blocks[at].name) if is_near else None
+
+    def _sources(self, at: int, buffer: str, rank: int) -> list[Block]:
+        """The blocks before a position that a buffer is computed from, back to the products."""
+        wanted = {buffer}
+        found: list[Block] = []
+        while len(found) < MOST_SOURCES:
+            at = max(self._last_writer(name, before=at) for name in wanted)
+            if at < 0:
+                break
+            found.append(self.blocks[at])
+            if not _is_product(self.blocks[at], rank):
+                wanted |= touched(reads(self.blocks[at]))
+        return found[::-1]
+
+    def _last_writer(self, buffer: str, before: int) -> int:
+        """Its position, or -1."""
+        earlier = bisect.bisect_left(self.writers[buffer], before)
+        return self.writers[buffer][earlier - 1] if earlier else -1
+
+    def _depth(self, product: Block) -> int:
+        """How many terms each result of a product has."""
+        return likely_work(path_to(self.program, product)[-len(product.over)])
 
 
 def _is_product(block: Block, rank: int) -> bool:
     """Whether a block is a contraction, with more axes than the scores have."""
-    return bool(
-        block.over
-        and len(block.axes) > rank
-        and (roles := contraction_of(block))
-        and roles.left_operands
-    )
-
-
-def _depth(program: Program, block: Block) -> int:
-    return likely_work(path_to(program, block)[-len(block.over)])
+    if not block.over or len(block.axes) <= rank:
+        return False
+    roles = contraction_of(block)
+    return roles is not None and bool(roles.left_operands)

@@ -1,69 +1,84 @@
 """Any contraction, seen as a batch of matmuls: `result[i, j] = reduce(left[i, k], right[k, j])`."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from tir.analysis.contraction import Contraction, contraction_dimensions, contraction_of
+from tir.analysis.contraction import Contraction, contraction_of
 from tir.errors import ScheduleError
-from tir.ir.expr import Load
-from tir.ir.traversal import variables
+from tir.ir.dtypes import DType
+from tir.ir.expr import Load, Op, Var
+from tir.ir.stmt import Block
+from tir.ir.traversal import find, variables
+from tir.ir.tree import reads, touched
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import isolate, likely_extent, loops_by_axis, rounded_up, runs_along
+from tir.schedule.rules.nests import (
+    is_fixed,
+    isolate,
+    likely_extent,
+    loops_by_axis,
+    require_plain_loops,
+)
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import runs_along
+from tir.targets.target import Target
 
 FEW_ROWS = 16  # up to here, a copy of the other operand costs more than it saves
-LEAST_DEPTH = 8  # with fewer terms and no rows to share them, it is a stencil
+# The least extents at which an axis that runs along memory is preferred to a longer one.
+LEAST_ROWS = 6
+LEAST_COLUMNS = 4
+LEAST_DEPTH = 8
 
 Value = TypeVar("Value")
+
+
+class Dimension(NamedTuple):
+    """A matmul's i, j or k, as it was before any padding."""
+
+    axis: str | None  # a product of a vector and a matrix has no axis for i
+    loop: LoopHandle
+    others: list[LoopHandle]  # of the further axes that play the same part
+    extent: int  # the likely one
+    total: int  # with the other loops counted
+    is_fixed: bool
 
 
 @dataclass(frozen=True)
 class Matmul:
     sch: Schedule
+    target: Target
     block: str
+    dtype: DType  # of the result
     roles: Contraction
     batch: list[LoopHandle]
-    others: tuple[
-        list[LoopHandle], list[LoopHandle], list[LoopHandle]
-    ]  # that play the parts of i, j and k as well
-    loops: tuple[LoopHandle, LoopHandle, LoopHandle]  # i, j and k
-    axes: tuple[str | None, str, str]
+    i: Dimension
+    j: Dimension
+    k: Dimension
+
+    @property
+    def dimensions(self) -> tuple[Dimension, Dimension, Dimension]:
+        return self.i, self.j, self.k
 
     @property
     def outer(self) -> list[LoopHandle]:
         """The result's loops besides i and j."""
-        return [*self.batch, *self.others[0], *self.others[1]]
+        return [*self.batch, *self.i.others, *self.j.others]
 
     @property
-    def extents(self) -> tuple[int, int, int]:
-        rows, columns, depth = (likely_extent(self.sch, loop) for loop in self.loops)
-        return rows, columns, depth
-
-    @property
-    def totals(self) -> tuple[int, int, int]:
-        """The extents, with the other loops counted."""
-        rows, columns, depth = (
-            likely_extent(self.sch, loop, *more)
-            for loop, more in zip(self.loops, self.others, strict=True)
-        )
-        return rows, columns, depth
+    def operands(self) -> tuple[Load, ...]:
+        return *self.roles.left_operands, *self.roles.right_operands
 
     def choose(self, what: str, candidates: Iterable[Value], default: Value) -> Value:
-        chosen: Value = self.sch.sample_categorical(
-            candidates, default=default, name=f"{self.block}.{what}"
-        )
+        name = f"{self.block}.{what}"
+        chosen: Value = self.sch.sample_categorical(candidates, default=default, name=name)
         return chosen
 
-    def pad(self, *tile: int) -> tuple[set[str], str | None]:
-        """Rounds i, j and k up. Gives the names of the copies in, and of the crop."""
-        stages = self.sch.pad_einsum(
-            self.block,
-            [
-                dict(zip(self.axes, tile, strict=True)).get(axis, 1)
-                for axis in self.sch.get(self.block).bindings
-            ],
-        )
+    def pad(self, rows: int, columns: int, depth: int) -> tuple[set[str], str | None]:
+        """Rounds i, j and k up. Gives the blocks that pad operands, and the one that crops."""
+        multiples = {self.i.axis: rows, self.j.axis: columns, self.k.axis: depth}
+        factors = [multiples.get(axis, 1) for axis in self.sch.get(self.block).bindings]
+        stages = self.sch.pad_einsum(self.block, factors)
         return {stage.name for stage in stages.reads}, stages.write and stages.write.name
 
     def current_roles(self) -> Contraction:
@@ -71,88 +86,94 @@ class Matmul:
         roles = contraction_of(self.sch.get(self.block))
         if roles is None:
             raise ScheduleError(f"block {self.block} is no longer a contraction")
-        return roles if self.axes[1] in roles.right else roles.mirrored()
+        return roles if self.j.axis in roles.right else roles.mirrored()
 
 
-def collapse_short_rows(sch: Schedule, name: str, lanes: int) -> None:
-    """Joins the last axes of a result if the very last would leave much of each vector empty.
-
-    Packing absorbs the copies.
-    """
+def as_matmul(sch: Schedule, target: Target, name: str) -> Matmul | None:
+    """Gives a contraction a nest of its own. A block that is nothing like one gives None."""
     block = sch.get(name)
-    if (
-        (roles := contraction_of(block)) is None
-        or len(roles.right) < 2
-        or len(loops := loops_by_axis(sch, name)) < len(block.axes)
-    ):
-        return
-    last, rows = (
-        likely_extent(sch, loops[roles.right[-1]]),
-        likely_extent(sch, *(loops[axis] for axis in roles.left)),
-    )
-    runs = [
-        run
-        for run in contraction_dimensions(sch.program, name).collapsible
-        if run[-1] == roles.right[-1]
-    ]
-    if runs and rows > FEW_ROWS and last < 0.7 * rounded_up(last, lanes):
-        with sch.attempt():
-            sch.reindex(name, [runs[0]])
-
-
-def as_matmul(sch: Schedule, name: str) -> Matmul | None:
-    """Gives a contraction a nest of its own."""
-    block, loops = sch.get(name), loops_by_axis(sch, name)
-    if (roles := contraction_of(block)) is None or not len(loops) == len(block.axes) == len(
-        sch.get_loops(name)
-    ):
+    roles = contraction_of(block)
+    if roles is None:
+        if reason := _near_miss(block):
+            raise ScheduleError(reason)
         return None
-
-    def best(axes: tuple[str, ...], operands: tuple[Load, ...], least: int) -> str | None:
-        """One that runs along memory and is not too short, or else the longest."""
-        extents = {axis: likely_extent(sch, loops[axis]) for axis in reversed(axes)}
-        along = [
-            axis
-            for load in operands
-            for axis in axes
-            if runs_along(load, axis) and extents[axis] >= least
-        ]
-        return next(iter(along), None) or max(extents, key=extents.__getitem__, default=None)
-
-    m, n = best(roles.left, roles.left_operands, 6), best(roles.right, (block.target,), 4)
-    k = best(roles.contracting, (*roles.left_operands, *roles.right_operands), LEAST_DEPTH)
-    if (
-        not n
-        or not k
-        or not roles.left_operands
-        or (not m and likely_extent(sch, loops[k]) < LEAST_DEPTH)
-    ):
+    if not roles.left_operands or not roles.right:
         return None
-    columns = likely_extent(sch, *(loops[axis] for axis in roles.right))
-    if m and columns <= (FEW_ROWS if runs_along(roles.left_operands[0], m) else 3) < likely_extent(
-        sch, loops[m]
-    ):
-        m, n, roles = (
-            n,
-            m,
-            roles.mirrored(),
-        )  # too few columns to fill a vector: they are the few rows of the transpose
+    require_plain_loops(sch, name)
+    extents = {axis: likely_extent(sch, loop) for axis, loop in loops_by_axis(sch, name).items()}
+    operands = (*roles.left_operands, *roles.right_operands)
+    i = _best_axis(roles.left, extents, roles.left_operands, LEAST_ROWS)
+    j = _best_axis(roles.right, extents, (block.target,), LEAST_COLUMNS)
+    k = _best_axis(roles.contracting, extents, operands, LEAST_DEPTH)
+    assert j and k
+    if not i and extents[k] < LEAST_DEPTH:  # few terms, and no rows to share them: a stencil
+        return None
+    if i:
+        # Too few columns to fill a vector are better taken as the few rows of the transpose.
+        few = FEW_ROWS if runs_along(roles.left_operands[0], i) else 3
+        if math.prod(extents[axis] for axis in roles.right) <= few < extents[i]:
+            i, j, roles = j, i, roles.mirrored()
+
     isolate(sch, name)
     loops = loops_by_axis(sch, name)
     summed = [axis for axis in loops if axis not in variables(block.target)]
-    batch = [
-        loop for axis, loop in loops.items() if axis not in (*roles.left, *roles.right, *summed)
-    ]
-    rows, across, terms = (
-        [loops[axis] for axis in axes if axis not in (m, n, k)]
-        for axes in (roles.left, roles.right, summed)
-    )
-    return Matmul(
-        sch,
-        name,
-        roles,
-        batch,
-        (rows, across, terms),
-        (loops[m] if m else sch.add_unit_loop(name), loops[n], loops[k]),
-        (m, n, k),
-    )
+    batch = [loops[axis] for axis in loops if axis not in (*roles.left, *roles.right, *summed)]
+
+    def dimension(axis: str | None, group: Iterable[str]) -> Dimension:
+        loop = loops[axis] if axis else sch.add_unit_loop(name)
+        others = [loops[other] for other in group if other != axis]
+        extent, total = likely_extent(sch, loop), likely_extent(sch, loop, *others)
+        return Dimension(axis, loop, others, extent, total, is_fixed(sch, loop))
+
+    dimensions = dimension(i, roles.left), dimension(j, roles.right), dimension(k, summed)
+    return Matmul(sch, target, name, block.target.dtype, roles, batch, *dimensions)
+
+
+def _best_axis(
+    axes: tuple[str, ...], extents: dict[str, int], loads: tuple[Load, ...], least: int
+) -> str | None:
+    """One that a load runs along, if it is not too short, or else the last of the longest."""
+    for load in loads:
+        for axis in axes:
+            if runs_along(load, axis) and extents[axis] >= least:
+                return axis
+    return max(reversed(axes), key=extents.__getitem__, default=None)
+
+
+def _near_miss(block: Block) -> str | None:
+    """Why a block is no contraction, if it accumulates products as a contraction does."""
+    result, loads = block.target, reads(block)
+    is_update = bool(block.reducer) or result in loads
+    if not is_update or not any(_shares_operands(node, result) for node in find(block.value, Op)):
+        return None
+    if any(load.buffer == result.buffer and load != result for load in loads):
+        return f"the terms of block {block.name} read {result.buffer}, which it writes"
+    if not block.reducer:
+        return f"block {block.name} is no reduction; write its update as `{result} += ...`"
+    if touched([load.indices for load in (result, *loads)]):
+        return f"block {block.name} takes an index from data"
+    moving = [index for index in result.indices if variables(index)]
+    if len(set(moving)) < len(moving) or not all(isinstance(index, Var) for index in moving):
+        return f"each index of {result} would have to be an axis of its own"
+    return None
+
+
+def _shares_operands(node: Op, result: Load) -> bool:
+    """Whether a node multiplies along a summed axis, with a factor that several results use."""
+    if node.name != "*":
+        return False
+    left, right = (variables(list(find(factor, Load))) for factor in node.args)
+    kept = variables(result)
+    return bool((left & right) - kept) and bool((left ^ right) & kept)
+
+
+def elementwise_consumer(sch: Schedule, producer: str) -> tuple[Block, Load] | None:
+    """A block's only consumer and its read, if it reads one element for each point of its axes."""
+    consumers = [sch.get(consumer) for consumer in sch.get_consumers(producer)]
+    if len(consumers) != 1 or consumers[0].reducer:
+        return None
+    consumer, result = consumers[0], sch.get(producer).target.buffer
+    loads = [load for load in dict.fromkeys(reads(consumer)) if load.buffer == result]
+    if len(loads) != 1 or set(loads[0].indices) != set(map(Var, consumer.bindings)):
+        return None
+    return consumer, loads[0]

@@ -5,10 +5,10 @@ from plain_python import assert_runs_as, check_schedule, schedule
 from programs import SOFTMAX
 
 import tir
-from tir.codegen import build
-from tir.codegen.c.host import host
+from tir.codegen import as_target, build
 from tir.schedule import auto_schedule
 from tir.schedule.rules.cpu import loops as cpu_loops
+from tir.schedule.rules.cpu import vectors as cpu_vectors
 
 PROGRAMS = {
     "chain": """
@@ -60,28 +60,16 @@ AWKWARD = [
 ]
 
 
-@pytest.fixture
-def threads(request, monkeypatch):
-    monkeypatch.setattr(
-        cpu_loops, "WORK_FOR_THREADS", 2**12
-    )  # so that plain Python can be the reference
-    machine = host()
-    changed = (
-        machine._replace(threads=request.param)
-        if isinstance(machine, tuple)
-        else replace(machine, threads=request.param)
-    )
-    monkeypatch.setattr(cpu_loops, "host", lambda: changed)
-    return request.param
-
-
-@pytest.mark.parametrize(
-    ("threads", "is_static"), [(1, True), (2, True), (1, False), (2, False)], indirect=["threads"]
-)
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_rules(name, threads, is_static):
+def test_rules(name, threads, is_static, monkeypatch):
+    # With threads for so little work, plain Python can be the reference.
+    monkeypatch.setattr(cpu_loops, "WORK_FOR_THREADS", 2**12)
+    monkeypatch.setattr(cpu_vectors, "WORK_FOR_THREADS", 2**12)
+    cpu = replace(as_target("c"), threads=threads)
     text, sizes = PROGRAMS[name], {"M": 67, "N": 131}
-    sch = auto_schedule(tir.parse(text).specialize(**sizes if is_static else {}), "c")
+    sch = auto_schedule(tir.parse(text).specialize(**sizes if is_static else {}), cpu)
     printed = str(sch.program)
     assert "tir.vectorized" in printed
     assert ("tir.parallel" in printed) == (threads > 1)
@@ -92,7 +80,7 @@ def test_rules(name, threads, is_static):
         text,
         [sizes] if is_static else [sizes, {"M": 1, "N": 3}, {"M": 0, "N": 1}],
     )
-    assert auto_schedule(sch.program, "c").program == sch.program
+    assert auto_schedule(sch.program, cpu).program == sch.program
 
 
 @pytest.mark.parametrize("body", AWKWARD)

@@ -1,132 +1,173 @@
-"""The rule for contractions on a CPU, and its forms that pack nothing. docs/performance.md gives
-its reasons.
+"""The rule for contractions on a CPU, and those of its forms that pack nothing.
+
+A form takes a matmul and the number of threads for each matmul of the batch. It gives the loops
+that those threads share. docs/rules.md gives the reasons for the forms.
 """
 
-import math
-
+from tir.analysis.contraction import contraction_dimensions, contraction_of
 from tir.analysis.sums import LONG_PRODUCT
-from tir.codegen.c.host import host
 from tir.ir.expr import Op
+from tir.ir.stmt import Block
+from tir.schedule.estimates import lane_bytes, vector_lanes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.packing import packed
-from tir.schedule.rules.cpu.tiles import Job, accumulate_in_registers
-from tir.schedule.rules.matmul import FEW_ROWS, Matmul
-from tir.schedule.rules.steps import even_part, likely_extent, runs_along
+from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
+from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul
+from tir.schedule.rules.nests import likely_extent, loops_by_axis
+from tir.schedule.rules.tile_sizes import even_part, rounded_up
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import runs_along
+from tir.targets.target import Target
 
 WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
-TINY = 24  # rows and columns, up to which every tile is written out
+TINY = 24  # rows and columns, up to which every tile is unrolled
+LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result should use
 
 
-def schedule(matmul: Matmul) -> None:
+def schedule(sch: Schedule, cpu: Target, block: Block) -> None:
     """Tiles a contraction for the registers, the caches and the threads."""
-    sch, (rows, columns, depth), (_, n, k) = matmul.sch, matmul.totals, matmul.axes
-    cpu, right = host(), matmul.roles.right_operands[0]
-    work = _likely_batch(sch, matmul.batch) * max(rows, 4) * columns * depth
-    threads = max(min(cpu.threads, work // WORK_PER_THREAD), 1)
-    if cpu.threads > 1 and WORK_PER_THREAD // 8 <= work <= 8 * WORK_PER_THREAD * cpu.threads:
-        threads = matmul.choose("threads", sorted({1, threads, cpu.threads}), threads)
-    is_fixed = all(isinstance(sch.get(loop).extent, int) for loop in matmul.loops)
-    is_tiny = is_fixed and max(rows, columns) <= TINY and depth <= 4 * TINY and runs_along(right, n)
-    in_place = "dot products" if runs_along(right, k) and not runs_along(right, n) else "streamed"
-    form = "tiny" if is_tiny else "packed" if rows > FEW_ROWS else in_place
-    if not is_tiny and FEW_ROWS // 4 <= rows <= 4 * FEW_ROWS:
-        form = matmul.choose("form", ["packed", in_place], form)
-    rule = {"tiny": _tiny, "packed": packed, "dot products": _dot_products, "streamed": _streamed}[
-        form
-    ]
-    shared = matmul.batch if rule is packed else matmul.outer
-    by_batch = (batch := _likely_batch(sch, shared)) % threads == 0 or batch >= 4 * threads
-    tasks = rule(
-        Job(
-            matmul,
-            matmul.extents,
-            max(sch.get(matmul.block).target.dtype.bytes, 4),
-            cpu,
-            1 if by_batch else threads,
-        )
-    )
-    for loop in (shared if by_batch else tasks) if threads > 1 else ():
-        with sch.attempt():
-            sch.parallel(loop)
+    _collapse_short_rows(sch, cpu, block)
+    if (matmul := as_matmul(sch, cpu, block.name)) is None:
+        return
+    threads = _thread_count(matmul)
+    form = _form(matmul)
+    batch = matmul.batch if form == "packed" else matmul.outer
+    batch_size = _likely_batch(sch, batch)
+    shares_batch = batch_size % threads == 0 or batch_size >= 4 * threads
+    with sch.attempt(form) as tried:
+        tasks = FORMS[form](matmul, 1 if shares_batch else threads)
+    if tried.refusal:
+        raise tried.refusal
+    if threads > 1:
+        for loop in batch if shares_batch else tasks:
+            with sch.attempt("threads"):
+                sch.parallel(loop)
+
+
+def _collapse_short_rows(sch: Schedule, cpu: Target, block: Block) -> None:
+    """Joins the last axes of a result if the very last would leave much of each vector empty.
+
+    Packing absorbs the copies.
+    """
+    roles = contraction_of(block)
+    if roles is None or len(roles.right) < 2:
+        return
+    loops = loops_by_axis(sch, block.name)
+    if len(loops) < len(block.axes):
+        return
+    rows = likely_extent(sch, *(loops[axis] for axis in roles.left))
+    columns = likely_extent(sch, loops[roles.right[-1]])
+    lanes = vector_lanes(cpu, block.target.dtype)
+    if rows <= FEW_ROWS or columns >= LEAST_FILL * rounded_up(columns, lanes):
+        return
+    for axes in contraction_dimensions(sch.program, block.name).collapsible:
+        if axes[-1] == roles.right[-1]:
+            with sch.attempt("joined axes"):
+                sch.reindex(block.name, [axes])
+            return
+
+
+def _thread_count(matmul: Matmul) -> int:
+    cores = matmul.target.threads
+    rows = max(matmul.i.total, 4)  # with fewer, reading the right operand sets the pace
+    work = _likely_batch(matmul.sch, matmul.batch) * rows * matmul.j.total * matmul.k.total
+    threads = max(min(cores, work // WORK_PER_THREAD), 1)
+    if cores > 1 and WORK_PER_THREAD // 8 <= work <= 8 * WORK_PER_THREAD * cores:
+        return matmul.choose("threads", sorted({1, threads, cores}), threads)
+    return threads
 
 
 def _likely_batch(sch: Schedule, loops: list[LoopHandle]) -> int:
-    """A loop over the blocks of a symbolic depth most likely runs once, and so has nothing for the
-    threads to share.
-    """
+    """A loop over the parts of a long sum of symbolic depth most likely runs only once."""
 
-    def counts_blocks(loop: LoopHandle) -> bool:
+    def counts_parts(loop: LoopHandle) -> bool:
         extent = sch.get(loop).extent
         return isinstance(extent, Op) and extent.name == "//" and extent.args[1] == LONG_PRODUCT
 
-    return likely_extent(sch, *(loop for loop in loops if not counts_blocks(loop)))
+    return likely_extent(sch, *(loop for loop in loops if not counts_parts(loop)))
 
 
-def _height(job: Job, most: int) -> int:
+def _form(matmul: Matmul) -> str:
+    rows, columns, depth = (dimension.total for dimension in matmul.dimensions)
+    right = matmul.roles.right_operands[0]
+    runs_along_columns = runs_along(right, matmul.j.axis)
+    is_fixed = all(dimension.is_fixed for dimension in matmul.dimensions)
+    if is_fixed and max(rows, columns) <= TINY and depth <= 4 * TINY and runs_along_columns:
+        return "tiny"
+    runs_along_terms = runs_along(right, matmul.k.axis) and not runs_along_columns
+    in_place = "dot products" if runs_along_terms else "streamed"
+    default = "packed" if rows > FEW_ROWS else in_place
+    if FEW_ROWS // 4 <= rows <= 4 * FEW_ROWS:
+        return matmul.choose("form", ["packed", in_place], default)
+    return default
+
+
+def _height(matmul: Matmul, most: int) -> int:
     """The rows of a tile, by default `most` or a little less."""
-    heights = {even_part(job.extents[0], size) for size in (2, 4, 6, 8, most)}
-    return job.matmul.choose("rows", sorted(heights), even_part(job.extents[0], most))
+    heights = {even_part(matmul.i.extent, size) for size in (2, 4, 6, 8, most)}
+    return matmul.choose("rows", sorted(heights), even_part(matmul.i.extent, most))
 
 
-def _tiny(job: Job) -> list[LoopHandle]:
+def _tiny(matmul: Matmul, threads: int) -> list[LoopHandle]:
     """All fits in the level-1 cache, so nothing is packed.
 
-    With the tiles written out, each edge has just the code it needs.
+    With the tiles unrolled, each edge has just the code that it needs.
     """
-    sch, (i, j, k), columns = job.matmul.sch, job.matmul.loops, job.extents[1]
-    vectors = math.ceil(even_part(columns, 3 * job.lanes, job.lanes) / job.lanes)
-    height, width = _height(job, (job.cpu.vector_registers - 2) // vectors - 1), vectors * job.lanes
-    padded, crop = job.matmul.pad(1, job.lanes, 1)
-    for copy in sorted(padded):
-        sch.compute_inline(copy)
-    (io, ii), (jo, ji) = sch.split(i, [None, height]), sch.split(j, [None, width])
-    ko, ki = sch.split(k, [1, None])
-    sch.reorder(*job.matmul.outer, ko, io, jo, *job.matmul.others[2], ki, ii, ji)
-    accumulate_in_registers(job, ko, jo, ii, ji, crop)
+    sch, lanes = matmul.sch, lanes_of(matmul)
+    width = even_part(matmul.j.extent, 3 * lanes, lanes)
+    registers = matmul.target.vector_registers - SPARE_REGISTERS
+    height = _height(matmul, registers // (width // lanes) - 1)
+    pads, crop = matmul.pad(1, lanes, 1)
+    for pad in sorted(pads):
+        sch.compute_inline(pad)
+    io, ii = sch.split(matmul.i.loop, [None, height])
+    jo, ji = sch.split(matmul.j.loop, [None, width])
+    ko, ki = sch.split(matmul.k.loop, [1, None])
+    sch.reorder(*matmul.outer, ko, io, jo, *matmul.k.others, ki, ii, ji)
+    accumulate_in_registers(matmul, ko, jo, ii, ji, crop)
     sch.unroll(io)
     sch.unroll(jo)
     return []
 
 
-def _streamed(job: Job) -> list[LoopHandle]:
+def _streamed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     """Few rows: the large operand is read once and in place, a few of its rows side by side."""
-    sch, (i, j, k), (rows, columns, _) = job.matmul.sch, job.matmul.loops, job.extents
-    height = _height(job, job.cpu.vector_registers // 2)
+    sch, cpu, lanes = matmul.sch, matmul.target, lanes_of(matmul)
+    rows, columns = matmul.i.extent, matmul.j.extent
+    height = _height(matmul, cpu.vector_registers // 2)
     fitting = [
         count
         for count in (2, 3, 4, 8)
-        if count * height < job.cpu.vector_registers and count * job.lanes <= columns
+        if count * height < cpu.vector_registers and count * lanes <= columns
     ]
-    width = job.lanes * job.matmul.choose(
-        "vectors", [1, *fitting], max(min(8 // height, 4, columns // job.lanes), 1)
-    )
-    part = job.matmul.choose(
-        "l2_part", [2, 4, 16, 64], 4
-    )  # of that cache, for the results that are being summed
-    span = even_part(
-        columns, job.cpu.cache_bytes[1] // part // (rows * job.itemsize), width, job.threads
-    )
-    io, ii = sch.split(i, [None, height])
-    no, jo, ji = sch.split(j, [None, span // width, width])
-    ko, ki = sch.split(k, [None, job.matmul.choose("k_step", [4, 8, 16, 32], 8)])
-    sch.reorder(*job.matmul.outer, no, ko, jo, io, *job.matmul.others[2], ki, ii, ji)
-    accumulate_in_registers(job, ko, io if job.matmul.axes[0] else jo, ii, ji, None)
+    vectors = max(min(8 // height, 4, columns // lanes), 1)
+    width = lanes * matmul.choose("vectors", [1, *fitting], vectors)
+    # The results that are being summed stay in a part of the level-2 cache.
+    room = cpu.cache_bytes[1] // matmul.choose("l2_part", [2, 4, 16, 64], 4)
+    span = even_part(columns, room // (rows * lane_bytes(matmul.dtype)), width, threads)
+
+    io, ii = sch.split(matmul.i.loop, [None, height])
+    spans, jo, ji = sch.split(matmul.j.loop, [None, span // width, width])
+    ko, ki = sch.split(matmul.k.loop, [None, matmul.choose("k_step", [4, 8, 16, 32], 8)])
+    sch.reorder(*matmul.outer, spans, ko, jo, io, *matmul.k.others, ki, ii, ji)
+    accumulate_in_registers(matmul, ko, io if matmul.i.axis else jo, ii, ji, None)
     sch.unroll(ki)
-    return [no]
+    return [spans]
 
 
-def _dot_products(job: Job) -> list[LoopHandle]:
+def _dot_products(matmul: Matmul, threads: int) -> list[LoopHandle]:
     """Few rows, and the large operand runs along k: so do the vectors."""
-    sch, (i, j, k), height = job.matmul.sch, job.matmul.loops, _height(job, 4)
-    most = max((job.cpu.vector_registers - 1 - height) // height, 1)
-    width = job.matmul.choose(
-        "columns", [min(size, most) for size in (2, 4, 6, 8, 12)], min(most, 8)
-    )
-    io, ii = sch.split(i, [None, height])
-    jo, ji = sch.split(j, [None, width])
-    sch.reorder(*job.matmul.outer, jo, io, *job.matmul.others[2], k, ji, ii)
-    sch.vectorize(k)
+    sch, height = matmul.sch, _height(matmul, 4)
+    # Each row takes a register for the left operand, and one is for the right.
+    most = max((matmul.target.vector_registers - 1 - height) // height, 1)
+    width = matmul.choose("columns", [min(size, most) for size in (2, 4, 6, 8, 12)], min(most, 8))
+    io, ii = sch.split(matmul.i.loop, [None, height])
+    jo, ji = sch.split(matmul.j.loop, [None, width])
+    sch.reorder(*matmul.outer, jo, io, *matmul.k.others, matmul.k.loop, ji, ii)
+    sch.vectorize(matmul.k.loop)
     sch.unroll(ji)
     sch.unroll(ii)
     return [jo]
+
+
+FORMS = {"tiny": _tiny, "packed": packed, "streamed": _streamed, "dot products": _dot_products}

@@ -1,272 +1,300 @@
-"""Contractions on a CPU that are large enough to repay packing their operands."""
+"""Contractions on a CPU that are large enough to repay packing their operands.
+
+The result is cut into cache tiles, and those into register tiles. The copies that pad the operands
+are the packing: the right one as panels in the level-2 cache, the left as rows in level 1.
+"""
 
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from tir.analysis.fills import writers
 from tir.ir.expr import Expr, Load, Var
-from tir.ir.stmt import Block
-from tir.ir.traversal import find, variables
-from tir.schedule.handles import LoopHandle
+from tir.ir.traversal import variables
+from tir.schedule.estimates import lane_bytes
+from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.cpu.tiles import (
-    Job,
     accumulate_in_registers,
     has_narrow_edge,
+    lanes_of,
     register_tile,
 )
-from tir.schedule.rules.steps import accesses, even_part, inner_loops, likely_extent, runs_along
+from tir.schedule.rules.matmul import Dimension, Matmul
+from tir.schedule.rules.nests import inner_loops, is_fixed, likely_extent
+from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import accesses, runs_along
 
 FEW_COLUMNS = 256  # up to here, packing the left operand costs more than it saves
 FEW_TERMS = 32  # up to here, storing a result costs more than computing it
 MOST_ROWS = 1024  # that a thread packs at once
-
-
-def _is_computed_elementwise(sch: Schedule, buffer: str) -> bool:
-    return sch.program.is_temporary(buffer) and not any(
-        one.reducer for one in find(sch.program.body, Block) if one.target.buffer == buffer
-    )
-
-
-def _fuse_prologue(sch: Schedule, buffer: str, copy: str) -> None:
-    """An operand that only the packing reads is computed there."""
-    for producer in sch.get_producers(copy):
-        if sch.get(producer).target.buffer == buffer and [
-            one.name for one in sch.get_consumers(producer)
-        ] == [copy]:
-            with sch.attempt():
-                sch.compute_inline(producer)
+LINE_BYTES = 64  # of a cache
+CONFLICTING_PITCH = 256  # rows that lie a multiple of these bytes apart contend for cache sets
 
 
 class _Cut(NamedTuple):
-    """The loops of one dimension: those over the threads, over blocks that fit a cache, inside a
-    block, and inside a tile.
-    """
+    """The loops that i or j is cut into."""
 
     threads: list[LoopHandle]
-    outer: list[LoopHandle]
-    inner: list[LoopHandle]
-    tile: LoopHandle
+    outer: list[LoopHandle]  # over the cache tiles
+    inner: list[LoopHandle]  # over the register tiles in one
+    tile: LoopHandle  # inside a register tile
 
 
-def _cut(job: Job, role: int, most: int, tile: int, threads: int) -> _Cut:
-    """A block has about `most` iterations.
+def packed(matmul: Matmul, threads: int) -> list[LoopHandle]:
+    sch, item_bytes = matmul.sch, lane_bytes(matmul.dtype)
+    level_2 = matmul.target.cache_bytes[1]
+    height, width = register_tile(matmul)
+    threads_down, threads_across = _thread_grid(matmul, threads)
+    other_terms, _ = _by_contiguity(matmul, matmul.k)
+    k_size = _k_size(matmul)
+    is_narrow = has_narrow_edge(matmul, width)
+    pads, crop = matmul.pad(height, lanes_of(matmul) if is_narrow else width, 1)
+    roles = matmul.current_roles()
 
-    Threads take turns at tiles of i or blocks of j, which is even at any size.
+    k_outer, k_inner, ki = _cut_terms(matmul, other_terms, k_size)
+    heights = [size for size in (64, 128, 256, 512, 2048) if size < matmul.i.total]
+    most_rows = matmul.choose("row_block", sorted([*heights, MOST_ROWS]), MOST_ROWS)
+    rows = _cut(matmul, matmul.i, most_rows, height, threads_down)
+    panel_bytes = level_2 * matmul.choose("l2_eighths", [1, 2, 3, 4, 6], 3) // 8
+    column_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
+    columns = _cut(matmul, matmul.j, panel_bytes // column_bytes, width, threads_across)
+
+    shared = [*rows.threads, *columns.threads]
+    cache_tiles = [*rows.outer, *k_outer, *columns.outer]
+    tiles = _tile_order(matmul, [*rows.inner, *columns.inner])
+    sch.reorder(*matmul.batch, *shared, *cache_tiles, *tiles, *k_inner, ki, rows.tile, columns.tile)
+    ko = functools.reduce(sch.fuse, k_outer)
+    product = accumulate_in_registers(matmul, ko, tiles[-1], rows.tile, columns.tile, crop)
+    is_large = matmul.i.total * matmul.j.total * item_bytes > level_2 // 2
+    if matmul.choose("prefetch_result", [False, True], is_large and matmul.k.total > FEW_TERMS):
+        sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
+
+    for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
+        operand = _Operand(matmul, product, load, original.buffer, load.buffer in pads)
+        with sch.attempt("right operand"):
+            _pack_right(operand, columns.outer[-1], width)
+    for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
+        operand = _Operand(matmul, product, load, original.buffer, load.buffer in pads)
+        with sch.attempt("left operand"):
+            if k_inner or _repays_packing_left(operand, threads_across):
+                _pack_left(operand, ko, height, 1 if matmul.i.others else threads_down)
+            elif operand.is_padded:
+                sch.compute_inline(load.buffer)
+    if is_narrow:
+        sch.unroll(columns.inner[-1])
+    return shared
+
+
+def _thread_grid(matmul: Matmul, threads: int) -> tuple[int, int]:
+    """How many threads share the rows, and how many the columns."""
+
+    def packing_per_thread(grid: tuple[int, int]) -> float:
+        return matmul.i.total / grid[0] + matmul.j.total / grid[1]
+
+    grids = [(down, threads // down) for down in range(threads, 0, -1) if threads % down == 0]
+    best = min(grids, key=packing_per_thread)
+    return matmul.choose("thread_grid", grids, best) if len(grids) > 1 else best
+
+
+def _most_terms(matmul: Matmul) -> int:
+    """In a cache tile, so that a register tile's rows of the left operand stay in level 1."""
+    most = matmul.target.cache_bytes[0] * 3 // 64 // lane_bytes(matmul.dtype)
+    if matmul.k.others and matmul.k.total <= 2 * most:
+        return 2 * most  # short axes have no even parts, so one part is better
+    return most
+
+
+def _k_size(matmul: Matmul) -> int:
+    """The iterations of k in a cache tile."""
+    depth, most = matmul.k.extent, _most_terms(matmul)
+    sizes = {even_part(depth, most * thirds // 3) for thirds in (1, 2, 3, 4, 6, 9)}
+    size = matmul.choose("k_block", sorted(sizes), even_part(depth, most))
+    if size < depth and size * lane_bytes(matmul.dtype) % CONFLICTING_PITCH == 0:
+        return size + 4
+    return size
+
+
+def _cut_terms(
+    matmul: Matmul, others: list[LoopHandle], size: int
+) -> tuple[list[LoopHandle], list[LoopHandle], LoopHandle]:
+    """The reduction's loops: those over the cache tiles, those inside one, and k's inner part."""
+    sch = matmul.sch
+    outer, inner = _fill(sch, others, _most_terms(matmul) // size)
+    ko, ki = sch.split(matmul.k.loop, [None, size])
+    # The outer loops will be fused, which is affine only if no extent but the first is symbolic.
+    symbolic = [loop for loop in (ko, *outer) if not is_fixed(sch, loop)]
+    fixed = [loop for loop in (*outer, ko) if loop not in symbolic]
+    return [*symbolic[:1], *fixed], [*symbolic[1:], *inner], ki
+
+
+def _cut(matmul: Matmul, dimension: Dimension, most: int, tile: int, threads: int) -> _Cut:
+    """Cuts i or j, with its other loops, into cache tiles of about `most` iterations.
+
+    Threads take turns at the register tiles of i, or at the cache tiles of j, which is even at any
+    size. If there are other loops, the threads share the first of those instead.
     """
-    sch, loop, (others, reserved) = (
-        job.matmul.sch,
-        job.matmul.loops[role],
-        _by_contiguity(job, role),
-    )
-    extent, turns, shared = likely_extent(sch, loop), [threads] * (threads > 1), []
-    if others and turns:
-        first, rest = sch.split(
-            others[0], [None, even_part(likely_extent(sch, others[0]), 2**30, groups=threads)]
-        )
-        shared, others, turns, threads = [first], [rest, *others[1:]], [], 1
-    if role == 0:
-        size = even_part(extent, most // reserved * threads, tile * threads) // threads
-        blocks, tiles, *own, last = sch.split(loop, [None, size // tile, *turns, tile])
+    sch, loop = matmul.sch, dimension.loop
+    others, line = _by_contiguity(matmul, dimension)
+    shared = []
+    if others and threads > 1:
+        part = tile_count(likely_extent(sch, others[0]), threads)
+        first, rest = sch.split(others[0], [None, part])
+        shared, others, threads = [first], [rest, *others[1:]], 1
+
+    extent = likely_extent(sch, loop)
+    thread_factor = [threads] if threads > 1 else []
+    if dimension is matmul.i:
+        size = even_part(extent, most // line * threads, tile * threads) // threads
+        parts, tiles, *turns, last = sch.split(loop, [None, size // tile, *thread_factor, tile])
     else:
-        size = even_part(extent, most // reserved, tile, threads)
-        blocks, *own, tiles, last = sch.split(loop, [None, *turns, size // tile, tile])
-    outer, inner = _filled(sch, others, max(most // size, reserved))
-    return _Cut(shared + own, [*outer, blocks], [*inner, tiles], last)
+        size = even_part(extent, most // line, tile, threads)
+        parts, *turns, tiles, last = sch.split(loop, [None, *thread_factor, size // tile, tile])
+    outer, inner = _fill(sch, others, max(most // size, line))
+    return _Cut([*shared, *turns], [*outer, parts], [*inner, tiles], last)
 
 
-def _by_contiguity(job: Job, role: int) -> tuple[list[LoopHandle], int]:
-    """A role's other loops, with one that an operand runs along last, and how much of that a block
-    needs to use whole lines.
+def _by_contiguity(matmul: Matmul, dimension: Dimension) -> tuple[list[LoopHandle], int]:
+    """A dimension's other loops, with one that an operand runs along last.
+
+    Also gives the iterations of that loop that a cache tile needs, to use whole cache lines.
     """
-    sch, others = job.matmul.sch, job.matmul.others[role]
-    sources = accesses(sch.get(job.matmul.block))[1:]
-    along = [loop for loop in others if any(runs_along(load, loop.name) for load in sources)][-1:]
-    return [*(loop for loop in others if loop not in along), *along], min(
-        likely_extent(sch, *along), 64 // job.itemsize
-    )
+    sch, others = matmul.sch, dimension.others
+    _, *sources = accesses(sch.get(matmul.block))
+    along = [loop for loop in others if any(runs_along(load, loop.name) for load in sources)]
+    if not along:
+        return others, 1
+    last = along[-1]
+    line = min(likely_extent(sch, last), LINE_BYTES // lane_bytes(matmul.dtype))
+    return [*(loop for loop in others if loop != last), last], line
 
 
-def _filled(
+def _fill(
     sch: Schedule, loops: list[LoopHandle], room: int
 ) -> tuple[list[LoopHandle], list[LoopHandle]]:
-    """The loops outside a block, and the last ones, which fit into it `room` iterations in all."""
+    """Parts loops into the first ones and the last, which have at most `room` iterations in all."""
     for at in reversed(range(len(loops))):
-        if (extent := likely_extent(sch, loops[at])) > room:
-            parts = (
-                sch.split(loops[at], [None, even_part(extent, room)]) if room > 1 else [loops[at]]
-            )
-            return [*loops[:at], parts[0]], [*parts[1:], *loops[at + 1 :]]
-        room //= extent
+        extent = likely_extent(sch, loops[at])
+        if extent <= room:
+            room //= extent
+        elif room <= 1:
+            return loops[: at + 1], loops[at + 1 :]
+        else:
+            outer, inner = sch.split(loops[at], [None, even_part(extent, room)])
+            return [*loops[:at], outer], [inner, *loops[at + 1 :]]
     return [], loops
 
 
-def packed(job: Job) -> list[LoopHandle]:
-    """The pad copies are the packing: the right operand as panels in the level-2 cache, the left as
-    rows that stay in level 1.
-    """
-    matmul, (l1, l2, _), (height, width) = job.matmul, job.cpu.cache_bytes, register_tile(job)
-    sch, k, (rows, columns, depth) = matmul.sch, matmul.loops[2], matmul.totals
-    grids = [
-        (down, job.threads // down) for down in range(job.threads, 0, -1) if job.threads % down == 0
-    ]
-    down, across = min(
-        grids, key=lambda grid: rows / grid[0] + columns / grid[1]
-    )  # each thread packs what it uses
-    if len(grids) > 1:
-        down, across = matmul.choose("thread_grid", grids, (down, across))
-    most = l1 * 3 // 64 // job.itemsize
-    most *= (
-        2 if matmul.others[2] and depth <= 2 * most else 1
-    )  # short axes have no even parts, so one part is better
-    terms, _ = _by_contiguity(job, 2)
-    depths = {even_part(job.extents[2], most * thirds // 3) for thirds in (1, 2, 3, 4, 6, 9)}
-    kc = matmul.choose("k_block", sorted(depths), even_part(job.extents[2], most))
-    kc += 4 * (
-        kc < job.extents[2] and kc * job.itemsize % 256 == 0
-    )  # rows this far apart would contend for the same cache sets
+def _tile_order(matmul: Matmul, tiles: list[LoopHandle]) -> list[LoopHandle]:
+    """With few terms the stores set the pace, so the tiles then go in the order of memory."""
+    if matmul.k.total > FEW_TERMS:
+        return tiles
+    result = accesses(matmul.sch.get(matmul.block))[0]
+    place = {var: at for at, index in enumerate(result.indices) for var in variables(index)}
+    return sorted(tiles, key=lambda loop: place[loop.name])
 
-    is_narrow = has_narrow_edge(job, width)
-    padded, crop = matmul.pad(height, job.lanes if is_narrow else width, 1)
-    roles = matmul.current_roles()
-    k_outer, k_inner = _filled(sch, terms, most // kc)
-    ko, ki = sch.split(k, [None, kc])
-    # The loops over blocks of k become one, which is affine only if no extent but the first is
-    # symbolic.
-    symbolic = [loop for loop in (ko, *k_outer) if not isinstance(sch.get(loop).extent, int)]
-    k_outer, k_inner = (
-        [*symbolic[:1], *(loop for loop in (*k_outer, ko) if loop not in symbolic)],
-        [*symbolic[1:], *k_inner],
-    )
-    block_depth = kc * likely_extent(sch, *k_inner)
-    heights = [size for size in (64, 128, 256, 512, 2048) if size < rows]
-    m = _cut(
-        job, 0, matmul.choose("row_block", sorted([*heights, MOST_ROWS]), MOST_ROWS), height, down
-    )
-    eighths = matmul.choose(
-        "l2_eighths", [1, 2, 3, 4, 6], 3
-    )  # of that cache, for a block of the right operand
-    n = _cut(job, 1, l2 * eighths // 8 // (block_depth * job.itemsize), width, across)
-    outside = [*matmul.batch, *m.threads, *n.threads, *m.outer, *k_outer, *n.outer]
-    tiles = [*m.inner, *n.inner]
-    if depth <= FEW_TERMS:  # the stores set the pace, so they go in order
-        place = {
-            name: at
-            for at, index in enumerate(accesses(sch.get(matmul.block))[0].indices)
-            for name in variables(index)
-        }
-        tiles.sort(key=lambda loop: place[loop.name])
-    sch.reorder(*outside, *tiles, *k_inner, ki, m.tile, n.tile)
-    ko = functools.reduce(sch.fuse, k_outer)
-    partial = accumulate_in_registers(job, ko, tiles[-1], m.tile, n.tile, crop)
-    if matmul.choose(
-        "prefetch_result",
-        [False, True],
-        rows * columns * job.itemsize > l2 // 2 and depth > FEW_TERMS,
-    ):
-        sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
 
-    def packed_at(load: Load, original: Load, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
-        copy = (
-            load.buffer
-            if load.buffer in padded
-            else sch.cache_read(partial, load.buffer, "local").name
-        )
-        _fuse_prologue(sch, original.buffer, copy)
+@dataclass(frozen=True)
+class _Operand:
+    matmul: Matmul
+    product: BlockHandle  # the block that reads it
+    load: Load
+    source: str  # the buffer that it was in before padding
+    is_padded: bool
+
+    def copy_at(self, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
+        """Copies the part that an iteration of a loop reads. Gives the copy and its loops."""
+        sch, copy = self.matmul.sch, self.load.buffer
+        if not self.is_padded:
+            copy = sch.cache_read(self.product, copy, "local").name
+        # An operand that only the copy reads is computed there.
+        for producer in sch.get_producers(copy):
+            if sch.get(producer).target.buffer != self.source or sch.get(producer).reducer:
+                continue
+            if [consumer.name for consumer in sch.get_consumers(producer)] == [copy]:
+                with sch.attempt("prologue"):
+                    sch.compute_inline(producer)
         sch.compute_at(copy, loop, preserve_unit_loops=True)
-        return copy, inner_loops(sch, copy, len(load.indices))
+        return copy, inner_loops(sch, copy, len(self.load.indices))
 
-    for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
-        with sch.attempt():
-            is_ready = load.buffer not in padded and runs_along(load, matmul.axes[1])
-            if is_ready and not matmul.choose("pack_right", [False, True], True):
-                continue
-            copy, own = packed_at(load, original, n.outer[-1])
-            panel = _as_panels(job, copy, own, load, matmul.axes[1], width, 1)
-            is_plain = len(own) == 2 and original.buffer in sch.program.buffers
-            if is_plain and matmul.choose(
-                "prefetch_right", [False, True], depth * columns * job.itemsize > l2
-            ):
-                sch.prefetch(
-                    *(
-                        (own[0], original.buffer, 8)
-                        if runs_along(load, matmul.axes[1])
-                        else (panel, original.buffer, 1)
-                    )
-                )
-    for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
-        with sch.attempt():
-            is_ready = (
-                runs_along(load, matmul.axes[2])
-                and not k_inner
-                and not _is_computed_elementwise(sch, original.buffer)
-            )
-            if is_ready and not matmul.choose(
-                "pack_left", [False, True], columns // across > FEW_COLUMNS
-            ):
-                if load.buffer in padded:
-                    sch.compute_inline(load.buffer)
-                continue
-            copy, own = packed_at(load, original, ko)
-            _as_panels(
-                job,
-                copy,
-                own,
-                load,
-                matmul.axes[0] or "",
-                height,
-                1 if matmul.others[0] else down,
-                as_rows=True,
-            )
-    if is_narrow:
-        sch.unroll(n.inner[-1])
-    return [*m.threads, *n.threads]
+
+def _pack_right(operand: _Operand, loop: LoopHandle, width: int) -> None:
+    matmul, sch = operand.matmul, operand.matmul.sch
+    runs_along_columns = runs_along(operand.load, matmul.j.axis)
+    is_usable_in_place = runs_along_columns and not operand.is_padded
+    if is_usable_in_place and not matmul.choose("pack_right", [False, True], True):
+        return
+    copy, loops = operand.copy_at(loop)
+    panels = _as_panels(operand, copy, loops, matmul.j, width)
+    if len(loops) != 2 or operand.source not in sch.program.buffers:
+        return
+    source_bytes = matmul.k.total * matmul.j.total * lane_bytes(matmul.dtype)
+    if matmul.choose("prefetch_right", [False, True], source_bytes > matmul.target.cache_bytes[1]):
+        if runs_along_columns:
+            sch.prefetch(loops[0], operand.source, 8)
+        else:
+            sch.prefetch(panels, operand.source, 1)
+
+
+def _repays_packing_left(operand: _Operand, threads_across: int) -> bool:
+    matmul, program = operand.matmul, operand.matmul.sch.program
+    if not runs_along(operand.load, matmul.k.axis):
+        return True
+    if program.is_temporary(operand.source):
+        if not any(writer.reducer for writer in writers(program, operand.source)):
+            return True  # it can be computed in the copy
+    has_many_columns = matmul.j.total // threads_across > FEW_COLUMNS
+    return matmul.choose("pack_left", [False, True], has_many_columns)
+
+
+def _pack_left(operand: _Operand, loop: LoopHandle, height: int, threads: int) -> None:
+    """A source whose rows run along k keeps them so. Each thread's rows lie side by side."""
+    matmul = operand.matmul
+    copy, loops = operand.copy_at(loop)
+    keeps_rows = str(operand.load.indices[-1]) == matmul.k.axis
+    _as_panels(operand, copy, loops, matmul.i, height, threads, keeps_rows)
 
 
 def _as_panels(
-    job: Job,
+    operand: _Operand,
     copy: str,
     loops: list[LoopHandle],
-    load: Load,
-    axis: str,
+    dimension: Dimension,
     size: int,
-    threads: int,
-    as_rows: bool = False,
+    threads: int = 1,
+    keeps_rows: bool = False,
 ) -> LoopHandle:
-    """Lays a copy out in the order in which tiles of `size` along `axis` read it, each thread's
-    side by side.
+    """Lays a copy out in the order in which register tiles of `size` along i or j read it.
 
-    With `as_rows`, a source that runs along k keeps doing so. Gives the loop over the panels.
+    Gives the loop over the panels.
     """
-    sch, roles, k = job.matmul.sch, job.matmul.roles, Var(job.matmul.axes[2])
-    if (
-        Var(axis) not in load.indices
-    ):  # a convolution's window: the tiles overlap, so it stays as it is
+    matmul, sch, indices = operand.matmul, operand.matmul.sch, operand.load.indices
+    if dimension.axis is None or Var(dimension.axis) not in indices:
+        # A convolution's window: the tiles overlap, so it stays as it is.
         sch.vectorize(loops[-1])
         return loops[-1]
-    at, keeps_rows = load.indices.index(Var(axis)), as_rows and load.indices[-1] == k
-    terms = sorted(
-        (n for n, one in enumerate(load.indices) if variables(one) & set(roles.contracting)),
-        key=lambda n: load.indices[n] == k,
-    )
-    rest = [n for n in range(len(loops)) if n != at and n not in terms]
+    tiled = indices.index(Var(dimension.axis))
+    contracting = set(matmul.roles.contracting)
+    terms = [at for at, index in enumerate(indices) if variables(index) & contracting]
+    terms.sort(key=lambda at: str(indices[at]) == matmul.k.axis)  # k goes last
+    rest = [at for at in range(len(loops)) if at != tiled and at not in terms]
 
-    def layout(*i: Expr) -> tuple[Expr, ...]:
-        panel = (
-            (i[at] // size % threads, i[at] // (size * threads))
-            if threads > 1
-            else (i[at] // size,)
-        )
-        inside = [i[n] for n in terms]
-        inside.insert(len(inside) - keeps_rows, i[at] % size)
-        return *(i[n] for n in rest), *panel, *inside
+    def layout(*point: Expr) -> tuple[Expr, ...]:
+        panel = [point[tiled] // size]
+        if threads > 1:
+            panel = [point[tiled] // size % threads, point[tiled] // (size * threads)]
+        inside = [point[at] for at in terms]
+        inside.insert(-1 if keeps_rows else len(inside), point[tiled] % size)
+        return *(point[at] for at in rest), *panel, *inside
 
     if not keeps_rows or threads > 1 or len(loops) > 2:
         sch.transform_layout(copy, layout)
     if keeps_rows:
         sch.vectorize(loops[-1])
-        return loops[at]
-    panels: list[LoopHandle] = sch.split(loops[at], [None, size])
-    if loops[at + 1 :]:
-        sch.reorder(*loops[at + 1 :], panels[1])
-    sch.vectorize(panels[1])
-    return panels[0]
+        return loops[tiled]
+    panels: LoopHandle
+    panels, lanes = sch.split(loops[tiled], [None, size])
+    if inner := loops[tiled + 1 :]:
+        sch.reorder(*inner, lanes)
+    sch.vectorize(lanes)
+    return panels

@@ -1,115 +1,98 @@
 """A contraction's register tile on a CPU: its size, and how its results reach memory."""
 
-import math
-from dataclasses import dataclass
-
-from tir.codegen.c.host import Host
 from tir.ir.expr import Var
-from tir.ir.tree import reads
+from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import BlockHandle, LoopHandle
-from tir.schedule.rules.matmul import Matmul
-from tir.schedule.rules.steps import blocks_in, isolate, rounded_up, untouched_nests
+from tir.schedule.rules.matmul import Matmul, elementwise_consumer
+from tir.schedule.rules.nests import is_unscheduled, isolate, loops_inside
+from tir.schedule.rules.tile_sizes import rounded_up, tile_count
 from tir.schedule.schedule import Schedule
 
-
-@dataclass(frozen=True)
-class Job:
-    matmul: Matmul
-    extents: tuple[int, int, int]
-    itemsize: int
-    cpu: Host
-    threads: int  # for one matmul of the batch
-
-    @property
-    def lanes(self) -> int:
-        return self.cpu.vector_bytes // self.itemsize
+LEAST_ACCUMULATORS = 11  # with fewer, a multiply-add waits for the result of an earlier one
+LOAD_COST = 1.3  # in multiply-adds, which run beside the loads
+SPARE_REGISTERS = 2  # for the left operand's broadcasts
+TILES_TO_TUNE = 12
 
 
-def register_tile(job: Job) -> tuple[int, int]:
-    """The rows and columns that do the padded work in the fewest cycles, with two multiply-adds and
-    two loads in each.
-    """
-    rows, columns, _ = job.extents
-
-    def cycles(tile: tuple[int, int]) -> float:
-        height, vectors = tile
-        whole, rest = divmod(math.ceil(columns / job.lanes), vectors)
-        widths = [vectors] * whole + [
-            rest if has_narrow_edge(job, vectors * job.lanes) else vectors
-        ] * bool(rest)
-        steps = (
-            max(height * width, 1.3 * (height + width), 11) + (height + width) / 4
-            for width in widths
-        )  # fewer stall on the latency
-        return rounded_up(rows, height) / height * sum(steps)
-
-    tiles = [(height, vectors) for height in range(1, 15) for vectors in (1, 2, 3, 4)]
-    ranked = sorted(
-        (tile for tile in tiles if tile[0] * tile[1] + tile[1] + 2 <= job.cpu.vector_registers),
-        key=cycles,
-    )
-    height, vectors = job.matmul.choose("tile", ranked[:12], ranked[0])
-    return height, vectors * job.lanes
+def lanes_of(matmul: Matmul) -> int:
+    return vector_lanes(matmul.target, matmul.dtype)
 
 
-def has_narrow_edge(job: Job, width: int) -> bool:
-    """Whether a row is so few tiles that they are written out, and the last can have fewer
-    vectors.
-    """
-    columns = job.matmul.sch.get(job.matmul.loops[1]).extent
-    return (
-        isinstance(columns, int)
-        and width < rounded_up(columns, job.lanes) < rounded_up(columns, width) <= 4 * width
-    )
+def register_tile(matmul: Matmul) -> tuple[int, int]:
+    """The rows and columns of the tile that does the padded work in the least time."""
+    fitting = [
+        (height, vectors)
+        for height in range(1, 15)
+        for vectors in (1, 2, 3, 4)
+        if height * vectors + vectors + SPARE_REGISTERS <= matmul.target.vector_registers
+    ]
+    ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, *tile))
+    height, vectors = matmul.choose("tile", ranked[:TILES_TO_TUNE], ranked[0])
+    return height, vectors * lanes_of(matmul)
+
+
+def _time_per_term(matmul: Matmul, height: int, vectors: int) -> float:
+    """Over all the tiles, in the time of one multiply-add."""
+
+    def of_tile(width: int) -> float:
+        loads = height + width
+        return max(height * width, LOAD_COST * loads, LEAST_ACCUMULATORS) + loads / 4
+
+    lanes = lanes_of(matmul)
+    whole, rest = divmod(tile_count(matmul.j.extent, lanes), vectors)
+    widths = [vectors] * whole
+    if rest:
+        widths.append(rest if has_narrow_edge(matmul, vectors * lanes) else vectors)
+    return tile_count(matmul.i.extent, height) * sum(map(of_tile, widths))
+
+
+def has_narrow_edge(matmul: Matmul, width: int) -> bool:
+    """Whether a row is so few tiles that they are unrolled, and the last has fewer vectors."""
+    in_vectors = rounded_up(matmul.j.extent, lanes_of(matmul))
+    in_tiles = rounded_up(matmul.j.extent, width)
+    return matmul.j.is_fixed and width < in_vectors < in_tiles <= 4 * width
 
 
 def accumulate_in_registers(
-    job: Job, ko: LoopHandle, tile: LoopHandle, ii: LoopHandle, ji: LoopHandle, crop: str | None
+    matmul: Matmul,
+    ko: LoopHandle,
+    tiles: LoopHandle,
+    ii: LoopHandle,
+    ji: LoopHandle,
+    crop: str | None,
 ) -> BlockHandle:
-    """Each iteration of `tile` sums its part of k in registers, and adds that to the result in
-    place.
+    """Each iteration of `tiles` sums its part of k in registers, and adds that to the result.
+
+    `ko` runs over those parts, and `ii` and `ji` over one tile. Gives the block that multiplies.
     """
-    sch = job.matmul.sch
+    sch, name = matmul.sch, matmul.block
     partial: BlockHandle = sch.rfactor(ko, 0)
     if crop:
         sch.reverse_compute_inline(crop)
-    sch.reverse_compute_at(job.matmul.block, tile, preserve_unit_loops=True)
-    loops = sch.get_loops(job.matmul.block)
-    own = loops[loops.index(tile) + 1 :]
-    by_axis = dict(zip(sch.get(job.matmul.block).bindings, own, strict=False))
-    rows, columns = by_axis.get(job.matmul.axes[0] or ""), by_axis[job.matmul.axes[1]]
-    inner = [loop for loop in (rows, columns) if loop]
-    sch.reorder(*(loop for loop in own if loop not in inner), *inner)
-    for row, column in ((ii, ji), (rows, columns)):
-        if row:
-            sch.unroll(row)
-        sch.vectorize(column)
-    with sch.attempt():
-        _fuse_epilogue(sch, job.matmul.block, tile)
+    sch.reverse_compute_at(name, tiles, preserve_unit_loops=True)
+
+    loops = loops_inside(sch, name, tiles)
+    by_axis: dict[str | None, LoopHandle] = dict(zip(sch.get(name).bindings, loops, strict=False))
+    rows, columns = by_axis.get(matmul.i.axis), by_axis[matmul.j.axis]
+    inner = [rows, columns] if rows else [columns]
+    sch.reorder(*(loop for loop in loops if loop not in inner), *inner)
+    sch.unroll(ii)
+    sch.vectorize(ji)
+    if rows:
+        sch.unroll(rows)
+    sch.vectorize(columns)
+    with sch.attempt("epilogue"):
+        _fuse_epilogue(sch, name, tiles)
     return partial
 
 
-def _fuse_epilogue(sch: Schedule, block: str, tile: LoopHandle) -> None:
+def _fuse_epilogue(sch: Schedule, block: str, tiles: LoopHandle) -> None:
     """An elementwise consumer takes each tile as soon as it is finished."""
-    consumers, result = (
-        [sch.get(one) for one in sch.get_consumers(block)],
-        sch.get(block).target.buffer,
-    )
-    if (
-        len(consumers) != 1
-        or consumers[0].reducer
-        or consumers[0].name not in blocks_in(untouched_nests(sch))
-    ):
+    if (found := elementwise_consumer(sch, block)) is None:
         return
-    name, (load, *others) = (
-        consumers[0].name,
-        {load for load in reads(consumers[0]) if load.buffer == result},
-    )
-    if (
-        not others
-        and load.indices[-1:] == tuple(map(Var, consumers[0].bindings))[-1:]
-        and set(load.indices) == set(map(Var, consumers[0].bindings))
-    ):
-        isolate(sch, name)
-        sch.reverse_compute_at(name, tile, preserve_unit_loops=True)
-        sch.vectorize(sch.get_loops(name)[-1])
+    consumer, load = found
+    runs_along_rows = load.indices[-1:] == tuple(map(Var, consumer.bindings))[-1:]
+    if runs_along_rows and is_unscheduled(sch, consumer.name):
+        isolate(sch, consumer.name)
+        sch.reverse_compute_at(consumer.name, tiles, preserve_unit_loops=True)
+        sch.vectorize(sch.get_loops(consumer.name)[-1])

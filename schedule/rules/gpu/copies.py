@@ -1,43 +1,66 @@
-"""Copies to a GPU's shared memory, as the rules for contractions and for attention make them."""
+"""Copies into and out of a GPU's shared memory, for contractions and for attention."""
 
 from tir.ir.expr import Expr
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.gpu.hardware import ASYNC_BYTES, FRAGMENT, HALF_BYTES
 from tir.schedule.schedule import Schedule
 
-PANEL = 64  # 16-bit elements in a swizzled row
+SWIZZLE_BYTES = 128
+PANEL = SWIZZLE_BYTES // HALF_BYTES  # elements in a swizzled row
 
 
 def swizzle_in_panels(sch: Schedule, copy: str, rows: int = -2, columns: int = -1) -> None:
-    """Stores two dimensions of a buffer last, in panels of 128-byte rows."""
+    """Stores two dimensions of a buffer last, in panels of swizzled rows."""
 
-    def place(*at: Expr) -> tuple[Expr, ...]:
-        others = (
-            index
-            for axis, index in enumerate(at)
-            if axis not in (rows % len(at), columns % len(at))
-        )
-        return *others, at[columns] // PANEL, at[rows], at[columns] % PANEL
+    def layout(*point: Expr) -> tuple[Expr, ...]:
+        moved = (rows % len(point), columns % len(point))
+        others = [index for at, index in enumerate(point) if at not in moved]
+        return *others, point[columns] // PANEL, point[rows], point[columns] % PANEL
 
-    sch.transform_layout(copy, place)
-    sch.swizzle(copy, 128)
+    sch.transform_layout(copy, layout)
+    sch.swizzle(copy, SWIZZLE_BYTES)
 
 
-def copy_together(
-    sch: Schedule, copy: str, loops: list[LoopHandle], threads: int, is_async: bool
-) -> None:
-    dtype, run = sch.get(copy).target.dtype, None
-    if is_async:
-        runs, run = sch.split(loops[-1], [None, 16 // dtype.bytes])
-        loops = [*loops[:-1], runs]
+def copy_by_threads(sch: Schedule, loops: list[LoopHandle], threads: int) -> None:
+    """A block's threads take turns at the iterations of a copy's loops."""
     turns, own = sch.split(sch.fuse(*loops), [None, threads])
     sch.bind(own, "threadIdx.x")
     sch.unroll(turns)
-    if run:
-        sch.tensorize(run, f"cp_async_{dtype}")
 
 
-def copy_by_tma(sch: Schedule, copy: str, down: LoopHandle, across: LoopHandle) -> None:
-    panel, _ = sch.split(across, [None, PANEL])
-    sch.reorder(panel, down)
-    sch.unroll(panel)
-    sch.tensorize(down, f"tma_{sch.get(copy).target.dtype}_{sch.get(down).extent}")
+def copy_async(sch: Schedule, copy: str, loops: list[LoopHandle], threads: int) -> None:
+    dtype = sch.get(copy).target.dtype
+    runs, run = sch.split(loops[-1], [None, ASYNC_BYTES // dtype.bytes])
+    copy_by_threads(sch, [*loops[:-1], runs], threads)
+    sch.tensorize(run, f"cp_async_{dtype}")
+
+
+def copy_async_if_possible(
+    sch: Schedule, copy: str, loops: list[LoopHandle], threads: int, is_aligned: bool
+) -> None:
+    """cp.async fills only what lies past a buffer's end, so a padded slice needs plain loads."""
+    if is_aligned:
+        with sch.attempt("cp.async") as tried:
+            copy_async(sch, copy, loops, threads)
+        if tried.refusal is None:
+            return
+    copy_by_threads(sch, loops, threads)
+
+
+def copy_by_tma(sch: Schedule, copy: str, loops: list[LoopHandle]) -> None:
+    rows, columns = loops
+    panels, _ = sch.split(columns, [None, PANEL])
+    sch.reorder(panels, rows)
+    sch.unroll(panels)
+    sch.tensorize(rows, f"tma_{sch.get(copy).target.dtype}_{sch.get(rows).extent}")
+
+
+def copy_by_ldmatrix(
+    sch: Schedule, copy: str, loops: list[LoopHandle], side: str, is_transposed: bool
+) -> None:
+    """From shared memory into the fragments of the side "a" or "b" of an mma.sync."""
+    down, rows = sch.split(loops[0], [None, FRAGMENT])
+    across, _ = sch.split(loops[1], [None, FRAGMENT])
+    sch.reorder(down, across, rows)
+    form = f"{side}_trans" if is_transposed else side
+    sch.tensorize(rows, f"ldmatrix_{sch.get(copy).target.dtype}_{form}")

@@ -1,204 +1,231 @@
-"""Blocks and threads for the nests on a GPU that are no contraction."""
+"""Blocks and threads for the nests on a GPU that no other rule has taken."""
 
-from functools import partial
+import itertools
 
 from tir.analysis.facts import Facts
 from tir.errors import ScheduleError
 from tir.ir.expr import Load, op
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find, variables
-from tir.ir.tree import reads
+from tir.ir.tree import reads, touched
+from tir.schedule.estimates import likely
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.steps import (
-    accesses,
+from tir.schedule.rules.gpu.hardware import WARP, bind_grid
+from tir.schedule.rules.nests import (
     blocks_in,
     handle,
     inner_loops,
+    is_fixed,
+    is_innermost,
     is_parallel,
     likely_extent,
-    runs_along,
-    succeeds,
+    one_proof_budget,
 )
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import accesses, is_transposed, runs_along
+from tir.targets.target import Target
 
-THREADS, WARP, VECTOR_BYTES = 256, 32, 16
+THREADS = 256  # in a block, unless there is too little work for so many
+PER_THREAD = 4  # elements that a thread takes at once, if they cannot be a vector
 LONG_REDUCTION = 2**14  # terms for one block, when there are too few results to fill the card
+BANK_BYTES = 4  # of shared memory
 
 
-def schedule(sch: Schedule, nest: For) -> None:
-    spine: list[LoopHandle] = []
-    inside: Body = (nest,)
-    while (
-        len(inside) == 1
-        and isinstance(loop := inside[0], For)
-        and _is_fixed(loop)
-        and is_parallel(sch, handle(loop))
-    ):
-        spine, inside = [*spine, handle(loop)], loop.body
-    while (
-        len(spine) > 1 and likely_extent(sch, spine[-1]) == 1
-    ):  # it may be a reduction's, with one term or none
-        spine.pop()
-    if not spine and not succeeds(sch, lambda: _whole_reduction(sch, nest)):
-        names = blocks_in(nest)
-        if len(names) > 1 and succeeds(sch, lambda: sch.fission(handle(nest), after=names[0])):
+def schedule(sch: Schedule, gpu: Target, nest: For) -> None:
+    with one_proof_budget(nest):
+        _schedule_loop(sch, gpu, nest)
+
+
+def _schedule_loop(sch: Schedule, gpu: Target, loop: For) -> None:
+    """Takes the first way that is not refused."""
+    band, inside = _parallel_band(sch, loop)
+    if not band:
+        _without_parallel_loops(sch, gpu, loop)
+        return
+    if rows := [inner for inner in find(inside, For) if _is_row(inner)]:
+        with sch.attempt("a block for each row") as tried:
+            _by_rows(sch, gpu, band, rows)
+        if tried.refusal is None:
+            return
+    if transposition := _transposition(sch, band):
+        with sch.attempt("transposed tiles") as tried:
+            _through_shared_tiles(sch, band, *transposition)
+        if tried.refusal is None:
+            return
+    with sch.attempt("elementwise"):
+        _elementwise(sch, gpu, band)
+
+
+def _parallel_band(sch: Schedule, outermost: For) -> tuple[list[LoopHandle], Body]:
+    """The perfectly nested loops from one on that can be bound, and the body inside them."""
+    band: list[LoopHandle] = []
+    inside: Body = (outermost,)
+    while len(inside) == 1:
+        (loop,) = inside
+        if not (isinstance(loop, For) and _is_invariant(loop) and is_parallel(sch, handle(loop))):
+            break
+        band.append(handle(loop))
+        inside = loop.body
+    # A loop with one iteration or none may be a reduction's.
+    while len(band) > 1 and likely_extent(sch, band[-1]) == 1:
+        band.pop()
+    return band, inside
+
+
+def _is_invariant(loop: For) -> bool:
+    """Whether the sizes alone decide a loop's range, so that it is known at the launch."""
+    bounds = (loop.start, loop.stop)
+    return not variables(bounds) and not touched(bounds)
+
+
+def _without_parallel_loops(sch: Schedule, gpu: Target, loop: For) -> None:
+    if _is_whole_reduction(sch, loop):
+        with sch.attempt("whole reduction") as tried:
+            _whole_reduction(sch, gpu, blocks_in(loop)[0])
+        if tried.refusal is None:
+            return
+    names = blocks_in(loop)
+    if len(names) > 1:
+        with sch.attempt("fission") as tried:
+            sch.fission(handle(loop), after=names[0])
+        if tried.refusal is None:
             for name in names[:2]:
-                schedule(
-                    sch,
-                    sch.get(next(loop for loop in sch.get_loops(name) if loop.name == nest.var)),
-                )
-        elif _is_fixed(nest):  # it runs on the host, a launch for each iteration
-            for inner in nest.body:
-                if isinstance(inner, For):
-                    schedule(sch, inner)
-    elif spine:
-        rows = [
-            loop
-            for loop in find(inside, For)
-            if not any(find(loop.body, For)) and _is_row(sch, loop)
-        ]
-        if not (rows and succeeds(sch, lambda: _by_rows(sch, spine, rows))):
-            if not succeeds(sch, lambda: _transposed(sch, spine)):
-                succeeds(sch, lambda: _elementwise(sch, spine))
+                part = next(outer for outer in sch.get_loops(name) if outer.name == loop.var)
+                _schedule_loop(sch, gpu, sch.get(part))
+            return
+    if _is_invariant(loop):  # it runs on the host, with a launch for each iteration
+        for inner in loop.body:
+            if isinstance(inner, For):
+                _schedule_loop(sch, gpu, inner)
 
 
-def _is_fixed(loop: For) -> bool:
-    return not variables((loop.start, loop.stop)) and not any(
-        True for _ in find((loop.start, loop.stop), Load)
-    )
+def _is_row(loop: For) -> bool:
+    """Whether a loop is innermost, is worth a warp, and runs along memory."""
+    if not is_innermost(loop) or likely(loop.extent) < WARP:
+        return False
+    return any(runs_along(load, loop.var) for one in find(loop, Block) for load in accesses(one))
 
 
-def _is_row(sch: Schedule, loop: For) -> bool:
-    """Whether a loop is worth a warp, and runs along memory."""
-    is_contiguous = any(
-        runs_along(load, loop.var) for block in find(loop, Block) for load in accesses(block)
-    )
-    return is_contiguous and likely_extent(sch, handle(loop)) >= WARP
+def _lanes(gpu: Target, loop: For) -> int:
+    return gpu.vector_bytes // max(load.dtype.bytes for load in find(loop, Load))
 
 
-def _lanes(root: object) -> int:
-    return VECTOR_BYTES // max(load.dtype.bytes for load in find(root, Load))
+def _thread_count(sch: Schedule, gpu: Target, block: str, useful: int) -> int:
+    """By default, the whole warps among the `useful` threads, from one up to THREADS."""
+    counts = [WARP << power for power in range(6) if WARP << power <= gpu.threads]
+    default = min(max(useful // WARP, 1) * WARP, THREADS, gpu.threads)
+    return int(sch.sample_categorical(counts, default=default, name=f"{block}.threads"))
 
 
-def _threads(sch: Schedule, root: object, default: int) -> int:
-    return int(
-        sch.sample_categorical(
-            [WARP << power for power in range(6)],
-            default=default,
-            name=f"{blocks_in(root)[0]}.threads",
-        )
-    )
+def _spread(sch: Schedule, gpu: Target, loop: LoopHandle, count: int) -> LoopHandle:
+    """Gives a loop to `count` threads, and returns the loop that is left around them.
 
-
-def _bind_blocks(sch: Schedule, *groups: list[LoopHandle]) -> None:
-    """Each group of loops, innermost first, along the next axis."""
-    for group, axis in zip([group for group in groups if group], "xyz", strict=False):
-        sch.bind(sch.fuse(*group), f"blockIdx.{axis}")
-
-
-def _by_rows(sch: Schedule, spine: list[LoopHandle], rows: list[For]) -> None:
-    """A block for each row, whose threads share the loops along it."""
-    lanes = min(map(_lanes, rows))
-    longest = max(likely_extent(sch, handle(loop)) for loop in rows)
-    threads = _threads(sch, rows, min(max(longest // (2 * lanes * WARP), 1) * WARP, THREADS))
-    if not sum(succeeds(sch, partial(_spread, sch, handle(loop), threads)) for loop in rows):
-        raise ScheduleError("each row is serial")
-    _bind_blocks(sch, spine)
-
-
-def _spread(sch: Schedule, loop: LoopHandle, threads: int) -> LoopHandle:
-    """Gives a loop to the threads, 16 bytes each if its rows may be aligned, and returns the loop
-    that is left around them.
+    Each thread takes a vector if the rows may be aligned.
     """
-    lanes, extent = _lanes(sch.get(loop)), sch.get(loop).extent
-    is_vector = not any(find(sch.get(loop).body, For)) and Facts.of(sch.program).allow(
-        [op("==", extent % lanes, 0)]
-    )
-    parts: list[LoopHandle] = sch.split(
-        loop, [None, threads, lanes] if is_vector else [None, 4, threads]
-    )
-    outer, first, second = parts
-    sch.bind(first if is_vector else second, "threadIdx.x")
-    sch.vectorize(second) if is_vector else sch.unroll(first)
+    found = sch.get(loop)
+    lanes = _lanes(gpu, found)
+    outer: LoopHandle
+    if is_innermost(found) and Facts.of(sch.program).allow([op("==", found.extent % lanes, 0)]):
+        outer, threads, vector = sch.split(loop, [None, count, lanes])
+        sch.bind(threads, "threadIdx.x")
+        sch.vectorize(vector)
+    else:
+        outer, turns, threads = sch.split(loop, [None, PER_THREAD, count])
+        sch.bind(threads, "threadIdx.x")
+        sch.unroll(turns)
     return outer
 
 
-def _elementwise(sch: Schedule, spine: list[LoopHandle]) -> None:
-    target = accesses(next(find(sch.get(spine[-1]), Block)))[0]
-    last = next((loop for loop in spine if runs_along(target, loop.name)), spine[-1])
-    others = [loop for loop in spine if loop != last]
+def _by_rows(sch: Schedule, gpu: Target, band: list[LoopHandle], rows: list[For]) -> None:
+    """A block for each row, whose threads share the loops along it."""
+    lanes = min(_lanes(gpu, row) for row in rows)
+    longest = max(likely(row.extent) for row in rows)
+    threads = _thread_count(sch, gpu, blocks_in(rows)[0], longest // (2 * lanes))
+    before = sch.program
+    for row in rows:
+        with sch.attempt("threads"):
+            _spread(sch, gpu, handle(row), threads)
+    if sch.program is before:
+        raise ScheduleError("each row is serial")
+    bind_grid(sch, band)
+
+
+def _elementwise(sch: Schedule, gpu: Target, band: list[LoopHandle]) -> None:
+    """Threads run along the first block's result. Short rows are joined, to fill a block."""
+    block = next(find(sch.get(band[-1]), Block))
+    result = accesses(block)[0]
+    last = next((loop for loop in band if runs_along(result, loop.name)), band[-1])
+    others = [loop for loop in band if loop != last]
     sch.reorder(*others, last)
-    while others and isinstance(sch.get(last).extent, int) and likely_extent(sch, last) < THREADS:
+    while others and is_fixed(sch, last) and likely_extent(sch, last) < THREADS:
         last = sch.fuse(others.pop(), last)
-    threads = _threads(
-        sch, sch.get(last), min(max(likely_extent(sch, last) // 4 // WARP, 1) * WARP, THREADS)
-    )
-    _bind_blocks(sch, [_spread(sch, last, threads)], others)
+    threads = _thread_count(sch, gpu, block.name, likely_extent(sch, last) // PER_THREAD)
+    bind_grid(sch, [_spread(sch, gpu, last, threads)], others)
 
 
-def _transposed(sch: Schedule, spine: list[LoopHandle]) -> None:
+def _transposition(
+    sch: Schedule, band: list[LoopHandle]
+) -> tuple[Load, LoopHandle, LoopHandle] | None:
+    """If a band holds just a transpose: what it reads, and the result's rows and columns."""
+    block, *others = find(sch.get(band[-1]), Block)
+    if others or len(band) < len(sch.get_loops(block.name)):
+        return None
+    result, *sources = accesses(block)
+    for load in sources:
+        for rows, columns in itertools.permutations(band, 2):
+            if runs_along(result, columns.name) and is_transposed(load, rows.name, columns.name):
+                shorter = min(likely_extent(sch, rows), likely_extent(sch, columns))
+                return (load, rows, columns) if shorter >= WARP // 2 else None
+    return None
+
+
+def _through_shared_tiles(
+    sch: Schedule, band: list[LoopHandle], load: Load, rows: LoopHandle, columns: LoopHandle
+) -> None:
     """A tile goes through shared memory, so that it is both read and written along rows."""
-    block, *more = find(sch.get(spine[-1]), Block)
-    target, *sources = accesses(block)
-    found = [
-        (load, rows, columns)
-        for load in sources
-        for rows in spine
-        for columns in spine
-        if rows != columns
-        and runs_along(target, columns.name)
-        and runs_along(load, rows.name)
-        and columns.name in variables(load)
-    ]
-    if (
-        more
-        or not found
-        or len(spine) < len(sch.get_loops(block.name))
-        or min(likely_extent(sch, loop) for loop in found[0][1:]) < WARP // 2
-    ):
-        raise ScheduleError("it is no transpose")
-    load, rows, columns = found[0]
-    if len({one for one in reads(block) if one.buffer == load.buffer}) > 1:
-        raise ScheduleError("one tile would not hold what it reads")
-    others = [loop for loop in spine if loop not in (rows, columns)]
+    (block,) = find(sch.get(band[-1]), Block)
+    if len({read for read in reads(block) if read.buffer == load.buffer}) > 1:
+        raise ScheduleError(f"one tile would not hold what it reads of {load.buffer}")
     side = sch.sample_categorical([2 * WARP, WARP], name=f"{block.name}.tile")
-    count = sch.sample_categorical(
-        [THREADS // 2, THREADS, 2 * THREADS], default=THREADS, name=f"{block.name}.threads"
-    )
-    (io, ii), (jo, ji) = (sch.split(loop, [None, side]) for loop in (rows, columns))
+    counts = [THREADS // 2, THREADS, 2 * THREADS]
+    count = sch.sample_categorical(counts, default=THREADS, name=f"{block.name}.threads")
+
+    others = [loop for loop in band if loop not in (rows, columns)]
+    io, ii = sch.split(rows, [None, side])
+    jo, ji = sch.split(columns, [None, side])
     sch.reorder(*others, io, jo, ii, ji)
     copy = sch.cache_read(block.name, load.buffer, "shared").name
     sch.compute_at(copy, jo)
     for name in (copy, block.name):
         down, across = inner_loops(sch, name, 2)
-        again, threads = sch.split(down, [None, count // side])
-        sch.unroll(again)
+        turns, threads = sch.split(down, [None, count // side])
+        sch.unroll(turns)
         sch.bind(threads, "threadIdx.y")
         sch.bind(across, "threadIdx.x")
-    sch.storage_align(copy, 0, -2, WARP, max(4 // load.dtype.bytes, 1))
-    _bind_blocks(sch, [jo], [io], others)
+    # One more bank in each row puts a column into all the banks.
+    sch.storage_align(copy, 0, -2, WARP, max(BANK_BYTES // load.dtype.bytes, 1))
+    bind_grid(sch, [jo], [io], others)
 
 
-def _whole_reduction(sch: Schedule, nest: For) -> None:
-    """One result: blocks reduce parts of the terms, and one block their results."""
-    block, *more = find(nest, Block)
-    loops = sch.get_loops(block.name)
-    if (
-        more
-        or not block.reducer
-        or loops[0] != handle(nest)
-        or variables(block.target)
-        or not all(map(_is_fixed, find(nest, For)))
-    ):
-        raise ScheduleError("it is no reduction to one result")
+def _is_whole_reduction(sch: Schedule, nest: For) -> bool:
+    """Whether an outermost loop reduces to one result, and does nothing else."""
+    block, *others = find(nest, Block)
+    if others or not block.reducer or variables(block.target):
+        return False
+    is_outermost = sch.get_loops(block.name)[0] == handle(nest)
+    return is_outermost and all(map(_is_invariant, find(nest, For)))
+
+
+def _whole_reduction(sch: Schedule, gpu: Target, name: str) -> None:
+    """Blocks reduce parts of the terms, and then one block reduces their results."""
+    loops = sch.get_loops(name)
     if len(loops) == 1:
-        terms = sch.sample_categorical(
-            [2**12, LONG_REDUCTION, 2**16], default=LONG_REDUCTION, name=f"{block.name}.terms"
-        )
-        loops = sch.split(loops[0], [None, terms])
+        sizes = [2**12, LONG_REDUCTION, 2**16]
+        size = sch.sample_categorical(sizes, default=LONG_REDUCTION, name=f"{name}.terms")
+        loops = sch.split(loops[0], [None, size])
     sch.rfactor(loops[0])
-    _spread(sch, loops[-1], _threads(sch, block, THREADS))
+    _spread(sch, gpu, loops[-1], _thread_count(sch, gpu, name, THREADS))
     sch.bind(loops[0], "blockIdx.x")
-    (parts,) = sch.get_loops(block.name)
+    (parts,) = sch.get_loops(name)
     sch.bind(sch.add_unit_loop(parts), "blockIdx.x")
-    _spread(sch, parts, THREADS)
+    _spread(sch, gpu, parts, THREADS)

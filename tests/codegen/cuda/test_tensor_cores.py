@@ -1,5 +1,7 @@
 """mma.sync and wgmma, as the rules schedule them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from on_cuda import (
@@ -16,6 +18,7 @@ from on_cuda import (
 )
 
 import tir
+from tir.codegen import as_target
 from tir.schedule import auto_schedule
 
 CALLS = {AMPERE: "tir_mma_sync<", HOPPER: "tir_wgmma<"}
@@ -92,9 +95,11 @@ def f(A: f16[3, 70, 72], B: f16[3, 72, 72], C: f32[70, 72]):
     np.testing.assert_array_equal(kernel_of(text, HOPPER)(a, b), (a.astype(float) @ b).sum(0))
 
 
-def test_a_persistent_block_carries_its_ring_across_tiles(monkeypatch):
-    monkeypatch.setattr("tir.schedule.rules.gpu.matmul._multiprocessors", lambda: 2)
-    kernel = kernel_of(matmul_text(), HOPPER, M=520, N=72, K=456)
+def test_a_persistent_block_carries_its_ring_across_tiles():
+    program = tir.parse(matmul_text()).specialize(M=520, N=72, K=456)
+    small_card = replace(as_target(HOPPER), multiprocessors=2)
+    kernel = runnable(auto_schedule(program, small_card).program, HOPPER)
+    assert_all_in_registers(kernel)
     assert_multiplies(kernel, "f16", "nn", 520, 72, 456)
     for statement in ("tir_ring0.wait();", "tir_ring0.acquire();", "tir_wgmma_wait<0>();"):
         with pytest.raises(

@@ -1,0 +1,198 @@
+"""Vectors for one block on a CPU: along its result, or along the terms of its reduction."""
+
+from collections.abc import Iterable
+
+from tir.ir.expr import Load
+from tir.ir.stmt import Block
+from tir.ir.traversal import find, variables
+from tir.schedule.estimates import WORK_FOR_THREADS, likely_work, vector_lanes
+from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.nests import is_fixed, likely_extent
+from tir.schedule.rules.tile_sizes import tile_count
+from tir.schedule.schedule import Schedule
+from tir.schedule.strides import accesses, is_transposed, runs_along
+from tir.targets.target import Target
+
+FEW_TERMS = 32  # up to here, a reduction is unrolled
+SHORT_ROW = 16  # terms along memory; fewer do not repay a reduction across lanes
+ACCUMULATORS = 4  # vectors, so that each addition need not wait for the one before
+TILE = 32  # the side of a transpose's tile
+JAMMED = 6  # rows of a stencil that share their loads
+PREFETCH_EVERY = 32  # elements
+FARTHEST_PREFETCH = 256  # in such intervals
+
+
+def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
+    block, loops = sch.get(name), sch.get_loops(name)
+    if any(sch.get(loop).kind == "vectorized" for loop in loops):
+        return
+    lanes = vector_lanes(cpu, block.target.dtype)
+    result, *sources = accesses(block)
+    band = _perfectly_nested(sch, loops)
+    reducing = [loop for loop in band if block.reducer and loop.name not in variables(result)]
+    is_short = is_fixed(sch, *reducing) and likely_extent(sch, *reducing) <= FEW_TERMS
+    unrolled = reducing if is_short else []
+
+    # An unrolled reduction can stand beside other blocks in the vectorized loop.
+    columns = _last_along(loops if unrolled else band, [result])
+    terms = _last_along(reducing, sources)
+    if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
+        _along_terms(sch, name, band, terms, lanes)
+        return
+    if columns is None:
+        return
+
+    if columns in band:
+        others = [loop for loop in band if loop not in (columns, *reducing)]
+        if rows := _last_transposed(others, columns, sources):
+            with sch.attempt("transposed tiles") as tried:
+                _transpose(sch, name, band, rows, columns)
+            if tried.refusal is None:
+                return
+        if band[band.index(columns) + 1 :] != unrolled:
+            outer = [loop for loop in band if loop not in (columns, *unrolled)]
+            with sch.attempt("loop order"):
+                sch.reorder(*outer, columns, *unrolled)
+    for loop in unrolled:
+        sch.unroll(loop)
+    sch.vectorize(columns)
+    _refine(sch, block, columns, unrolled, lanes)
+
+
+def _perfectly_nested(sch: Schedule, loops: list[LoopHandle]) -> list[LoopHandle]:
+    """The last of a block's loops, of which each is alone in the one before."""
+    first = len(loops) - 1
+    while first > 0 and len(sch.get(loops[first - 1]).body) == 1:
+        first -= 1
+    return loops[first:]
+
+
+def _last_along(loops: list[LoopHandle], loads: list[Load]) -> LoopHandle | None:
+    """The innermost of some loops that one of the loads runs along."""
+    along = [loop for loop in loops if any(runs_along(load, loop.name) for load in loads)]
+    return along[-1] if along else None
+
+
+def _last_transposed(
+    loops: list[LoopHandle], columns: LoopHandle, loads: list[Load]
+) -> LoopHandle | None:
+    """The innermost of some loops that a load has in the place of the result's columns."""
+    for rows in reversed(loops):
+        if any(is_transposed(load, rows.name, columns.name) for load in loads):
+            return rows
+    return None
+
+
+def _along_terms(
+    sch: Schedule, name: str, band: list[LoopHandle], terms: LoopHandle, lanes: int
+) -> None:
+    if terms != band[-1]:
+        with sch.attempt("loop order"):
+            sch.reorder(*(loop for loop in band if loop != terms), terms)
+    vectors = likely_extent(sch, terms) // lanes
+    counts = [1, *(count for count in (2, ACCUMULATORS, 8) if 2 * count <= vectors)]
+    default = ACCUMULATORS if vectors >= 4 * ACCUMULATORS else 1
+    count = sch.sample_categorical(counts, default=default, name=f"{name}.accumulators")
+    if count > 1:
+        with sch.attempt("accumulators") as tried:
+            _with_partial_results(sch, name, terms, count * lanes)
+        if tried.refusal is None:
+            return
+    sch.vectorize(terms)
+
+
+def _with_partial_results(sch: Schedule, name: str, terms: LoopHandle, count: int) -> None:
+    kept = variables(accesses(sch.get(name))[0])
+    spatial = [loop for loop in sch.get_loops(name) if loop.name in kept]
+    _, partials = sch.split(terms, [None, count])
+    sch.rfactor(partials, -1)
+    if spatial:
+        sch.reverse_compute_at(name, spatial[-1])
+    sch.vectorize(partials)
+    sch.vectorize(sch.get_loops(name)[-1])
+
+
+def _transpose(
+    sch: Schedule, name: str, band: list[LoopHandle], rows: LoopHandle, columns: LoopHandle
+) -> None:
+    """Tiles, so that both sides use each cache line whole."""
+
+    def tiled(loop: LoopHandle, side: str) -> Iterable[LoopHandle]:
+        size = sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{side}")
+        parts: list[LoopHandle] = sch.split(loop, [None, size])
+        return parts
+
+    io, ii = tiled(rows, "rows")
+    jo, ji = tiled(columns, "columns")
+    outer = [{rows: io, columns: jo}.get(loop, loop) for loop in band]
+    sch.reorder(*outer, ii, ji)
+    sch.vectorize(ji)
+
+
+def _refine(
+    sch: Schedule, block: Block, columns: LoopHandle, unrolled: list[LoopHandle], lanes: int
+) -> None:
+    """The further steps that suit a block with vectors along its columns."""
+    name, loops = block.name, sch.get_loops(block.name)
+    at = loops.index(columns)
+    rows = loops[at - 1] if at else None
+    if rows and len(sch.get(rows).body) > 1:
+        with sch.attempt("prefetch"):
+            _prefetch_next_row(sch, name, columns)
+    elif rows and _is_stencil(block, rows, unrolled):
+        with sch.attempt("jammed rows"):
+            _jam(sch, name, rows, columns, unrolled)
+    elif likely_extent(sch, columns) >= 8 * lanes:
+        vectors = sch.sample_categorical([1, 2, 4, 8], name=f"{name}.vectors")
+        if vectors > 1:
+            with sch.attempt("several vectors"):
+                sch.split(columns, [None, vectors * lanes])
+
+
+def _is_stencil(block: Block, rows: LoopHandle, unrolled: list[LoopHandle]) -> bool:
+    """Whether neighbouring rows of the result read some of the same rows."""
+    rows_read = {
+        (load.buffer, index)
+        for load in accesses(block)[1:]
+        for index in load.indices[:-1]
+        if rows.name in variables(index)
+    }
+    buffers = {buffer for buffer, _ in rows_read}
+    moving = variables([index for _, index in rows_read])
+    return len(rows_read) > len(buffers) or any(loop.name in moving for loop in unrolled)
+
+
+def _jam(
+    sch: Schedule, name: str, rows: LoopHandle, columns: LoopHandle, unrolled: list[LoopHandle]
+) -> None:
+    """Computes a few rows at once, so that the compiler finds the loads that they share.
+
+    With a partial result for each row that is read, they share those too.
+    """
+    if len(unrolled) > 1 and sch.sample_categorical([True, False], name=f"{name}.partials"):
+        with sch.attempt("partial rows"):
+            sch.rfactor(unrolled[0])
+            sch.reverse_compute_at(name, columns)
+            sch.unroll(sch.get_loops(name)[-1])
+    count = sch.sample_categorical([1, 2, 3, 4, JAMMED, 8, 12], default=JAMMED, name=f"{name}.rows")
+    _, few = sch.split(rows, [None, count])
+    sch.reorder(columns, few)
+    sch.unroll(few)
+
+
+def _prefetch_next_row(sch: Schedule, name: str, columns: LoopHandle) -> None:
+    """Of several passes over a row, all but one would leave the memory idle."""
+    loads = [load for block in find(sch.get(columns), Block) for load in accesses(block)]
+    by_rows = [load for load in loads if len(load.indices) > 1 and runs_along(load, columns.name)]
+    arguments = {load.buffer for load in by_rows if not sch.program.is_temporary(load.buffer)}
+    length = likely_extent(sch, columns)
+    is_large = likely_work(sch.get(sch.get_loops(name)[0])) >= WORK_FOR_THREADS
+    if not arguments or not is_large or length < 4 * PREFETCH_EVERY:
+        return
+    intervals = [None, 16, PREFETCH_EVERY, 64, 128]
+    every = sch.sample_categorical(intervals, default=PREFETCH_EVERY, name=f"{name}.prefetch_every")
+    if every:
+        ahead = min(tile_count(length, every), FARTHEST_PREFETCH)
+        lines, _ = sch.split(columns, [None, every])
+        for buffer in sorted(arguments):
+            sch.prefetch(lines, buffer, ahead)

@@ -1,0 +1,44 @@
+"""How a block's accesses move through memory as its loops advance."""
+
+from tir.ir.arith import row_major, simplify, stride
+from tir.ir.expr import Expr, Load
+from tir.ir.layouts import stored_shape
+from tir.ir.program import Buffer
+from tir.ir.stmt import Block
+from tir.ir.traversal import find, variables
+from tir.ir.tree import substitute
+
+
+def accesses(block: Block) -> list[Load]:
+    """The element that a block writes, then those that it reads, in terms of its loops."""
+    parts = (block.target, block.value, block.when)
+    return list(find(substitute(parts, block.bindings), Load))
+
+
+def runs_along(load: Load, var: str | None) -> bool:
+    """Whether successive values of a variable give neighbouring elements, layouts aside."""
+    if not var or not load.indices:
+        return False
+    return var not in variables(load.indices[:-1]) and stride(load.indices[-1], var) == 1
+
+
+def is_transposed(load: Load, rows: str, columns: str) -> bool:
+    """Whether an access runs down the rows of a result, and jumps from column to column."""
+    return runs_along(load, rows) and columns in variables(load)
+
+
+def first_stride(buffer: Buffer, load: Load, var: str) -> Expr:
+    """How many elements of storage an access moves when a variable goes from 0 to 1.
+
+    A tiled layout or a fused loop has no one stride. This is the stride inside a tile.
+    """
+    indices = load.indices
+    if buffer.layout:
+        logical = dict(zip(buffer.layout.vars, indices, strict=True))
+        indices = substitute(buffer.layout.indices, logical)
+    origin: dict[str, Expr] = dict.fromkeys(variables(indices), 0)
+    moves = [
+        simplify(substitute(index, origin | {var: 1}) - substitute(index, origin))
+        for index in indices
+    ]
+    return row_major(moves, stored_shape(buffer))
