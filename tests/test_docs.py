@@ -5,26 +5,14 @@ Its links resolve.
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from manual import PAGES, ROOT, code_of
 
-ROOT = Path(__file__).parent.parent
-
-
-def code_of(page):
-    """The page with all but its Python blocks blanked, so that a traceback's line numbers are the
-    page's.
-    """
-    parts = re.split(r"(?ms)^```python$(.*?)^```$", page.read_text(encoding="utf-8"))
-    return "".join(part if at % 2 else "\n" * part.count("\n") for at, part in enumerate(parts))
+WITH_CODE = [page for page in PAGES if code_of(page).strip()]
 
 
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in MANUAL if code_of(page).strip()]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     script = tmp_path / f"{page.stem}.py"  # @tir.program reads its function's source from a file
     script.write_text(code_of(page), encoding="utf-8")
@@ -46,9 +34,7 @@ def anchors_of(page):
     }
 
 
-@pytest.mark.parametrize(
-    "page", [*MANUAL, ROOT / "tutorials/README.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "tutorials/README.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", prose_of(page)):
         target = page.parent / path if path else page
