@@ -34,15 +34,16 @@ def convolution(A: f32[64, 58, 58], W: f32[64, 64, 3, 3], B: f32[64, 56, 56]):
 """
 
 
-def measured(program: tir.Program, arrays: list[np.ndarray], *peers: timing.Run) -> float:
+def speedup(program: tir.Program, arrays: list[np.ndarray], *peers: timing.Run) -> float:
     kernel = build(auto_schedule(program).program)
     np.testing.assert_allclose(kernel(*arrays), np.asarray(peers[0]()), atol=1e-2)
     return timing.speedup(partial(kernel, *arrays), *peers)
 
 
 def einsum(spec: str, extent: int) -> float:
-    a, b = (random(*[extent] * len(term)) for term in spec.partition("->")[0].split(","))
-    return measured(
+    left, right = spec.partition("->")[0].split(",")
+    a, b = random(*[extent] * len(left)), random(*[extent] * len(right))
+    return speedup(
         tir.einsum(spec, tir.f32[a.shape], tir.f32[b.shape]),
         [a, b],
         lambda: np.ascontiguousarray(np.einsum(spec, a, b, optimize=True)),
@@ -54,25 +55,27 @@ def random(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def batch_of_small_matmuls() -> float:
+    a, b = random(2, 4096, 13, 13)
+    program = tir.einsum("bik,bkj->bij", tir.f32[a.shape], tir.f32[b.shape])
+    return speedup(program, [a, b], partial(np.matmul, a, b))
+
+
+def convolution() -> float:
+    a, w = random(64, 58, 58), random(64, 64, 3, 3)
+    peer = partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w))
+    return speedup(tir.parse(CONVOLUTION), [a, w], peer)
+
+
 def main() -> None:
     torch.set_num_threads(timing.THREADS)
-    ratios = {spec: einsum(spec, extent) for spec, extent in EINSUMS.items()}
-    print(*(f"{spec} at {EINSUMS[spec]}: {ratio:.2f}" for spec, ratio in ratios.items()), sep="\n")
-    print(f"geometric mean: {statistics.geometric_mean(ratios.values()):.2f} x the faster peer")
-    a, b = random(2, 4096, 13, 13)
-    ratio = measured(
-        tir.einsum("bik,bkj->bij", tir.f32[a.shape], tir.f32[b.shape]),
-        [a, b],
-        partial(np.matmul, a, b),
-    )
-    print(f"4096 matmuls of 13^3: {ratio:.2f} x NumPy")
-    a, w = random(64, 58, 58), random(64, 64, 3, 3)
-    ratio = measured(
-        tir.parse(CONVOLUTION),
-        [a, w],
-        partial(torch.nn.functional.conv2d, torch.from_numpy(a), torch.from_numpy(w)),
-    )
-    print(f"3x3 convolution of 64 channels at 56x56: {ratio:.2f} x torch")
+    ratios = []
+    for spec, extent in EINSUMS.items():
+        ratios.append(einsum(spec, extent))
+        print(f"{spec} at {extent}: {ratios[-1]:.2f}")
+    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f} x the faster peer")
+    print(f"4096 matmuls of 13^3: {batch_of_small_matmuls():.2f} x NumPy")
+    print(f"3x3 convolution of 64 channels at 56x56: {convolution():.2f} x torch")
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import math
 import re
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tir
 from tir.codegen import build
@@ -68,58 +68,51 @@ BACK_ENDS = {
     "memory-efficient": "EFFICIENT_ATTENTION",
 }
 ODD = [(4095, 4095, 4095), (4097, 4097, 4097), (4096, 50257, 768), (2047, 11007, 4095)]
-# A name, a program, its sizes, and the least ratio to each peer's speed that an H100 should give.
-CASES = [
-    *(("f16", MATMUL.format("f16"), (n, n, n), {"cuBLAS": 0.95}) for n in (2048, 4096, 8192)),
-    *(
-        ("f16", MATMUL.format("f16"), shape, {"cuBLAS": 2.7, "pad-then-cuBLAS": 1.1})
-        for shape in ODD
-    ),
-    ("f32", MATMUL.format("f32"), (4096, 4096, 4096), {"cuBLAS": 0.8}),
-    ("softmax", SOFTMAX, (16384, 4096), {"copy": 0.8}),
-    ("transpose", TRANSPOSE, (8192, 8192), {"copy": 0.8}),
-    ("attention", ATTENTION.format("True"), HEADS, {"FlashAttention-2": 1.3}),
-    ("causal attention", ATTENTION.format("j <= i"), HEADS, {"FlashAttention-2": 1.3}),
-    # These are the fused back ends that take a mask.
-    (
-        "key-masked attention",
-        ATTENTION.format("Keep[b, j]"),
-        HEADS,
-        {"cuDNN": 1.3, "memory-efficient": 1.3},
-    ),
-]
 CALLS, ROUNDS = 10, 9  # in one graph, and replays of it
 
 Run = Callable[[], object]
 
 
-def kernels(target: str) -> Iterator[tuple[str, tuple[int, ...], Any, dict[str, float]]]:
-    for name, text, shape, goals in CASES:
-        program = tir.parse(text).specialize(
-            **dict(zip("BHSD" if len(shape) == 4 else "MNK", shape, strict=False))
-        )
-        yield name, shape, build(auto_schedule(program, target).program, target), goals
+class Case(NamedTuple):
+    name: str
+    text: str
+    shape: tuple[int, ...]  # M and N; or M, N and K; or B, H, S and D
+    goals: dict[str, float]  # by peer, the least ratio to its speed that an H100 should give
+
+    def __str__(self) -> str:
+        return f"{self.name} {' x '.join(map(str, self.shape))}"
+
+    def built(self, target: str) -> Any:
+        names = "BHSD" if len(self.shape) == 4 else "MNK"
+        sizes = dict(zip(names, self.shape, strict=False))
+        program = tir.parse(self.text).specialize(**sizes)
+        return build(auto_schedule(program, target).program, target)
 
 
-def label(name: str, shape: tuple[int, ...]) -> str:
-    return f"{name} {' x '.join(map(str, shape))}"
+HALF_MATMUL = MATMUL.format("f16")
+# These are the fused back ends that take a mask.
+MASKED_GOALS = {"cuDNN": 1.3, "memory-efficient": 1.3}
+CASES = [
+    *(Case("f16", HALF_MATMUL, (n, n, n), {"cuBLAS": 0.95}) for n in (2048, 4096, 8192)),
+    *(Case("f16", HALF_MATMUL, shape, {"cuBLAS": 2.7, "pad-then-cuBLAS": 1.1}) for shape in ODD),
+    Case("f32", MATMUL.format("f32"), (4096, 4096, 4096), {"cuBLAS": 0.8}),
+    Case("softmax", SOFTMAX, (16384, 4096), {"copy": 0.8}),
+    Case("transpose", TRANSPOSE, (8192, 8192), {"copy": 0.8}),
+    Case("attention", ATTENTION.format("True"), HEADS, {"FlashAttention-2": 1.3}),
+    Case("causal attention", ATTENTION.format("j <= i"), HEADS, {"FlashAttention-2": 1.3}),
+    Case("key-masked attention", ATTENTION.format("Keep[b, j]"), HEADS, MASKED_GOALS),
+]
 
 
 def report_resources(target: str) -> None:
     print(f"{target}: case | kernel | registers | spilled bytes | shared bytes")
-    for name, shape, kernel, _ in kernels(target):
-        shared = dict(
-            re.findall(r"tir_launch\((\d+), tir_grid, tir_block, (\d+)", kernel.module.host)
-        )
-        for at, one in enumerate(kernel.module.kernels):
-            print(
-                label(name, shape),
-                one,
-                kernel.cubin.registers[one],
-                kernel.cubin.spill_bytes[one],
-                shared[str(at)],
-                sep=" | ",
-            )
+    for case in CASES:
+        kernel = case.built(target)
+        launches = re.findall(r"tir_launch\((\d+), tir_grid, tir_block, (\d+)", kernel.module.host)
+        shared_bytes = {int(number): size for number, size in launches}
+        for number, name in enumerate(kernel.module.kernels):
+            registers, spilled = kernel.cubin.registers[name], kernel.cubin.spill_bytes[name]
+            print(case, name, registers, spilled, shared_bytes[number], sep=" | ")
 
 
 def checked_matmul(torch: Any, kernel: Any, name: str, m: int, n: int, k: int) -> dict[str, Run]:
@@ -127,15 +120,16 @@ def checked_matmul(torch: Any, kernel: Any, name: str, m: int, n: int, k: int) -
     a, b = (torch.randn(shape, dtype=dtype, device="cuda") for shape in ((m, k), (k, n)))
     c = torch.full((m, n), torch.nan, dtype=dtype, device="cuda")
     kernel(a, b, c)
-    torch.testing.assert_close(
-        c.double(), a.double() @ b.double(), rtol=torch.finfo(dtype).eps, atol=1e-4 * k**0.5
-    )
+    want = a.double() @ b.double()
+    torch.testing.assert_close(c.double(), want, rtol=torch.finfo(dtype).eps, atol=1e-4 * k**0.5)
 
     def padded() -> object:
         """Only what is misaligned is copied, and the result is contiguous, as ours is."""
         pad = torch.nn.functional.pad
-        left = pad(a, (0, -k % 64)) if k % 8 else a
-        right = pad(b, (0, -n % 64 * bool(n % 8), 0, left.shape[1] - k)) if n % 8 or k % 8 else b
+        more_depth = -k % 64 if k % 8 else 0
+        more_columns = -n % 64 if n % 8 else 0
+        left = pad(a, (0, more_depth)) if more_depth else a
+        right = pad(b, (0, more_columns, 0, more_depth)) if more_depth or more_columns else b
         return c.copy_((left @ right)[:, :n])
 
     return {
@@ -148,8 +142,9 @@ def checked_matmul(torch: Any, kernel: Any, name: str, m: int, n: int, k: int) -
 def checked_rows(torch: Any, kernel: Any, name: str, m: int, n: int) -> dict[str, Run]:
     a = torch.randn((m, n), device="cuda")
     want = a.softmax(1) if name == "softmax" else a.T.contiguous()
-    kernel(a, b := torch.full_like(want, torch.nan))
-    torch.testing.assert_close(b, want, rtol=1e-5 * (name == "softmax"), atol=0)
+    b = torch.full_like(want, torch.nan)
+    kernel(a, b)
+    torch.testing.assert_close(b, want, rtol=1e-5 if name == "softmax" else 0, atol=0)
     return {"ours": partial(kernel, a, b), "copy": partial(b.view(m, n).copy_, a)}
 
 
@@ -157,7 +152,9 @@ def checked_attention(torch: Any, kernel: Any, name: str, *shape: int) -> dict[s
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     q, k, v = torch.randn((3, *shape), dtype=torch.float16, device="cuda")
-    keep, out = torch.rand(shape[::2], device="cuda") < 0.7, torch.full_like(q, torch.nan)
+    batch, heads, length, _ = shape
+    keep = torch.rand((batch, length), device="cuda") < 0.7
+    out = torch.full_like(q, torch.nan)
     options = {
         "attn_mask": keep[:, None, None] if "masked" in name else None,
         "is_causal": "causal" in name,
@@ -168,21 +165,26 @@ def checked_attention(torch: Any, kernel: Any, name: str, *shape: int) -> dict[s
             return torch.nn.functional.scaled_dot_product_attention(*operands, **options)
 
     kernel(q, k, v, keep, out)
-    for head in range(shape[1]):  # the reference holds all its scores
+    for head in range(heads):  # the reference holds all its scores
         want = peer("MATH", *(one[:, head, None].float() for one in (q, k, v)))
         torch.testing.assert_close(out[:, head, None].float(), want, rtol=2e-3, atol=2e-3)
-    return {"ours": partial(kernel, q, k, v, keep, out)} | {
-        one: partial(peer, BACK_ENDS[one], q, k, v) for one in BACK_ENDS
-    }
+    peers = {label: partial(peer, back_end, q, k, v) for label, back_end in BACK_ENDS.items()}
+    return {"ours": partial(kernel, q, k, v, keep, out), **peers}
 
 
-def rate(name: str, shape: tuple[int, ...], time: float) -> str:
-    if len(shape) == 2:
-        return f"{8e-9 * math.prod(shape) / time:.0f} GB/s"
-    products = math.prod(shape) * (
-        1 if len(shape) == 3 else shape[2] * (1 if "causal" in name else 2)
-    )
-    return f"{2e-12 * products / time:.0f} TFLOP/s"
+CHECKS_BY_RANK = {2: checked_rows, 3: checked_matmul, 4: checked_attention}
+
+
+def rate(case: Case, time: float) -> str:
+    points = math.prod(case.shape)
+    if len(case.shape) == 2:
+        return f"{8e-9 * points / time:.0f} GB/s"  # an f32 is read, and one is written
+    multiply_adds = points
+    if len(case.shape) == 4:
+        multiply_adds *= 2 * case.shape[2]  # two products, over all the keys
+    if "causal" in case.name:
+        multiply_adds //= 2
+    return f"{2e-12 * multiply_adds / time:.0f} TFLOP/s"
 
 
 def seconds(torch: Any, runs: list[Run]) -> list[float]:
@@ -210,39 +212,34 @@ def seconds(torch: Any, runs: list[Run]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+def verdict(peer: str, ratio: float, goal: float) -> str:
+    return f"{ratio:.2f} x {peer} ({'meets' if ratio >= goal else 'MISSES'} {goal})"
+
+
 def measure() -> None:
-    if not (found := card()):
+    found = card()
+    if not found:
         sys.exit(
-            "There is no GPU, so nothing was checked or timed. --compile builds the kernels without"
-            " one."
+            "There is no GPU, so nothing was checked or timed."
+            " --compile builds the kernels without one."
         )
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = False
-    print(
-        f"{found.name}, PyTorch {torch.__version__}: case | microseconds | rate | speed over each"
-        " peer's"
-    )
-    for name, shape, kernel, goals in kernels("cuda"):
-        runs = {2: checked_rows, 3: checked_matmul, 4: checked_attention}[len(shape)](
-            torch, kernel, name, *shape
-        )
-        own, *peers = seconds(torch, [runs[one] for one in ("ours", *goals)])
-        ratios = (
-            f"{time / own:.2f} x {peer} ({'meets' if time / own >= goal else 'MISSES'} {goal})"
-            for (peer, goal), time in zip(goals.items(), peers, strict=True)
-        )
-        print(
-            label(name, shape),
-            f"{own * 1e6:.0f}",
-            rate(name, shape, own),
-            ", ".join(ratios),
-            sep=" | ",
-            flush=True,
-        )
+    columns = "case | microseconds | rate | speed over each peer's"
+    print(f"{found.name}, PyTorch {torch.__version__}: {columns}")
+    for case in CASES:
+        check = CHECKS_BY_RANK[len(case.shape)]
+        runs = check(torch, case.built("cuda"), case.name, *case.shape)
+        own, *peers = seconds(torch, [runs[label] for label in ("ours", *case.goals)])
+        verdicts = [
+            verdict(peer, time / own, goal)
+            for (peer, goal), time in zip(case.goals.items(), peers, strict=True)
+        ]
+        print(case, f"{own * 1e6:.0f}", rate(case, own), ", ".join(verdicts), sep=" | ", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--compile",
@@ -252,4 +249,11 @@ if __name__ == "__main__":
         help="only build; needs no card",
     )
     target = parser.parse_args().compile
-    report_resources(target) if target else measure()
+    if target:
+        report_resources(target)
+    else:
+        measure()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,4 @@
-"""How long users wait: to import, to schedule a matmul, to build it with an empty cache, and to
-call a kernel.
-"""
+"""How long users wait to import, to schedule a matmul, to build it cold, and to call a kernel."""
 
 import json
 import os
@@ -10,6 +8,9 @@ import sys
 import tempfile
 import time
 import timeit
+
+SYMBOLIC = 0  # in place of an extent
+CALLS = 10_000
 
 
 def once(extent: int) -> dict[str, float]:
@@ -28,12 +29,14 @@ def once(extent: int) -> dict[str, float]:
                 C[i, j] = tir.sum(A[i, k] * B[k, j] for k in range(K))
     """)
     parsed = time.perf_counter()
-    sch = auto_schedule(program.specialize(M=extent, N=extent, K=extent) if extent else program)
+    sizes = {} if extent == SYMBOLIC else dict.fromkeys("MNK", extent)
+    sch = auto_schedule(program.specialize(**sizes))
     scheduled = time.perf_counter()
     build(sch.program)
     built = time.perf_counter()
-    kernel, (a, b, c) = build(program), np.ones((3, 1, 1), np.float32)
-    call = min(timeit.repeat(lambda: kernel(a, b, c), number=10**4)) / 10**4
+    kernel = build(program)
+    a, b, c = np.ones((3, 1, 1), np.float32)
+    call = min(timeit.repeat(lambda: kernel(a, b, c), number=CALLS)) / CALLS
     return {
         "import (s)": imported - start,
         "schedule (s)": scheduled - parsed,
@@ -44,20 +47,21 @@ def once(extent: int) -> dict[str, float]:
 
 def in_new_process(extent: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        output = subprocess.check_output(
-            [sys.executable, __file__, str(extent)], env={**os.environ, "TIR_CACHE_DIR": cache}
-        )
+        environment = {**os.environ, "TIR_CACHE_DIR": cache}
+        output = subprocess.check_output([sys.executable, __file__, str(extent)], env=environment)
     return dict(json.loads(output))
 
 
 def main() -> None:
-    for extent in (127, 2047, 4096, 0):
+    for extent in (127, 2047, 4096, SYMBOLIC):
         runs = [in_new_process(extent) for _ in range(5)]
-        figures = ", ".join(
-            f"{name} {statistics.median(run[name] for run in runs):.2f}" for name in runs[0]
-        )
-        print(f"{extent or 'symbolic'}: {figures}")
+        medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        figures = ", ".join(f"{name} {median:.2f}" for name, median in medians.items())
+        print(f"{'symbolic' if extent == SYMBOLIC else extent}: {figures}")
 
 
 if __name__ == "__main__":
-    print(json.dumps(once(int(sys.argv[1])))) if sys.argv[1:] else main()
+    if len(sys.argv) > 1:
+        print(json.dumps(once(int(sys.argv[1]))))
+    else:
+        main()

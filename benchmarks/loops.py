@@ -1,6 +1,4 @@
-"""Programs that are no contraction, by `auto_schedule`, beside PyTorch or beside a copy of the same
-bytes.
-"""
+"""Programs that are no contraction, by `auto_schedule`, beside PyTorch or beside a plain copy."""
 
 from functools import partial
 
@@ -10,7 +8,7 @@ import numpy as np
 import torch
 
 import tir
-from tir.codegen import build, validate
+from tir.codegen import Kernel, build, validate
 from tir.schedule import auto_schedule
 
 SOFTMAX = """
@@ -55,38 +53,53 @@ def transpose(A: f32[M, N], B: f32[N, M]):
 """
 
 
-def prepared(text: str, m: int, n: int) -> tuple[timing.Run, timing.Run, list[np.ndarray]]:
-    """A call that allocates its result, a call that is given one, and the arguments."""
+def prepared(text: str, m: int, n: int) -> tuple[Kernel, list[np.ndarray]]:
+    """The validated kernel, and its arguments. The last of them is the output."""
     program = tir.parse(text).specialize(M=m, N=n)
-    sch, rng = auto_schedule(program), np.random.default_rng(0)
+    sch = auto_schedule(program)
     validate(sch.program, program)
+    rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(buffer.shape, np.float32) for buffer in program.params]
-    kernel = build(sch.program)
-    return partial(kernel, *arrays[:-1]), partial(kernel, *arrays), arrays
+    return build(sch.program), arrays
+
+
+def softmax() -> float:
+    """Both allocate their result."""
+    kernel, (a, _) = prepared(SOFTMAX, 2047, 1023)
+    return timing.speedup(partial(kernel, a), partial(torch.softmax, torch.from_numpy(a), -1))
+
+
+def layer_norm() -> float:
+    """Both allocate their result."""
+    kernel, (*inputs, _) = prepared(LAYER_NORM, 2047, 1023)
+    a, gain, bias = map(torch.from_numpy, inputs)
+    peer = partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)
+    return timing.speedup(partial(kernel, *inputs), peer)
+
+
+def copies(target: np.ndarray, source: np.ndarray) -> list[timing.Run]:
+    """NumPy's copy and PyTorch's."""
+    in_torch = partial(torch.from_numpy(target).copy_, torch.from_numpy(source))
+    return [partial(np.copyto, target, source), in_torch]
+
+
+def transpose() -> float:
+    kernel, (a, b) = prepared(TRANSPOSE, 2047, 1023)
+    return timing.speedup(partial(kernel, a, b), *copies(b, a.T))
+
+
+def blur(text: str) -> float:
+    kernel, (a, b) = prepared(text, 1080, 1920)
+    return timing.speedup(partial(kernel, a, b), *copies(b, b.copy()))
 
 
 def main() -> None:
     torch.set_num_threads(timing.THREADS)
-    ours, _, (a, _) = prepared(SOFTMAX, 2047, 1023)
-    print(
-        f"softmax: {timing.speedup(ours, partial(torch.softmax, torch.from_numpy(a), -1)):.2f} x"
-        " torch"
-    )
-    ours, _, arrays = prepared(LAYER_NORM, 2047, 1023)
-    a, gain, bias = map(torch.from_numpy, arrays[:3])
-    theirs = partial(torch.nn.functional.layer_norm, a, (1023,), gain, bias)
-    print(f"layer norm: {timing.speedup(ours, theirs):.2f} x torch")
-    _, ours, (a, b) = prepared(TRANSPOSE, 2047, 1023)
-    peers = partial(np.copyto, b, a.T), partial(torch.from_numpy(b).copy_, torch.from_numpy(a).T)
-    print(f"transpose: {timing.speedup(ours, *peers):.2f} x the faster of NumPy and torch")
-    for name, text in (("blur", BLUR), ("blur in two stages", BLUR_IN_TWO)):
-        _, ours, (_, b) = prepared(text, 1080, 1920)
-        image = b.copy()
-        peers = (
-            partial(np.copyto, b, image),
-            partial(torch.from_numpy(b).copy_, torch.from_numpy(image)),
-        )
-        print(f"{name}: {1 / timing.speedup(ours, *peers):.2f} x the time of a copy")
+    print(f"softmax: {softmax():.2f} x torch")
+    print(f"layer norm: {layer_norm():.2f} x torch")
+    print(f"transpose: {transpose():.2f} x the faster of NumPy and torch")
+    print(f"blur: {1 / blur(BLUR):.2f} x the time of a copy")
+    print(f"blur in two stages: {1 / blur(BLUR_IN_TWO):.2f} x the time of a copy")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import tir
 from tir.codegen import build
@@ -15,66 +17,76 @@ def layers(blocks: int, width: int) -> tir.Program:
 
     Each layer has its own sizes, so that no proof is found in a cache.
     """
-    lines = [
-        f"def layers(T0: f32[{width}, {width + blocks}], W: f32[{width + blocks},"
-        f" {width + blocks}], Out: f32[{width}, {width}]):"
-    ]
+    widest = width + blocks
+    params = f"T0: f32[{width}, {widest}], W: f32[{widest}, {widest}], Out: f32[{width}, {width}]"
+    lines = [f"def layers({params}):"]
     for at in range(0, blocks, 2):
-        n, result = width + blocks - at - 2, f"T{at + 2}" if at + 2 < blocks else "Out"
+        depth, columns = widest - at, widest - at - 2
+        source, product, result = f"T{at}", f"T{at + 1}", block_name(at + 2, blocks)
+        lines.append(f"    {product} = tir.alloc(f32[{width}, {columns}])")
+        if result != "Out":
+            lines.append(f"    {result} = tir.alloc(f32[{width}, {columns}])")
         lines += [
-            f"    {name} = tir.alloc(f32[{width}, {n}])"
-            for name in (f"T{at + 1}", result)
-            if name != "Out"
-        ]
-        lines += [
-            f"    for i, j in tir.grid({width}, {n}):",
-            f"        T{at + 1}[i, j] = tir.sum(T{at}[i, k] * W[k, j] for k in range({n + 2}))",
-            f"    for i, j in tir.grid({width}, {n}):",
-            f"        {result}[i, j] = tir.maximum(T{at + 1}[i, j], 0)",
+            f"    for i, j in tir.grid({width}, {columns}):",
+            f"        {product}[i, j] = tir.sum({source}[i, k] * W[k, j] for k in range({depth}))",
+            f"    for i, j in tir.grid({width}, {columns}):",
+            f"        {result}[i, j] = tir.maximum({product}[i, j], 0)",
         ]
     return tir.parse("\n".join(lines))
 
 
-def scheduled(program: tir.Program, blocks: int) -> tuple[Schedule, list[float]]:
-    sch, seconds = Schedule(program), []
+def block_name(number: int, blocks: int) -> str:
+    return f"T{number}" if number < blocks else "Out"
 
-    def step(name: str, *args: object) -> list[object]:
+
+def scheduled(program: tir.Program, blocks: int) -> tuple[Schedule, list[float]]:
+    """The schedule, and the seconds that each of its steps took."""
+    sch = Schedule(program)
+    seconds = []
+
+    def timed(step: Callable[..., Any], *args: object) -> Any:
         start = time.perf_counter()
-        result = getattr(sch, name)(*args)
+        result = step(*args)
         seconds.append(time.perf_counter() - start)
         return result
 
     for at in range(1, blocks, 2):
-        i, j, k = sch.get_loops(f"T{at}")
-        (io, ii), (jo, ji) = step("split", i, [None, 4]), step("split", j, [None, 8])
-        step("reorder", io, jo, k, ii, ji)
-        step("reverse_compute_at", f"T{at + 1}" if at + 1 < blocks else "Out", jo)
-        step("compute_at", step("cache_read", f"T{at}", "W", "local"), jo)
-        step("vectorize", ji)
-        step("parallel", io)
+        product, activation = block_name(at, blocks), block_name(at + 1, blocks)
+        i, j, k = sch.get_loops(product)
+        io, ii = timed(sch.split, i, [None, 4])
+        jo, ji = timed(sch.split, j, [None, 8])
+        timed(sch.reorder, io, jo, k, ii, ji)
+        timed(sch.reverse_compute_at, activation, jo)
+        copy = timed(sch.cache_read, product, "W", "local")
+        timed(sch.compute_at, copy, jo)
+        timed(sch.vectorize, ji)
+        timed(sch.parallel, io)
     return sch, seconds
 
 
+def cold_build_seconds(program: tir.Program) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TIR_CACHE_DIR"] = cache
+        start = time.perf_counter()
+        build(program)
+        return time.perf_counter() - start
+
+
+def measured(blocks: int, width: int) -> tuple[float, float, float]:
+    """Prints and returns the seconds of the median step, of the mean step and of the build."""
+    sch, seconds = scheduled(layers(blocks, width), blocks)
+    median, mean = statistics.median(seconds), statistics.mean(seconds)
+    building = cold_build_seconds(sch.program)
+    step = f"{1e3 * median:.1f} ms (median), {1e3 * mean:.1f} ms (mean)"
+    print(f"{blocks} blocks: a step {step}; build {building:.1f} s")
+    return median, mean, building
+
+
 def main() -> None:
-    figures = []
-    for blocks, width in ((20, 301), (200, 37)):
-        sch, seconds = scheduled(layers(blocks, width), blocks)
-        with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
-            start = time.perf_counter()
-            build(sch.program)
-            figures.append(
-                (statistics.median(seconds), statistics.mean(seconds), time.perf_counter() - start)
-            )
-        median, mean, built = figures[-1]
-        print(
-            f"{blocks} blocks: a step {1e3 * median:.1f} ms (median), {1e3 * mean:.1f} ms (mean);"
-            f" build {built:.1f} s"
-        )
-    print(
-        "200 over 20: median step {:.2f}, mean step {:.2f}, build {:.1f}".format(
-            *(b / a for a, b in zip(*figures, strict=True))
-        )
-    )
+    few = measured(blocks=20, width=301)
+    many = measured(blocks=200, width=37)
+    median, mean, building = (large / small for large, small in zip(many, few, strict=True))
+    print(f"200 over 20: median step {median:.2f}, mean step {mean:.2f}, build {building:.1f}")
 
 
 if __name__ == "__main__":

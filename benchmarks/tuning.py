@@ -47,17 +47,28 @@ def transpose(A: f32[1024, 1024], B: f32[1024, 1024]):
         B[j, i] = A[i, j]
 """,
 }
+COLUMNS = (
+    "kind",
+    "candidates",
+    "failed",
+    "a minute",
+    "default ms",
+    "tuned ms",
+    "speed-up",
+    "noise",
+    "decisions that differ",
+)
 
 
 def gain(base: list[float], own: list[float]) -> str:
     """The median over the rounds, and the quartiles."""
-    low, middle, high = statistics.quantiles(
-        [theirs / mine for theirs, mine in zip(base, own, strict=True)]
-    )
+    ratios = [theirs / mine for theirs, mine in zip(base, own, strict=True)]
+    low, middle, high = statistics.quantiles(ratios)
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
 def measure(kinds: list[str], seconds: float, rounds: int) -> None:
+    # `timing` reads the command line as it is imported, and must come before NumPy.
     import timing
 
     import numpy as np
@@ -67,51 +78,49 @@ def measure(kinds: list[str], seconds: float, rounds: int) -> None:
     from tir.schedule import auto_schedule, tune
 
     print(f"{timing.THREADS} threads, {seconds:g} s each. Noise is the default against itself.")
-    print(
-        "kind | candidates | failed | a minute | default ms | tuned ms | speed-up | noise |"
-        " decisions that differ"
-    )
+    print(*COLUMNS, sep=" | ")
     for kind in kinds:
-        program, start = tir.parse(PROGRAMS[kind]), time.perf_counter()
+        program = tir.parse(PROGRAMS[kind])
+        start = time.perf_counter()
         tuned = tune(program, seconds=seconds, progress=sys.stderr.isatty())
-        rate = (
-            60 * len(tuned.trials) / (time.perf_counter() - start)
-        )  # with the start and the finals counted
-        default, rng = auto_schedule(program), np.random.default_rng(0)
-        args = [
-            rng.standard_normal(program.buffers[param.name].shape, np.float32)
-            for param in program.params
-        ]
-        runs = (partial(build(sch.program), *args) for sch in (default, tuned, default))
-        base, own, again = map(list, zip(*timing.in_turns(*runs, rounds=rounds), strict=True))
+        minutes = (time.perf_counter() - start) / 60  # the start and the finals count too
+
+        default = auto_schedule(program)
+        rng = np.random.default_rng(0)
+        args = [rng.standard_normal(param.shape, np.float32) for param in program.params]
+        runs = [partial(build(sch.program), *args) for sch in (default, tuned, default)]
+        base, own, base_again = np.transpose(timing.in_turns(*runs, rounds=rounds)).tolist()
+
         changed = {
             name: value
             for name, value in tuned.trace.decisions.items()
             if value != default.trace.decisions.get(name)
         }
-        counts = (
+        row = [
+            kind,
             len(tuned.trials),
             sum(trial.status != "ok" for trial in tuned.trials),
-            f"{rate:.0f}",
-        )
-        times = (f"{1e3 * statistics.median(one):.3f}" for one in (base, own))
-        print(
-            kind,
-            *counts,
-            *times,
+            f"{len(tuned.trials) / minutes:.0f}",
+            f"{1e3 * statistics.median(base):.3f}",
+            f"{1e3 * statistics.median(own):.3f}",
             gain(base, own),
-            gain(base, again),
+            gain(base, base_again),
             changed or "none",
-            sep=" | ",
-            flush=True,
-        )
+        ]
+        print(*row, sep=" | ", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--seconds", type=float, default=60, help="of tuning, for each kind")
     parser.add_argument("--rounds", type=int, default=21, help="of the comparison")
-    options, sys.argv[1:] = parser.parse_known_args()  # timing.py reads the rest
-    with tempfile.TemporaryDirectory() as os.environ["TIR_CACHE_DIR"]:
+    options, others = parser.parse_known_args()
+    sys.argv[1:] = others  # for timing.py
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TIR_CACHE_DIR"] = cache
         measure(options.kinds, options.seconds, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

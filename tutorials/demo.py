@@ -1,8 +1,8 @@
-"""The main job from end to end: a program, its schedule, a refused step, the validation and the
-speed.
-"""
+"""The main job from end to end: a program, its schedule, a refusal, the validation, the speed."""
 
 import timeit
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -31,6 +31,10 @@ def show(title: str, what: object) -> None:
     print(f"\n=== {title}\n\n{what}")
 
 
+def seconds_of(run: Callable[[], object]) -> float:
+    return min(timeit.repeat(run, number=200, repeat=20)) / 200
+
+
 def main() -> None:
     show("A program", matmul)
     awkward = matmul.specialize(M=127, N=127, K=127)
@@ -52,11 +56,8 @@ def main() -> None:
         show("A step that is refused", error)
 
     automatic = auto_schedule(awkward, "c")
-    show(
-        "Validation",
-        f"by hand: {validate(sch.program, matmul)}\nby rules:"
-        f" {validate(automatic.program, matmul)}",
-    )
+    by_hand, by_rules = validate(sch.program, matmul), validate(automatic.program, matmul)
+    show("Validation", f"by hand: {by_hand}\nby rules: {by_rules}")
 
     a, b, c = np.random.default_rng(0).standard_normal((3, 127, 127), np.float32)
     kernels = {
@@ -64,13 +65,10 @@ def main() -> None:
         "by rules": build(automatic.program),
         "NumPy": np.matmul,
     }
-    seconds = {
-        name: min(timeit.repeat(lambda run=run: run(a, b, c), number=200, repeat=20)) / 200
-        for name, run in kernels.items()
-    }
+    seconds = {name: seconds_of(partial(kernel, a, b, c)) for name, kernel in kernels.items()}
     lines = [
-        f"{name:9}{2e-9 * 127**3 / one:6.1f} GFLOP/s, {seconds['NumPy'] / one:.2f}x NumPy"
-        for name, one in seconds.items()
+        f"{name:9}{2e-9 * 127**3 / time:6.1f} GFLOP/s, {seconds['NumPy'] / time:.2f}x NumPy"
+        for name, time in seconds.items()
     ]
     show("Speed", "\n".join(lines))
 

@@ -1,5 +1,4 @@
-"""GPT-2 on a prompt, through three kernels made from plain jax.numpy, checked against
-`transformers`.
+"""GPT-2 on a prompt, through three kernels made from plain jax.numpy, beside `transformers`.
 
 pip install '.[tutorials]'
 python tutorials/gpt2.py "The capital of France is"
@@ -18,20 +17,17 @@ from tir.codegen import build
 from tir.schedule import Schedule, auto_schedule
 
 MODEL = "openai-community/gpt2"
+PROMPT = "A compiler that proves each step of a schedule can never give a wrong"
 HEAD_TILE = 64  # 50257 is 29 x 1733, so no useful tile divides the vocabulary
-ROWS, LANES = (
-    6,
-    16,
-)  # the part of a tile that is summed at once: 12 of the 16 vector registers of AVX2
+# The part of a tile that is summed at once. It takes 12 of the 16 vector registers of AVX2.
+ROWS, LANES = 6, 16
 TOLERANCE = 1e-3
 
 
 def layer_norm(x, w, name):
     centred = x - x.mean(-1, keepdims=True)
-    return (
-        centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * w[f"{name}.weight"]
-        + w[f"{name}.bias"]
-    )
+    variance = (centred**2).mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + 1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
 
 
 def linear(x, w, name):
@@ -50,10 +46,10 @@ def embed(w, tokens):
 
 
 def block(w, x, heads):
-    x += linear(
-        attention(linear(layer_norm(x, w, "ln_1"), w, "attn.c_attn"), heads), w, "attn.c_proj"
-    )
-    return x + linear(jax.nn.gelu(linear(layer_norm(x, w, "ln_2"), w, "mlp.c_fc")), w, "mlp.c_proj")
+    qkv = linear(layer_norm(x, w, "ln_1"), w, "attn.c_attn")
+    x += linear(attention(qkv, heads), w, "attn.c_proj")
+    hidden = jax.nn.gelu(linear(layer_norm(x, w, "ln_2"), w, "mlp.c_fc"))
+    return x + linear(hidden, w, "mlp.c_proj")
 
 
 def head(w, x):
@@ -116,9 +112,8 @@ def compile_model(weights, length, heads):
     tokens = jax.ShapeDtypeStruct((length,), np.int32)
     x = jax.eval_shape(embed, outer, tokens)
     run_embed = callable_on_pytrees(Schedule(tir.from_jax(embed, outer, tokens)))
-    run_block = callable_on_pytrees(
-        Schedule(tir.from_jax(functools.partial(block, heads=heads), layers[0], x))
-    )
+    one_block = tir.from_jax(functools.partial(block, heads=heads), layers[0], x)
+    run_block = callable_on_pytrees(Schedule(one_block))
     run_head = callable_on_pytrees(padded_head(outer, x))
 
     def logits(tokens):
@@ -134,40 +129,30 @@ def main():
     parser = argparse.ArgumentParser(
         description="Runs GPT-2 on a prompt, and compares its logits with those of transformers."
     )
-    parser.add_argument(
-        "prompt",
-        nargs="?",
-        default="A compiler that proves each step of a schedule can never give a wrong",
-    )
+    parser.add_argument("prompt", nargs="?", default=PROMPT)
     prompt = parser.parse_args().prompt
 
     import torch
     import transformers
 
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(MODEL),
-        transformers.GPT2LMHeadModel.from_pretrained(MODEL),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.GPT2LMHeadModel.from_pretrained(MODEL)
     tokens = tokenizer.encode(prompt)
-    if not 0 < len(tokens) <= model.config.n_positions:
-        parser.error(
-            f"the prompt has {len(tokens)} tokens, but GPT-2 takes from 1 to"
-            f" {model.config.n_positions}"
-        )
+    most = model.config.n_positions
+    if not 0 < len(tokens) <= most:
+        parser.error(f"the prompt has {len(tokens)} tokens, but GPT-2 takes from 1 to {most}")
     weights = {name: tensor.numpy() for name, tensor in model.transformer.state_dict().items()}
 
-    sch = padded_head(
-        {name: weights[name] for name in ("ln_f.weight", "ln_f.bias", "wte.weight")},
-        weights["wte.weight"][tokens],
-    )
+    head_weights = {name: weights[name] for name in ("ln_f.weight", "ln_f.bias", "wte.weight")}
+    sch = padded_head(head_weights, weights["wte.weight"][tokens])
     print(f"The head's steps:\n\n{sch.trace}\n\nWhat they make of it:\n\n{sch.program}\n")
     logits = compile_model(weights, len(tokens), model.config.n_head)(tokens)
+    likeliest = np.argsort(-logits[-1])[:5]
+    print(f"After {prompt!r}:", *(repr(tokenizer.decode(word)) for word in likeliest))
+
     with torch.no_grad():
-        difference = np.abs(logits - model(torch.tensor([tokens])).logits[0].numpy()).max()
-    print(
-        f"After {prompt!r}:",
-        *(repr(tokenizer.decode(word)) for word in np.argsort(-logits[-1])[:5]),
-    )
+        expected = model(torch.tensor([tokens])).logits[0].numpy()
+    difference = np.abs(logits - expected).max()
     print(
         f"The largest difference from transformers, over {logits.size:,} logits: {difference:.1e}"
     )

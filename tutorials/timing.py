@@ -8,13 +8,12 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
 
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ[
-    "MKL_NUM_THREADS"
-] = "1"
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 import matplotlib.pyplot as plt
 
 Run = Callable[[], object]
+GREY, BLUE = "#a9b0b8", "#3d85c6"
 
 
 def _seconds(run: Run) -> float:
@@ -29,8 +28,8 @@ def measure(runs: Mapping[str, Run], rounds: int = 7) -> dict[str, float]:
     """The median seconds of a call of each. They take turns, so that all get the same noise."""
     for run in runs.values():
         run()
-    found = [[_seconds(run) for run in runs.values()] for _ in range(rounds)]
-    return dict(zip(runs, map(statistics.median, zip(*found, strict=True)), strict=True))
+    turns = [{name: _seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in runs}
 
 
 def chart(
@@ -40,22 +39,19 @@ def chart(
 
     Those whose names start as a peer's are grey.
     """
-    seconds = measure(runs)
-    values = [flops / one / 1e9 if flops else one * 1e3 for one in seconds.values()]
+    times = measure(runs).values()
+    if flops:
+        values = [flops / seconds / 1e9 for seconds in times]
+        label = "GFLOP/s on one thread; more is faster"
+    else:
+        values = [seconds * 1e3 for seconds in times]
+        label = "Milliseconds on one thread; less is faster"
+    colours = [GREY if name.startswith(tuple(peers)) else BLUE for name in runs]
     _, axes = plt.subplots(figsize=(5.5, 0.3 + 0.36 * len(runs)), facecolor="white")
-    bars = axes.barh(
-        list(runs),
-        values,
-        0.65,
-        color=["#a9b0b8" if name.startswith(tuple(peers)) else "#3d85c6" for name in runs],
-    )
+    bars = axes.barh(list(runs), values, 0.65, color=colours)
     axes.bar_label(bars, fmt="{:.3g}", padding=3)
     axes.invert_yaxis()
-    axes.set_xlabel(
-        "GFLOP/s on one thread; more is faster"
-        if flops
-        else "Milliseconds on one thread; less is faster"
-    )
+    axes.set_xlabel(label)
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
