@@ -68,7 +68,7 @@ class Kernel:
         unless one is given. Large constants go in a third file, beside the source.
         """
         code = self.module if self.target.is_gpu else self.source
-        return export(self._runner.signature, code, self.target, folder, name)
+        return export(self._runner.signature, code, folder, name, self.target)
 
     def benchmark(
         self, /, *args: Any, seconds: float = 0.5, flops: float | None = None, **sizes: int

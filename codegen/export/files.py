@@ -13,6 +13,7 @@ from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.export.constants import Constants
 from tir.codegen.export.header import header_lines
 from tir.codegen.export.interface import Interface, PublicNames
+from tir.codegen.targets import as_target
 from tir.errors import BuildError
 from tir.ir.program import Program
 from tir.ir.tree import all_names
@@ -51,11 +52,16 @@ class _Section(NamedTuple):
 def export(
     signature: Signature,
     code: str | Module,
-    target: Target,
     folder: str | os.PathLike[str],
     name: str | None,
+    target: Target | None = None,
 ) -> Exported:
-    """`code` is a C kernel's source, or a CUDA kernel's module."""
+    """`code` is a C kernel's source, or a CUDA kernel's module.
+
+    `target` is what it was built for: by default this CPU, or the module's architecture.
+    """
+    if target is None:
+        target = as_target("c" if isinstance(code, str) else f"cuda:{code.architecture}")
     program = signature.program
     stem = _stem(program.name if name is None else name)
     if not isinstance(folder, str | os.PathLike):
