@@ -22,8 +22,12 @@ from tir.schedule import Schedule, Trace, auto_schedule, tune
 
 HERE = Path(__file__).parent
 DTYPES = {np.dtype(dtype).name: dtype for dtype in TYPES.values()}
-# A power of Python's ints now gives a float if the exponent is negative, so its type is printed.
-RESPELLED = {"(-2) ** i": "int((-2) ** i)"}
+# The type of these now depends on their values, as in Python, so the printer spells out a cast.
+RESPELLED = {
+    "(-2) ** i": "int((-2) ** i)",
+    "B[i] if B[i] > 0 else -7": "i32(B[i] if B[i] > 0 else -7)",
+    "(1 if i < 3 else 0.5)": "float(1 if i < 3 else 0.5)",
+}
 
 
 def stored(pattern):
