@@ -21,20 +21,17 @@ def architecture_of(target: str | Target, program: Program) -> str | None:
     return found.architecture if found.is_gpu else None
 
 
-def can_run(architecture: str) -> bool:
-    """Whether there is a card for kernels of this architecture."""
-    return (found := card()) is not None and (
-        found.architecture == architecture or not architecture.endswith("a")
-    )
+def require_program(program: object) -> None:
+    if not isinstance(program, Program):
+        advice = "; pass its .program" if hasattr(program, "program") else ""
+        raise BuildError(
+            f"a kernel is built from a program, not a {type(program).__name__}{advice}"
+        )
 
 
 def build(program: Program, target: str | Target = "c", emulate: bool = False) -> Kernel:
     """Compiles a program. With `emulate`, CUDA runs on the CPU; it has no effect on C."""
-    if not isinstance(program, Program):
-        advice = "; pass its .program" * hasattr(program, "program")
-        raise BuildError(
-            f"a kernel is built from a program, not a {type(program).__name__}{advice}"
-        )
+    require_program(program)
     machine = as_target(target, program)
     architecture = machine.architecture
     if target == "cuda" and not emulate and not card():

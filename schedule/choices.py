@@ -9,11 +9,12 @@ from tir.errors import ScheduleError
 from tir.schedule.primitives.counts import whole_number
 
 UNSET: Any = ...  # None can be a candidate
+LARGEST_DIVISOR = 1024  # that is looked for as a tile's size
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Values are told apart by their `repr`, since 1 == 1.0 == True."""
+    """The values that one decision may take. `repr` tells them apart, since 1 == 1.0 == True."""
 
     candidates: tuple[Any, ...]
     default: Any
@@ -26,7 +27,8 @@ class Choice:
                 f" {candidates!r}"
             )
         default = candidates[0] if default is UNSET else default
-        if not _is_plain(values := (*candidates, default)):
+        values = (*candidates, default)
+        if not _is_plain(values):
             raise ScheduleError(
                 "a candidate is a number, a string, None or a list of such; to choose a loop,"
                 " choose its position"
@@ -37,10 +39,12 @@ class Choice:
         return repr(value) in map(repr, self.candidates)
 
     def given(self, decisions: Mapping[str, Any], name: str) -> Any:
-        """The nearest to what is wanted: the candidates may have changed with an earlier decision
-        since the search saw them.
+        """The candidate nearest to the value that the decisions give this choice.
+
+        An earlier decision may have changed the candidates since the search saw them.
         """
-        if self.has(wanted := decisions.get(name, self.default)):
+        wanted = decisions.get(name, self.default)
+        if self.has(wanted):
             return wanted
         if all(type(value) is int and value > 0 for value in (wanted, *self.candidates)):
             return min(self.candidates, key=lambda value: abs(math.log(value / wanted)))
@@ -49,9 +53,9 @@ class Choice:
 
 @dataclass(frozen=True)
 class Decisions:
-    """Drives a schedule.
+    """The values that a search wants for a schedule's choices, and the choices met so far.
 
-    Its copies share it, so `met` also has the choices of steps that were taken back.
+    A schedule's copies share it, so `met` also has the choices of steps that were taken back.
     """
 
     wanted: Mapping[str, Any]
@@ -73,29 +77,34 @@ class Decisions:
 
 
 def tile_sizes(extent: object, least: int, most: int, multiple: int) -> Sequence[int]:
-    """Sizes in steps of about 1.4, each also shrunk until the last tile is as full as it can be,
-    and the extent's divisors.
+    """The sizes worth trying for the tiles of a loop.
+
+    They rise in steps of about 1.4. For a known extent, each is also shrunk until the last tile is
+    as full as it can be, and the extent's divisors are added.
     """
-    least, most, multiple = (
-        whole_number(*pair) for pair in ((least, "least"), (most, "most"), (multiple, "multiple"))
-    )
-    low, high = -(-least // multiple), most // multiple  # all is in units of `multiple` from here
+    least, most = whole_number(least, "least"), whole_number(most, "most")
+    multiple = whole_number(multiple, "multiple")
+    # From here on, all is in units of `multiple`.
+    low, high = _ceil_div(least, multiple), most // multiple
     if low > high:
         raise ScheduleError(f"no multiple of {multiple} lies between {least} and {most}")
-    sizes = {
-        size for power in range(31) for size in (1 << power, 3 << power) if low <= size <= high
-    } | {low, high}
+    steps = [factor << power for power in range(31) for factor in (1, 3)]
+    sizes = {low, high, *(size for size in steps if low <= size <= high)}
     if isinstance(extent, int):
-        whole = max(-(-extent // multiple), 1)
-        sizes |= {-(-whole // -(-whole // size)) for size in sizes}
-        sizes |= {size for size in range(low, min(high, 1024) + 1) if whole % size == 0}
+        whole = max(_ceil_div(extent, multiple), 1)
+        tile_counts = [_ceil_div(whole, size) for size in sizes]
+        sizes |= {_ceil_div(whole, count) for count in tile_counts}
+        sizes |= {size for size in range(low, min(high, LARGEST_DIVISOR) + 1) if whole % size == 0}
         sizes = {max(min(size, whole), low) for size in sizes}
     return [size * multiple for size in sorted(sizes)]
 
 
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def _is_plain(value: Any) -> bool:
-    return (
-        all(map(_is_plain, value))
-        if type(value) is tuple
-        else value is None or type(value) in (bool, int, float, str)
-    )
+    """Whether JSON can store it."""
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

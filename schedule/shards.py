@@ -1,5 +1,6 @@
-"""Cuts a program along one dimension into shards that all run the same kernel, also where their
-number does not divide it.
+"""Cuts a program along one dimension into shards that all run the same kernel.
+
+The number of shards need not divide the dimension.
 """
 
 import functools
@@ -43,8 +44,7 @@ from tir.schedule.rules import auto_schedule
 
 @dataclass(frozen=True)
 class Sharded:
-    """`program` is what each shard runs on its slice, which is padded with zeros to a common
-    length.
+    """A program in shards. Each runs `program` on its slice, padded with zeros to a common length.
 
     `combine` says for each output how the shards' results make it: "join", a reducer, or "same" if
     each computes all of it. If anything is reduced, `program` takes the length of its slice before
@@ -73,59 +73,55 @@ class Sharded:
         name, axis = next(iter(self.axes.items()))
         total = evaluate(self.whole.buffers[name].shape[axis], solved)
         length = -(-total // self.count)
-        parts = [
-            (min(at * length, total), min((at + 1) * length, total)) for at in range(self.count)
-        ]
-        own = {size: solved[size] for size in size_names(self.program.params) if size in solved}
-        futures = [
-            executor.submit(
-                _run_shard, self.kernel, self._arguments(named, *part, length, not at), own
-            )
-            for at, part in enumerate(parts)
-        ]
+        own_sizes = {one: solved[one] for one in size_names(self.program.params) if one in solved}
+        futures = []
+        for number in range(self.count):
+            part = range(total)[number * length : (number + 1) * length]
+            arguments = self._arguments(named, part, length, is_first=number == 0)
+            futures.append(executor.submit(_run_shard, self.kernel, arguments, own_sizes))
         results = [future.result() for future in futures]
-        for name, how in self.combine.items():
-            found = [result[name] for result in results]
-            with np.errstate(all="ignore"):
-                if how == "join":
-                    named[name][...] = np.concatenate(found, self.axes[name]).take(
-                        range(total), self.axes[name]
-                    )
-                else:
-                    named[name][...] = (
-                        found[0]
-                        if how == "same"
-                        else functools.reduce(FUNCTIONS[REDUCERS[how]], found)
-                    )
+        with np.errstate(all="ignore"):
+            for name in self.combine:
+                named[name][...] = self._combined(name, [one[name] for one in results], total)
         return signature.results(args, arrays)
 
     def _arguments(
-        self, named: dict[str, Array], start: int, stop: int, length: int, is_first: bool
+        self, named: dict[str, Array], part: range, length: int, is_first: bool
     ) -> list[Any]:
-        arguments: list[Any] = [stop - start] * (len(self.program.params) > len(named))
+        """Those of the shard that has these positions of the dimension."""
+        takes_length = len(self.program.params) > len(self.whole.params)
+        arguments: list[Any] = [len(part)] if takes_length else []
         for param, array in zip(self.whole.params, named.values(), strict=True):
-            if (axis := self.axes.get(param.name)) is not None:
-                gaps = [(0, (length - (stop - start)) * (at == axis)) for at in range(array.ndim)]
-                array = np.pad(array.take(range(start, stop), axis), gaps)
-            elif (
-                how := self.combine.get(param.name)
-            ) in REDUCERS and not is_first:  # the old value counts once
-                array = np.full_like(array, identity(how or "", param.dtype))
+            axis, how = self.axes.get(param.name), self.combine.get(param.name, "")
+            if axis is not None:
+                padding = [(0, 0) for _ in range(array.ndim)]
+                padding[axis] = (0, length - len(part))
+                array = np.pad(array.take(part, axis), padding)
+            elif how in REDUCERS and not is_first:  # the output's old value must count only once
+                array = np.full_like(array, identity(how, param.dtype))
             arguments.append(array)
         return arguments
+
+    def _combined(self, name: str, results: list[Array], total: int) -> Array:
+        """An output, from what each shard left in it."""
+        how = self.combine[name]
+        if how == "same":
+            return results[0]
+        if how == "join":
+            return np.concatenate(results, self.axes[name]).take(range(total), self.axes[name])
+        return np.asarray(functools.reduce(FUNCTIONS[REDUCERS[how]], results))
 
 
 def _run_shard(kernel: Kernel, arguments: list[Any], sizes: dict[str, int]) -> dict[str, Array]:
     named = dict(zip((param.name for param in kernel.program.params), arguments, strict=True))
-    outputs = {
-        name: named[name].copy() for name in written(kernel.program.body) if name in named
-    }  # Ray's are read-only
-    kernel(*{**named, **outputs}.values(), **sizes)
+    # The arrays that Ray passes are read-only.
+    outputs = {name: named[name].copy() for name in written(kernel.program.body) if name in named}
+    kernel(*(named | outputs).values(), **sizes)
     return outputs
 
 
 def shard(program: Program, dimension: Any, count: int) -> Sharded:
-    """`dimension` is a size, or a buffer's name and an axis.
+    """Cuts a program in `count` shards. `dimension` is a size, or a buffer's name and an axis.
 
     Refused if a shard would need another's values before the end.
     """
@@ -133,9 +129,9 @@ def shard(program: Program, dimension: Any, count: int) -> Sharded:
         count = whole_number(count, "the count")
         try:
             return _sharded(program, dimension_of(program, dimension), count)
-        # a front end may have taken a sum along the dimension apart; each shard's schedule does so
-        # again
         except ProgramError:
+            # A front end may have taken a sum along the dimension apart. It is put together again,
+            # and each shard's schedule takes its own part apart.
             plain = with_plain_sums(program)
             return _sharded(plain, dimension_of(plain, dimension), count)
     except ProgramError as error:
@@ -145,134 +141,133 @@ def shard(program: Program, dimension: Any, count: int) -> Sharded:
 
 
 def _sharded(program: Program, dimension: Dimension, count: int) -> Sharded:
-    axes = {name: dimension.axes_of(name) for name in program.buffers if dimension.axes_of(name)}
-    if twice := [
-        name for name, own in axes.items() if len(own) > 1 or program.buffers[name].layout
-    ]:
-        raise ProgramError(f"{twice[0]} has a layout, or has the dimension twice")
-    if fixed := [one.name for one in program.constants if one.name in axes]:
-        raise ProgramError(f"the constant {fixed[0]} has that dimension; pass it as an argument")
-    if not (cut := {name: own[0] for name, own in axes.items() if not program.is_temporary(name)}):
-        raise ProgramError("no argument has that dimension")
-    taken, reduced = all_names(program), _reduced(program, dimension)
-    length: Expr = (
-        ceil_div(dimension.extent, count)
-        if isinstance(dimension.extent, int)
-        else Size(claim("shard", taken))
-    )
-    valid, part = Scalar(claim("valid", taken), i64), program
-    for name, axis in reduced.items():
-        block, dtype = block_named(part, name), block_named(part, name).target.dtype
-        neutral = const(identity(block.reducer or "", dtype), dtype)
-        part = swap(
-            part,
-            block,
-            replace(
-                block,
-                value=select(
-                    op("<", Var(axis), cast(valid, index)), cast(block.value, dtype), neutral
-                ),
-            ),
-        )
+    cut_axes = _cut_axes(program, dimension)
+    reducing_axes = _reducing_axes(program, dimension)
+    taken = all_names(program)
+    length: Expr
+    if isinstance(dimension.extent, int):
+        length = ceil_div(dimension.extent, count)
+    else:
+        length = Size(claim("shard", taken))
 
-    def rule(node: object) -> For | Buffer | None:
-        if isinstance(node, Buffer):
-            return replace(
-                node,
-                shape=tuple(
-                    length if (node.name, at) in dimension.axes else one
-                    for at, one in enumerate(node.shape)
-                ),
-            )
-        return (
-            replace(node, stop=length)
-            if isinstance(node, For) and node.id in dimension.loops
-            else None
-        )
-
-    part = rewrite(part, rule)
-    part = replace(
-        part, name=f"{program.name}_shard", params=(*[valid] * bool(reduced), *part.params)
-    )
-    part = replace(
-        part,
-        assumptions=tuple(
-            test
-            for test in part.assumptions
-            if set(size_names(test)) <= set(size_names(part.params))
-        ),
-    )
-    if stray := set(size_names(part)) - set(size_names(part.params)):
+    part = program
+    if reducing_axes:
+        valid = Scalar(claim("valid", taken), i64)
+        for name, axis in reducing_axes.items():
+            block = block_named(part, name)
+            part = swap(part, block, _without_padding(block, axis, valid))
+        part = replace(part, params=(valid, *part.params))
+    part = _with_length(part, dimension, length)
+    known = set(size_names(part.params))
+    assumptions = tuple(test for test in part.assumptions if set(size_names(test)) <= known)
+    part = replace(part, name=f"{program.name}_shard", assumptions=assumptions)
+    if unknown := set(size_names(part)) - known:
         raise ProgramError(
-            f"a shard would not know {min(stray)}, which the program uses as a number"
+            f"a shard would not know {min(unknown)}, which the program uses as a number"
         )
-    reducers = {
-        block.target.buffer: block.reducer or ""
-        for block in find(program.body, Block)
-        if block.name in reduced
-    }
+
+    reducing = [block for block in find(program.body, Block) if block.name in reducing_axes]
+    reducers = {block.target.buffer: block.reducer or "" for block in reducing}
     outputs = [param.name for param in program.params if param.name in written(program.body)]
-    return Sharded(
-        verify(part),
-        count,
-        cut,
-        {name: "join" if name in cut else reducers.get(name, "same") for name in outputs},
-        program,
-    )
+    combine = {name: "join" if name in cut_axes else reducers.get(name, "same") for name in outputs}
+    return Sharded(verify(part), count, cut_axes, combine, program)
+
+
+def _cut_axes(program: Program, dimension: Dimension) -> dict[str, int]:
+    """The arguments that have the dimension, and the axis of each that it is."""
+    axes = {name: dimension.axes_of(name) for name in program.buffers if dimension.axes_of(name)}
+    for name, own in axes.items():
+        if len(own) > 1 or program.buffers[name].layout:
+            raise ProgramError(f"{name} has a layout, or has the dimension twice")
+    for constant in program.constants:
+        if constant.name in axes:
+            raise ProgramError(
+                f"the constant {constant.name} has that dimension; pass it as an argument"
+            )
+    cut = {name: own[0] for name, own in axes.items() if not program.is_temporary(name)}
+    if not cut:
+        raise ProgramError("no argument has that dimension")
+    return cut
+
+
+def _without_padding(block: Block, axis: str, valid: Scalar) -> Block:
+    """The reduction, with its neutral element for the terms from `valid` on along an axis."""
+    dtype = block.target.dtype
+    neutral = const(identity(block.reducer or "", dtype), dtype)
+    is_real = op("<", Var(axis), cast(valid, index))
+    return replace(block, value=select(is_real, cast(block.value, dtype), neutral))
+
+
+def _with_length(program: Program, dimension: Dimension, length: Expr) -> Program:
+    """The program with this extent for the dimension, in its buffers and its loops."""
+
+    def resized(node: object) -> For | Buffer | None:
+        if isinstance(node, Buffer):
+            shape = list(node.shape)
+            for axis in dimension.axes_of(node.name):
+                shape[axis] = length
+            return replace(node, shape=tuple(shape))
+        if isinstance(node, For) and node.id in dimension.loops:
+            return replace(node, stop=length)
+        return None
+
+    return rewrite(program, resized)
 
 
 @recursive
-def _bare_variables(exprs: Iterable[Any]) -> set[str]:
-    """Those that are not part of an index."""
-    return {
-        name
-        for expr in exprs
-        for name in (
-            _bare_variables(expr.args)
-            if isinstance(expr, Op)
-            else [expr.name]
-            if isinstance(expr, Var)
-            else []
-        )
-    }
+def _variables_as_values(exprs: Iterable[Any]) -> set[str]:
+    """The variables that are used other than in an index."""
+    names = set()
+    for expr in exprs:
+        if isinstance(expr, Var):
+            names.add(expr.name)
+        elif isinstance(expr, Op):
+            names |= _variables_as_values(expr.args)
+    return names
 
 
-def _reduced(program: Program, dimension: Dimension) -> dict[str, str]:
-    """The blocks that reduce along the dimension, and their axes that do."""
-    found, blocks = {}, list(find(program.body, Block))
+def _reducing_axes(program: Program, dimension: Dimension) -> dict[str, str]:
+    """The blocks that reduce along the dimension, and the axis of each that does.
+
+    Raises ProgramError for a block that cannot run on a shard alone.
+    """
+    found = {}
     for block, path in paths(program.body):
         if not isinstance(block, Block):
             continue
-        loops = [loop for loop in path if isinstance(loop, For) and loop.id in dimension.loops]
-        parts = *substitute((block.target, block.value, *block.when), block.bindings), *block.where
-        for load in find(
-            (parts, [(loop.start, loop.stop) for loop in path if isinstance(loop, For)]), Load
-        ):
-            if any(
-                load.indices[axis] not in [Var(loop.var) for loop in loops]
-                for axis in dimension.axes_of(load.buffer)
-            ):
-                raise ProgramError(
-                    f"block {block.name} uses {load}, which may lie in another shard"
-                )
-        if len(loops) > 1 or _bare_variables(parts) & {loop.var for loop in loops}:
-            raise ProgramError(
-                f"block {block.name} runs along the dimension twice, or uses a position in it as a"
-                " number"
-            )
+        around = [loop for loop in path if isinstance(loop, For)]
+        loop = _loop_along(dimension, block, around)
         name = block.target.buffer
-        if loops and not dimension.axes_of(name) and not is_private(program, name, loops[0].id):
-            axis = next((axis.name for axis in block.axes if axis.value == Var(loops[0].var)), None)
-            is_alone = name not in touched(
-                [reads(block), *(other for other in blocks if other is not block)]
+        if loop is None or dimension.axes_of(name) or is_private(program, name, loop.id):
+            continue
+        axis = next((axis.name for axis in block.axes if axis.value == Var(loop.var)), None)
+        others = [other for other in find(program.body, Block) if other is not block]
+        is_own_output = name not in touched([reads(block), *others])
+        is_reduced = block.reducer and (not block.over or loop.var in reduction_vars(block, path))
+        if axis is None or not is_reduced or not is_own_output or program.is_temporary(name):
+            raise ProgramError(
+                f"block {block.name} gathers values from all shards in {name},"
+                " so that must be an output of it alone"
             )
-            is_reduced = block.reducer and (
-                not block.over or loops[0].var in reduction_vars(block, path)
-            )
-            if axis is None or not is_reduced or not is_alone or program.is_temporary(name):
-                raise ProgramError(
-                    f"block {block.name} gathers values from all shards in {name}, so that must be"
-                    " an output of it alone"
-                )
-            found[block.name] = axis
+        found[block.name] = axis
     return found
+
+
+def _loop_along(dimension: Dimension, block: Block, around: list[For]) -> For | None:
+    """The loop around a block that runs along the dimension.
+
+    Its variable must be the block's only index into the dimension, and have no other use.
+    """
+    along = [loop for loop in around if loop.id in dimension.loops]
+    positions = [Var(loop.var) for loop in along]
+    parts = *substitute((block.target, block.value, *block.when), block.bindings), *block.where
+    bounds = [(loop.start, loop.stop) for loop in around]
+    for load in find((parts, bounds), Load):
+        if any(load.indices[axis] not in positions for axis in dimension.axes_of(load.buffer)):
+            raise ProgramError(f"block {block.name} uses {load}, which may lie in another shard")
+    if len(along) > 1 or _variables_as_values(parts) & {loop.var for loop in along}:
+        raise ProgramError(
+            f"block {block.name} runs along the dimension twice,"
+            " or uses a position in it as a number"
+        )
+    return along[0] if along else None

@@ -12,17 +12,17 @@ from plain_python import TYPES, check_on, random_array
 
 import tir
 from tir.codegen import Kernel, build
-from tir.codegen.build import can_run
 from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.nvrtc import HERE, OPTIONS, compile_cubin
-from tir.pytest_plugin.target import Target
+from tir.codegen.targets import as_target, runs_here
+from tir.pytest_plugin.target import TargetFixture
 
 AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
 
 
 def place_for(target):
     architecture = target.partition(":")[2]
-    return Target(f"{'card' if can_run(architecture) else 'emulated'}:{architecture}")
+    return TargetFixture(f"{'card' if runs_here(as_target(target)) else 'emulated'}:{architecture}")
 
 
 def runnable(program, target=AMPERE):

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import tir
-from tir.pytest_plugin.target import Target
+from tir.pytest_plugin.target import TargetFixture
 from tir.schedule import Schedule
 
 TYPES = {
@@ -163,14 +163,14 @@ def check_program(text, sizes=({},), **inputs):
     program = tir.parse(text)
     assert tir.parse(str(program)) == program
     assert_runs_as(lambda *args: tir.interpret(program, *args), text, sizes, **inputs)
-    check_on(Target("c"), program, text, sizes, **inputs)
+    check_on(TargetFixture("c"), program, text, sizes, **inputs)
 
 
 def check_schedule(sch, text, sizes=({},), **inputs):
     """The scheduled kernel does what Python does with the original text, and the program and the
     trace both read back.
     """
-    check_on(Target("c"), sch, text, sizes, **inputs)
+    check_on(TargetFixture("c"), sch, text, sizes, **inputs)
     assert tir.parse(str(sch.program)) == sch.program
     replayed = schedule(text)
     exec(str(sch.trace), {"sch": replayed})

@@ -85,8 +85,10 @@ def library_of(array: Any) -> Library:
 
 def device_of(name: str, arg: Any) -> int | None:
     """The number of the card that holds an argument, if one does."""
+    if not hasattr(arg, "__dlpack_device__"):
+        return None
     try:
-        kind, number = arg.__dlpack_device__() if hasattr(arg, "__dlpack_device__") else (None, 0)
+        kind, number = arg.__dlpack_device__()
     except (BufferError, RuntimeError, ValueError) as error:
         raise CallError(f"argument {name} is not an array on one device: {error}") from None
     return int(number) if kind in ON_CARD else None
@@ -131,21 +133,23 @@ class DeviceArray:
             "shape": self.shape,
             "strides": self.strides,
             "typestr": f"|V{self.dtype.itemsize}",
+            "data": (self.address or ALIGNMENT, not self.is_writable),  # NumPy refuses address 0
         }
-        interface["data"] = self.address or ALIGNMENT, not self.is_writable
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype)
 
     def fits_kernels(self) -> bool:
-        return 0 in self.shape or (
-            self.address % ALIGNMENT == 0 and self.stand_in().flags.c_contiguous
-        )
+        """Whether kernels can use it in place: it is empty, or aligned and contiguous."""
+        if 0 in self.shape:
+            return True
+        return self.address % ALIGNMENT == 0 and self.stand_in().flags.c_contiguous
 
 
 def exported(name: str, arg: Any, stream: int) -> DeviceArray:
-    """The argument's library makes `stream` wait until the array is ready."""
+    """Reads an argument through DLPack. Its library makes `stream` wait until it is ready."""
     library = library_of(arg)
     try:
-        capsule = (array := library.plain(arg)).__dlpack__(stream=stream)
+        array = library.plain(arg)
+        capsule = array.__dlpack__(stream=stream)
         tensor = _opened(capsule, b"dltensor").contents
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise CallError(f"argument {name} cannot be read through DLPack: {error}") from None
@@ -153,24 +157,17 @@ def exported(name: str, arg: Any, stream: int) -> DeviceArray:
         raise CallError(
             f"argument {name} has dtype {getattr(arg, 'dtype', '?')}, which no program takes"
         )
+    dtype, strides = _dtype(tensor), None
+    if tensor.strides:
+        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.rank])
+    is_copy = isinstance(library, Torch) and arg.is_neg()  # which `plain` has had to make
+    address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.rank])
+    is_writable = library.is_mutable and not is_copy
+    return DeviceArray(array, capsule, address, shape, strides, dtype, is_writable)
+
+
+def _dtype(tensor: _DLTensor) -> np.dtype[Any]:
     kind = KINDS[tensor.kind]
-    dtype = (
-        bf16.dtype
-        if kind == "bfloat"
-        else np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
-    )
-    strides = (
-        tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.rank])
-        if tensor.strides
-        else None
-    )
-    is_writable = library.is_mutable and not (isinstance(library, Torch) and arg.is_neg())
-    return DeviceArray(
-        array,
-        capsule,
-        tensor.data + tensor.byte_offset,
-        tuple(tensor.shape[: tensor.rank]),
-        strides,
-        dtype,
-        is_writable,
-    )
+    if kind == "bfloat":
+        return bf16.dtype
+    return np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")

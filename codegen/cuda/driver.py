@@ -35,19 +35,30 @@ def call(name: str, *args: Any) -> Any:
 
 
 def card(device: int = 0) -> Card | None:
-    """None if there is no such GPU, or it is older than sm_80, or the driver or the extra `[cuda]`
-    is missing.
-    """
-    return found if isinstance(found := _probe(device), Card) else None
+    """None if there is no such GPU, or no kernel can run on it."""
+    found = _probe(device)
+    return found if isinstance(found, Card) else None
+
+
+def why_no_card(device: int = 0) -> str | None:
+    """None if there is one."""
+    found = _probe(device)
+    return found if isinstance(found, str) else None
 
 
 def require_card(device: int) -> Card:
-    if isinstance(found := _probe(device), str):
+    found = _probe(device)
+    if isinstance(found, str):
         raise CallError(
-            f"there is no GPU to run this kernel on ({found}); build it with `emulate=True` to run"
-            " it on the CPU"
+            f"there is no GPU to run this kernel on ({found});"
+            " build it with `emulate=True` to run it on the CPU"
         )
     return found
+
+
+def _attribute(device: int, name: str) -> int:
+    attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device)))
 
 
 @functools.cache
@@ -55,31 +66,21 @@ def _probe(device: int) -> Card | str:
     """The card, or why there is none."""
     try:
         call("cuInit", 0)
-        handle = call("cuDeviceGet", device)
-        name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-        major, minor, multiprocessors = (
-            call(
-                "cuDeviceGetAttribute",
-                getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}"),
-                handle,
-            )
-            for attribute in (
-                "COMPUTE_CAPABILITY_MAJOR",
-                "COMPUTE_CAPABILITY_MINOR",
-                "MULTIPROCESSOR_COUNT",
-            )
-        )
+        padded_name = call("cuDeviceGetName", 256, call("cuDeviceGet", device))
+        major = _attribute(device, "COMPUTE_CAPABILITY_MAJOR")
+        minor = _attribute(device, "COMPUTE_CAPABILITY_MINOR")
+        multiprocessors = _attribute(device, "MULTIPROCESSOR_COUNT")
     except ImportError:
         return "the extra [cuda] is not installed"
     except RuntimeError:
         return "NVIDIA's driver cannot be loaded"
     except CallError as error:
         return str(error)
+    name = padded_name.partition(b"\0")[0].decode()
     if major < 8:
         return f"the {name} is sm_{major}{minor}, and kernels need sm_80 or later"
-    return Card(
-        name, "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}", multiprocessors
-    )
+    architecture = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+    return Card(name, architecture, multiprocessors)
 
 
 @functools.cache
@@ -104,14 +105,9 @@ def functions(device: int, cubin: bytes, names: tuple[str, ...]) -> dict[str, An
     They stay loaded, since a captured graph may still use them.
     """
     module = call("cuModuleLoadData", cubin)
-    attribute = api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    most = call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", device))
+    most = _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    shared_limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     found = {name: call("cuModuleGetFunction", module, name.encode()) for name in names}
     for function in found.values():
-        call(
-            "cuFuncSetAttribute",
-            function,
-            api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            most,
-        )
+        call("cuFuncSetAttribute", function, shared_limit, most)
     return found

@@ -37,9 +37,11 @@ class Launcher:
                 raise
 
     def allocate(self, size: int) -> int:
-        if size:
-            self.allocations.append(int(driver.call("cuMemAllocAsync", size, self.stream)))
-        return self.allocations[-1] if size else 0
+        if not size:
+            return 0
+        address = int(driver.call("cuMemAllocAsync", size, self.stream))
+        self.allocations.append(address)
+        return address
 
     def upload(self, address: int, array: Array) -> None:
         if array.size:
@@ -67,27 +69,20 @@ class Launcher:
             raise self.failure
         return status
 
+    # The methods from here on are the functions of host.h.
+
     def tir_launch(
         self, kernel: int, grid: Any, block: Any, shared_bytes: int, args: int | None
     ) -> None:
         name, function = self.functions[kernel]
+        shape = *grid[:3], *block[:3], shared_bytes
         try:
-            driver.call(
-                "cuLaunchKernel",
-                function,
-                *grid[:3],
-                *block[:3],
-                shared_bytes,
-                self.stream,
-                args or 0,
-                0,
-            )
+            driver.call("cuLaunchKernel", function, *shape, self.stream, args or 0, 0)
         except (CallError, OverflowError) as error:
-            shape = (
-                f"{grid[:3]} blocks of {block[:3]} threads and {shared_bytes} bytes of shared"
-                " memory"
-            )
-            raise CallError(f"kernel {name}, with {shape}: {error}") from None
+            raise CallError(
+                f"kernel {name}, with {grid[:3]} blocks of {block[:3]} threads"
+                f" and {shared_bytes} bytes of shared memory: {error}"
+            ) from None
 
     def tir_tensor_map(
         self,
@@ -102,7 +97,8 @@ class Launcher:
     ) -> None:
         api, extents, strides = driver.api(), extents[:rank], strides[1:rank]
         if 0 in extents:  # which the driver refuses; a single zero loads the same
-            self.zero(data := self.allocate(16), 16)
+            data = self.allocate(16)
+            self.zero(data, 16)
             extents, strides = [1] * rank, [16] * (rank - 1)
         made = driver.call(
             "cuTensorMapEncodeTiled",
@@ -136,14 +132,18 @@ class Launcher:
         return fault.value
 
 
-_running = threading.local()
+_running = threading.local()  # its `launcher` serves the host code that this thread runs
 
 
 def _hook(name: str, *parameters: Any) -> Any:
+    """A C function that calls the running launcher's method, unless an earlier one has failed."""
+
     def hook(*args: Any) -> int:
         launcher = _running.launcher
+        if launcher.failure:
+            return 0
         try:
-            return 0 if launcher.failure else getattr(launcher, name)(*args) or 0
+            return getattr(launcher, name)(*args) or 0
         except BaseException as error:  # it cannot pass through C
             launcher.failure = error
             return 0

@@ -11,8 +11,8 @@ from tir.errors import BuildError
 
 HERE = Path(__file__).parent
 INSTALL = (
-    "Install the extra [cuda] (in a clone: pip install '.[cuda]'), or run on the CPU with"
-    " `emulate=True`."
+    "Install the extra [cuda] (in a clone: pip install '.[cuda]'),"
+    " or run on the CPU with `emulate=True`."
 )
 # Diagnostic 177 says that a name is never used.
 OPTIONS = (
@@ -22,9 +22,11 @@ OPTIONS = (
     "--ptxas-options=-v",
     "--diag-suppress=177",
 )
+# What ptxas says of each kernel.
 REPORT = re.compile(
-    r"Function properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n.*?Used"
-    r" (\d+) registers"
+    r"Function properties for (\w+)\n"
+    r".*?(\d+) bytes spill stores, (\d+) bytes spill loads\n"
+    r".*?Used (\d+) registers"
 )
 
 
@@ -32,7 +34,7 @@ REPORT = re.compile(
 class Cubin:
     data: bytes = field(repr=False)
     log: str = field(repr=False)  # ptxas warns here when it serializes wgmma or ignores setmaxnreg
-    registers: dict[str, int]  # a thread, by kernel
+    registers: dict[str, int]  # of one thread, by kernel
     spill_bytes: dict[str, int]  # stored and loaded, by kernel
 
 
@@ -41,28 +43,22 @@ def compile_cubin(source: str, architecture: str) -> Cubin:
         nvrtc: Any = importlib.import_module("cuda.bindings.nvrtc")
         version = tuple(nvrtc.nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
-        raise BuildError(
-            f"CUDA needs NVRTC, which cannot be loaded ({str(error).splitlines()[0]}). {INSTALL}"
-        ) from None
-    # A hit in NVRTC's own cache would skip ptxas, and its report.
-    options = (
-        f"--gpu-architecture={architecture}",
-        *OPTIONS,
-        *["--no-cache"] * (version >= (12, 9)),
-    )
+        cause = str(error).splitlines()[0]
+        raise BuildError(f"CUDA needs NVRTC, which cannot be loaded ({cause}). {INSTALL}") from None
+    options = [f"--gpu-architecture={architecture}", *OPTIONS]
+    if version >= (12, 9):  # a hit in NVRTC's own cache would skip ptxas, and its report
+        options.append("--no-cache")
 
     def make(made: Path) -> None:
-        made.write_bytes(b"\0".join(_compile(nvrtc, source, [*options, f"--include-path={HERE}"])))
+        log, cubin = _compile(nvrtc, source, [*options, f"--include-path={HERE}"])
+        made.write_bytes(log + b"\0" + cubin)
 
-    text, _, data = cached((source, options, version), make).read_bytes().partition(b"\0")
-    reports = REPORT.findall(log := text.decode(errors="replace"))
-    registers = {name: int(count) for name, _, _, count in reports}
-    return Cubin(
-        data,
-        log,
-        registers,
-        {name: int(stored) + int(loaded) for name, stored, loaded, _ in reports},
-    )
+    log_bytes, _, data = cached((source, options, version), make).read_bytes().partition(b"\0")
+    log = log_bytes.decode(errors="replace")
+    registers, spill_bytes = {}, {}
+    for kernel, stored, loaded, count in REPORT.findall(log):
+        registers[kernel], spill_bytes[kernel] = int(count), int(stored) + int(loaded)
+    return Cubin(data, log, registers, spill_bytes)
 
 
 def _compile(nvrtc: Any, source: str, options: list[str]) -> tuple[bytes, bytes]:
@@ -75,20 +71,18 @@ def _compile(nvrtc: Any, source: str, options: list[str]) -> tuple[bytes, bytes]
         return values[0] if values else None
 
     def read(what: str) -> bytes:
-        call(f"nvrtcGet{what}", program, memory := bytearray(call(f"nvrtcGet{what}Size", program)))
+        memory = bytearray(call(f"nvrtcGet{what}Size", program))
+        call(f"nvrtcGet{what}", program, memory)
         return bytes(memory)
 
     program = call("nvrtcCreateProgram", source.encode(), b"device.cu", 0, [], [])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(
-            program, len(options), [option.encode() for option in options]
-        )
+        encoded = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
         log = read("ProgramLog").replace(b"\0", b"")
         if status:
-            raise BuildError(
-                f"NVRTC failed with {status.name}"
-                f" ({options[0]}):\n{log.decode(errors='replace')[:4000]}"
-            )
+            complaint = log.decode(errors="replace")[:4000]
+            raise BuildError(f"NVRTC failed with {status.name} ({options[0]}):\n{complaint}")
         return log, read("CUBIN")
     finally:
         call("nvrtcDestroyProgram", program)

@@ -1,7 +1,7 @@
 """How far a kernel's floats may be from the reference's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from tir.ir.tree import bound_by, paths, touched
 from tir.running.arguments import Array, evaluate
 
 ULPS = 8  # for one result that is no long sum: two implementations of exp may each be 4 off
+# An absolute error that is always allowed. Denormal results in f32 and f64 may be flushed to 0.
+TINY = {"float16": 2.0**-24, "float32": 2.0**-126, "float64": 2.0**-1022}
 
 
 def epsilon(dtype: DType) -> float:
@@ -22,11 +24,15 @@ def epsilon(dtype: DType) -> float:
 
 
 def _feeding(program: Program, output: str | None) -> list[Block]:
-    """The blocks whose results can reach an output."""
-    blocks, reached = list(find(program.body, Block)), {output}
-    for _ in blocks:
+    """The blocks whose results can reach an output; for None, all blocks."""
+    blocks = list(find(program.body, Block))
+    if output is None:
+        return blocks
+    reached, count = {output}, 0
+    while len(reached) > count:
+        count = len(reached)
         reached |= touched([block for block in blocks if block.target.buffer in reached])
-    return [block for block in blocks if output is None or block.target.buffer in reached]
+    return [block for block in blocks if block.target.buffer in reached]
 
 
 def tolerance(program: Program, sizes: Mapping[str, int], output: str | None = None) -> float:
@@ -45,42 +51,35 @@ def tolerance(program: Program, sizes: Mapping[str, int], output: str | None = N
     # A 16-bit float is computed exactly as the reference does it, from an f32 that may fall on
     # either side of a tie.
     error = max((epsilon(dtype) * (2 if dtype.is_half else ULPS) for dtype in floats), default=0)
+    sums = [one for one in blocks if one.reducer in ("sum", "prod") and one.target.dtype.is_float]
     for block, path in paths(program.body):
-        if (
-            isinstance(block, Block)
-            and block in blocks
-            and block.reducer in ("sum", "prod")
-            and block.target.dtype.is_float
-        ):
-            over = set(block.over) or set(block.bindings) - variables(block.target)
-            loops = [
-                loop
-                for loop in path
-                if set(bound_by((loop,))) & variables([block.bindings[name] for name in over])
-            ]
-            extents = [
-                evaluate(extent, sizes)
-                for loop in loops
-                for extent in ([loop.extent] if isinstance(loop, For) else loop.extents)
-            ]
-            longest = max(
-                [
-                    1,
-                    *(
-                        max(evaluate(extent, sizes), 1)
-                        for buffer in program.buffers.values()
-                        for extent in buffer.shape
-                    ),
-                ]
-            )
-            error += (
-                2
-                * epsilon(block.target.dtype)
-                * math.sqrt(
-                    math.prod(max(one, 1) if isinstance(one, int) else longest for one in extents)
-                )
-            )
+        if isinstance(block, Block) and block in sums:
+            terms = _term_count(program, block, path, sizes)
+            error += 2 * epsilon(block.target.dtype) * math.sqrt(terms)
     return error
+
+
+def _term_count(
+    program: Program, block: Block, path: Sequence[Any], sizes: Mapping[str, int]
+) -> int:
+    """About how many terms a reduction has.
+
+    A loop whose extent varies counts as long as the longest axis of any buffer.
+    """
+    reduced_axes = set(block.over) or set(block.bindings) - variables(block.target)
+    reduced_vars = variables([block.bindings[axis] for axis in reduced_axes])
+    count = 1
+    for loop in path:
+        if set(bound_by((loop,))) & reduced_vars:
+            for extent in [loop.extent] if isinstance(loop, For) else loop.extents:
+                value = evaluate(extent, sizes)
+                count *= max(value if isinstance(value, int) else _longest_axis(program, sizes), 1)
+    return count
+
+
+def _longest_axis(program: Program, sizes: Mapping[str, int]) -> int:
+    extents = [extent for buffer in program.buffers.values() for extent in buffer.shape]
+    return max((evaluate(extent, sizes) for extent in extents), default=1)
 
 
 def holds_floats(array: Array) -> bool:
@@ -88,19 +87,18 @@ def holds_floats(array: Array) -> bool:
 
 
 def wrong_elements(got: Array, want: Array, relative: float, slack: Any = 0.0) -> Array:
-    """Floats may be off by `relative` times their own size and the array's typical one, plus
-    `slack`. inf and NaN must match.
+    """A mask of the elements that differ by too much.
+
+    A float may be off by `relative` times its own size and the array's typical one, plus `slack`.
+    inf and NaN must match.
     """
-    if not holds_floats(got):
-        return np.asarray((got != want) & (np.abs(got.astype(float) - want.astype(float)) >= slack))
-    tiny = 2.0 ** {"float16": -24, "float64": -1022}.get(
-        got.dtype.name, -126
-    )  # f32 and f64 results may be flushed to 0
     mine, theirs = got.astype(float), want.astype(float)
-    sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
-    allowed = (
-        relative * (np.abs(theirs) + 2 * (np.median(sizes) if sizes.size else 0)) + tiny + slack
-    )
+    if not holds_floats(got):
+        return np.asarray((got != want) & (np.abs(mine - theirs) >= slack))
+    tiny = TINY.get(got.dtype.name, TINY["float32"])
+    magnitudes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
+    typical = np.median(magnitudes) if magnitudes.size else 0
+    allowed = relative * (np.abs(theirs) + 2 * typical) + tiny + slack
     is_close = np.isfinite(theirs) & (np.abs(mine - theirs) <= allowed)
     return np.asarray(~(is_close | (mine == theirs) | (np.isnan(mine) & np.isnan(theirs))))
 
@@ -109,6 +107,5 @@ def jittered(array: Array, relative: float, rng: np.random.Generator) -> Array:
     """Floats moved by about as much as rounding moves the values computed from them."""
     if not holds_floats(array):
         return array
-    return np.asarray(
-        array.astype(float) * (1 + relative * rng.uniform(-1, 1, array.shape))
-    ).astype(array.dtype)
+    factors = 1 + relative * rng.uniform(-1, 1, array.shape)
+    return np.asarray(array.astype(float) * factors).astype(array.dtype)

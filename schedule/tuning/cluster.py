@@ -11,19 +11,18 @@ from tir.schedule.tuning.job import library
 from tir.schedule.tuning.station import LocalStation, Outcome, Station
 from tir.schedule.tuning.worker import Lost
 
-FIRST_WAIT, LATER_WAIT = (
-    300,
-    30,
-)  # seconds, for the first station to get its resources, and then for the others
+FIRST_WAIT = 300  # seconds for the first station to get its resources
+LATER_WAIT = 30  # and then for the others
 RESTARTS = 3  # of one station
 CPUS_PER_GPU = 4  # to build on
 
 
 def _ray() -> Any:
-    if not (ray := library("ray", "ray")).is_initialized():
+    ray = library("ray", "ray")
+    if not ray.is_initialized():
         raise TuningError(
-            "Ray is not connected; call ray.init() first, with the cluster's address if there"
-            " is one"
+            "Ray is not connected;"
+            " call ray.init() first, with the cluster's address if there is one"
         )
     return ray
 
@@ -47,7 +46,10 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[st
 
 
 class StationActor:
-    """Its candidates run in processes of their own, so if it dies, none of them is to blame."""
+    """A LocalStation on a node of the cluster.
+
+    Its candidates run in processes of their own, so if it dies, none of them is to blame.
+    """
 
     def start(self, *settings: Any) -> Task:
         self.station = LocalStation(*settings)
@@ -69,11 +71,8 @@ class RayStation:
     task: Task
 
     def __init__(self, node: str, job: bytes, cpus: int, gpus: int, time_limit: float) -> None:
-        self._ray, self._settings, self.workers = (
-            _ray(),
-            (node, job, cpus, gpus, time_limit),
-            max(cpus, 1),
-        )
+        self._ray, self.workers = _ray(), max(cpus, 1)
+        self._settings = node, job, cpus, gpus, time_limit
         self._restarts, self._is_closed = 0, False
         self._launch()
 
@@ -84,7 +83,8 @@ class RayStation:
         while left:
             try:
                 for reference in self._actor.trials.remote(left, known, seconds):
-                    left.remove((outcome := self._ray.get(reference)).wanted)
+                    outcome = self._ray.get(reference)
+                    left.remove(outcome.wanted)
                     yield outcome
                 return
             except self._ray.exceptions.RayError as error:
@@ -132,10 +132,8 @@ class RayStation:
     def _require_same_task(self) -> None:
         """The node may be gone or busy, or have given it another kind of card."""
         with suppress(self._ray.exceptions.RayError):
-            if (
-                self._ray.get(self.started, timeout=2 * LATER_WAIT) == self.task
-                and not self._is_closed
-            ):
+            task = self._ray.get(self.started, timeout=2 * LATER_WAIT)
+            if task == self.task and not self._is_closed:
                 return
         self.close()
         raise Lost
@@ -144,40 +142,47 @@ class RayStation:
 def ray_stations(
     job: bytes, here: Task, threads: int, time_limit: float, hardware: str | None
 ) -> list[Station]:
-    """As many as the nodes of one kind hold: the kind named, or else this machine's, or else the
-    commonest.
-    """
+    """As many stations as the nodes of one kind can hold. Each has `threads` CPUs, or a GPU."""
     ray, stations, kept = _ray(), [], []
     try:
-        for node in (node for node in ray.nodes() if node["Alive"]):
-            cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
-            shares = [(threads, 0)] * (cpus // threads)
-            if here.target != "c":
-                shares = [(min(cpus // gpus, CPUS_PER_GPU), 1) for _ in range(gpus)]
-            stations += [RayStation(node["NodeID"], job, *share, time_limit) for share in shares]
+        for node in ray.nodes():
+            for cpus, gpus in _shares(node, here, threads):
+                stations.append(RayStation(node["NodeID"], job, cpus, gpus, time_limit))
+        if not stations and here.is_on_gpu:
+            raise TuningError("no node of the Ray cluster has a GPU to time on")
         if not stations:
-            need = (
-                f"{threads} CPUs; OMP_NUM_THREADS sets how many a kernel has"
-                if here.target == "c"
-                else "a GPU to time on"
-            )
-            raise TuningError(f"no node of the Ray cluster has {need}")
-        started = _started(ray, stations)
-        counts = Counter(station.task.hardware for station in started)
-        if not (
-            kinds := [
-                kind for kind, _ in counts.most_common() if (hardware or "").lower() in kind.lower()
-            ]
-        ):
             raise TuningError(
-                f"the Ray cluster has no hardware like {hardware!r}, only: {'; '.join(counts)}"
+                f"no node of the Ray cluster has {threads} CPUs;"
+                " OMP_NUM_THREADS sets how many a kernel has"
             )
-        kind = here.hardware if here.hardware in kinds else kinds[0]
+        started = _started(ray, stations)
+        kind = _chosen_kind(started, here, hardware)
         kept = [station for station in started if station.task.hardware == kind]
         return list(kept)
     finally:
         for station in set(stations) - set(kept):
             station.close()
+
+
+def _shares(node: Mapping[str, Any], here: Task, threads: int) -> list[tuple[int, int]]:
+    """The CPUs and the GPUs of each station that a node can hold."""
+    if not node["Alive"]:
+        return []
+    cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+    if here.is_on_gpu:
+        return [(min(cpus // gpus, CPUS_PER_GPU), 1) for _ in range(gpus)]
+    return [(threads, 0) for _ in range(cpus // threads)]
+
+
+def _chosen_kind(stations: Sequence[RayStation], here: Task, hardware: str | None) -> str:
+    """Of the kinds whose description contains `hardware`: this machine's, or else the commonest."""
+    counts = Counter(station.task.hardware for station in stations)
+    kinds = [kind for kind, _ in counts.most_common() if (hardware or "").lower() in kind.lower()]
+    if not kinds:
+        raise TuningError(
+            f"the Ray cluster has no hardware like {hardware!r}, only: {'; '.join(counts)}"
+        )
+    return here.hardware if here.hardware in kinds else kinds[0]
 
 
 def _started(ray: Any, stations: list[RayStation]) -> list[RayStation]:
@@ -186,7 +191,9 @@ def _started(ray: Any, stations: list[RayStation]) -> list[RayStation]:
     cause: object = f"it had no resources free for {FIRST_WAIT} s"
     if ray.wait(references, timeout=FIRST_WAIT)[0]:
         ready, _ = ray.wait(references, num_returns=len(references), timeout=LATER_WAIT)
-        for station in (station for station in stations if station.started in ready):
+        for station in stations:
+            if station.started not in ready:
+                continue
             try:
                 station.task = ray.get(station.started)
                 started.append(station)

@@ -11,14 +11,17 @@ from tir.ir.program import Program
 from tir.schedule.schedule import Schedule
 from tir.schedule.trials import TuningError
 from tir.targets.intrinsic import Intrinsic
+from tir.targets.target import Target
 
 Space = Callable[[Schedule], object]
 
 
 @dataclass(frozen=True)
 class Job:
+    """The arguments of `tune` that a worker needs."""
+
     text: str  # of the program; its loops' ids are unique only in the process that made them
-    target: str
+    target: str | Target  # as the user gave it, so that "c" is each worker's own CPU
     sizes: Mapping[str, int]
     space: Space | None
     inputs: Mapping[str, Any]
@@ -26,21 +29,13 @@ class Job:
     intrinsics: Mapping[str, Intrinsic]  # those that the user has defined
 
     def pickled(self) -> bytes:
-        """The user's functions travel whole, as a worker may be unable to import their modules, or
-        would run a script again.
+        """The user's functions are pickled whole.
+
+        A worker may be unable to import their modules, or would run a script again by doing so.
         """
         cloudpickle = library("cloudpickle", "tune")
-        functions = [
-            getattr(one, "func", one) for one in (self.space, self.reference, *self.inputs.values())
-        ]
-        names = {one.__module__ for one in functions if isinstance(one, FunctionType)} & set(
-            sys.modules
-        )
-        modules = [
-            sys.modules[name]
-            for name in names - cloudpickle.list_registry_pickle_by_value()
-            if name.partition(".")[0] not in ("tir", "numpy")
-        ]
+        names = self._user_modules() - cloudpickle.list_registry_pickle_by_value()
+        modules = [sys.modules[name] for name in names]
         try:
             for module in modules:
                 cloudpickle.register_pickle_by_value(module)
@@ -53,6 +48,15 @@ class Job:
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
+
+    def _user_modules(self) -> set[str]:
+        """The names of the loaded modules that define the user's functions."""
+        names = set()
+        for value in (self.space, self.reference, *self.inputs.values()):
+            function = getattr(value, "func", value)  # of a functools.partial
+            if isinstance(function, FunctionType) and function.__module__ in sys.modules:
+                names.add(function.__module__)
+        return {name for name in names if name.partition(".")[0] not in ("tir", "numpy")}
 
 
 def library(name: str, extra: str) -> Any:

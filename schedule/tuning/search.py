@@ -1,24 +1,33 @@
-"""Proposes decisions: the defaults, then in turns Optuna's guess and a change of one choice in the
-best so far.
+"""Proposes the decisions to try.
+
+The defaults come first. Then Optuna's guesses take turns with neighbours of the best so far. A
+neighbour differs from a candidate in one choice.
 """
 
 import math
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tir.schedule.choices import Choice
-from tir.schedule.trials import Trial
+from tir.schedule.trials import Trial, fastest_first
 from tir.schedule.tuning.job import library
 from tir.schedule.tuning.station import Outcome
 
-# no value's repr. A default may follow earlier decisions, so it is an option of its own.
+# Optuna knows a value by its repr, and this is no value's. A choice's default may depend on
+# earlier decisions, so it is an option of its own.
 DEFAULT = "default"
 WARM_UP = 8  # trials before Optuna has anything to go by
-GUESSES = 4  # that it may waste on what has been tried
+GUESSES = 4  # that Optuna may waste, in one turn, on what has been tried
 
-Wanted = Mapping[str, Any]
+Wanted = Mapping[str, Any]  # decisions, by the names of their choices
+
+
+class _Done(NamedTuple):
+    seconds: float  # inf after a failure
+    outcome: Outcome
+    neighbours: Iterator[Wanted]  # those not yet proposed
 
 
 class Search:
@@ -28,15 +37,11 @@ class Search:
         self._optuna, self._random = library("optuna", "tune"), random.Random(seed)
         self._history = [(trial.decisions, trial.seconds or math.inf) for trial in earlier]
         self._earlier = {_key(trial.decisions) for trial in earlier}
-        best = sorted(
-            (trial for trial in earlier if trial.seconds), key=lambda trial: trial.seconds or 0
-        )[:2]
-        self._first: deque[Wanted] = deque(trial.decisions for trial in best)
-        self._last: deque[Wanted] = (
-            deque()
-        )  # tried in an earlier run, though perhaps by a function that has changed since
-        self._options: dict[str, dict[str, Any]] = {}  # of each choice, by repr
-        self._done: list[tuple[float, Outcome, Iterator[Wanted]]] = []
+        self._first: deque[Wanted] = deque(trial.decisions for trial in fastest_first(earlier)[:2])
+        # These were tried in an earlier run, though perhaps in a space that has changed since.
+        self._last: deque[Wanted] = deque()
+        self._options: dict[str, dict[str, Any]] = {}  # each choice's other values, by their repr
+        self._done: list[_Done] = []
         self._asked: set[str] = set()
         self._guesses: dict[str, Any] = {}  # Optuna's trials in flight
         self._study: Any = None
@@ -51,17 +56,9 @@ class Search:
 
     def tell(self, outcome: Outcome, seconds: float | None) -> None:
         score = seconds or math.inf
-        self._done.append((score, outcome, self._neighbours(outcome)))
+        self._done.append(_Done(score, outcome, self._neighbours(outcome)))
         self._history.append((outcome.trial.decisions, score))
-        before = sum(map(len, self._options.values()))
-        for name, choice in outcome.met.items():
-            others = {
-                repr(value): value
-                for value in choice.candidates
-                if repr(value) != repr(choice.default)
-            }
-            self._options.setdefault(name, {}).update(others)
-        if sum(map(len, self._options.values())) > before:  # a study's distributions cannot change
+        if self._learn_options(outcome.met):  # a study's distributions cannot change
             self._study, self._guesses = None, {}
         elif guess := self._guesses.pop(_key(outcome.wanted), None):
             self._study.tell(guess, math.log(score))
@@ -73,17 +70,31 @@ class Search:
         self._asked.discard(_key(wanted))
         self._first.append(wanted)
 
+    def _learn_options(self, met: Mapping[str, Choice]) -> bool:
+        """Notes the values of these choices, and says whether any was new."""
+        has_new = False
+        for name, choice in met.items():
+            options = self._options.setdefault(name, {})
+            for value in choice.candidates:
+                if repr(value) != repr(choice.default) and repr(value) not in options:
+                    options[repr(value)] = value
+                    has_new = True
+        return has_new
+
     def _proposals(self) -> Iterator[Wanted]:
-        """Whatever is untried differs at some first choice from something tried, so the neighbours
+        """What to try next, best first. Some may have been tried.
+
+        Whatever is untried differs at some first choice from something tried, so the neighbours
         reach all of a space.
         """
         yield {}
         while self._first and self._done:
             yield self._first.popleft()
-        if len(self._history) >= WARM_UP and len(self._asked) % 2 and any(self._options.values()):
+        is_optunas_turn = len(self._history) >= WARM_UP and len(self._asked) % 2 == 1
+        if is_optunas_turn and any(self._options.values()):
             yield from self._guess()
-        for _, _, neighbours in sorted(self._done, key=lambda done: done[0]):
-            for wanted in neighbours:
+        for done in sorted(self._done, key=lambda done: done.seconds):
+            for wanted in done.neighbours:
                 if _key(wanted) in self._earlier:
                     self._last.append(wanted)
                 else:
@@ -92,40 +103,27 @@ class Search:
             yield self._last.popleft()
 
     def _is_tried(self, wanted: Wanted) -> bool:
-        """Decisions that agree at every choice that a candidate met lead to that candidate."""
-
-        def agrees(name: str, choice: Choice, other: Wanted) -> bool:
-            return repr(choice.given(wanted, name)) == repr(choice.given(other, name))
-
-        return _key(wanted) in self._asked or any(
-            done.met and all(agrees(name, choice, done.wanted) for name, choice in done.met.items())
-            for _, done, _ in self._done
-        )
+        if _key(wanted) in self._asked:
+            return True
+        return any(_leads_to(wanted, done.outcome) for done in self._done)
 
     def _neighbours(self, outcome: Outcome) -> Iterator[Wanted]:
         """The choices take turns, so that one with many candidates does not crowd out the rest."""
-        changes = [
-            (turn + self._random.random(), name, value, repr(value) == repr(choice.default))
-            for name, choice in outcome.met.items()
-            for turn, value in enumerate(
-                self._random.sample(choice.candidates, len(choice.candidates))
-            )
-        ]
-        for _, name, value, is_default in sorted(changes, key=lambda change: change[0]):
-            others = {other: one for other, one in outcome.trial.decisions.items() if other != name}
-            yield others if is_default else {**others, name: value}
+        changes = []
+        for name, choice in outcome.met.items():
+            shuffled = self._random.sample(choice.candidates, len(choice.candidates))
+            for turn, value in enumerate(shuffled):
+                changes.append((turn + self._random.random(), name, value))
+        for _, name, value in sorted(changes, key=lambda change: change[0]):
+            neighbour = dict(outcome.trial.decisions)
+            neighbour.pop(name, None)
+            if repr(value) != repr(outcome.met[name].default):
+                neighbour[name] = value
+            yield neighbour
 
     def _guess(self) -> Iterator[Wanted]:
-        optuna = self._optuna
         if self._study is None:
-            verbosity = optuna.logging.get_verbosity()
-            optuna.logging.set_verbosity(optuna.logging.WARNING)
-            sampler = optuna.samplers.TPESampler(
-                n_startup_trials=WARM_UP, seed=self._random.getrandbits(32)
-            )
-            self._study = optuna.create_study(sampler=sampler)
-            optuna.logging.set_verbosity(verbosity)
-            self._study.add_trials([self._finished(*pair) for pair in self._history])
+            self._study = self._new_study()
         for _ in range(GUESSES):
             guess = self._study.ask(self._distributions())
             wanted = {
@@ -134,10 +132,21 @@ class Search:
                 if option != DEFAULT
             }
             if self._is_tried(wanted) or _key(wanted) in self._earlier:
-                self._study.tell(guess, state=optuna.trial.TrialState.FAIL)
+                self._study.tell(guess, state=self._optuna.trial.TrialState.FAIL)
             else:
                 self._guesses[_key(wanted)] = guess
                 yield wanted
+
+    def _new_study(self) -> Any:
+        """One that knows all trials so far."""
+        optuna, seed = self._optuna, self._random.getrandbits(32)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce the study
+        sampler = optuna.samplers.TPESampler(n_startup_trials=WARM_UP, seed=seed)
+        study = optuna.create_study(sampler=sampler)
+        optuna.logging.set_verbosity(verbosity)
+        study.add_trials([self._finished(decisions, score) for decisions, score in self._history])
+        return study
 
     def _distributions(self) -> dict[str, Any]:
         among = self._optuna.distributions.CategoricalDistribution
@@ -146,16 +155,22 @@ class Search:
         }
 
     def _finished(self, decisions: Wanted, score: float) -> Any:
+        """A trial in Optuna's form."""
         distributions = self._distributions()
-        spelled = {
-            name: repr(value)
-            for name, value in decisions.items()
-            if repr(value) in self._options.get(name, ())
-        }
-        params = {name: spelled.get(name, DEFAULT) for name in distributions}
-        return self._optuna.trial.create_trial(
-            params=params, distributions=distributions, value=math.log(score)
-        )
+        params = dict.fromkeys(distributions, DEFAULT)
+        for name, value in decisions.items():
+            if repr(value) in self._options.get(name, ()):
+                params[name] = repr(value)
+        create = self._optuna.trial.create_trial
+        return create(params=params, distributions=distributions, value=math.log(score))
+
+
+def _leads_to(wanted: Wanted, outcome: Outcome) -> bool:
+    """Decisions that agree with a candidate's at every choice that it met give that candidate."""
+    return bool(outcome.met) and all(
+        repr(choice.given(wanted, name)) == repr(choice.given(outcome.wanted, name))
+        for name, choice in outcome.met.items()
+    )
 
 
 def _key(wanted: Wanted) -> str:

@@ -8,15 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tir.schedule.records import Records
-from tir.schedule.trials import Trial, TuningError
+from tir.schedule.trials import Trial, TuningError, fastest_first
 from tir.schedule.tuning.search import Search, Wanted
 from tir.schedule.tuning.station import Outcome, Station
 from tir.schedule.tuning.worker import Lost
 
 FINALISTS = 4
-NEAR = 1.3  # times the best; a slower candidate is no finalist
-ROUNDS, FEW_ROUNDS, SLOW = 15, 7, 0.1  # few, if a call takes that many seconds
-MARGIN = 1.02
+NEAR = 1.3  # a candidate that takes more than so many times the best is no finalist
+ROUNDS = 15  # of the finals
+SLOW_SECONDS, ROUNDS_IF_SLOW = 0.1, 7
+MARGIN = 1.02  # the least speedup that counts as a win in a round
+
+# What a station's thread reports: an outcome, an error, or None at the end of its batch.
+Event = tuple[Station, Outcome | BaseException | None]
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,10 @@ class Verdict:
 
 
 class Session:
-    """Only the caller's thread touches it; each busy station has one that passes its outcomes
-    on.
+    """The state of a tuning, which only the caller's thread touches.
+
+    Each busy station has a thread that passes its outcomes on. Two candidates are twins if they
+    make the same kernel, which is then timed once.
     """
 
     def __init__(self, stations: list[Station], records: Records | None, seed: int) -> None:
@@ -39,7 +45,7 @@ class Session:
         # can be tried again.
         latest = {trial.digest: trial for trial in earlier}
         self._known = {digest: trial for digest, trial in latest.items() if trial.seconds}
-        self._champion = records.traces(self.task)[:1] if records else []
+        self._champion = records.traces(self.task)[:1] if records else []  # of earlier runs
         self._default: Trial | None = None
         self._search, self._start = Search(earlier, seed), time.monotonic()
 
@@ -49,19 +55,18 @@ class Session:
 
     @property
     def ranked(self) -> list[Trial]:
-        return sorted(
-            (trial for trial in self._known.values() if trial.seconds),
-            key=lambda trial: trial.seconds or 0,
-        )
+        """The kernels that have been timed, the fastest first."""
+        return fastest_first(self._known.values())
 
-    def explore(self, seconds: float, most: float, show: Callable[[], None]) -> None:
-        """Until the time is up, `most` trials are made, the space is exhausted or all stations are
-        lost.
-        """
-        events: queue.SimpleQueue[tuple[Station, Outcome | BaseException | None]] = (
-            queue.SimpleQueue()
-        )
-        busy: dict[Station, list[Wanted]] = {}
+    @property
+    def best_seconds(self) -> float:
+        """0 until a kernel has been timed."""
+        return min((trial.seconds for trial in self._known.values() if trial.seconds), default=0)
+
+    def explore(self, seconds: float, most_trials: float, show: Callable[[], None]) -> None:
+        """Tries candidates until the time, the trials, the space or the stations run out."""
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        busy: dict[Station, list[Wanted]] = {}  # with what each has yet to report
         waiting: list[Outcome] = []  # twins of a candidate that has yet to be timed
 
         def run(station: Station, batch: list[Wanted], known: set[str]) -> None:
@@ -74,19 +79,14 @@ class Session:
 
         while True:
             for station in self.stations:
-                room = min(
-                    2 * station.workers, most - len(self.trials) - sum(map(len, busy.values()))
-                )
-                if station not in busy and (self.elapsed < seconds or self._default is None):
-                    if batch := [
-                        wanted
-                        for _ in range(int(room))
-                        if (wanted := self._search.ask()) is not None
-                    ]:
-                        busy[station] = list(batch)
-                        threading.Thread(
-                            target=run, args=(station, batch, set(self._known)), daemon=True
-                        ).start()
+                is_over = self.elapsed >= seconds and self._default is not None
+                if station in busy or is_over:
+                    continue
+                trials_left = most_trials - len(self.trials) - sum(map(len, busy.values()))
+                if batch := self._batch(int(min(2 * station.workers, trials_left))):
+                    busy[station] = list(batch)
+                    args = station, batch, set(self._known)
+                    threading.Thread(target=run, args=args, daemon=True).start()
             if not busy:
                 return
             show()
@@ -107,84 +107,87 @@ class Session:
                 self._search.retry(wanted)
 
     def finals(self) -> Verdict:
-        """Times the best few again in turns with the default, since the fastest of many noisy times
-        is partly luck.
+        """Times the best few again, in turns with the default.
+
+        The fastest of many noisy times is partly luck.
         """
-        if not (ranked := self.ranked):
+        ranked, best = self.ranked, self.best_seconds
+        if not ranked:
             return self.unconfirmed()
-        best, first = ranked[0].seconds or 0, self._default_trial()
-        default = first.trace if first and first.seconds else None
+        default_trial = self._default_trial()
+        default = default_trial.trace if default_trial and default_trial.seconds else None
         near = [trial.trace for trial in ranked[:FINALISTS] if (trial.seconds or 0) <= NEAR * best]
-        traces = list(dict.fromkeys([*filter(None, [default]), *self._champion, *near]))
-        while self.stations:
-            try:
-                results = self.stations[0].in_turns(
-                    traces, 1 if len(traces) == 1 else FEW_ROUNDS if best > SLOW else ROUNDS
-                )
-                break
-            except Lost:
-                self.stations.pop(0).close()
-        else:
+        finalists = [default] if default else []
+        finalists = list(dict.fromkeys([*finalists, *self._champion, *near]))
+        rounds = ROUNDS_IF_SLOW if best > SLOW_SECONDS else ROUNDS
+        results = self._in_turns(finalists, rounds if len(finalists) > 1 else 1)
+        if results is None:
             return self.unconfirmed()
-        if failed := {
-            trace: result for trace, result in results.items() if isinstance(result, Trial)
-        }:
-            self._champion = [trace for trace in self._champion if trace not in failed]
-            for trial in ranked:
-                if (fault := failed.get(trial.trace)) and fault.status == "refused":
-                    del self._known[
-                        trial.digest
-                    ]  # a stored trace, which may still fit where its intrinsics are defined
-                elif fault:
-                    self._keep(
-                        replace(trial, status=fault.status, message=fault.message, seconds=None)
-                    )
+        faults = {trace: one for trace, one in results.items() if isinstance(one, Trial)}
+        if faults:
+            self._disqualify(faults)
             return self.finals()
-        verdict = winner(
-            {trace: times for trace, times in results.items() if isinstance(times, list)}, default
-        )
+        times = {trace: one for trace, one in results.items() if isinstance(one, list)}
+        verdict = winner(times, default)
         if self._records:
             self._records.add_winner(self.task, verdict.trace)
         return verdict
 
     def unconfirmed(self) -> Verdict:
         """The fastest trial, when there can be no finals."""
-        default = self._default_trial()
-        if not (ranked := self.ranked):
-            cause = (
-                f"the default's trial is {default.status!r}: {default.message}"
-                if default
-                else "every worker was lost"
-            )
+        ranked, best, default = self.ranked, self.best_seconds, self._default_trial()
+        if not ranked:
+            cause = "every worker was lost"
+            if default:
+                cause = f"the default's trial is {default.status!r}: {default.message}"
             raise TuningError(f"no candidate has passed; {cause}")
-        seconds = ranked[0].seconds or 0
-        return Verdict(
-            ranked[0].trace,
-            seconds,
-            default.seconds / seconds if default and default.seconds else None,
-        )
+        speedup = default.seconds / best if default and default.seconds else None
+        return Verdict(ranked[0].trace, best, speedup)
+
+    def _batch(self, most: int) -> list[Wanted]:
+        asked = [self._search.ask() for _ in range(most)]
+        return [wanted for wanted in asked if wanted is not None]
+
+    def _in_turns(self, traces: list[str], rounds: int) -> dict[str, list[float] | Trial] | None:
+        """The results of the first station that lasts, or None if all are lost."""
+        while self.stations:
+            try:
+                return self.stations[0].in_turns(traces, rounds)
+            except Lost:
+                self.stations.pop(0).close()
+        return None
+
+    def _disqualify(self, faults: Mapping[str, Trial]) -> None:
+        """Drops the finalists that have failed, which are given by their traces."""
+        self._champion = [trace for trace in self._champion if trace not in faults]
+        for trial in self.ranked:
+            fault = faults.get(trial.trace)
+            if fault and fault.status == "refused":
+                # It is a stored trace, which may still fit where its intrinsics are defined.
+                del self._known[trial.digest]
+            elif fault:
+                self._keep(replace(trial, status=fault.status, message=fault.message, seconds=None))
 
     def _default_trial(self) -> Trial | None:
         return self._default and self._known.get(self._default.digest, self._default)
 
     def _take(self, outcome: Outcome) -> bool:
-        """False if it is the twin of a candidate that is still in flight."""
-        trial = outcome.trial
+        """Notes an outcome, unless it is the twin of a candidate that is still in flight."""
+        trial, is_default = outcome.trial, not outcome.wanted
         if trial.digest not in self._known:
             if trial.status == "ok" and trial.seconds is None:
                 return False
             self._keep(trial)
-        elif (
-            not outcome.wanted
-        ):  # an earlier run may have reached the default's kernel by other steps
+        elif is_default:  # an earlier run may have reached the default's kernel by other steps
             self._known[trial.digest] = replace(self._known[trial.digest], trace=trial.trace)
-        if not outcome.wanted:
+        if is_default:
             self._default = trial
         self._search.tell(outcome, self._known.get(trial.digest, trial).seconds)
         return True
 
     def _keep(self, trial: Trial) -> None:
-        self.trials.append(trial := replace(trial, elapsed=self.elapsed))
+        trial = replace(trial, elapsed=self.elapsed)
+        self.trials.append(trial)
         if trial.digest:
             self._known[trial.digest] = trial
         if self._records:
@@ -196,14 +199,12 @@ def winner(times: Mapping[str, Sequence[float]], default: str | None) -> Verdict
     if default is None:
         trace = min(times, key=lambda trace: statistics.median(times[trace]))
         return Verdict(trace, statistics.median(times[trace]), None)
-    gains = {
-        trace: [theirs / own for theirs, own in zip(times[default], mine, strict=True)]
-        for trace, mine in times.items()
-    }
-    better = [
-        trace
-        for trace, own in gains.items()
-        if sum(gain > MARGIN for gain in own) >= 0.75 * len(own)
-    ]
-    trace = max(better, key=lambda trace: statistics.median(gains[trace]), default=default)
-    return Verdict(trace, statistics.median(times[trace]), statistics.median(gains[trace]))
+    gains, better = {}, []
+    for trace, own_times in times.items():
+        pairs = zip(times[default], own_times, strict=True)
+        gains[trace] = [default_time / own_time for default_time, own_time in pairs]
+        wins = sum(gain > MARGIN for gain in gains[trace])
+        if wins >= 0.75 * len(own_times):
+            better.append(trace)
+    best = max(better, key=lambda trace: statistics.median(gains[trace]), default=default)
+    return Verdict(best, statistics.median(times[best]), statistics.median(gains[best]))

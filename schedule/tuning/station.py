@@ -23,9 +23,11 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Outcome:
-    wanted: Mapping[str, Any]
+    """What a station reports of one candidate."""
+
+    wanted: Mapping[str, Any]  # the decisions that the search asked for
     trial: Trial  # it has no seconds if it has failed, or is a kernel that was known
-    met: Mapping[str, Choice]
+    met: Mapping[str, Choice]  # the choices that its schedule came to
 
 
 class Station(Protocol):
@@ -52,12 +54,15 @@ class Station(Protocol):
 
 
 class LocalStation:
+    """Worker processes on this machine."""
+
     def __init__(self, job: bytes, workers: int, threads: int, time_limit: float) -> None:
         self._settings, self.workers = (job, workers, threads, time_limit), workers
         self._all = [Worker(job, threads, time_limit) for _ in range(workers)]
         self._validated: set[str] = set()
-        try:  # all start now, and so not beside a timing
-            self.task: Task = [*self._on_all(lambda worker, _: worker.call("task"), self._all)][0]
+        try:  # all start now, so that none starts while a candidate is timed
+            tasks = list(self._on_all(lambda worker, _: worker.call("task"), self._all))
+            self.task: Task = tasks[0]
         except BaseException:
             self.close()
             raise
@@ -70,7 +75,7 @@ class LocalStation:
         def prepared(
             worker: Worker, wanted: Mapping[str, Any]
         ) -> tuple[Outcome | None, Worker | None]:
-            """With the worker that holds its kernel, if it is to be timed."""
+            """The outcome so far, and the worker that holds its kernel if it is to be timed."""
             if wanted is not batch[0] and time.monotonic() > end:
                 return None, None
             outcome = Outcome(wanted, Trial("ok", wanted), {})
@@ -108,13 +113,14 @@ class LocalStation:
                 results[trace] = failed.trial
 
         list(self._on_all(validate, [trace for trace in traces if trace not in self._validated]))
+        timer = self._all[0]  # one process gives all the same arrays and threads
         for turn in range(rounds):
-            for trace in traces[:: -1 if turn % 2 else 1]:
+            for trace in reversed(traces) if turn % 2 else traces:
+                times = results[trace]
+                if isinstance(times, Trial):
+                    continue
                 try:
-                    if isinstance(
-                        times := results[trace], list
-                    ):  # one process gives all the same arrays and threads
-                        times.append(self._all[0].call("time", trace, TURN_SECONDS))
+                    times.append(timer.call("time", trace, TURN_SECONDS))
                 except Failed as failed:
                     results[trace] = failed.trial
         return results
@@ -130,7 +136,7 @@ class LocalStation:
         try:
             worker.call("check", trace)
         except Failed as failed:
-            if self.task.target != "c" and failed.trial.status != "refused":
+            if self.task.is_on_gpu and failed.trial.status != "refused":
                 worker.kill()  # after a fault, a process cannot use the card again
             raise
         self._validated.add(trace)
@@ -152,18 +158,14 @@ class LocalStation:
 
         pool = ThreadPoolExecutor(self.workers)
         try:
-            yield from (
-                future.result()
-                for future in as_completed([pool.submit(run, item) for item in items])
-            )
+            futures = [pool.submit(run, item) for item in items]
+            for future in as_completed(futures):
+                yield future.result()
         finally:
-            pool.shutdown(
-                wait=False, cancel_futures=True
-            )  # after an error or Ctrl-C, closing the workers ends the rest
+            # After an error or Ctrl-C, closing the workers ends the calls that have begun.
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _failed(outcome: Outcome, failed: Failed) -> Outcome:
-    return replace(
-        outcome,
-        trial=replace(outcome.trial, status=failed.trial.status, message=failed.trial.message),
-    )
+    trial = replace(outcome.trial, status=failed.trial.status, message=failed.trial.message)
+    return replace(outcome, trial=trial)

@@ -15,7 +15,7 @@ from tir.running.arguments import Array
 def seconds_per_call(
     kernel: Kernel, args: Mapping[str, Array], sizes: Mapping[str, int], duration: float
 ) -> float:
-    """In the fastest burst, since whatever else runs on a machine can only add time.
+    """The time of a call in the fastest burst of calls, since other work can only add time.
 
     A CPU's kernel writes to `args`.
     """
@@ -23,25 +23,26 @@ def seconds_per_call(
         args[param.name] if isinstance(param, Buffer) else args[param.name].item()
         for param in kernel.program.params
     ]
+    runner = kernel._runner
     if kernel.target.is_gpu:
-        with kernel._runner.repeatable(values, sizes) as trial:
-            trial.restore()  # which also gives the arguments that it updates their first values
-            return _fastest(trial.run, trial.wait, duration)
-    # A trial would write to copies, whose alignment differs from one candidate to the next. Sizes
-    # by name, and scalars as arrays, take the slow way into a kernel, which would hide a small
-    # one's time.
-    shown = kernel._runner.signature.partial_sizes(
-        {name: np.shape(args[name]) for name in kernel._runner.signature.shapes}
-    )
-    hidden = {name: size for name, size in sizes.items() if name not in shown}
-    return _fastest(lambda: kernel(*values, **hidden), lambda: None, duration)
+        with runner.repeatable(values, sizes) as call:
+            call.restore()  # the copies that it updates start empty
+            return _fastest(call.run, call.wait, duration)
+    # `repeatable` would write to copies, whose alignment differs from one candidate to the next.
+    # So the kernel is called as users call it, with numbers for scalars and with as few sizes by
+    # name as can be: the slow way into a kernel would hide a small one's time.
+    shapes = {name: np.shape(args[name]) for name in runner.signature.shapes}
+    implied = runner.signature.partial_sizes(shapes)
+    by_name = {name: size for name, size in sizes.items() if name not in implied}
+    return _fastest(lambda: kernel(*values, **by_name), lambda: None, duration)
 
 
 def _fastest(call: Callable[[], object], wait: Callable[[], object], duration: float) -> float:
     call()  # the first loads the code, starts the threads and touches the scratch memory
     wait()
     best, count, end = math.inf, 1, time.perf_counter() + duration
-    while (start := time.perf_counter()) < end or best == math.inf:
+    while best == math.inf or time.perf_counter() < end:
+        start = time.perf_counter()
         for _ in range(count):
             call()
         wait()

@@ -3,14 +3,13 @@
 import itertools
 import math
 import numbers
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from tir.codegen.c.host import host
+from tir.codegen.c.host import host_cpu
+from tir.codegen.c.toolchain import usable_cores
+from tir.codegen.harness.inputs import given_shapes
 from tir.errors import CallError, unknown
 from tir.ir.program import Program
 from tir.running.arguments import Signature
@@ -24,14 +23,18 @@ from tir.schedule.tuning.session import Session, Verdict
 from tir.schedule.tuning.station import LocalStation, Station
 from tir.schedule.tuning.worker import Lost
 from tir.targets.registry import _DEFINED
+from tir.targets.target import Target
 
 MOST_WORKERS = 8
-FINALS_SECONDS = 5  # set aside, or a quarter of a short tuning
+FINALS_SECONDS = 5  # are set aside for the finals, or a quarter of a short tuning
+BAR_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
 
 
 class Tuned(Schedule):
-    """The schedule that won, with the `seconds` of one call, its `speedup` over the default, and
-    this tuning's `trials`.
+    """The schedule that won.
+
+    It has the `seconds` of one call, its `speedup` over the default, the `hardware` that it was
+    timed on, and this tuning's `trials`.
     """
 
     def __init__(
@@ -39,12 +42,8 @@ class Tuned(Schedule):
     ) -> None:
         super().__init__(program)
         Trace.from_json(verdict.trace).apply(self)
-        self.seconds, self.speedup, self.trials, self.hardware = (
-            verdict.seconds,
-            verdict.speedup,
-            tuple(trials),
-            hardware,
-        )
+        self.seconds, self.speedup = verdict.seconds, verdict.speedup
+        self.trials, self.hardware = tuple(trials), hardware
 
     def plot(self, axes: Any = None) -> Any:
         """Draws each trial's time and the best so far, against the time spent.
@@ -57,9 +56,8 @@ class Tuned(Schedule):
         axes.plot(spent, times, ".", color="0.6", label="candidate")
         axes.step(spent, list(itertools.accumulate(times, min)), where="post", label="best so far")
         if self.speedup:
-            axes.axhline(
-                1e3 * self.seconds * self.speedup, color="0.3", linestyle="--", label="default"
-            )
+            default_time = 1e3 * self.seconds * self.speedup
+            axes.axhline(default_time, color="0.3", linestyle="--", label="default")
         axes.set(
             title=self.program.name,
             xlabel="seconds of tuning",
@@ -72,7 +70,7 @@ class Tuned(Schedule):
 
 def tune(
     program: Program,
-    target: str = "c",
+    target: str | Target = "c",
     *,
     seconds: float = 60,
     space: Space | None = None,
@@ -98,47 +96,36 @@ def tune(
     it runs on the cluster that `ray.init` has connected to, on the nodes whose description contains
     `hardware`.
     """
-    _check(
-        program,
-        space,
-        seconds=seconds,
-        time_limit=time_limit,
-        trials=math.inf if trials is None else trials,
-    )
+    most_trials = math.inf if trials is None else trials
+    _check(program, space, seconds=seconds, time_limit=time_limit, trials=most_trials)
     if hardware is not None and not ray:
         raise TuningError("hardware picks among the nodes of a cluster, so it needs ray=True")
-    sizes = _sizes(program, sizes or {}, inputs := dict(inputs or {}))
-    here, bar = Task.here(program, target, sizes), library("tqdm", "tune").tqdm
+    inputs = dict(inputs or {})
+    sizes = _sizes(program, sizes or {}, inputs)
+    here, tqdm = Task.here(program, target, sizes), library("tqdm", "tune").tqdm
     if space:
         space(Schedule(program))  # a mistake in it shows here, with its own traceback
     job = Job(str(program), target, sizes, space, inputs, reference, dict(_DEFINED)).pickled()
     file = None if records is None else Records(records, create=True)
-    stations = (
-        ray_stations(job, here, host().threads, time_limit, hardware)
-        if ray
-        else _local_stations(job, time_limit)
-    )
+    threads = host_cpu().threads
+    stations: list[Station]
+    if ray:
+        stations = ray_stations(job, here, threads, time_limit, hardware)
+    else:
+        stations = [LocalStation(job, min(usable_cores(), MOST_WORKERS), threads, time_limit)]
     try:
         session = Session(stations, file, seed)
-        shape = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-        with bar(total=100, desc=program.name, bar_format=shape, disable=not progress) as shown:
+        with tqdm(total=100, desc=program.name, bar_format=BAR_FORMAT, disable=not progress) as bar:
 
             def show() -> None:
-                shown.n = min(
-                    100
-                    * max(session.elapsed / seconds, len(session.trials) / (trials or math.inf)),
-                    100,
-                )
-                shown.set_postfix_str(_summary(session))
+                share = max(session.elapsed / seconds, len(session.trials) / most_trials)
+                bar.n = 100 * min(share, 1)
+                bar.set_postfix_str(_summary(session))
 
-            verdict = _run(
-                session, seconds - min(FINALS_SECONDS, seconds / 4), trials or math.inf, show
-            )
-            shown.n, gain = (
-                100,
-                f", {verdict.speedup:.2f} x the default's speed" if verdict.speedup else "",
-            )
-            shown.set_postfix_str(_summary(session, verdict.seconds) + gain)
+            search_seconds = seconds - min(FINALS_SECONDS, seconds / 4)
+            verdict = _run(session, search_seconds, most_trials, show)
+            bar.n = 100
+            bar.set_postfix_str(_summary(session, verdict))
     finally:
         for station in stations:
             station.close()
@@ -165,10 +152,8 @@ def _run(session: Session, seconds: float, trials: float, show: Callable[[], Non
 
 def _check(program: object, space: object, **amounts: object) -> None:
     if not isinstance(program, Program):
-        raise TuningError(
-            "tune takes a program, not a"
-            f" {type(program).__name__}{'; pass its .program' * hasattr(program, 'program')}"
-        )
+        advice = "; pass its .program" if hasattr(program, "program") else ""
+        raise TuningError(f"tune takes a program, not a {type(program).__name__}{advice}")
     if space is not None and not callable(space):
         raise TuningError(
             f"space is a function that takes a Schedule, not a {type(space).__name__}"
@@ -182,15 +167,9 @@ def _sizes(program: Program, given: Mapping[str, int], inputs: Mapping[str, Any]
     signature, names = Signature(program), [param.name for param in program.params]
     for name in inputs.keys() - set(names):
         raise TuningError(f"in inputs, {unknown('argument', name, names)}")
-    shapes = {
-        name: np.shape(one)
-        for name, one in inputs.items()
-        if name in signature.shapes and np.ndim(one)
-    }
-    if not isinstance(given, Mapping) or set(signature.sizes) - {
-        *given,
-        *signature.partial_sizes(shapes),
-    }:
+    shapes = given_shapes(signature, inputs)
+    implied = signature.partial_sizes(shapes)
+    if not isinstance(given, Mapping) or set(signature.sizes) - {*given, *implied}:
         example = dict.fromkeys(signature.sizes, 512)
         raise TuningError(
             f"{program.name} needs sizes to be timed at, as in sizes={example}; specialize it to"
@@ -202,19 +181,13 @@ def _sizes(program: Program, given: Mapping[str, int], inputs: Mapping[str, Any]
         raise TuningError(f"the sizes {dict(given)} do not fit {program.name}: {error}") from None
 
 
-def _local_stations(job: bytes, time_limit: float) -> list[Station]:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return [LocalStation(job, min(cores, MOST_WORKERS), host().threads, time_limit)]
-
-
-def _summary(session: Session, seconds: float | None = None) -> str:
+def _summary(session: Session, verdict: Verdict | None = None) -> str:
+    """Such as "12 ok, 1 refused, best 0.41 ms"."""
     counts = Counter(trial.status for trial in session.trials)
-    best = seconds or next((trial.seconds for trial in session.ranked), None)
-    return ", ".join(
-        [
-            *(f"{count} {status}" for status, count in counts.items()),
-            *([f"best {1e3 * best:.3g} ms"] if best else []),
-        ]
-    )
+    parts = [f"{count} {status}" for status, count in counts.items()]
+    best = verdict.seconds if verdict else session.best_seconds
+    if best:
+        parts.append(f"best {1e3 * best:.3g} ms")
+    if verdict and verdict.speedup:
+        parts.append(f"{verdict.speedup:.2f} x the default's speed")
+    return ", ".join(parts)

@@ -36,7 +36,7 @@ class Lost(Exception):
 
 
 class Worker:
-    """One thread calls it, and any may close it."""
+    """The tuner's handle on one such process. One thread calls it, and any may close it."""
 
     def __init__(self, job: bytes, threads: int, time_limit: float) -> None:
         self._job, self._threads, self._time_limit = job, threads, time_limit
@@ -54,7 +54,7 @@ class Worker:
         self.kill()
 
     def kill(self) -> int:
-        """Its compilers and sandboxes go with it. Gives its exit status."""
+        """Ends the process, with its compilers and sandboxes, and returns its exit status."""
         with self._lock:
             process, self._process = self._process, None
             if process is None:
@@ -85,6 +85,7 @@ class Worker:
             raise TuningError(f"a worker cannot start: {failed.trial.message}") from None
 
     def _exchange(self, request: bytes, limit: float) -> Any:
+        """Sends a request, and waits up to `limit` seconds for each message until the answer."""
         try:
             self._pipe.send_bytes(request)
             is_paused = False
@@ -108,6 +109,7 @@ class Worker:
 
 
 def serve() -> None:
+    """The worker's main loop. The first request is the job, and the others call its Bench."""
     # Standard input closes when the tuner dies, even of kill -9. The watch is a process, as a hung
     # thread may hold the GIL.
     watch = subprocess.Popen(["/bin/sh", "-c", "read line; kill -s KILL 0"])

@@ -6,7 +6,7 @@ from plain_python import MATMUL, schedule
 
 import tir
 from tir.codegen import validate
-from tir.codegen.c import kernel
+from tir.codegen.c import runner
 from tir.schedule import Schedule
 
 INCREMENT = "def f(A: f32[N], B: f32[N]):\n for i in range(N):\n  B[i] = A[i] + 1"
@@ -24,9 +24,9 @@ def edited(text, old, new):
 @pytest.fixture
 def plant(monkeypatch):
     """Edits the generated C, as a bug in the back end would."""
-    emit = kernel.emit
+    emit = runner.emit
     return lambda old, new: monkeypatch.setattr(
-        kernel, "emit", lambda *args: edited(emit(*args), old, new)
+        runner, "emit", lambda *args: edited(emit(*args), old, new)
     )
 
 

@@ -1,5 +1,6 @@
-"""The `target` fixture. pytest loads this file in every project, so it imports nothing that pytest
-has not.
+"""The `target` fixture.
+
+pytest loads this file in every project, so it imports nothing that pytest has not.
 """
 
 from __future__ import annotations
@@ -12,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from tir.pytest_plugin.target import Target
+    from tir.pytest_plugin.target import TargetFixture
 
 TARGETS = ("c", "emulated", "card")
+EXAMPLES = "c, emulated, card, emulated:sm_90a or c:x86-64-v3"
 
 
 def _target_names(text: str) -> list[str]:
-    for name in (names := [name.strip() for name in text.split(",")]):
-        if not re.fullmatch(r"c|card|emulated(:sm_\w+)?", name):
-            raise argparse.ArgumentTypeError(
-                f"there is no target {name!r}; try {', '.join(TARGETS)} or emulated:sm_90a"
-            )
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if not re.fullmatch(r"c(:[\w-]+)?|card|emulated(:sm_\w+)?", name):
+            raise argparse.ArgumentTypeError(f"there is no target {name!r}; try {EXAMPLES}")
     return names
 
 
@@ -39,10 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="extend",
         type=_target_names,
         metavar="NAMES",
-        help=(
-            "where `target` runs kernels: c, emulated, emulated:sm_90a or card, with commas"
-            " (default: c,emulated,card)"
-        ),
+        help=f"where `target` runs kernels: {EXAMPLES}, with commas (default: c,emulated,card)",
     )
     group.addoption(
         "--tir-seed",
@@ -59,18 +57,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def tir_target(request: pytest.FixtureRequest) -> Target:
+def tir_target(request: pytest.FixtureRequest) -> TargetFixture:
     """Each place to run a kernel in turn: C, emulated CUDA, and a card.
 
     It is a target's name, with `.validate`.
     """
-    from tir.pytest_plugin.target import Target
+    from tir.pytest_plugin.target import TargetFixture
 
-    found = Target(
-        request.param,
-        request.config.getoption("tir_seed"),
-        request.config.getoption("tir_sanitize"),
-    )
+    option = request.config.getoption
+    found = TargetFixture(request.param, option("tir_seed"), option("tir_sanitize"))
     if reason := found.absence():
         pytest.skip(reason)
     return found
@@ -78,49 +73,45 @@ def tir_target(request: pytest.FixtureRequest) -> Target:
 
 class _ShortName:
     @pytest.fixture
-    def target(self, tir_target: Target) -> Target:
+    def target(self, tir_target: TargetFixture) -> TargetFixture:
         """The same as `tir_target`."""
         return tir_target
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """A project's own `target` hides ours by pytest's rules.
+    """Offers the name `target`, unless another plugin has a fixture of that name.
 
-    Another plugin's would win or lose by the order of loading.
+    Which of the two won would depend on the order of loading. A project's own fixture, in a
+    conftest.py, hides this one by pytest's rules.
     """
-    plugins = config.pluginmanager.list_name_plugin()
-    if not any(
-        callable(getattr(plugin, "target", None))
-        for name, plugin in plugins
-        if not name.endswith("conftest.py")
-    ):
-        config.pluginmanager.register(_ShortName(), f"{__name__}.short_name")
+    for name, plugin in config.pluginmanager.list_name_plugin():
+        if not name.endswith("conftest.py") and callable(getattr(plugin, "target", None)):
+            return
+    config.pluginmanager.register(_ShortName(), f"{__name__}.short_name")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marks = (
-        mark.args[0] if mark.args else mark.kwargs["argnames"]
-        for mark in metafunc.definition.iter_markers("parametrize")
-    )
-    if "tir_target" in metafunc.fixturenames and not any("tir_target" in names for names in marks):
-        metafunc.parametrize(
-            "tir_target",
-            list(dict.fromkeys(metafunc.config.getoption("tir_target") or TARGETS)),
-            indirect=True,
-        )
+    """Repeats a test for each target of the run, unless the test names its own."""
+    if "tir_target" not in metafunc.fixturenames:
+        return
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0] if mark.args else mark.kwargs["argnames"]
+        if "tir_target" in names:
+            return
+    targets = metafunc.config.getoption("tir_target") or TARGETS
+    metafunc.parametrize("tir_target", list(dict.fromkeys(targets)), indirect=True)
 
 
-@pytest.hookimpl(
-    hookwrapper=True, tryfirst=True
-)  # the old style of wrapper, which any version of pytest loads
+# This is the old style of wrapper, which any version of pytest loads.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-    """The search for the step to blame is slow, so it waits until a failure is sure to be one."""
+    """Adds the generated source and the step to blame to a failure's report.
+
+    The search for that step is slow, so it waits until here, where the test has surely failed.
+    """
     report = (yield).get_result()
-    explain = (
-        getattr(call.excinfo.value, "tir_sections", None)
-        if call.excinfo and report.failed
-        else None
-    )
-    if explain and (add := getattr(report.longrepr, "addsection", None)):
-        for title, text in explain():
-            add(title, text)
+    if not (call.excinfo and report.failed and hasattr(report.longrepr, "addsection")):
+        return
+    if sections := getattr(call.excinfo.value, "tir_sections", None):
+        for title, text in sections():
+            report.longrepr.addsection(title, text)

@@ -16,8 +16,8 @@ from tir.schedule import Schedule, Trace
 T = TypeVar("T")
 
 
-class Target(str):
-    """It equals "c", "cuda" or "cuda:sm_90a", so `auto_schedule` takes it.
+class TargetFixture(str):
+    """It is a target's name, such as "c" or "cuda:sm_90a", so `auto_schedule` takes it.
 
     `place` is "c", "emulated" or "card".
     """
@@ -26,19 +26,18 @@ class Target(str):
     seed: int
     sanitize: bool
 
-    def __new__(cls, name: str, seed: int = 0, sanitize: bool = False) -> Target:
-        """`name` is a place, perhaps with an architecture, as in "emulated:sm_90a"."""
+    def __new__(cls, name: str, seed: int = 0, sanitize: bool = False) -> TargetFixture:
+        """`name` is a place, perhaps with an architecture: "emulated:sm_90a", "c:x86-64-v3"."""
         place, colon, architecture = name.partition(":")
-        self = super().__new__(
-            cls, f"cuda{colon}{architecture}" if place in ("emulated", "card") else name
-        )
+        language = "cuda" if place in ("emulated", "card") else place
+        self = super().__new__(cls, f"{language}{colon}{architecture}")
         self.place, self.seed, self.sanitize = place, seed, sanitize
         return self
 
     def absence(self) -> str | None:
         """Why kernels cannot run here."""
-        found = driver._probe(0) if self.place == "card" else None
-        return f"there is no GPU: {found}" if isinstance(found, str) else None
+        reason = driver.why_no_card() if self.place == "card" else None
+        return f"there is no GPU: {reason}" if reason else None
 
     def build(self, program: Schedule | Program) -> Kernel:
         return build(_program_of(program), str(self), emulate=self.place == "emulated")
@@ -71,7 +70,8 @@ class Target(str):
         __tracebackhide__ = True
 
         def built_and_tested(program: Program) -> Kernel:
-            test(kernel := self.build(program))
+            kernel = self.build(program)
+            test(kernel)
             return kernel
 
         return self._explained(built_and_tested, sch)
@@ -84,14 +84,13 @@ class Target(str):
             if not isinstance(error, BuildError):
                 vars(error)["tir_sections"] = functools.partial(self._sections, test, sch)
             # The frames inside `validate` say nothing about the kernel.
-            raise error.with_traceback(
-                None if isinstance(error, Error) else error.__traceback__
-            ) from None
+            frames = None if isinstance(error, Error) else error.__traceback__
+            raise error.with_traceback(frames) from None
 
     def _sections(
         self, test: Callable[[Program], object], sch: Schedule | Program
     ) -> Iterator[tuple[str, str]]:
-        """An exception from here would end pytest's whole run."""
+        """The titles and texts of the report. It never raises, which would end pytest's run."""
         try:
             yield "generated source", self.build(sch).source
             if isinstance(sch, Schedule):
@@ -105,7 +104,8 @@ def _program_of(sch: Schedule | Program) -> Program:
 
 
 def _replayed(original: Program, trace: Trace, steps: int) -> Schedule:
-    Trace(trace.steps[:steps]).apply(sch := Schedule(original))
+    sch = Schedule(original)
+    Trace(trace.steps[:steps]).apply(sch)
     return sch
 
 
@@ -114,36 +114,32 @@ def _blame(test: Callable[[Program], object], sch: Schedule) -> str:
 
     A search by halves could miss a fault that a later step hides.
     """
-    steps = sch.trace.steps
-    last, passed = None, 0
-    for count in range(len(steps) + 1):
-        if (replay := _replayed(sch._original, sch.trace, count)).program != last:
-            try:
-                test(last := replay.program)
-            except BuildError:  # a schedule for CUDA may be halfway through binding its threads
-                last = None
-                continue
-            except (Error, AssertionError) as error:
-                if not count:
-                    return (
-                        "None: the program fails before any step, so it and the reference"
-                        f" disagree.\n{error}"
-                    )
-                doubt = (
-                    f" Steps {passed + 1} to {count - 1} may be the cause too: their programs"
-                    " cannot be built."
-                )
-                *before, line = str(replay.trace).splitlines()
-                return "\n".join(
-                    [
-                        (
-                            f"The result first differs after step {count} of"
-                            f" {len(steps)}.{doubt * (passed < count - 1)}"
-                        ),
-                        *(f"  {one}" for one in before),
-                        f"> {line}",
-                        str(error),
-                    ]
-                )
-        passed = count
+    total = len(sch.trace.steps)
+    last_good, passed = None, 0
+    for count in range(total + 1):
+        replay = _replayed(sch._original, sch.trace, count)
+        try:
+            if replay.program != last_good:
+                test(replay.program)
+        except BuildError:  # a schedule for CUDA may be halfway through binding its threads
+            last_good = None
+        except (Error, AssertionError) as error:
+            return f"{_verdict(replay.trace, passed, total)}\n{error}"
+        else:
+            last_good, passed = replay.program, count
     return "None: the failure did not happen again, which points to a race."
+
+
+def _verdict(failing: Trace, passed: int, total: int) -> str:
+    """`failing` ends with the first step that failed, and the last that passed is `passed`."""
+    count = len(failing.steps)
+    if count == 0:
+        return "None: the program fails before any step, so it and the reference disagree."
+    head = f"The result first differs after step {count} of {total}."
+    if passed < count - 1:
+        head += (
+            f" Steps {passed + 1} to {count - 1} may be the cause too:"
+            " their programs cannot be built."
+        )
+    *before, last = str(failing).splitlines()
+    return "\n".join([head, *(f"  {line}" for line in before), f"> {last}"])
