@@ -16,11 +16,6 @@ from tir.ir.traversal import find, size_names
 from tir.targets.target import Target
 
 
-def architecture_of(target: str | Target, program: Program) -> str | None:
-    found = as_target(target, program)
-    return found.architecture if found.is_gpu else None
-
-
 def require_program(program: object) -> None:
     if not isinstance(program, Program):
         advice = "; pass its .program" if hasattr(program, "program") else ""
@@ -36,8 +31,8 @@ def build(program: Program, target: str | Target = "c", emulate: bool = False) -
     architecture = machine.architecture
     if target == "cuda" and not emulate and not card():
         raise BuildError(
-            "there is no GPU; run on the CPU with `emulate=True`, or compile for one by name, as in"
-            ' "cuda:sm_80"'
+            "there is no GPU; run on the CPU with `emulate=True`,"
+            ' or compile for one by name, as in "cuda:sm_80"'
         )
     with proof_budget(BuildError, len(list(find(program.body, For))), program.body):
         if not machine.is_gpu:

@@ -65,6 +65,3 @@ def _cache_bytes() -> tuple[int, ...]:
         if holds_data and size.endswith("K") and int(size[:-1]):
             by_level[level] = int(size[:-1]) * KIB
     return by_level[1], by_level[2], by_level[3]
-
-
-host, Host = host_cpu, Target

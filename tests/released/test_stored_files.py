@@ -17,7 +17,7 @@ from released import samples
 
 import tir
 from tir.codegen import build
-from tir.codegen.c.host import host
+from tir.codegen.c.host import host_cpu
 from tir.schedule import Schedule, Trace, auto_schedule, tune
 
 HERE = Path(__file__).parent
@@ -87,7 +87,7 @@ def released_name_of_this_cpu():
     text = info.read_text().partition("\n\n")[0] if info.exists() else ""
     names = re.findall(r"(?m)^model name\s*: (.*)", text) or [platform.machine()]
     numbers = re.findall(r"(?m)^(?:cpu family|model|CPU implementer|CPU part)\s*: (.*)", text)
-    return f"{names[0]} ({'/'.join(numbers)}), {8 * host().vector_bytes}-bit vectors, 1 thread"
+    return f"{names[0]} ({'/'.join(numbers)}), {8 * host_cpu().vector_bytes}-bit vectors, 1 thread"
 
 
 @stored("records.sql")

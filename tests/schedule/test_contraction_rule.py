@@ -4,7 +4,7 @@ from plain_python import MATMUL, TYPES, random_array, schedule
 
 import tir
 from tir.codegen import build
-from tir.codegen.c.host import host
+from tir.codegen.c.host import host_cpu
 from tir.schedule import Schedule, auto_schedule
 
 
@@ -106,7 +106,7 @@ def test_a_fixed_size_of_zero(shape):
 
 def test_scratch_is_a_few_panels():
     kernel = build(auto_schedule(tir.parse(MATMUL).specialize(M=4096, N=4096, K=4096)).program)
-    assert 0 < kernel.scratch_bytes() < host().threads * 16 * 2**20
+    assert 0 < kernel.scratch_bytes() < host_cpu().threads * 16 * 2**20
 
 
 def test_what_is_no_contraction_keeps_its_meaning():

@@ -9,7 +9,7 @@ import pytest
 
 import tir
 from tir import f32
-from tir.codegen.c.host import host
+from tir.codegen.c.host import host_cpu
 from tir.schedule import RayExecutor, TuningError, shard
 
 ENVIRONMENT = {
@@ -28,7 +28,7 @@ NODE = {
     "include_log_monitor": False,
 }
 needs_two_kinds = pytest.mark.skipif(
-    host().vector_bytes == 16, reason="this CPU has no narrower vectors"
+    host_cpu().vector_bytes == 16, reason="this CPU has no narrower vectors"
 )
 
 
@@ -59,7 +59,7 @@ def ray():
         try:
             cluster.add_node(num_cpus=2, **NODE)
             with pytest.MonkeyPatch.context() as other:
-                if host().vector_bytes > 16:
+                if host_cpu().vector_bytes > 16:
                     other.setenv("CC", f"{os.environ.get('CC') or 'cc'} -march=x86-64")
                 cluster.add_node(num_cpus=1, **NODE)
             ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
@@ -77,7 +77,7 @@ def test_a_tuning_spreads_over_like_nodes_and_outlives_a_killed_worker(ray, lab,
         size = sch.sample_categorical(range(2, 9), name="size")
         sch.split(sch.get_loops("B")[0], [None, size])
         if os.getpid() != tuner:
-            (tmp_path / f"actor {os.getppid()} {host().vector_bytes}").touch()
+            (tmp_path / f"actor {os.getppid()} {host_cpu().vector_bytes}").touch()
             if size == 5 and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
                 os.kill(os.getppid(), signal.SIGKILL)  # the Ray worker whose station this is
@@ -90,7 +90,7 @@ def test_a_tuning_spreads_over_like_nodes_and_outlives_a_killed_worker(ray, lab,
     assert (tmp_path / "killed").exists() and len(
         actors
     ) >= 3  # two, and one in the place of the dead
-    assert {int(width) for _, _, width in actors} == {host().vector_bytes}
+    assert {int(width) for _, _, width in actors} == {host_cpu().vector_bytes}
     assert lab.query("SELECT hardware FROM tasks") == [(tuned.hardware,)]
     lab.until(lambda: ray.available_resources().get("CPU") == 3)
 
