@@ -9,7 +9,7 @@ from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
 from tir.ir.tree import holding
 from tir.schedule.handles import BlockHandle, LoopHandle
-from tir.schedule.primitives.padding import PadStages
+from tir.schedule.primitives.stages import PadStages
 from tir.targets.intrinsic import Intrinsic
 
 # For each argument of a call: its parameter's name, that parameter's annotation, and its value.

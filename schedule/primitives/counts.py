@@ -7,11 +7,8 @@ from tir.errors import ScheduleError
 
 
 def whole_number(value: Any, what: str, least: int = 1) -> int:
-    if (
-        isinstance(value, bool)
-        or not hasattr(value, "__index__")
-        or not least <= operator.index(value) < 2**31
-    ):
+    is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_integer or not least <= operator.index(value) < 2**31:
         raise ScheduleError(f"{what} must be a whole number from {least} to 2**31, not {value!r}")
     return operator.index(value)
 
@@ -19,10 +16,8 @@ def whole_number(value: Any, what: str, least: int = 1) -> int:
 def factor_list(factors: Any, inferred: bool) -> list[Any]:
     """Checks a list of factors, of which one may be None if it can be `inferred`."""
     if isinstance(factors, str) or not hasattr(factors, "__len__"):
-        raise ScheduleError(
-            f"the factors are a list, such as {[None, 8] if inferred else [8, 16, 1]}, not"
-            f" {factors!r}"
-        )
+        example = "[None, 8]" if inferred else "[8, 16, 1]"
+        raise ScheduleError(f"the factors are a list, such as {example}, not {factors!r}")
     checked = [
         None if one is None and inferred else whole_number(one, "a factor") for one in factors
     ]

@@ -1,191 +1,202 @@
 """Primitives that remove a temporary by joining the blocks on its two sides."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tir.analysis.bounds import unproved_accesses
-from tir.analysis.fills import block_facts
+from tir.analysis.fills import block_facts, writers
 from tir.analysis.inlining import substituted
 from tir.analysis.origins import Origin
 from tir.analysis.regions import inverse, source_instance
-from tir.analysis.sites import element_vars, site_of
+from tir.analysis.sites import element_values, site_of
 from tir.errors import ScheduleError
 from tir.ir.arith import simplify
 from tir.ir.expr import Expr, Load
 from tir.ir.program import Program
-from tir.ir.stmt import Axis, Block, For
+from tir.ir.stmt import Axis, Block
 from tir.ir.traversal import find
 from tir.ir.tree import block_named, holding, reads, substitute, swap, touched
 from tir.schedule.gate import Proposing, primitive
-from tir.schedule.primitives.nests import without_buffer
+from tir.schedule.primitives.nests import read_by_bounds, without_buffer
+from tir.schedule.primitives.stages import reads_own_target
 from tir.schedule.proposals import Inlined, Recomputed, Reordered, Uncopied
 
 
 @primitive(Inlined)
 def compute_inline(program: Program, block: Block) -> Proposing[None]:
-    """Replaces each read of a temporary by the expression that computed it, the store's cast and
-    rounding included.
+    """Replaces each read of a temporary by the expression that computed it.
 
-    The block must be the only writer of a temporary, and no reduction. Refused if one of its inputs
-    changes in between.
+    The store's cast and rounding are kept. The block must be the only writer of a temporary, and no
+    reduction. Refused if one of its inputs changes in between.
 
         T[i] = A[i] * 2; B[i] = T[i] + 1    =>    B[i] = tir.rounded(A[i] * 2) + 1
     """
-    yield from _inlined(program, block)
+    yield _inlining(program, block)
 
 
-def _inlined(program: Program, block: Block) -> Proposing[Program]:
-    name = _sole_result(program, block)
-    if block.reducer or name in touched(reads(block)):
+def _inlining(program: Program, block: Block) -> Inlined:
+    name = _removable_result(program, block)
+    if block.reducer or reads_own_target(block):
         raise ScheduleError(
             f"block {block.name} builds on earlier values of {name}, so no one expression gives an"
             " element"
         )
-    if not site_of(program, block.name).model.accesses[-1].exact or any(
-        load.buffer == name for loads in unproved_accesses(program, name).values() for load in loads
-    ):
+    if not _has_exact_write(program, block) or _has_unproved_access(program, name):
         raise ScheduleError(
             f"which elements of {name} are used depends on data, so this assumes the worst"
         )
-    if name in touched([(loop.start, loop.stop) for loop in find(holding(program, name), For)]):
+    if name in read_by_bounds(holding(program, name)):
         raise ScheduleError(f"the bounds of a loop read {name}")
     instances = {}
     for reader in find(holding(program, name), Block):
         if reader is block or name not in touched(reader):
             continue
-        if (axes := source_instance(program, block, reader)) is None or name in touched(
-            reader.where
-        ):
+        instance = source_instance(program, block, reader)
+        if instance is None or name in touched(reader.where):
             raise ScheduleError(
                 f"which instance of block {block.name} a read in block {reader.name} sees is not a"
                 " function of its axes"
             )
-        instances[reader.name] = axes
-    return (
-        yield Inlined(
-            without_buffer(substituted(program, block, instances), name), block.name, instances
+        instances[reader.name] = instance
+    inlined = without_buffer(substituted(program, block, instances), name)
+    return Inlined(inlined, block.name, instances)
+
+
+def _removable_result(program: Program, block: Block) -> str:
+    """The buffer that a block writes, which must be a temporary that no other block writes."""
+    name = block.target.buffer
+    if not program.is_temporary(name):
+        raise ScheduleError(f"{name} is an argument, so it must still be written")
+    layout = program.buffers[name].layout
+    if layout and layout.xla:
+        raise ScheduleError(
+            f"{name} has the layout {layout.xla}, which is a constraint, so it must still be stored"
         )
-    )
+    for other in writers(program, name):
+        if other is not block:
+            raise ScheduleError(f"block {other.name} writes {name} too")
+    return name
+
+
+def _has_exact_write(program: Program, block: Block) -> bool:
+    return site_of(program, block.name).model.accesses[-1].exact
+
+
+def _has_unproved_access(program: Program, buffer: str) -> bool:
+    by_block = unproved_accesses(program, buffer)
+    return any(load.buffer == buffer for loads in by_block.values() for load in loads)
+
+
+class _SoleRead(NamedTuple):
+    """A consumer's one read of a temporary, which sees each element in at most one instance."""
+
+    load: Load
+    instance: dict[str, Expr]  # the consumer's axes there, in terms of `element_vars`
+    tests: tuple[Expr, ...]  # under which there is such an instance, in the same terms
 
 
 @primitive(Recomputed, Inlined, Reordered, Uncopied)
 def reverse_compute_inline(program: Program, block: Block) -> Proposing[None]:
-    """Folds a block into the one that produces its input, which keeps its name and loops and now
-    writes the block's buffer.
+    """Folds a block into the one that produces its input.
 
-    The block must be the only reader of that temporary, at one index. Into a reduction, only a
-    plain copy can be folded.
+    The producer keeps its name and its loops, and now writes the block's buffer. The block must be
+    the only reader of that temporary, at one index. Only a plain copy folds into a reduction.
+
+        for i in range(8): T[i] = A[i] * 2
+        for j in range(8): B[j] = T[j] + 1
+            =>  for i in range(8): B[i] = tir.rounded(A[i] * 2) + 1
     """
-    blocks = list(find(holding(program, *touched(block)), Block))
-    inputs = {load.buffer for load in reads(block)} - {block.target.buffer}
-    earlier = [other for other in blocks[: blocks.index(block)] if other.target.buffer in inputs]
-    if not earlier or block.over:
+    nearby = list(find(holding(program, *touched(block)), Block))
+    producer = _producer_of(program, block, nearby)
+    name = _removable_result(program, producer)
+    for other in nearby:
+        if other is not block and name in touched(reads(other)):
+            raise ScheduleError(f"block {other.name} reads {name} too")
+    read = _sole_read(program, block, producer)
+    if producer.reducer:
+        _require_plain_copy(block, producer, read.load, nearby)
+        yield _folded_into_reduction(program, block, producer, read)
+    else:
+        yield from _folded_into_store(program, block, producer, read)
+
+
+def _producer_of(program: Program, consumer: Block, nearby: list[Block]) -> Block:
+    """The last earlier block that writes one of a block's inputs, of a temporary if any does."""
+    if consumer.over:
+        raise ScheduleError(f"block {consumer.name} is a reduction")
+    inputs = touched(reads(consumer)) - {consumer.target.buffer}
+    earlier = [other for other in nearby[: nearby.index(consumer)] if other.target.buffer in inputs]
+    if not earlier:
+        raise ScheduleError(f"no earlier block writes what block {consumer.name} reads")
+    of_temporaries = [other for other in earlier if program.is_temporary(other.target.buffer)]
+    return (of_temporaries or earlier)[-1]
+
+
+def _sole_read(program: Program, consumer: Block, producer: Block) -> _SoleRead:
+    name = producer.target.buffer
+    load, *others = dict.fromkeys(load for load in reads(consumer) if load.buffer == name)
+    solved = None if others else inverse(program, consumer, load.indices)
+    if solved is None or not (producer.over or _has_exact_write(program, producer)):
         raise ScheduleError(
-            f"block {block.name} is a reduction"
-            if block.over
-            else f"no earlier block writes what block {block.name} reads"
-        )
-    producer = next(
-        (other for other in reversed(earlier) if program.is_temporary(other.target.buffer)),
-        earlier[-1],
-    )
-    name = _sole_result(program, producer)
-    if other := next(
-        (one for one in blocks if one is not block and name in touched(reads(one))), None
-    ):
-        raise ScheduleError(f"block {other.name} reads {name} too")
-    load, *more = dict.fromkeys(load for load in reads(block) if load.buffer == name)
-    found = None if more else inverse(program, block, load.indices)
-    if (
-        found is None
-        or not site_of(program, producer.name).model.accesses[-1].exact
-        and not producer.over
-    ):
-        raise ScheduleError(
-            f"block {block.name} does not read each element of {name} in just one instance; try"
+            f"block {consumer.name} does not read each element of {name} in just one instance; try"
             f" compute_inline({producer.name!r})"
         )
-    axes, tests = (
-        {axis: substitute(value, _at(producer.target)) for axis, value in found[0].items()},
-        substitute(found[1], _at(producer.target)),
-    )
-    where = (
-        *producer.where,
-        *simplify(
-            substitute((*tests, *(() if producer.reducer else producer.when)), producer.bindings)
-        ),
-    )
+    return _SoleRead(load, *solved)
 
-    if not producer.reducer:
-        facts = block_facts(program, producer)
-        where = (*producer.where, *(test for test in where if not facts.proves(test)))
-        moved = replace(
-            block,
-            axes=tuple(
-                Axis(axis, simplify(substitute(axes[axis], producer.bindings)))
-                for axis in block.bindings
-            ),
-            where=where,
-        )
-        adjacent = yield Recomputed(swap(swap(program, producer, (producer, moved)), block, ()))
-        joined = yield from _inlined(adjacent, producer)
-        merged = block_named(joined, block.name)
-        yield Reordered(
-            swap(joined, merged, replace(merged, name=producer.name)),
-            {producer.name: Origin(block.name)},
-        )
-        return
 
-    is_copy = (
-        block.value == load
-        and block.target.dtype is load.dtype
-        and not block.when
-        and not touched(block.target.indices)
-    )
-    if not producer.over or not is_copy or block.reducer not in (None, producer.reducer):
+def _folded_into_store(
+    program: Program, consumer: Block, producer: Block, read: _SoleRead
+) -> Proposing[None]:
+    """The consumer moves next to the producer, which is inlined into it and gives it its name."""
+    element = element_values(producer.target.indices)
+
+    def in_loops(of_element: Expr) -> Expr:
+        return simplify(substitute(substitute(of_element, element), producer.bindings))
+
+    axes = tuple(Axis(axis, in_loops(read.instance[axis])) for axis in consumer.bindings)
+    facts = block_facts(program, producer)
+    tests = [*producer.where, *map(in_loops, (*read.tests, *producer.when))]
+    where = (*producer.where, *(test for test in tests if not facts.proves(test)))
+    moved = replace(consumer, axes=axes, where=where)
+    program = yield Recomputed(swap(swap(program, producer, (producer, moved)), consumer, ()))
+
+    program = yield _inlining(program, producer)
+    joined = block_named(program, consumer.name)
+    renamed = swap(program, joined, replace(joined, name=producer.name))
+    yield Reordered(renamed, {producer.name: Origin(consumer.name)})
+
+
+def _require_plain_copy(consumer: Block, reduction: Block, load: Load, nearby: list[Block]) -> None:
+    keeps_value = consumer.value == load and consumer.target.dtype is load.dtype
+    is_copy = keeps_value and not consumer.when and not touched(consumer.target.indices)
+    if not reduction.over or not is_copy or consumer.reducer not in (None, reduction.reducer):
         raise ScheduleError(
-            f"block {producer.name} is a reduction, so only a plain copy of its result can join it;"
-            " try reverse_compute_at"
+            f"block {reduction.name} is a reduction, so only a plain copy of its result can join"
+            " it; try reverse_compute_at"
         )
-    for other in (
-        blocks
-    ):  # updates with two reducers count as ordered, and the proof would compare unlike things
-        if other.target.buffer == block.target.buffer and other.reducer not in (
-            None,
-            producer.reducer,
-        ):
+    # Updates with two reducers do not commute, and the proof compares the updates as sets.
+    for other in nearby:
+        shares_target = other.target.buffer == consumer.target.buffer
+        if shares_target and other.reducer not in (None, reduction.reducer):
             raise ScheduleError(
                 f"block {other.name} updates {other.target.buffer} with another reducer; try"
                 " reverse_compute_at"
             )
-    merged = replace(
-        producer,
-        target=simplify(substitute(block.target, axes)),
-        where=where,
-        over=() if block.reducer else producer.over,
+
+
+def _folded_into_reduction(
+    program: Program, copy: Block, reduction: Block, read: _SoleRead
+) -> Uncopied:
+    """The reduction accumulates in the copy's target. If the copy is an update, it has no init."""
+    element = element_values(reduction.target.indices)
+    meaning = substitute(copy.target, read.instance)
+    tests = simplify(substitute(substitute(read.tests, element), reduction.bindings))
+    joined = replace(
+        reduction,
+        target=simplify(substitute(meaning, element)),
+        where=(*reduction.where, *tests),
+        over=() if copy.reducer else reduction.over,
     )
-    after = without_buffer(swap(swap(program, block, ()), producer, merged), name)
-    yield Uncopied(after, {name: substitute(block.target, found[0])})
-
-
-def _sole_result(program: Program, block: Block) -> str:
-    name = block.target.buffer
-    if not program.is_temporary(name):
-        raise ScheduleError(f"{name} is an argument, so it must still be written")
-    if (layout := program.buffers[name].layout) and layout.xla:
-        raise ScheduleError(
-            f"{name} has the layout {layout.xla}, which is a constraint, so it must still be stored"
-        )
-    if other := next(
-        (
-            one
-            for one in find(holding(program, name), Block)
-            if one is not block and one.target.buffer == name
-        ),
-        None,
-    ):
-        raise ScheduleError(f"block {other.name} writes {name} too")
-    return name
-
-
-def _at(load: Load) -> dict[str, Expr]:
-    return dict(zip(element_vars(len(load.indices)), load.indices, strict=True))
+    program = swap(swap(program, copy, ()), reduction, joined)
+    name = reduction.target.buffer
+    return Uncopied(without_buffer(program, name), {name: meaning})

@@ -1,4 +1,4 @@
-"""Primitives that reshape loops."""
+"""Primitives that split, fuse and reorder loops."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
+from tir.analysis.formula import in_range
 from tir.analysis.origins import origins_in
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
@@ -15,16 +16,32 @@ from tir.ir.inits import reduction_vars
 from tir.ir.program import Program
 from tir.ir.stmt import Block, Body, For, Unravel
 from tir.ir.traversal import find, rewrite, variables
-from tir.ir.tree import Path, bound_by, claim, copies, hull, nest, path_to, paths, swap
+from tir.ir.tree import (
+    Path,
+    bound_by,
+    claim,
+    copies,
+    hull,
+    loop_with_id,
+    nest,
+    path_to,
+    paths,
+    swap,
+)
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.counts import factor_list
 from tir.schedule.primitives.nests import (
+    blocks_in,
+    clamped,
     facts_around,
     guarded,
-    loop_with_id,
+    has_affine_bounds,
+    is_among,
     names_around,
+    position_of,
     rebound,
     require_reshapable,
+    with_range,
 )
 from tir.schedule.primitives.reductions import with_explicit_inits
 from tir.schedule.proposals import Reordered
@@ -34,120 +51,123 @@ LONGEST_NAME = 40
 
 @primitive(Reordered)
 def split(program: Program, loop: For, factors: Sequence[int | None]) -> Proposing[list[For]]:
-    """Splits a loop into one loop per factor, outermost first.
+    """Splits a loop into one loop per factor, and returns them, outermost first.
 
-    One factor may be None, and is then inferred.
-
-    Factors need not divide the extent: a guard skips the iterations past it. The order of execution
-    does not change.
+    One factor may be None, and is then inferred; otherwise their product must cover the extent.
+    They need not divide it: a guard skips the iterations past it. The loop may not be bound or
+    tensorized. The order of execution does not change.
 
         for i in range(10):           for io, ii in tir.grid(3, 4):
             B[i] = A[i]         =>        if io * 4 + ii < 10:
                                               B[io * 4 + ii] = A[io * 4 + ii]
     """
-    given = factor_list(factors, inferred=True)
+    factors = factor_list(factors, inferred=True)
     require_reshapable(loop)
-    if not given:
+    facts = facts_around(program, loop)
+    extents = _split_extents(loop, factors, facts)
+    parts = _parts(program, loop, extents)
+    part_vars = tuple(part.var for part in parts)
+
+    value: Expr  # of the old loop's variable
+    if is_piece(loop):
+        # An Unravel's position runs through its pieces in order, however they are cut.
+        value = Var(loop.var)
+        body = _with_pieces(loop.body, loop.var, part_vars)
+    elif not all(isinstance(extent, int) for extent in extents[1:]):
+        # `outer * extent + inner` would not be affine, so proofs go on seeing the old loop.
+        if not is_invariant(loop.extent) or not is_affine(loop.start):
+            raise ScheduleError(
+                f"the extent of loop {loop.var} varies, so only its first factor can be None"
+            )
+        value = loop.start + Var(loop.var)
+        shifted = rebound(loop.body, {loop.var: value})
+        body = (Unravel(part_vars, (loop.var,), (loop.extent,), shifted),)
+    else:
+        origin = loop.start
+        if _needs_absolute_tiles(program, loop):
+            if factors[0] is not None:
+                raise ScheduleError(
+                    f"the start of loop {loop.var} varies, so its first factor must be None"
+                )
+            origin, tile = 0, math.prod(map(int, extents[1:]))
+            first, stop = simplify(loop.start // tile), ceil_div(loop.stop, tile)
+            parts[0] = replace(parts[0], start=first, stop=stop)
+        value = simplify(origin + row_major(map(Var, part_vars), [1, *extents[1:]]))
+        for part in parts:
+            facts = facts.inside(part)
+        tests = [test for test in in_range(value, loop.start, loop.stop) if not facts.proves(test)]
+        body = guarded(rebound(loop.body, {loop.var: value}), *tests)
+    yield Reordered(swap(program, loop, nest(parts, body)), origins_in(loop, {loop.var: value}))
+    return parts
+
+
+def _split_extents(loop: For, factors: Sequence[int | None], facts: Facts) -> list[Expr]:
+    """The factors, with the one that is None inferred."""
+    if not factors:
         raise ScheduleError("there are no factors; give some, as in [None, 8]")
-    known, facts = math.prod(one for one in given if one is not None), facts_around(program, loop)
+    known = math.prod(factor for factor in factors if factor is not None)
     if known >= 2**40:
         raise ScheduleError(f"the factors multiply to {known}, and the limit is 2**40")
-    if None not in given and not facts.proves(op("<=", loop.extent, known)):
+    if None not in factors and not facts.proves(op("<=", loop.extent, known)):
         raise ScheduleError(
             f"the factors multiply to {known}, which may be less than the extent {loop.extent};"
             " make one of them None"
         )
-    start, stop, tests = loop.start, loop.stop, []
+    inferred = ceil_div(clamped(loop.extent), known)
+    return [inferred if factor is None else factor for factor in factors]
+
+
+def _parts(program: Program, loop: For, extents: Sequence[Expr]) -> list[For]:
+    """The empty loops that a loop is split into, with its annotations shared out among them."""
     taken = names_around(program, loop)
-    names = [
-        claim(loop.var + suffix, taken)
-        for suffix in ("oi" if len(given) == 2 else map(str, range(len(given))))
+    suffixes = ["o", "i"] if len(extents) == 2 else list(map(str, range(len(extents))))
+    parts = [
+        For(claim(loop.var + suffix, taken), 0, extent, ())
+        for suffix, extent in zip(suffixes, extents, strict=True)
     ]
-    extents = [
-        (
-            ceil_div(
-                op("maximum", loop.extent, 0) if isinstance(loop.extent, int) else loop.extent,
-                known,
-            )
-            if one is None
-            else one
-        )
-        for one in given
-    ]
-    new = [For(name, 0, extent, ()) for name, extent in zip(names, extents, strict=True)]
-    for at in {"parallel": [0], "vectorized": [-1], "unrolled": range(len(new)), "serial": []}[
-        loop.kind
-    ]:
-        new[at] = replace(new[at], kind=loop.kind)
-    new[-1] = replace(new[-1], prefetches=loop.prefetches, stages=loop.stages)
-
-    if is_piece(
-        loop
-        # the position runs through the pieces in order however they are cut, and is checked where it is
-        # used
-    ):
-        value: Expr = Var(loop.var)
-        body = rewrite(
-            loop.body,
-            lambda one: replace(one, pieces=_spliced(one.pieces, loop.var, names)),
-            Unravel,
-        )
-    elif not all(isinstance(extent, int) for extent in extents[1:]):
-        if not is_invariant(loop.extent) or not is_affine(start):
-            raise ScheduleError(
-                f"the extent of loop {loop.var} varies, so only its first factor can be None"
-            )
-        value = start + Var(loop.var)
-        body = (
-            Unravel(
-                tuple(names), (loop.var,), (loop.extent,), rebound(loop.body, {loop.var: value})
-            ),
-        )
-    else:
-        # A block's axes must stay affine, and those it reduces over free of other loops: the tiles
-        # are those of a loop from 0.
-        if not is_affine(start) or (variables(start) and _is_reduced_over(program, loop)):
-            if given[0] is not None:
-                raise ScheduleError(
-                    f"the start of loop {loop.var} varies, so its first factor must be None"
-                )
-            new[0], start = (
-                replace(new[0], start=simplify(start // known), stop=ceil_div(stop, known)),
-                0,
-            )
-        value = simplify(start + row_major(map(Var, names), [1, *extents[1:]]))
-        for one in new:
-            facts = facts.inside(one)
-        tests = [
-            test
-            for test in (op(">=", value, loop.start), op("<", value, stop))
-            if not facts.proves(test)
-        ]
-        body = guarded(rebound(loop.body, {loop.var: value}), *tests)
-    yield Reordered(swap(program, loop, nest(new, body)), origins_in(loop, {loop.var: value}))
-    return new
+    match loop.kind:
+        case "parallel":
+            parts[0] = replace(parts[0], kind=loop.kind)
+        case "vectorized":
+            parts[-1] = replace(parts[-1], kind=loop.kind)
+        case "unrolled":
+            parts = [replace(part, kind=loop.kind) for part in parts]
+    parts[-1] = replace(parts[-1], prefetches=loop.prefetches, stages=loop.stages)
+    return parts
 
 
-def _is_reduced_over(program: Program, loop: For) -> bool:
-    inside = paths((loop,), path_to(program, loop))
-    return any(
-        isinstance(block, Block) and loop.var in reduction_vars(block, path)
-        for block, path in inside
-    )
+def _needs_absolute_tiles(program: Program, loop: For) -> bool:
+    """Whether tiles must start at multiples of their size, and not at the loop's start.
+
+    The start would become part of the blocks' axes. Those must stay affine, and the ones that are
+    reduced over must stay free of other loops.
+    """
+    if not is_affine(loop.start):
+        return True
+    if not variables(loop.start):
+        return False
+    return any(loop.var in reduction_vars(block, path) for block, path in blocks_in(program, loop))
 
 
-def _spliced(names: tuple[str, ...], old: str, new: list[str]) -> tuple[str, ...]:
-    return tuple(part for name in names for part in (new if name == old else [name]))
+def _with_pieces(body: Body, old: str, new: Sequence[str]) -> Body:
+    """A body whose Unravel has the `new` pieces in the place of the `old` one."""
+
+    def rule(unravel: Unravel) -> Unravel:
+        pieces: list[str] = []
+        for piece in unravel.pieces:
+            pieces += new if piece == old else [piece]
+        return replace(unravel, pieces=tuple(pieces))
+
+    return rewrite(body, rule, Unravel)
 
 
 @primitive(Reordered)
 def fuse(program: Program, *loops: For) -> Proposing[For]:
-    """Joins loops that stand directly in one another into one.
+    """Joins loops that stand directly in one another into one, and returns that.
 
-    The order of execution does not change.
-
-    If it joins a reduction's loop with one of its others, the init becomes a block of its own,
-    before the new loop.
+    Their bounds may not use each other, and symbolic extents must be fused in one step. If it joins
+    a reduction's loop with one of its others, the init becomes a block of its own, before the new
+    loop. The order of execution does not change.
 
         for i, j in tir.grid(3, 4):          for i_j in range(12):
             B[i, j] = A[i, j]          =>        B[i_j // 4, i_j % 4] = A[i_j // 4, i_j % 4]
@@ -156,50 +176,30 @@ def fuse(program: Program, *loops: For) -> Proposing[For]:
         raise ScheduleError("there are no loops to fuse")
     if len(loops) == 1:
         return loops[0]
-    for outer, inner in itertools.pairwise(loops):
-        if len(outer.body) != 1 or outer.body[0] is not inner or is_piece(inner):
-            advice = (
-                "; loops with symbolic extents must be fused in one step"
-                if is_piece(outer) or is_piece(inner)
-                else ""
-            )
-            raise ScheduleError(
-                f"loop {inner.var} must be a loop of its own, and all that loop {outer.var}"
-                f" holds{advice}"
-            )
-    own = {loop.var for loop in loops}
-    for loop in loops:
-        require_reshapable(loop)
-        if variables((loop.start, loop.stop)) & own or not is_affine(loop.start):
-            raise ScheduleError(
-                f"the bounds of loop {loop.var} depend on data or on a loop that it is to be fused"
-                " with"
-            )
-    if len(kinds := {loop.kind for loop in loops} - {"serial"}) > 1:
-        raise ScheduleError(f"one loop cannot be both {' and '.join(sorted(kinds))}")
+    _require_fusable(loops)
+    kind = _fused_kind(loops)
+    fused_vars = {loop.var for loop in loops}
 
     def is_mixed(reducing: set[str]) -> bool:
-        return bool(own & reducing) and bool(own - reducing)
+        return bool(fused_vars & reducing) and bool(fused_vars - reducing)
 
     program = yield from with_explicit_inits(program, loops[0], is_mixed)
-    loops = tuple(loop_with_id(program, loop) for loop in loops)
+    loops = tuple(loop_with_id(program, loop.id) for loop in loops)
 
-    facts, name = Facts.of(program), claim(_fused_name(loops), names_around(program, loops[0]))
+    name = claim(_fused_name(loops), names_around(program, loops[0]))
+    facts = Facts.of(program)
     extents = [
         loop.extent if facts.proves(op(">=", loop.extent, 0)) else op("maximum", loop.extent, 0)
         for loop in loops
     ]
+    has_affine_indices = all(isinstance(extent, int) for extent in extents[1:])
     # Proofs about a deep nest under several remainders can take minutes, and under its original
     # loops, milliseconds.
-    is_heavy = (
-        len(loops) > 2
-        and len(list(find(loops[-1].body, For))) > 2
-        and kinds <= {"parallel"}
-        and is_invariant(extents[0])
-    )
-    if all(isinstance(extent, int) for extent in extents[1:]) and not is_heavy:
-        parts = unravelled(Var(name), extents)
-        values = {loop.var: loop.start + part for loop, part in zip(loops, parts, strict=True)}
+    is_deep = len(loops) > 2 and len(list(find(loops[-1].body, For))) > 2
+    is_heavy = is_deep and kind in ("serial", "parallel") and is_invariant(extents[0])
+    if has_affine_indices and not is_heavy:
+        offsets = unravelled(Var(name), extents)
+        values = {loop.var: loop.start + one for loop, one in zip(loops, offsets, strict=True)}
         body = rebound(loops[-1].body, values)
     elif all(map(is_invariant, extents)):
         values = {loop.var: loop.start + Var(loop.var) for loop in loops}
@@ -209,11 +209,38 @@ def fuse(program: Program, *loops: For) -> Proposing[For]:
         raise ScheduleError(
             "the product of these extents is not affine, and varies with outer loops or with data"
         )
-    if isinstance(total := product(extents), int) and total >= 2**62:
+    total = product(extents)
+    if isinstance(total, int) and total >= 2**62:
         raise ScheduleError(f"the fused loop would have {total} iterations, and the limit is 2**62")
-    fused = For(name, 0, total, body, kinds.pop() if kinds else "serial", loops[-1].prefetches)
+    fused = For(name, 0, total, body, kind, loops[-1].prefetches)
     yield Reordered(swap(program, loops[0], fused), origins_in(loops[0], values))
     return fused
+
+
+def _require_fusable(loops: Sequence[For]) -> None:
+    for outer, inner in itertools.pairwise(loops):
+        if len(outer.body) != 1 or outer.body[0] is not inner or is_piece(inner):
+            reason = (
+                f"loop {inner.var} must be a loop of its own, and all that loop {outer.var} holds"
+            )
+            if is_piece(outer) or is_piece(inner):
+                reason += "; loops with symbolic extents must be fused in one step"
+            raise ScheduleError(reason)
+    fused_vars = {loop.var for loop in loops}
+    for loop in loops:
+        require_reshapable(loop)
+        if variables((loop.start, loop.stop)) & fused_vars or not is_affine(loop.start):
+            raise ScheduleError(
+                f"the bounds of loop {loop.var} depend on data or on a loop that it is to be fused"
+                " with"
+            )
+
+
+def _fused_kind(loops: Sequence[For]) -> str:
+    kinds = sorted({loop.kind for loop in loops} - {"serial"})
+    if len(kinds) > 1:
+        raise ScheduleError(f"one loop cannot be both {' and '.join(kinds)}")
+    return kinds[0] if kinds else "serial"
 
 
 def _fused_name(loops: Sequence[For]) -> str:
@@ -222,32 +249,30 @@ def _fused_name(loops: Sequence[For]) -> str:
     That would double with each round of splitting and fusing, so a long one is cut short.
     """
     name = "_".join(loop.var for loop in loops)
-    return (
-        name
-        if len(name) <= LONGEST_NAME
-        else f"{name[: LONGEST_NAME // 2].partition('_')[0]}_fused"
-    )
+    if len(name) <= LONGEST_NAME:
+        return name
+    stem, _, _ = name[: LONGEST_NAME // 2].partition("_")
+    return f"{stem}_fused"
 
 
 def with_remainders(program: Program) -> Proposing[Program]:
-    """Writes out the indices of each fusion that is kept as its original loops although they are
-    affine.
-    """
+    """Writes `//` and `%` for each Unravel that `fuse` made only to keep the proofs cheap."""
     for unravel, path in paths(program.body):
-        if isinstance(unravel, Unravel):
-            stops = {loop.var: loop.stop for loop in path if isinstance(loop, For)}
-            extents = [stops[piece] for piece in unravel.pieces]
-            if all(isinstance(extent, int) for extent in (*extents[1:], *unravel.extents[1:])):
-                position = row_major(map(Var, unravel.pieces), extents)
-                values = dict(zip(unravel.vars, unravelled(position, unravel.extents), strict=True))
-                body, inside = (
-                    rebound(unravel.body, values),
-                    op("<", position, product(unravel.extents)),
-                )
-                if not Facts.of(program, path).proves(inside):
-                    body = guarded(body, inside)
-                program = yield Reordered(swap(program, unravel, body), origins_in(unravel, values))
-                return (yield from with_remainders(program))
+        if not isinstance(unravel, Unravel):
+            continue
+        stops = {loop.var: loop.stop for loop in path if isinstance(loop, For)}
+        piece_extents = [stops[piece] for piece in unravel.pieces]
+        divisors = (*piece_extents[1:], *unravel.extents[1:])
+        if not all(isinstance(divisor, int) for divisor in divisors):
+            continue
+        position = row_major(map(Var, unravel.pieces), piece_extents)
+        values = dict(zip(unravel.vars, unravelled(position, unravel.extents), strict=True))
+        body = rebound(unravel.body, values)
+        is_inside = op("<", position, product(unravel.extents))
+        if not Facts.of(program, path).proves(is_inside):
+            body = guarded(body, is_inside)
+        program = yield Reordered(swap(program, unravel, body), origins_in(unravel, values))
+        return (yield from with_remainders(program))
     return program
 
 
@@ -267,68 +292,75 @@ def reorder(program: Program, *loops: For) -> Proposing[None]:
     if len(loops) < 2:
         return
     chain = max(((*path_to(program, loop), loop) for loop in loops), key=len)
-    places = [at for at, one in enumerate(chain) if any(one is loop for loop in loops)]
-    if len(places) < len(loops):
+    depths = [depth for depth, one in enumerate(chain) if is_among(one, loops)]
+    if len(depths) < len(loops):
         raise ScheduleError("the loops are not all in one nest")
-    top, order = chain[places[0]], list(chain)
-    for at, loop in zip(places, loops, strict=True):
-        order[at] = loop
-    for unravel in [one for one in order if isinstance(one, Unravel)]:  # it follows its pieces
+    order = list(chain)
+    for depth, loop in zip(depths, loops, strict=True):
+        order[depth] = loop
+    order = _with_unravels_placed(order)
+
+    # The band is the loops from the outermost that is named to the innermost.
+    band = chain[depths[0] :]
+    new_depths = {loop.id: depth for depth, loop in enumerate(order)}
+    permuted = _permuted(_rectangular(band, new_depths), new_depths)
+    yield Reordered(swap(program, band[0], permuted))
+
+
+def _with_unravels_placed(order: list[For | Unravel]) -> list[For | Unravel]:
+    """An order of loops, with each Unravel moved to just inside the last of its pieces."""
+    for unravel in [one for one in order if isinstance(one, Unravel)]:
         order = [one for one in order if one is not unravel]
-        order.insert(
-            max(
-                at
-                for at, one in enumerate(order)
-                if isinstance(one, For) and one.var in unravel.pieces
-            )
-            + 1,
-            unravel,
-        )
-    ids = [one.id for one in order[places[0] :]]
-    yield Reordered(swap(program, top, _permuted(_rectangular(chain[places[0] :], ids), ids)))
-
-
-def _rectangular(band: Path, ids: list[int]) -> Path:
-    """The loops, widened so that none has bounds that use a loop that is to be inside it."""
-    top = band[0]
-    for depth, loop in enumerate(band):
-        later = [one for one in band[:depth] if ids.index(one.id) > ids.index(loop.id)]
-        if not isinstance(loop, For) or not variables((loop.start, loop.stop)) & set(
-            bound_by(tuple(later))
-        ):
-            continue
-        start, stop = hull(loop.start, later, greatest=False), hull(loop.stop, later, greatest=True)
-        if start is None or stop is None or not (is_affine(loop.start) and is_affine(loop.stop)):
-            raise ScheduleError(
-                f"the bounds of loop {loop.var} depend on a loop that would be inside it, in a way"
-                " that is not affine"
-            )
-        tests = [
-            op(sign, Var(loop.var), old)
-            for sign, old, new in ((">=", loop.start, start), ("<", loop.stop, stop))
-            if old != new
+        piece_depths = [
+            depth
+            for depth, one in enumerate(order)
+            if isinstance(one, For) and one.var in unravel.pieces
         ]
-        (top,) = swap(
-            (top,), loop, replace(loop, start=start, stop=stop, body=guarded(loop.body, *tests))
-        )
-        found = {stmt.id: stmt for stmt, _ in paths((top,)) if isinstance(stmt, For | Unravel)}
-        return _rectangular(tuple(found[one.id] for one in band), ids)
+        order.insert(max(piece_depths) + 1, unravel)
+    return order
+
+
+def _rectangular(band: Path, new_depths: dict[int, int]) -> Path:
+    """The loops, widened so that none has bounds that use a loop that is to be inside it."""
+    for depth, loop in enumerate(band):
+        overtaken = tuple(one for one in band[:depth] if new_depths[one.id] > new_depths[loop.id])
+        if isinstance(loop, For) and variables((loop.start, loop.stop)) & set(bound_by(overtaken)):
+            changed = swap(band[:1], loop, _widened(loop, overtaken))
+            by_id = {one.id: one for one, _ in paths(changed) if isinstance(one, For | Unravel)}
+            return _rectangular(tuple(by_id[one.id] for one in band), new_depths)
     return band
 
 
-def _permuted(band: Path, ids: list[int]) -> Body:
-    order = sorted(band, key=lambda loop: ids.index(loop.id))
-    before: list[Body] = [() for _ in order]  # by depth in the new nest
-    after = list(before)
+def _widened(loop: For, outer: Path) -> For:
+    """A loop over the hull of its ranges in all iterations of `outer`, with guards for the rest."""
+    start, stop = hull(loop.start, outer, greatest=False), hull(loop.stop, outer, greatest=True)
+    if start is None or stop is None or not has_affine_bounds(loop):
+        raise ScheduleError(
+            f"the bounds of loop {loop.var} depend on a loop that would be inside it, in a way that"
+            " is not affine"
+        )
+    return with_range(loop, start, stop)
+
+
+def _permuted(band: Path, new_depths: dict[int, int]) -> Body:
+    """A band of loops in a new order.
+
+    A statement that stood between two of them goes as deep into the new nest as only its own loops
+    surround it, and gets copies of its other loops there.
+    """
+    order = sorted(band, key=lambda loop: new_depths[loop.id])
+    before: list[Body] = [() for _ in order]  # what comes before each loop of the new nest
+    after: list[Body] = [() for _ in order]
     for depth, (loop, inner) in enumerate(itertools.pairwise(band)):
-        at = next(at for at, stmt in enumerate(loop.body) if stmt is inner)
         around = {one.id for one in band[: depth + 1]}
         shared = next(level for level, one in enumerate(order) if one.id not in around)
-        own = tuple(one for one in order[shared:] if one.id in around)
-        if loop.body[:at]:
-            before[shared] += nest(copies(own), loop.body[:at])
-        if loop.body[at + 1 :]:
-            after[shared] = nest(copies(own), loop.body[at + 1 :]) + after[shared]
+        unshared = tuple(one for one in order[shared:] if one.id in around)
+        at = position_of(inner, loop.body)
+        earlier, later = loop.body[:at], loop.body[at + 1 :]
+        if earlier:
+            before[shared] += nest(copies(unshared), earlier)
+        if later:
+            after[shared] = nest(copies(unshared), later) + after[shared]
     body = band[-1].body
     for level in reversed(range(len(order))):
         body = (*before[level], replace(order[level], body=body), *after[level])
@@ -337,7 +369,13 @@ def _permuted(band: Path, ids: list[int]) -> Body:
 
 @primitive(Reordered)
 def add_unit_loop(program: Program, block_or_loop: Block | For) -> Proposing[For]:
-    """Puts a loop of one iteration directly around a block or a loop."""
+    """Puts a loop of one iteration directly around a block or a loop, and returns it.
+
+    That gives a statement outside all loops something to bind.
+
+        B[()] = A[()]    =>    for u in range(1):
+                                   B[()] = A[()]
+    """
     loop = For(claim("u", names_around(program, block_or_loop)), 0, 1, (block_or_loop,))
     yield Reordered(swap(program, block_or_loop, loop))
     return loop

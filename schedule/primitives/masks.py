@@ -1,4 +1,4 @@
-"""The two spellings of a mask: a selection and an addition."""
+"""The primitive that turns a mask from a selection into an addition, and back."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,12 @@ from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.skipping import assuming_finite
 from tir.schedule.proposals import Remasked
 
+# For each form, what a mask must be to be turned into it.
+OTHER_FORM = {
+    "add": "a selection of a score or a negative constant",
+    "select": "the sum of a score and 0 or a negative constant",
+}
+
 
 @primitive(Remasked)
 def rewrite_mask(
@@ -19,8 +25,9 @@ def rewrite_mask(
     assume_finite: Sequence[str] = (),
     assume: Sequence[str] = (),
 ) -> Proposing[None]:
-    """Turns `x if keep else fill` into `x + (0 if keep else fill)` for the form "add", and back for
-    "select".
+    """Gives each mask in a block the form "add" or "select".
+
+        x if keep else fill    <=>    x + (0 if keep else fill)
 
     They are equal if `x + fill` is `fill` for every x that can occur. For -inf that needs x to be
     finite: name its buffers in `assume_finite`. For a finite fill that does not swallow x, also
@@ -29,7 +36,7 @@ def rewrite_mask(
     """
     if form not in ("add", "select"):
         raise ScheduleError(unknown("form", form, ("add", "select")))
-    if not isinstance(assume, tuple) or not set(assume) <= {NO_MASKED_ROW}:
+    if not isinstance(assume, tuple) or any(one != NO_MASKED_ROW for one in assume):
         raise ScheduleError(
             f'assume is a list, and the only assumption is "{NO_MASKED_ROW}", not {assume!r}'
         )
@@ -37,10 +44,5 @@ def rewrite_mask(
     change = MaskChange(block.name, form, tuple(assume_finite), has_kept_score=bool(assume))
     changed, masks = remasked(assuming, change)
     if not masks:
-        old = (
-            "a selection of a score or a negative constant"
-            if form == "add"
-            else "the sum of a score and 0 or a negative constant"
-        )
-        raise ScheduleError(f"block {block.name} has no mask that is {old}")
+        raise ScheduleError(f"block {block.name} has no mask that is {OTHER_FORM[form]}")
     yield Remasked(changed, change)

@@ -1,6 +1,7 @@
 """Builds and takes apart the loop nests that several families of primitives need."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -9,31 +10,60 @@ from tir.analysis.regions import Region
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
 from tir.ir.arith import is_affine, simplify
-from tir.ir.expr import Expr, Var
+from tir.ir.expr import Expr, Var, op
 from tir.ir.inits import reduction_vars
 from tir.ir.nodes import Stmt
-from tir.ir.program import Program
+from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block, Body, For, Unravel, new_id
 from tir.ir.traversal import find, rewrite, variables
 from tir.ir.tree import (
     Path,
+    axis_loops,
     bound_by,
     claim,
     global_names,
-    holding,
     inner_names,
+    loop_with_id,
+    nest,
     path_to,
     paths,
     rewrite_holding,
     substitute,
     swap,
+    touched,
 )
 
 T = TypeVar("T")
 
 
-def loop_with_id(program: Program, wanted: For) -> For:
-    return next(loop for loop in find(holding(program, wanted.id), For) if loop.id == wanted.id)
+def is_among(stmt: Stmt, stmts: Sequence[Stmt]) -> bool:
+    """Like `in`, by identity: two loops may be equal and yet stand in different places."""
+    return any(one is stmt for one in stmts)
+
+
+def position_of(stmt: Stmt, stmts: Sequence[Stmt]) -> int:
+    """Like `index`, by identity."""
+    return next(at for at, one in enumerate(stmts) if one is stmt)
+
+
+def siblings_of(program: Program, stmt: Stmt) -> Body:
+    """The body that a statement stands in."""
+    path = path_to(program, stmt)
+    return path[-1].body if path else program.body
+
+
+def blocks_in(program: Program, loop: For) -> Iterator[tuple[Block, Path]]:
+    """The blocks in a loop, each with all the loops around it."""
+    for stmt, path in paths((loop,), path_to(program, loop)):
+        if isinstance(stmt, Block):
+            yield stmt, path
+
+
+def plain_loops(block: Block, path: Path) -> dict[str, For] | None:
+    """The loop of each axis, if a block's axes and the loops around it are one to one."""
+    loops = axis_loops(block, path)
+    distinct = {loop.id for loop in loops.values()}
+    return loops if len(path) == len(distinct) == len(block.axes) else None
 
 
 def names_around(program: Program, stmt: Stmt) -> set[str]:
@@ -41,17 +71,56 @@ def names_around(program: Program, stmt: Stmt) -> set[str]:
     return global_names(program) | set(bound_by(path_to(program, stmt))) | inner_names(stmt)
 
 
+def read_by_bounds(body: Body) -> set[str]:
+    """The buffers that the bounds of any loop read."""
+    return touched([(loop.start, loop.stop) for loop in find(body, For)])
+
+
+def has_affine_bounds(loop: For) -> bool:
+    return is_affine(loop.start) and is_affine(loop.stop)
+
+
+def clamped(extent: Expr) -> Expr:
+    """An extent, with 0 for a constant that is negative, as that of an empty range may be."""
+    return max(extent, 0) if isinstance(extent, int) else extent
+
+
+def extreme_of(operator: str, bounds: Iterable[Expr]) -> Expr:
+    """The "minimum" or the "maximum" of one or more indices."""
+    return functools.reduce(functools.partial(op, operator), bounds)
+
+
+def require_around(program: Program, loop: For, block: Block) -> None:
+    if not is_among(loop, path_to(program, block)):
+        raise ScheduleError(f"loop {loop.var} is not around block {block.name}")
+
+
 def require_reshapable(loop: For) -> None:
-    if loop.axis or loop.intrinsic:
-        raise ScheduleError(
-            f"loop {loop.var} is {'bound to' if loop.axis else 'tensorized as'}"
-            f" {loop.axis or loop.intrinsic}; reshape it first"
-        )
+    if loop.axis:
+        raise ScheduleError(f"loop {loop.var} is bound to {loop.axis}; reshape it first")
+    if loop.intrinsic:
+        raise ScheduleError(f"loop {loop.var} is tensorized as {loop.intrinsic}; reshape it first")
 
 
 def guarded(root: T, *tests: Expr) -> T:
     """Puts conditions on the loops' variables on every block."""
     return rewrite(root, lambda block: replace(block, where=(*block.where, *tests)), Block)
+
+
+def with_range(loop: For, start: Expr, stop: Expr) -> For:
+    """A loop over a wider range, with guards that keep its body to the old one."""
+    tests = []
+    if start != loop.start:
+        tests.append(op(">=", Var(loop.var), loop.start))
+    if stop != loop.stop:
+        tests.append(op("<", Var(loop.var), loop.stop))
+    return replace(loop, start=start, stop=stop, body=guarded(loop.body, *tests))
+
+
+def grid(names: Sequence[str], extents: Sequence[Expr], block: Block) -> Body:
+    """A block in new loops from 0, outermost first."""
+    loops = [For(name, 0, extent, ()) for name, extent in zip(names, extents, strict=True)]
+    return nest(loops, (block,))
 
 
 def rebound(body: Body, values: dict[str, Expr]) -> Body:
@@ -62,34 +131,19 @@ def rebound(body: Body, values: dict[str, Expr]) -> Body:
 
     def tidy(stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, Block):
-            return replace(
-                stmt, axes=simplify(stmt.axes), where=tuple(_tidy_test(test) for test in stmt.where)
-            )
-        return (
-            replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop))
-            if isinstance(stmt, For)
-            else None
-        )
+            where = tuple(map(_tidy_guard, stmt.where))
+            return replace(stmt, axes=simplify(stmt.axes), where=where)
+        if isinstance(stmt, For):
+            return replace(stmt, start=simplify(stmt.start), stop=simplify(stmt.stop))
+        return None
 
     return rewrite(substitute(body, values), tidy, Stmt)
 
 
-def _tidy_test(test: Expr) -> Expr:
-    """Which variables a guard mentions decides whether it holds back an init, so tidying may not
-    drop any.
-    """
-    return tidy if variables(tidy := simplify(test)) == variables(test) else test
-
-
-def only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:
-    """A statement with only these blocks left in it."""
-
-    def rule(node: Stmt) -> Stmt | Body:
-        if isinstance(node, For | Unravel):
-            return (node if keep_ids else replace(node, id=new_id())) if node.body else ()
-        return node if isinstance(node, Block) and node.name in names else ()
-
-    return rewrite((stmt,), rule, Stmt)
+def _tidy_guard(test: Expr) -> Expr:
+    """A guard's variables decide whether it holds back an init, so none may be dropped."""
+    tidy = simplify(test)
+    return tidy if variables(tidy) == variables(test) else test
 
 
 def distribute(
@@ -99,94 +153,118 @@ def distribute(
 
     Handles go on to refer to the loops of group number `keeper`.
     """
-    outermost = next(
-        (
-            one
-            for one in path_to(program, loop)
-            if is_piece(one) and is_piece(loop) and loop.var in _pieces_with(one)
-        ),
-        loop,
-    )
-    parts = tuple(
-        stmt
-        for at, group in enumerate(groups)
-        for stmt in only_blocks(outermost, group, keep_ids=at == keeper)
-    )
+    outermost = _first_piece(program, loop) if is_piece(loop) else loop
+    parts: Body = ()
+    for at, group in enumerate(groups):
+        parts += _only_blocks(outermost, group, keep_ids=at == keeper)
     return swap(program, outermost, parts)
 
 
+def _first_piece(program: Program, piece: For) -> For | Unravel:
+    """The outermost of the pieces that this one belongs with. They must be copied together."""
+    for outer in path_to(program, piece):
+        if is_piece(outer) and piece.var in next(find(outer, Unravel)).pieces:
+            return outer
+    return piece
+
+
+def _only_blocks(stmt: Stmt, names: Collection[str], keep_ids: bool) -> Body:
+    """A statement with only these blocks left in it, and no empty loop."""
+
+    def rule(node: Stmt) -> Stmt | Body:
+        if isinstance(node, For | Unravel) and node.body:
+            return node if keep_ids else replace(node, id=new_id())
+        return node if isinstance(node, Block) and node.name in names else ()
+
+    return rewrite((stmt,), rule, Stmt)
+
+
 def isolated(program: Program, block: Block, loop: For | Unravel) -> Program:
-    """The other blocks leave one of a block's loops."""
-    names = [one.name for one in find(loop, Block)]
-    at = names.index(block.name)
+    """The other blocks leave one of a block's loops, for copies before and after it."""
     assert isinstance(loop, For)
-    return (
-        distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1)
-        if len(names) > 1
-        else program
-    )
+    names = [one.name for one in find(loop, Block)]
+    if len(names) == 1:
+        return program
+    at = names.index(block.name)
+    return distribute(program, loop, [names[:at], [block.name], names[at + 1 :]], keeper=1)
+
+
+def hoisted(program: Program, block: str, loop_id: int) -> Program:
+    """A block leaves a loop, for a copy of it that comes just before."""
+    loop = loop_with_id(program, loop_id)
+    others = [one.name for one in find(loop, Block) if one.name != block]
+    return distribute(program, loop, [[block], others], keeper=1)
+
+
+def with_temporaries(program: Program, *buffers: Buffer) -> Program:
+    return replace(program, temporaries=(*program.temporaries, *buffers))
 
 
 def without_buffer(program: Program, name: str) -> Program:
-    """Drops a temporary that no block uses any more."""
+    """Drops a temporary that no block uses any more, and its prefetches."""
 
     def rule(loop: For) -> For | None:
-        kept = tuple(one for one in loop.prefetches if one[0] != name)
+        kept = tuple((buffer, ahead) for buffer, ahead in loop.prefetches if buffer != name)
         return replace(loop, prefetches=kept) if kept != loop.prefetches else None
 
     program = rewrite_holding(program, name, rule, For)
-    return replace(
-        program, temporaries=tuple(buffer for buffer in program.temporaries if buffer.name != name)
-    )
-
-
-def _pieces_with(piece: For | Unravel) -> tuple[str, ...]:
-    return next(find(piece, Unravel)).pieces
+    temporaries = tuple(buffer for buffer in program.temporaries if buffer.name != name)
+    return replace(program, temporaries=temporaries)
 
 
 def facts_around(program: Program, *loops: For) -> Facts:
     """What holds wherever these sibling loops run.
 
-    An init copies them outside its reduction loops, which may be empty.
+    An init runs in copies of them outside its reduction loops, even if those are empty. So the
+    ranges of such reduction loops are no facts.
     """
-    path, left = path_to(program, loops[0]), set()
+    bypassed: set[str] = set()
     for loop in loops:
-        for block, own in paths((loop,), path):
-            if isinstance(block, Block) and loop.var not in (
-                reducing := reduction_vars(block, own)
-            ):
-                left |= reducing
-    return Facts.of(program, tuple(one for one in path if not left & set(bound_by((one,)))))
+        for block, path in blocks_in(program, loop):
+            reducing = reduction_vars(block, path)
+            if loop.var not in reducing:
+                bypassed |= reducing
+    around = path_to(program, loops[0])
+    return Facts.of(program, tuple(one for one in around if bypassed.isdisjoint(bound_by((one,)))))
 
 
-def facts_at(program: Program, path: Path) -> Facts:
-    """What holds inside these loops, where a new nest is to stand."""
+def require_affine_bounds(path: Path) -> None:
     for loop in path:
-        if isinstance(loop, For) and not (is_affine(loop.start) and is_affine(loop.stop)):
+        if isinstance(loop, For) and not has_affine_bounds(loop):
             raise ScheduleError(
                 f"the bounds of loop {loop.var} depend on data or are not affine, so no region can"
                 " be derived inside it"
             )
-    return Facts.of(program, tuple(loop for loop in path if not is_piece(loop)))
 
 
 class Cover:
-    """Loops that run through a region, one variable after another."""
+    """New loops, inside those of `path`, that run through a region.
+
+    `add` each of the region's variables, outermost first, and then `restrict` to the region.
+    """
 
     def __init__(self, program: Program, path: Path, keep_unit_loops: bool = False) -> None:
-        self.facts, self.keep_unit_loops = facts_at(program, path), keep_unit_loops
+        require_affine_bounds(path)
+        self.facts = Facts.of(program, tuple(loop for loop in path if not is_piece(loop)))
+        self.keep_unit_loops = keep_unit_loops
         self.taken = global_names(program) | set(bound_by(path))
         self.loops: list[For] = []
         self.values: dict[str, Expr] = {}  # of the region's variables, in terms of the loops
         self.guards: list[Expr] = []
 
     def add(self, var: str, name: str, window: tuple[Expr, Expr], keep: bool = False) -> None:
+        """A loop called `name` takes `var` through a window: a start and an extent.
+
+        A loop of one iteration is left out, unless it is to be kept.
+        """
         start, extent = window
-        self.values[var] = start
         self.facts = self.facts.over(var, start, start + extent)
-        if extent != 1 or keep or self.keep_unit_loops:
-            self.loops.append(For(claim(name, self.taken), 0, extent, ()))
-            self.values[var] = simplify(start + Var(self.loops[-1].var))
+        if extent == 1 and not keep and not self.keep_unit_loops:
+            self.values[var] = start
+            return
+        loop = For(claim(name, self.taken), 0, extent, ())
+        self.loops.append(loop)
+        self.values[var] = simplify(start + Var(loop.var))
 
     def restrict(self, region: Region) -> None:
         """Adds the guards that keep the loops inside the region."""

@@ -1,7 +1,7 @@
-"""Gives a block fewer, longer axes."""
+"""The primitive that gives a block fewer, longer axes."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tir.analysis.origins import origins_in
@@ -10,7 +10,6 @@ from tir.analysis.sites import element_vars
 from tir.errors import ScheduleError, unknown
 from tir.ir.arith import is_affine, is_invariant, product, simplify, unravelled
 from tir.ir.expr import Expr, Load, Op, Var, is_const
-from tir.ir.inits import init_name
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block, Body, For, plain_axes
 from tir.ir.traversal import find, rebuild, variables
@@ -19,7 +18,6 @@ from tir.ir.tree import (
     block_named,
     claim,
     global_names,
-    nest,
     path_to,
     reads,
     substitute,
@@ -27,115 +25,138 @@ from tir.ir.tree import (
     touched,
 )
 from tir.schedule.gate import Proposing, primitive
-from tir.schedule.primitives.nests import isolated
-from tir.schedule.primitives.padding import PadStages
-from tir.schedule.primitives.stages import starts_fresh
+from tir.schedule.primitives.nests import clamped, grid, isolated, plain_loops, with_temporaries
+from tir.schedule.primitives.stages import PadStages, first_writer, fresh_start
 from tir.schedule.proposals import Copied, Reordered
+
+
+@dataclass
+class _NewAxes:
+    """The axes that stand for groups of a block's old ones."""
+
+    extents: dict[str, Expr] = field(default_factory=dict)
+    over: list[str] = field(default_factory=list)  # those that are reduced over
+    old_values: dict[str, Expr] = field(default_factory=dict)  # each old axis, in the new ones
+
+    def nest(
+        self,
+        name: str,
+        axes: Sequence[str],
+        target: Load,
+        value: Expr,
+        reducer: str | None = None,
+        over: Sequence[str] = (),
+        when: tuple[Expr, ...] = (),
+    ) -> Body:
+        """A block in one loop for each of these axes."""
+        block = Block(name, plain_axes(list(axes)), target, value, reducer, tuple(over), when=when)
+        return grid(axes, [self.extents[axis] for axis in axes], block)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """A buffer that holds an operand or the result, with one index for each new axis of that."""
+
+    buffer: Buffer
+    axes: list[str]
+    original: Expr  # in terms of the new axes
+
+    @property
+    def element(self) -> Load:
+        return self.buffer[tuple(map(Var, self.axes))]
+
+    def meaning(self) -> Expr:
+        """What the element at `element_vars` stands for."""
+        indices = map(Var, element_vars(len(self.axes)))
+        return substitute(self.original, dict(zip(self.axes, indices, strict=True)))
 
 
 @primitive(Reordered, Copied)
 def reindex(
     program: Program, block: Block, groups: Sequence[Sequence[str]]
 ) -> Proposing[PadStages[Block]]:
-    """Replaces each group of a block's axes by one, and gives each operand a copy with one index
-    for each group it uses.
+    """Replaces each group of a block's axes by one, and returns the copies that this takes.
 
-    The copies and their blocks are `<buffer>_reindex`. Division and remainder appear only in them,
-    and they can be inlined into a padding or packing copy. An axis in no group stays one of its
-    own, outside the groups.
+    Each operand and the result get a copy, `<buffer>_reindex`, with one index for each group that
+    they use. Division and remainder appear only in those, which can be inlined into a padding or
+    packing copy. An axis in no group stays one of its own, outside the groups.
+
+    Each axis must be one unguarded loop. A group is all reduced over or not at all, and only its
+    first extent may be symbolic. No index may come from data, nor may the block read its results.
+
+        for i, j in tir.grid(4, 10): B[i, j] = A[i, j] * 2
+            =>  for i_j in range(40): A_reindex[i_j] = A[i_j // 10, i_j % 10]
+                for i_j in range(40): B_reindex[i_j] = A_reindex[i_j] * 2
+                for i_j in range(40): B[i_j // 10, i_j % 10] = B_reindex[i_j]
     """
-    loops = _plain_loops(program, block)
+    loops = _checked_loops(program, block)
     program = yield Reordered(isolated(program, block, path_to(program, block)[0]))
     block = block_named(program, block.name)
-    whole, reducer, needs_old = starts_fresh(program, block, 0)
-    if needs_old or not (
-        reducer or writes_once(program, init_name(block.name) if block.over else block.name)
-    ):
+    whole, reducer, needs_old_values = fresh_start(program, block, 0)
+    if needs_old_values or not (reducer or writes_once(program, first_writer(block))):
         raise ScheduleError(
             f"block {block.name} reads its own results, or does not write each element just once"
         )
+    new = _new_axes(program, whole, loops, _checked_groups(groups, block))
+    taken = all_names(program) | set(new.extents)
 
-    taken = global_names(program)
-    axes: dict[str, Expr] = {}
-    extents: dict[str, Expr] = {}
-    over = []
-    for group in _checked(groups, block):
-        if len({axis in whole.over for axis in group}) > 1 or not all(
-            isinstance(loops[axis].extent, int) for axis in group[1:]
-        ):
+    def copy_of(original: Expr, axes: list[str]) -> _Copy:
+        load = next(find(original, Load))
+        shape = tuple(new.extents[axis] for axis in axes)
+        buffer = Buffer(claim(f"{load.buffer}_reindex", taken), load.dtype, shape)
+        return _Copy(buffer, axes, simplify(substitute(original, new.old_values)))
+
+    operands: dict[Expr, _Copy] = {}
+
+    def in_copies(node: Any) -> Any:
+        if isinstance(node, Var):
+            return new.old_values.get(node.name, node)
+        if not _is_operand(node):
+            return rebuild(node, in_copies)
+        if node not in operands:
+            used = variables(substitute(node, new.old_values))
+            operands[node] = copy_of(node, [axis for axis in new.extents if axis in used])
+        return operands[node].element
+
+    value, when = simplify(in_copies(whole.value)), simplify(rebuild(whole.when, in_copies))
+    result = copy_of(block.target, [axis for axis in new.extents if axis not in new.over])
+    assert isinstance(result.original, Load)
+    body: Body = ()
+    for copy in operands.values():
+        body += new.nest(copy.buffer.name, copy.axes, copy.element, copy.original)
+    all_axes = list(new.extents)
+    body += new.nest(block.name, all_axes, result.element, value, whole.reducer, new.over, when)
+    body += new.nest(result.buffer.name, result.axes, result.original, result.element, reducer)
+
+    copies = [*operands.values(), result]
+    program = swap(program, path_to(program, block)[0], body)
+    program = with_temporaries(program, *(copy.buffer for copy in copies))
+    meanings = {copy.buffer.name: copy.meaning() for copy in copies}
+    old_loops = {loops[axis].var: value for axis, value in new.old_values.items()}
+    yield Copied(program, meanings, origins_in(block, old_loops))
+    *copies_in, copy_out = (block_named(program, copy.buffer.name) for copy in copies)
+    return PadStages(copies_in, copy_out)
+
+
+def _new_axes(
+    program: Program, block: Block, loops: Mapping[str, For], groups: list[tuple[str, ...]]
+) -> _NewAxes:
+    new, taken = _NewAxes(), global_names(program)
+    for group in groups:
+        extents = [loops[axis].extent for axis in group]
+        is_mixed = len({axis in block.over for axis in group}) > 1
+        if is_mixed or not all(isinstance(extent, int) for extent in extents[1:]):
             raise ScheduleError(
                 f"the axes {list(group)} must all be reduced over or none, and have constant"
                 " extents but for the first"
             )
-        extents[name := claim("_".join(group), taken)] = product(
-            max(one, 0) if isinstance(one, int) else one
-            for one in (loops[axis].extent for axis in group)
-        )
-        over += [name] * (group[0] in whole.over)
-        parts = unravelled(Var(name), [loops[axis].extent for axis in group])
-        axes |= {
-            axis: simplify(loops[axis].start + part)
-            for axis, part in zip(group, parts, strict=True)
-        }
-
-    taken |= all_names(program)
-    copies: dict[Expr, Load] = {}
-
-    def copy_of(root: Expr, own: list[str]) -> Load:
-        like = next(find(root, Load))
-        return Load(claim(f"{like.buffer}_reindex", taken), tuple(map(Var, own)), like.dtype)
-
-    def staged(node: Any) -> Any:
-        if not _is_operand(node):
-            return axes.get(node.name, node) if isinstance(node, Var) else rebuild(node, staged)
-        if node not in copies:
-            copies[node] = copy_of(
-                node, [name for name in extents if name in variables(substitute(node, axes))]
-            )
-        return copies[node]
-
-    def looped(name: str, own: Sequence[Expr], *parts: Any) -> Body:
-        used = [str(one) for one in own]
-        return nest(
-            [For(one, 0, extents[one], ()) for one in used],
-            (Block(name, plain_axes(used), *parts),),
-        )
-
-    value, when = simplify(staged(whole.value)), simplify(rebuild(whole.when, staged))
-    result = copy_of(block.target, [name for name in extents if name not in over])
-    body = tuple(
-        stmt
-        for root, copy in copies.items()
-        for stmt in looped(copy.buffer, copy.indices, copy, simplify(substitute(root, axes)))
-    )
-    body += looped(
-        block.name, list(map(Var, extents)), result, value, whole.reducer, tuple(over), (), when
-    )
-    body += looped(
-        result.buffer, result.indices, simplify(substitute(block.target, axes)), result, reducer
-    )
-    buffers = [
-        Buffer(copy.buffer, copy.dtype, tuple(extents[str(one)] for one in copy.indices))
-        for copy in (*copies.values(), result)
-    ]
-    after = replace(
-        swap(program, path_to(program, block)[0], body),
-        temporaries=(*program.temporaries, *buffers),
-    )
-    meanings = {}
-    for root, copy in (*copies.items(), (block.target, result)):
-        element = {
-            str(axis): Var(name)
-            for axis, name in zip(copy.indices, element_vars(len(copy.indices)), strict=True)
-        }
-        meanings[copy.buffer] = substitute(simplify(substitute(root, axes)), element)
-    yield Copied(
-        after, meanings, origins_in(block, {loops[axis].var: value for axis, value in axes.items()})
-    )
-    return PadStages(
-        [block_named(after, copy.buffer) for copy in copies.values()],
-        block_named(after, result.buffer),
-    )
+        name = claim("_".join(group), taken)
+        new.extents[name] = product(map(clamped, extents))
+        if group[0] in block.over:
+            new.over.append(name)
+        for axis, offset in zip(group, unravelled(Var(name), extents), strict=True):
+            new.old_values[axis] = simplify(loops[axis].start + offset)
+    return new
 
 
 def _is_operand(node: Any) -> bool:
@@ -146,23 +167,11 @@ def _is_operand(node: Any) -> bool:
     return isinstance(node, Load)
 
 
-def _plain_loops(program: Program, block: Block) -> dict[str, For]:
-    path = path_to(program, block)
-    loops = {
-        Var(loop.var): loop
-        for loop in path
-        if isinstance(loop, For) and is_invariant(loop.start) and is_invariant(loop.stop)
-    }
-    found = {
-        axis: loops[value]
-        for axis, value in block.bindings.items()
-        if isinstance(value, Var) and value in loops
-    }
-    if (
-        not path
-        or not len(path) == len({loop.id for loop in found.values()}) == len(block.axes)
-        or block.where
-    ):
+def _checked_loops(program: Program, block: Block) -> dict[str, For]:
+    """The loop of each axis."""
+    loops = plain_loops(block, path_to(program, block)) or {}
+    bounds = [bound for loop in loops.values() for bound in (loop.start, loop.stop)]
+    if not loops or not all(map(is_invariant, bounds)) or block.where:
         raise ScheduleError(
             f"each axis of block {block.name} must be one loop with fixed bounds and no guard;"
             " reindex it first"
@@ -171,12 +180,11 @@ def _plain_loops(program: Program, block: Block) -> dict[str, For]:
         raise ScheduleError(
             f"an index in block {block.name} depends on data, so this assumes the worst"
         )
-    return dict(
-        sorted(found.items(), key=lambda item: [loop.id for loop in path].index(item[1].id))
-    )
+    return loops
 
 
-def _checked(groups: Any, block: Block) -> list[tuple[str, ...]]:
+def _checked_groups(groups: Any, block: Block) -> list[tuple[str, ...]]:
+    """The groups, after one for each axis that is in none."""
     if not isinstance(groups, tuple) or not all(isinstance(group, tuple) for group in groups):
         raise ScheduleError(
             'the groups are lists of the names of axes, such as [["a", "b"], ["k"]], not'
@@ -184,11 +192,9 @@ def _checked(groups: Any, block: Block) -> list[tuple[str, ...]]:
         )
     named = [axis for group in groups for axis in group]
     for at, axis in enumerate(named):
-        if not isinstance(axis, str) or axis not in block.bindings or axis in named[:at]:
-            raise ScheduleError(
-                f"axis {axis} is named twice"
-                if axis in named[:at]
-                else unknown("axis", axis, block.bindings)
-            )
-    given = [group for group in groups if group]
-    return [*((axis,) for axis in block.bindings if axis not in named), *given]
+        if axis in named[:at]:
+            raise ScheduleError(f"axis {axis} is named twice")
+        if not isinstance(axis, str) or axis not in block.bindings:
+            raise ScheduleError(unknown("axis", axis, block.bindings))
+    ungrouped = [(axis,) for axis in block.bindings if axis not in named]
+    return [*ungrouped, *(group for group in groups if group)]

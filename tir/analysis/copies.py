@@ -1,9 +1,10 @@
-"""The proof for a step that adds copies: with each new buffer read as what it stands for, nothing
-has changed.
+"""The proof for a step that adds copies.
 
-It has three parts. The old blocks run as before and store the same. Each new block only passes an
-element on. And each read, followed back through those, gets its value from the same executions as
-before.
+With each new buffer read as what it stands for, nothing has changed. That has three parts:
+
+1. The old blocks run as before, and store the same.
+2. Each new block only passes an element on, or stores a constant.
+3. Each read, followed back through those, gets its value from the same executions as before.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ from typing import TypeAlias
 from tir.analysis.dataflow import Sources, add_source, describe_source, differing_sources, party
 from tir.analysis.extras import Real, harmful_extra, unsafe_extra, without_extras
 from tir.analysis.facts import Facts
-from tir.analysis.fills import is_identity
 from tir.analysis.flows import Flow, flows
+from tir.analysis.folding import is_identity
 from tir.analysis.formula import Formula, Relation, holds, relation
 from tir.analysis.origins import Origins, Pairing, changed_executions, paired
 from tir.analysis.rearrangement import disturbed_buffers
-from tir.analysis.sites import Site, element_vars, sites
+from tir.analysis.sites import Site, element_values, sites
 from tir.analysis.statements import changed_statement, same_value
 from tir.analysis.witness import WORST, caveat
 from tir.ir.arith import is_affine, simplify
@@ -40,11 +41,10 @@ def copying_fault(
     observed: Collection[str] = (),
     is_new: bool = True,
 ) -> str | None:
-    """None if two programs, whose inits are blocks, leave the same values in the arguments and the
-    `observed` buffers.
+    """None if two programs leave the same values in the arguments and the `observed` buffers.
 
-    The blocks of `copied` may have extra executions, if those are harmless. It `is_new` unless the
-    step removes the copies.
+    Their inits must be blocks. The blocks of `copied` may have extra executions, if those are
+    harmless. `is_new` says that `copied` is the program after the step, and not the one before.
     """
     for name, meaning in meanings.items():
         if (
@@ -53,64 +53,71 @@ def copying_fault(
             or touched(meaning) & meanings.keys()
         ):
             return f"{name} cannot stand for `{meaning}`."
-    real = _real_executions(paired(sites(plain), sites(copied), origins)[0])
-    if real:
-        if fault := (unsafe_extra(copied, real) if is_new else None) or harmful_extra(
-            copied, real, observed
-        ):
+
+    pairings, _ = paired(sites(plain), sites(copied), origins)
+    if real := _real_executions(pairings):
+        if is_new and (fault := unsafe_extra(copied, real)):
+            return fault
+        if fault := harmful_extra(copied, real, observed):
             return fault
         copied = without_extras(copied, real)
 
-    pairings, strangers = paired(sites(plain), sites(copied), origins)
-    copies = _Copies(copied, meanings, strangers, observed)
+    pairings, new_blocks = paired(sites(plain), sites(copied), origins)
+    copies = _Copies(copied, meanings, new_blocks, observed)
     if fault := changed_executions(sites(plain), pairings) or copies.fault(pairings):
         return fault
-    for one in pairings:
-        is_partial = one.new.model.block.target.buffer in copies.partial
-        if fault := changed_statement(one, copies.in_old_buffers, is_partial):
+    for pairing in pairings:
+        is_partial = pairing.new.model.block.target.buffer in copies.combiners
+        if fault := changed_statement(pairing, copies.in_old_buffers, is_partial):
             return fault
+    return _changed_source(plain, copies, pairings)
 
-    written = {site.model.block.target.buffer for site in (*sites(plain), *sites(copied))}
-    moved = disturbed_buffers(pairings) | {name for site in strangers for name in site.model.shapes}
-    buffers = sorted(moved & (written | touched(list(meanings.values())) | meanings.keys()))
+
+def _real_executions(pairings: Sequence[Pairing]) -> Real:
+    """For each block, the old bounds and guards that its new executions may fail."""
+    real = {}
+    for pairing in pairings:
+        if pairing.is_unchanged:
+            continue
+        new = pairing.new.model
+        tests = [
+            test
+            for test in pairing.in_new_loops(pairing.old.model.conditions)
+            if test not in new.conditions and is_affine(test) and not Facts(new.domain).proves(test)
+        ]
+        if tests:
+            real[pairing.new.name] = tests
+    return real
+
+
+def _changed_source(plain: Program, copies: _Copies, pairings: Sequence[Pairing]) -> str | None:
+    """A read that would get its value from another execution, in words."""
+    old_sites, new_sites = sites(plain), sites(copies.program)
+    written = {site.model.block.target.buffer for site in (*old_sites, *new_sites)}
+    copied = touched(list(copies.meanings.values())) | copies.meanings.keys()
+    used_by_copies = {name for site in copies.blocks.values() for name in site.model.shapes}
+    buffers = sorted((disturbed_buffers(pairings) | used_by_copies) & (written | copied))
+
     expected: Sources = {}
-    for buffer in filter(plain.buffers.__contains__, buffers):
-        for flow in flows(plain, buffer, is_observed=buffer in observed):
-            add_source(
-                expected, (party(flow.reader, buffer), party(flow.writer, buffer)), flow.pairs
-            )
-    old = {site.name: site for site in sites(plain)}
-    for is_lost, (reader, writer), wrong in differing_sources(
-        expected, copies.sources(buffers, pairings)
-    ):
+    for buffer in buffers:
+        if buffer in plain.buffers:
+            for flow in flows(plain, buffer, is_observed=buffer in copies.observed):
+                parties = party(flow.reader, buffer), party(flow.writer, buffer)
+                add_source(expected, parties, flow.pairs)
+
+    old = {site.name: site for site in old_sites}
+    actual = copies.sources(buffers, pairings)
+    for is_lost, (reader, writer), wrong in differing_sources(expected, actual):
         if writer in copies.blocks:
             return (
                 f"{reader.strip('()')} would get a constant from block {writer} in place of a real"
                 " element."
             )
-        wrong = wrong.apply_range(old[writer].model.instances) if writer in old else wrong
+        if writer in old:
+            wrong = wrong.apply_range(old[writer].model.instances)
         words = describe_source(wrong, old.get(reader), old.get(writer), (reader, writer), is_lost)
-        return words + caveat(*(access for site in sites(copied) for access in site.model.accesses))
+        return words + caveat(*(access for site in new_sites for access in site.model.accesses))
     return None
-
-
-def _real_executions(pairings: Sequence[Pairing]) -> Real:
-    real = {}
-    for one in pairings:
-        if one.is_unchanged:
-            continue
-        tests = [
-            test
-            for test in one.in_new_loops(one.old.model.conditions)
-            if test not in one.new.model.conditions
-        ]
-        if tests := [
-            test
-            for test in tests
-            if is_affine(test) and not Facts(one.new.model.domain).proves(test)
-        ]:
-            real[one.new.name] = tests
-    return real
 
 
 class _Copies:
@@ -125,136 +132,125 @@ class _Copies:
     ) -> None:
         self.program, self.meanings, self.observed = program, meanings, observed
         self.blocks = {site.name: site for site in blocks}
-        self.fills: dict[
-            str, Formula
-        ] = {}  # the executions of a copy that store a constant in place of an element
-        # A partial buffer starts at the identity, takes some of a reduction's terms, and is
-        # combined into the real target.
-        self.partial = {
+        # For each copy, the executions that store a constant in place of an element. `fault` finds
+        # them, and `sources` needs them.
+        self.fills: dict[str, Formula] = {}
+        # A buffer of partial results starts at the identity, and takes some of a reduction's terms.
+        # For each, this has the block that combines it into the real target.
+        self.combiners = {
             site.model.block.value.buffer: site
             for site in blocks
             if site.model.block.reducer and isinstance(site.model.block.value, Load)
         }
 
     def in_old_buffers(self, expr: Expr) -> Expr:
+        """An expression with each element of a new buffer replaced by what it stands for."""
+
         def rule(load: Load) -> Expr | None:
             if load.buffer not in self.meanings:
                 return None
-            return substitute(
-                self.meanings[load.buffer],
-                dict(zip(element_vars(len(load.indices)), load.indices, strict=True)),
-            )
+            return substitute(self.meanings[load.buffer], element_values(load.indices))
 
         return rewrite(expr, rule, Load)
 
     def fault(self, pairings: Sequence[Pairing]) -> str | None:
-        faults = [
-            *map(self._copy_fault, self.blocks.values()),
-            *(self._partial_fault(name, pairings) for name in self.partial),
-        ]
-        return next(filter(None, faults), None)
+        for site in self.blocks.values():
+            if fault := self._copy_fault(site):
+                return fault
+        for buffer in self.combiners:
+            if fault := self._partial_fault(buffer, pairings):
+                return fault
+        return None
 
     def _copy_fault(self, site: Site) -> str | None:
         block, facts = site.model.block, Facts(site.model.domain)
         if not all(access.exact for access in site.model.accesses) or block.when:
             return f"which elements block {site.name} copies is not known.{WORST}"
-        target, value = (
-            simplify(substitute(self.in_old_buffers(one), block.bindings))
-            for one in (block.target, block.value)
-        )
-        if block.target.buffer in self.partial:
-            combining = self.partial[block.target.buffer].model.block
-            is_start = (
-                is_const(value)
-                and not block.reducer
-                and is_identity(combining, cast(value, block.target.dtype))
-            )
-            return (
-                None if is_start else f"block {site.name} would start partial results at `{value}`."
-            )
-        if block.reducer and not (
-            isinstance(block.value, Load) and self.partial.get(block.value.buffer) is site
-        ):
+        target = simplify(substitute(self.in_old_buffers(block.target), block.bindings))
+        value = simplify(substitute(self.in_old_buffers(block.value), block.bindings))
+
+        if block.target.buffer in self.combiners:
+            combiner = self.combiners[block.target.buffer].model.block
+            if is_const(value) and not block.reducer:
+                if is_identity(combiner, cast(value, block.target.dtype)):
+                    return None
+            return f"block {site.name} would start partial results at `{value}`."
+        if block.reducer and site not in self.combiners.values():
             return f"block {site.name} would combine `{block.value}` into {block.target.buffer}."
+
+        if same_value(facts, target, value):
+            return None
+        if is_const(value):
+            self.fills[site.name] = site.model.domain
+            return None
         match value:
-            case _ if same_value(facts, target, value):
-                return None
-            case _ if is_const(value):
-                self.fills[site.name] = site.model.domain
-                return None
             case Op("select", (test, inside, fill)) if is_affine(test) and is_const(fill):
                 if same_value(facts.given([test]), target, inside):
                     self.fills[site.name] = site.model.domain.intersect(holds(test, False))
                     return None
-        return (
-            f"block {site.name} would put `{value}` in the place of `{target}`."
-            if facts.allow(())
-            else None
-        )
+        if site.model.domain.is_empty():
+            return None
+        return f"block {site.name} would put `{value}` in the place of `{target}`."
 
     def _partial_fault(self, buffer: str, pairings: Sequence[Pairing]) -> str | None:
-        combining = self.partial[buffer]
+        """Each partial result is combined once, by the reducer that made it."""
+        combiner = self.combiners[buffer]
         if buffer not in self.meanings:
-            return f"block {combining.name} would combine {buffer} into its target."
-        for one in pairings:
-            if (
-                one.new.model.block.target.buffer == buffer
-                and one.old.model.block.reducer != combining.model.block.reducer
-            ):
+            return f"block {combiner.name} would combine {buffer} into its target."
+        for pairing in pairings:
+            old, new = pairing.old.model.block, pairing.new.model.block
+            if new.target.buffer == buffer and old.reducer != combiner.model.block.reducer:
                 return (
-                    f"block {combining.name} does not combine the results of block {one.new.name}"
-                    " as that did its terms."
+                    f"block {combiner.name} does not combine the results of block {new.name} as"
+                    " that did its terms."
                 )
         for flow in flows(self.program, buffer):
-            if flow.reader is not combining:
-                return f"only block {combining.name} may read the partial results in {buffer}."
+            if flow.reader is not combiner:
+                return f"only block {combiner.name} may read the partial results in {buffer}."
             if not flow.pairs.is_injective():
                 return (
-                    f"block {combining.name} would take one of the partial results in {buffer}"
+                    f"block {combiner.name} would take one of the partial results in {buffer}"
                     " twice."
                 )
         return None
 
     def sources(self, buffers: Collection[str], pairings: Sequence[Pairing]) -> Sources:
-        """For the old blocks' reads and the caller's, the old executions whose values arrive
-        there.
-        """
+        """The old executions whose values arrive at each read of an old block or of the caller."""
         by_reader: dict[str, list[Flow]] = {}
         for buffer in buffers:
             for flow in flows(self.program, buffer, is_observed=buffer in self.observed):
                 by_reader.setdefault(party(flow.reader, buffer), []).append(flow)
-        origin = {one.new.name: one for one in pairings}
+        pairing_of = {pairing.new.name: pairing for pairing in pairings}
 
         def traced(reader: str, through: frozenset[str]) -> Sources:
+            """Follows a block's reads back through the copies, but `through` none of them twice."""
             found: Sources = {}
             for flow in by_reader.get(reader, ()):
                 writer, pairs = party(flow.writer, flow.buffer), flow.pairs
-                if writer in origin:
-                    add_source(
-                        found,
-                        (reader, origin[writer].old.name),
-                        _to_old_writer(pairs, origin[writer]),
-                    )
+                if writer in pairing_of:
+                    pairing = pairing_of[writer]
+                    add_source(found, (reader, pairing.old.name), _to_old_writer(pairs, pairing))
                 elif writer not in self.blocks or writer in through:
                     add_source(found, (reader, writer), pairs)
                 else:
                     if writer in self.fills:
-                        filled = relation(
-                            self.fills[writer], [], self.blocks[writer].model.vars
-                        ).range()
-                        add_source(found, (reader, writer), pairs.intersect_range(filled))
+                        loops = self.blocks[writer].model.vars
+                        filling = relation(self.fills[writer], [], loops).range()
+                        add_source(found, (reader, writer), pairs.intersect_range(filling))
                     for (_, source), further in traced(writer, through | {writer}).items():
                         add_source(found, (reader, source), pairs.apply_range(further))
             return found
 
         result: Sources = {}
-        for reader in (name for name in by_reader if name not in self.blocks):
+        for reader in by_reader:
+            if reader in self.blocks:
+                continue
+            pairing = pairing_of.get(reader)
+            old_reader = reader if pairing is None else pairing.old.name
             for (_, writer), pairs in traced(reader, frozenset()).items():
-                if reader in origin and not _has_same_vars(origin[reader]):
-                    pairs = pairs.apply_domain(origin[reader].to_old)
-                add_source(
-                    result, (origin[reader].old.name if reader in origin else reader, writer), pairs
-                )
+                if pairing is not None and not _has_same_vars(pairing):
+                    pairs = pairs.apply_domain(pairing.to_old)
+                add_source(result, (old_reader, writer), pairs)
         return result
 
 
@@ -263,12 +259,12 @@ def _has_same_vars(pairing: Pairing) -> bool:
 
 
 def _to_old_writer(pairs: Relation, writer: Pairing) -> Relation:
-    """A store of a partial result also runs where the origin's guard fails.
-
-    It stores the identity there, which is no source.
-    """
+    """Pairs of a read and a new block's execution, as pairs with its origin's execution."""
     old = writer.old.model
     found = pairs if _has_same_vars(writer) else pairs.apply_range(writer.to_old)
     if old.block.when and not writer.new.model.block.when:
-        found = found.intersect_range(relation(old.accesses[-1].executions, [], old.vars).range())
+        # A store of a partial result also runs where the origin's guard fails. It stores the
+        # identity there, which is no source.
+        storing = relation(old.accesses[-1].executions, [], old.vars).range()
+        found = found.intersect_range(storing)
     return found

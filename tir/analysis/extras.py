@@ -1,40 +1,37 @@
-"""The lemma of padding: an extra execution is harmless if no real one sees its result, or if its
-term is the identity.
+"""The lemma of padding.
+
+An extra execution is harmless if no real one sees its result, or if its term is the identity.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tir.analysis.bounds import outside
-from tir.analysis.fills import is_identity
-from tir.analysis.flows import Flow, flows
-from tir.analysis.formula import Formula, all_hold, holds, isl, named, relation
-from tir.analysis.padding import fold
+from tir.analysis.flows import flows
+from tir.analysis.folding import fold, is_identity, selection_tests, with_outcome
+from tir.analysis.formula import Formula, Relation, all_hold, holds, isl, named, relation
 from tir.analysis.sites import Access, Model, Site, conflicts, sites
 from tir.analysis.witness import Witness, caveat
 from tir.ir.arith import is_affine
-from tir.ir.expr import FALSE, TRUE, Expr, Load, Op, cast, is_const, select
+from tir.ir.expr import FALSE, TRUE, Expr, Load, cast, is_const
 from tir.ir.program import Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite
 from tir.ir.tree import substitute
 
-Points = Any  # an isl.Set of one block's executions
-Real = Mapping[
-    str, Sequence[Expr]
-]  # for each block that has extra executions, the tests on its loops that the real ones pass
+# For each block that has extra executions, the tests on its loops that the real ones pass.
+Real: TypeAlias = Mapping[str, Sequence[Expr]]
+Points: TypeAlias = Any  # an isl.Set of one block's executions
+Constants: TypeAlias = list[tuple[Points, Expr]]  # executions, and the constant that they all give
 
 
 def without_extras(program: Program, real: Real) -> Program:
-    """The program's inits must be blocks."""
+    """The program with guards that leave only the real executions. Its inits must be blocks."""
 
     def rule(block: Block) -> Block | None:
-        return (
-            replace(block, where=(*block.where, *real[block.name]))
-            if real.get(block.name)
-            else None
-        )
+        tests = real.get(block.name)
+        return replace(block, where=(*block.where, *tests)) if tests else None
 
     return rewrite(program, rule, Block)
 
@@ -49,17 +46,16 @@ def harmful_extra(program: Program, real: Real, observed: Collection[str] = ()) 
             continue
         model, write = site.model, site.model.accesses[-1]
         extra = _points(write.executions.subtract(all_hold(real[site.name])), model)
-        for flow in flows(
-            program, write.buffer, is_observed=write.buffer in observed, updates_commute=True
-        ):
+        is_observed = write.buffer in observed
+        for flow in flows(program, write.buffer, is_observed=is_observed, updates_commute=True):
             if flow.writer is not site:
                 continue
             pairs = flow.pairs.intersect_range(extra)
             if flow.reader:
-                pairs = pairs.intersect_domain(
-                    _points(all_hold(real.get(flow.reader.name, ())), flow.reader.model)
-                )
-            if not (harmful := _changing(program, site, pairs.range(), frozenset())).is_empty():
+                real_reads = _points(all_hold(real.get(flow.reader.name, ())), flow.reader.model)
+                pairs = pairs.intersect_domain(real_reads)
+            harmful = _changing(program, site, pairs.range(), frozenset())
+            if not harmful.is_empty():
                 witness = Witness(_formula(harmful, model))
                 execution = f"{witness.sizes()}{witness.execution(model)}"
                 return (
@@ -75,8 +71,11 @@ def unsafe_extra(program: Program, real: Real) -> str | None:
     A check at run time would fail the call.
     """
     for site in sites(program):
-        for access in site.model.accesses if real.get(site.name) else ():
-            if not (unsafe := outside(access).subtract(all_hold(real[site.name]))).is_empty():
+        if not real.get(site.name):
+            continue
+        for access in site.model.accesses:
+            unsafe = outside(access).subtract(all_hold(real[site.name]))
+            if not unsafe.is_empty():
                 witness = Witness(unsafe)
                 execution = f"{witness.sizes()}{witness.execution(site.model)}"
                 return (
@@ -97,92 +96,78 @@ def _formula(points: Points, model: Model) -> Formula:
 def _changing(program: Program, site: Site, executions: Points, pending: frozenset[str]) -> Points:
     """The executions, less those that are updates by the reducer's identity."""
     if site.model.block.reducer and not executions.is_empty():
-        for where, value in _constants(program, site, executions, pending):
+        for where, value in _constant_values(program, site, executions, pending):
             if is_identity(site.model.block, value):
                 executions = executions.subtract(where)
     return executions
 
 
-def _constants(
+def _constant_values(
     program: Program, site: Site, executions: Points, pending: frozenset[str]
-) -> list[tuple[Points, Expr]]:
+) -> Constants:
     """The executions in which a block's value is one constant for all data.
 
-    The `pending` blocks wait for this answer.
+    The values of the `pending` blocks wait for this answer, so they count as unknown.
     """
     model, block = site.model, site.model.block
     if site.name in pending:
         return []
 
-    def cases(value: Expr, where: Points, loads: Sequence[Access]) -> Iterator[tuple[Points, Expr]]:
+    def cases(value: Expr, where: Points, reads: Sequence[Access]) -> Iterator[tuple[Points, Expr]]:
+        """Splits first on each selection by indices, and then on what each of `reads` gets."""
         if where.is_empty():
             return
-        tests = (
-            node.args[0]
-            for node in find(value, Op)
-            if node.name == "select" and is_affine(node.args[0])
-        )
+        test = next(filter(is_affine, selection_tests(value)), None)
         if is_const(value):
             yield where, value
-        elif (test := next(tests, None)) is not None:
+        elif test is not None:
             for outcome in (TRUE, FALSE):
                 part = where.intersect(_points(holds(test, outcome.value), model))
-                yield from cases(_chosen(value, test, outcome), part, loads)
-        elif loads:
-            load = substitute(loads[0].load, block.bindings)
+                yield from cases(fold(with_outcome(value, test, outcome), {}), part, reads)
+        elif reads:
+            read, *others = reads
+            load = substitute(read.load, block.bindings)
             if load in find(value, Load):
-                for part, held in _contents(program, site, loads[0], where, pending | {site.name}):
-                    yield from cases(fold(value, {load: held}), part, loads[1:])
+                known = _constant_reads(program, site, read, where, pending | {site.name})
+                for part, constant in known:
+                    yield from cases(fold(value, {load: constant}), part, others)
                     where = where.subtract(part)
-            yield from cases(value, where, loads[1:])
+            yield from cases(value, where, others)
 
-    value = fold(cast(substitute(block.value, block.bindings), block.target.dtype), {})
-    reads = [access for access in model.accesses[:-1] if all(map(is_affine, access.indices))]
-    return list(cases(value, executions, reads))
-
-
-def _chosen(value: Expr, test: Expr, outcome: Expr) -> Expr:
-    def rule(node: Op) -> Expr | None:
-        return (
-            select(outcome, *node.args[1:])
-            if node.name == "select" and node.args[0] == test
-            else None
-        )
-
-    return fold(rewrite(value, rule, Op), {})
+    stored = cast(substitute(block.value, block.bindings), block.target.dtype)
+    affine_reads = [read for read in model.accesses[:-1] if all(map(is_affine, read.indices))]
+    return list(cases(fold(stored, {}), executions, affine_reads))
 
 
-def _contents(
+def _constant_reads(
     program: Program, site: Site, read: Access, where: Points, pending: frozenset[str]
-) -> list[tuple[Points, Expr]]:
-    """The executions in which a load gives a constant: the last write stored one, and no update
-    since has changed it.
+) -> Constants:
+    """The executions in which a load gives a constant.
+
+    The last write stored that constant, and no update since has changed it.
     """
-
-    def sources(flow: Flow) -> Any:
-        assert flow.writer is not None
-        return flow.pairs.intersect(
-            conflicts(read, flow.writer.model.accesses[-1])
-        ).intersect_domain(where)
-
-    found: list[tuple[Points, Expr]] = []
-    written = [
-        flow
+    incoming = [
+        (flow.writer, flow.pairs)
         for flow in flows(program, read.buffer, updates_commute=True)
         if flow.reader is site and flow.writer
     ]
-    for flow in written:
-        assert flow.writer is not None
-        if not flow.writer.model.block.reducer and flow.writer.model.accesses[-1].exact:
-            pairs = sources(flow)
-            for part, value in _constants(program, flow.writer, pairs.range(), pending):
-                found.append((pairs.intersect_range(part).domain(), value))
-    for flow in written if found else ():
-        assert flow.writer is not None
-        if flow.writer.model.block.reducer:
-            pairs = sources(flow)
-            changed = pairs.intersect_range(
-                _changing(program, flow.writer, pairs.range(), pending)
-            ).domain()
+
+    def of_this_read(writer: Site, pairs: Relation) -> Relation:
+        same_element = conflicts(read, writer.model.accesses[-1])
+        return pairs.intersect(same_element).intersect_domain(where)
+
+    found: Constants = []
+    for writer, pairs in incoming:
+        if not writer.model.block.reducer and writer.model.accesses[-1].exact:
+            stores = of_this_read(writer, pairs)
+            for part, value in _constant_values(program, writer, stores.range(), pending):
+                found.append((stores.intersect_range(part).domain(), value))
+    if not found:
+        return []
+    for writer, pairs in incoming:
+        if writer.model.block.reducer:
+            updates = of_this_read(writer, pairs)
+            changing = _changing(program, writer, updates.range(), pending)
+            changed = updates.intersect_range(changing).domain()
             found = [(part.subtract(changed), value) for part, value in found]
     return found

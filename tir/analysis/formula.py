@@ -15,12 +15,12 @@ from tir.analysis.polynomial import multiplied_out
 from tir.ir.arith import Linear, at_least_zero, is_affine, linear, sides, simplify, slack
 from tir.ir.dtypes import index
 from tir.ir.expr import (
-    FALSE,
     Const,
     Expr,
     Op,
     Var,
     all_of,
+    any_of,
     as_expr,
     conjuncts,
     dtype_of,
@@ -33,13 +33,8 @@ from tir.ir.stack import recursive
 isl: Any = islpy  # its stubs lack the methods that it adds at import
 Formula: TypeAlias = Any  # an isl.Set of parameters
 Relation: TypeAlias = Any  # an isl.Map
-PARAM, IN, OUT, SET, DIV = (
-    isl.dim_type.param,
-    isl.dim_type.in_,
-    isl.dim_type.out,
-    isl.dim_type.set,
-    isl.dim_type.div,
-)
+PARAM, IN, OUT = isl.dim_type.param, isl.dim_type.in_, isl.dim_type.out
+SET, DIV = isl.dim_type.set, isl.dim_type.div
 
 HUGE = 2**59  # a bound past this only says that a number from data has 64 bits
 
@@ -50,15 +45,31 @@ ALWAYS, NEVER = isl.Set.universe(_NO_PARAMS), isl.Set.empty(_NO_PARAMS)
 _INVARIANTS: dict[str, Expr] = {}
 _serial = itertools.count()
 
+# The methods of isl.PwAff for operators on two indices.
+_ARITHMETIC = {"+": "add", "-": "sub", "minimum": "min", "maximum": "max"}
+# And for each comparison, those that give the sets where it holds, and where it fails.
+_COMPARISON_SETS = {
+    "<": ("lt_set", "ge_set"),
+    "<=": ("le_set", "gt_set"),
+    ">": ("gt_set", "le_set"),
+    ">=": ("ge_set", "lt_set"),
+    "==": ("eq_set", "ne_set"),
+    "!=": ("ne_set", "eq_set"),
+}
+
 
 @functools.cache
 def _invariant_name(expr: Expr) -> str:
-    _INVARIANTS[name := f"${next(_serial)}"] = expr
+    name = f"${next(_serial)}"
+    _INVARIANTS[name] = expr
     return name
 
 
 def _space(names: Iterable[str]) -> Any:
-    return functools.reduce(lambda space, name: space.add_param_id(isl.Id(name)), names, _NO_PARAMS)
+    space = _NO_PARAMS
+    for name in names:
+        space = space.add_param_id(isl.Id(name))
+    return space
 
 
 def _parameter(name: str) -> Any:
@@ -66,7 +77,7 @@ def _parameter(name: str) -> Any:
 
 
 def _val(number: int) -> Any:
-    return isl.Val(str(number))
+    return isl.Val(str(number))  # as text, it may have more than 64 bits
 
 
 @functools.lru_cache(maxsize=8192)
@@ -79,17 +90,13 @@ def affine(expr: Expr) -> Any:
         case Var(name):
             return _parameter(name)
         case Op("select", (test, a, b)) if all(map(is_affine, expr.args)):
-            return (
-                affine(a)
-                .intersect_domain(holds(test))
-                .union_add(affine(b).intersect_domain(holds(test, False)))
-            )
+            if_true = affine(a).intersect_domain(holds(test))
+            if_false = affine(b).intersect_domain(holds(test, False))
+            return if_true.union_add(if_false)
         case Op(name, args) if all(is_affine(arg) and dtype_of(arg) is index for arg in args):
             match name, args:
-                case "+" | "-" | "minimum" | "maximum", (a, b):
-                    return getattr(affine(a), {"+": "add", "-": "sub"}.get(name, name[:3]))(
-                        affine(b)
-                    )
+                case _, (a, b) if name in _ARITHMETIC:
+                    return getattr(affine(a), _ARITHMETIC[name])(affine(b))
                 case "neg", (a,):
                     return affine(a).neg()
                 case "abs", (a,):
@@ -100,21 +107,15 @@ def affine(expr: Expr) -> Any:
                     return affine(a).scale_down_val(_val(divisor)).floor()
                 case "%", (a, int() as divisor) if divisor > 0:
                     return affine(a).mod_val(_val(divisor))
-                case "<<" | ">>", (a, int() as shift) if 0 <= shift < 63:
-                    return affine(op("*" if name == "<<" else "//", a, 1 << shift))
-                case "*", _ if (expanded := multiplied_out(expr)).terms != {expr: 1}:
-                    return affine(expanded.expr())
+                case "<<", (a, int() as shift) if 0 <= shift < 63:
+                    return affine(a * (1 << shift))
+                case ">>", (a, int() as shift) if 0 <= shift < 63:
+                    return affine(a // (1 << shift))
+                case "*", _:
+                    expanded = multiplied_out(expr)
+                    if expanded.terms != {expr: 1}:
+                        return affine(expanded.expr())
     return _parameter(_invariant_name(expr))
-
-
-_SETS = {
-    "<": ("lt", "ge"),
-    "<=": ("le", "gt"),
-    ">": ("gt", "le"),
-    ">=": ("ge", "lt"),
-    "==": ("eq", "ne"),
-    "!=": ("ne", "eq"),
-}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -127,32 +128,40 @@ def holds(test: Expr, outcome: bool = True) -> Formula:
         case Op("not", (inner,)):
             return holds(inner, not outcome)
         case Op("and" | "&" | "or" | "|" as name, (a, b)):
-            both = (name in ("and", "&")) == outcome
-            return (
-                holds(a, outcome).intersect(holds(b, outcome))
-                if both
-                else holds(a, outcome).union(holds(b, outcome))
-            )
-        case Op(name, (a, b)) if name in _SETS:
-            room = slack(test if outcome else negate(test))
-            for atom, factor in linear(room).terms.items() if room is not None else ():
-                # `x < min(a, b)` is one piece, not two, and says something of x even if `a` is read
-                # from data.
-                is_both = isinstance(atom, Op) and atom.name == (
-                    "minimum" if factor > 0 else "maximum"
-                )
-                if isinstance(atom, Op) and (
-                    is_both or (atom.name in ("minimum", "maximum") and not is_affine(atom))
-                ):
-                    rest = linear(room).plus(Linear({atom: factor}), -1)
-                    one, other = (
-                        holds(op(">=", rest.plus(linear(arm), factor).expr(), 0))
-                        for arm in atom.args
-                    )
-                    return one.intersect(other) if is_both else one.union(other)
+            first, second = holds(a, outcome), holds(b, outcome)
+            needs_both = (name in ("and", "&")) == outcome
+            return first.intersect(second) if needs_both else first.union(second)
+        case Op(name, (a, b)) if name in _COMPARISON_SETS:
+            by_arms = _split_on_arms(test if outcome else negate(test))
+            if by_arms is not None:
+                return by_arms
             if is_affine(test):
-                return getattr(affine(a), f"{_SETS[name][not outcome]}_set")(affine(b))
+                holding, failing = _COMPARISON_SETS[name]
+                return getattr(affine(a), holding if outcome else failing)(affine(b))
     return ALWAYS
+
+
+def _split_on_arms(inequality: Expr) -> Formula | None:
+    """Where an inequality with a minimum or a maximum in it may hold, from one for each arm.
+
+    `x < min(a, b)` is `x < a and x < b`. That is one piece where isl's own minimum makes two, and
+    it says something of x even if `a` is read from data. The `or` that `x < max(a, b)` gives is
+    only a gain if isl cannot express an arm. None if there is nothing to gain.
+    """
+    room = slack(inequality)
+    if room is None:
+        return None
+    form = linear(room)
+    for atom, factor in form.terms.items():
+        if not isinstance(atom, Op) or atom.name not in ("minimum", "maximum"):
+            continue
+        needs_both = atom.name == ("minimum" if factor > 0 else "maximum")
+        if needs_both or not is_affine(atom):
+            rest = form.plus(Linear({atom: factor}), -1)
+            rooms = [rest.plus(linear(arm), factor).expr() for arm in atom.args]
+            first, second = (holds(op(">=", one, 0)) for one in rooms)
+            return first.intersect(second) if needs_both else first.union(second)
+    return None
 
 
 def all_hold(tests: Iterable[Expr], given: Formula = ALWAYS) -> Formula:
@@ -197,8 +206,9 @@ def named(pairs: Relation, source: Sequence[str], target: Sequence[str]) -> Form
 
 
 def is_opaque(formula: Formula) -> bool:
-    """Whether the formula rests on a value that isl only knows by name, so that a point of it may
-    be impossible.
+    """Whether the formula rests on a value that isl knows only by name, such as `M * N`.
+
+    A point of such a formula may be impossible.
     """
     return any(
         isinstance(_INVARIANTS.get(name), Op) and formula.involves_dims(PARAM, at, 1)
@@ -224,20 +234,15 @@ def _atom(name: str) -> Expr:
 def expression(aff: Any) -> Expr:
     """An isl.Aff of parameters as an index, rounded down."""
     denominator = aff.get_denominator_val()
-    aff = aff.scale_val(denominator)
-    total = Linear({}, aff.get_constant_val().to_python())
-    for kind in (PARAM, DIV):
-        for at in range(aff.dim(kind)):
-            if factor := aff.get_coefficient_val(kind, at).to_python():
-                total = total.plus(
-                    linear(
-                        _atom(aff.get_dim_name(PARAM, at))
-                        if kind == PARAM
-                        else expression(aff.get_div(at))
-                    ),
-                    factor,
-                )
-    return simplify(total.expr() // int(denominator.to_python()))
+    whole = aff.scale_val(denominator)
+    numerator = Linear({}, whole.get_constant_val().to_python())
+    for at in range(whole.dim(PARAM)):
+        if factor := whole.get_coefficient_val(PARAM, at).to_python():
+            numerator = numerator.plus(linear(_atom(whole.get_dim_name(PARAM, at))), factor)
+    for at in range(whole.dim(DIV)):
+        if factor := whole.get_coefficient_val(DIV, at).to_python():
+            numerator = numerator.plus(linear(expression(whole.get_div(at))), factor)
+    return simplify(numerator.expr() // int(denominator.to_python()))
 
 
 def piecewise(function: Any) -> Expr:
@@ -253,20 +258,18 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
     """The formula as few conditions, for a place where `given` holds."""
     if given.is_subset(formula):
         return ()
-    result: Expr = FALSE
-    for part in (
-        formula.compute_divs().coalesce().gist(given).compute_divs().coalesce().get_basic_sets()
-    ):
+    remaining = formula.compute_divs().coalesce().gist(given)
+    alternatives = []
+    for part in remaining.compute_divs().coalesce().get_basic_sets():
         tests = [_comparison(constraint) for constraint in part.get_constraints()]
-        # Among the constraints are those that only define a quotient.
-        result = op(
-            "or", result, all_of(test for test in tests if not holds(test, False).is_empty())
-        )
-    return conjuncts(simplify(result))
+        # A constraint that only defines a quotient never fails.
+        alternatives.append(all_of(test for test in tests if not holds(test, False).is_empty()))
+    return conjuncts(simplify(any_of(alternatives)))
 
 
 def _comparison(constraint: Any) -> Expr:
     value = expression(constraint.get_aff())
-    if abs(constant := linear(value).constant) > HUGE:
+    constant = linear(value).constant
+    if abs(constant) > HUGE:
         return as_expr(constant > 0 and not constraint.is_equality())
     return op("==", *sides(value)) if constraint.is_equality() else at_least_zero(value)

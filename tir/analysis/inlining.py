@@ -1,5 +1,6 @@
-"""The proof for inlining: a read of a temporary gives way to the expression that computed it, at
-the instance that it saw.
+"""The proof for inlining.
+
+A read of a temporary gives way to the expression that computed it, at the instance that it saw.
 """
 
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from tir.analysis.flows import flows
 from tir.analysis.formula import all_hold, equal, holds, named
 from tir.analysis.origins import changed_span
 from tir.analysis.rearrangement import reordering_fault
-from tir.analysis.sites import conflicts, element_vars, runs_before, site_of, sites
+from tir.analysis.sites import conflicts, element_values, element_vars, runs_before, site_of, sites
 from tir.analysis.witness import WORST, Witness, caveat
 from tir.ir.arith import is_affine, simplify
 from tir.ir.expr import Expr, Load, Var, all_of, as_stored
@@ -19,8 +20,8 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import rewrite
 from tir.ir.tree import block_named, reads, rewrite_holding, substitute, swap, touched
 
-# For each reader, the producer's axes at the instance that it sees, written in its own axes and in
-# `element_vars`.
+# For each reader, the producer's axes at the instance that it sees. They are written in the
+# reader's own axes and in `element_vars`.
 Instances: TypeAlias = Mapping[str, Mapping[str, Expr]]
 
 
@@ -29,23 +30,24 @@ def substituted(program: Program, producer: Block, instances: Instances) -> Prog
 
     The proof trusts this substitution.
     """
-    buffer, stored = producer.target.buffer, as_stored(producer.value, producer.target.dtype)
+    buffer = producer.target.buffer
+    stored = as_stored(producer.value, producer.target.dtype)
 
     def rule(reader: Block) -> Block | None:
+        if reader.name not in instances:
+            return None
+
         def value_of(load: Load) -> Expr | None:
             if load.buffer != buffer:
                 return None
-            element = dict(zip(element_vars(len(load.indices)), load.indices, strict=True))
-            return simplify(substitute(substitute(stored, instances[reader.name]), element))
+            at_instance = substitute(stored, instances[reader.name])
+            return simplify(substitute(at_instance, element_values(load.indices)))
 
-        if reader.name not in instances:
-            return None
-        target, value = (
-            rewrite(reader.target, value_of, Load),
-            rewrite(reader.value, value_of, Load),
-        )
         return replace(
-            reader, target=target, value=value, when=rewrite(reader.when, value_of, Load)
+            reader,
+            target=rewrite(reader.target, value_of, Load),
+            value=rewrite(reader.value, value_of, Load),
+            when=rewrite(reader.when, value_of, Load),
         )
 
     return rewrite_holding(swap(program, producer, ()), buffer, rule, Block)
@@ -54,9 +56,7 @@ def substituted(program: Program, producer: Block, instances: Instances) -> Prog
 def inlining_fault(
     before: Program, after: Program, producer: str, instances: Instances
 ) -> str | None:
-    """None if `after` is `before` with a block inlined, and each expression sees the values there
-    that the block saw.
-    """
+    """None if `after` is `before` with a block inlined, and its inputs still have their values."""
     block, source = block_named(before, producer), site_of(before, producer)
     buffer = block.target.buffer
     if block.reducer or not before.is_temporary(buffer) or buffer in touched(reads(block)):
@@ -64,7 +64,8 @@ def inlining_fault(
     if not source.model.accesses[-1].exact:
         return f"which elements block {producer} writes is not known.{WORST}"
     expected = substituted(before, block, instances)
-    if buffer in touched(tuple(expected.body[at] for at in changed_span(before, expected)[1])):
+    _, changed = changed_span(before, expected)
+    if buffer in touched([expected.body[at] for at in changed]):
         return f"something else would still use {buffer}."
     return (
         _wrong_instance(before, producer, instances)
@@ -74,28 +75,26 @@ def inlining_fault(
 
 
 def _wrong_instance(program: Program, producer: str, instances: Instances) -> str | None:
+    """A read that sees another instance of the producer than `instances` claims, in words."""
     source = site_of(program, producer)
     model, target = source.model, source.model.block.target
-    at_axes = {
-        axis: Var(var) for axis, var in zip(model.block.bindings, model.axis_vars, strict=True)
-    }
-    written = all_hold(
-        equal(element_vars(len(target.indices)), substitute(target.indices, at_axes))
-    )
+    axis_vars = dict(zip(model.block.bindings, map(Var, model.axis_vars), strict=True))
+    indices = substitute(target.indices, axis_vars)
+    writes_element = all_hold(equal(element_vars(len(indices)), indices))
     for flow in flows(program, target.buffer):
         if flow.reader is None or flow.writer is not source:
             continue
         reader, claimed = flow.reader.model, instances.get(flow.reader.block_name, {})
-        if claimed.keys() != at_axes.keys() or not all(map(is_affine, claimed.values())):
+        if claimed.keys() != axis_vars.keys() or not all(map(is_affine, claimed.values())):
             return f"block {flow.reader.name} reads {target.buffer} too."
-        values = [substitute(claimed[axis], reader.block.bindings) for axis in at_axes]
-        seen = named(
-            flow.pairs.apply_range(model.instances), reader.vars, model.axis_vars
-        ).intersect(written)
-        wrong = seen.intersect(holds(all_of(equal(model.axis_vars, values)), False))
+        values = [substitute(claimed[axis], reader.block.bindings) for axis in axis_vars]
+        is_as_claimed = all_of(equal(model.axis_vars, values))
+        seen = named(flow.pairs.apply_range(model.instances), reader.vars, model.axis_vars)
+        wrong = seen.intersect(writes_element).intersect(holds(is_as_claimed, False))
         for read in flow.reader.accesses(target.buffer):
-            if not (found := wrong.intersect(read.formula)).is_empty():
-                witness = Witness(found)
+            wrong_reads = wrong.intersect(read.formula)
+            if not wrong_reads.is_empty():
+                witness = Witness(wrong_reads)
                 return (
                     f"{witness.sizes()}{witness.execution(reader)} would compute another element"
                     f" for {witness.element(read)}."
@@ -104,9 +103,7 @@ def _wrong_instance(program: Program, producer: str, instances: Instances) -> st
 
 
 def stale_input(program: Program, producer: str) -> str | None:
-    """A write to an input of `producer` that falls between one of its executions and a read of that
-    result.
-    """
+    """A write to an input of `producer` between its execution and a read of that, in words."""
     source = site_of(program, producer)
     for flow in flows(program, source.model.block.target.buffer):
         if flow.writer is not source or flow.reader is None:
@@ -114,16 +111,17 @@ def stale_input(program: Program, producer: str) -> str | None:
         for other in sites(program, *source.model.shapes):
             write = other.model.accesses[-1]
             for read in source.accesses(write.buffer):
-                later = conflicts(read, write).intersect(runs_before(source, other))
-                between = later.intersect(
-                    flow.pairs.reverse().apply_range(runs_before(other, flow.reader).reverse())
-                )
-                if read.kind == "read" and not between.is_empty():
-                    words = Witness.of_pair(between, source.model, other.model).dependence(
-                        read, write
-                    )
+                if read.kind != "read":
+                    continue
+                # Each of these relates the producer's executions to the other block's.
+                overwrites = conflicts(read, write).intersect(runs_before(source, other))
+                reader_follows = runs_before(other, flow.reader).reverse()
+                precedes_use = flow.pairs.reverse().apply_range(reader_follows)
+                between = overwrites.intersect(precedes_use)
+                if not between.is_empty():
+                    witness = Witness.of_pair(between, source.model, other.model)
                     return (
-                        f"{words}, before block {flow.reader.name} would read"
-                        f" it.{caveat(read, write)}"
+                        f"{witness.dependence(read, write)}, before block {flow.reader.name} would"
+                        f" read it.{caveat(read, write)}"
                     )
     return None

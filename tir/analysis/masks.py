@@ -1,18 +1,21 @@
-"""The lemma of masks: `x if keep else fill` is `x + (0 if keep else fill)`, as long as the fill
-swallows every x.
+"""The lemma of masks.
+
+`x if keep else fill` equals `x + (0 if keep else fill)`, as long as the fill swallows every x: that
+is, `x + fill` rounds to `fill`.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tir.analysis.bounds import unproved_accesses
 from tir.analysis.definitions import opened, upstream
-from tir.analysis.factors import is_zero
+from tir.analysis.folding import is_zero
 from tir.analysis.rearrangement import reordering_fault
-from tir.analysis.skipping import finite_arguments
+from tir.analysis.skipping import unrecorded_finite_fault
 from tir.ir.dtypes import DType
 from tir.ir.expr import (
     FALSE,
@@ -35,15 +38,22 @@ from tir.ir.traversal import find, rewrite
 from tir.ir.tree import block_named, reads, swap, touched, written
 
 NO_MASKED_ROW = "no_masked_row"
-Mask = tuple[Expr, Expr, Expr]  # when a score is kept, the score, and the fill
+
+
+class Mask(NamedTuple):
+    """`score if keep else fill`, in either form."""
+
+    keep: Expr
+    score: Expr
+    fill: Expr
 
 
 @dataclass(frozen=True)
 class MaskChange:
     block: str
-    form: str  # that its masks get: "add" or "select"
-    finite: tuple[str, ...]  # the buffers that the user says are
-    has_kept_score: bool  # in each row, as the user says
+    form: str  # what its masks become: "add" or "select"
+    finite: tuple[str, ...]  # the buffers that the user says hold no inf and no NaN
+    has_kept_score: bool  # whether the user says that no row is masked altogether
 
 
 def remasked(program: Program, change: MaskChange) -> tuple[Program, list[Mask]]:
@@ -51,40 +61,36 @@ def remasked(program: Program, change: MaskChange) -> tuple[Program, list[Mask]]
 
     The proof trusts this rewrite.
     """
-    block, masks = block_named(program, change.block), []
+    block = block_named(program, change.block)
+    masks = []
 
     def rule(node: Op) -> Expr | None:
         if not node.dtype.is_float:
             return None
-        if (
-            mask := _as_selection(node) if change.form == "add" else _as_addition(program, node)
-        ) is None:
+        mask = _as_selection(node) if change.form == "add" else _as_addition(program, node)
+        if mask is None:
             return None
-        keep, score, fill = mask[0], cast(mask[1], node.dtype), mask[2]
-        masks.append((keep, score, cast(fill, node.dtype)))
-        return (
-            score + select(keep, const(0, node.dtype), fill)
-            if change.form == "add"
-            else select(keep, score, fill)
-        )
+        score = cast(mask.score, node.dtype)
+        masks.append(Mask(mask.keep, score, cast(mask.fill, node.dtype)))
+        if change.form == "add":
+            return score + select(mask.keep, const(0, node.dtype), mask.fill)
+        return select(mask.keep, score, mask.fill)
 
-    return swap(program, block, replace(block, value=rewrite(block.value, rule, Op))), masks
+    changed = replace(block, value=rewrite(block.value, rule, Op))
+    return swap(program, block, changed), masks
 
 
 def mask_fault(before: Program, after: Program, change: MaskChange) -> str | None:
-    """None if the programs differ only in the form of one block's masks, and the lemma holds for
-    each.
-    """
-    if not finite_arguments(before, change.finite) <= set(after.finite):
-        return "the program would not say which arguments are assumed to be finite."
+    """None if the programs differ only in the form of one block's masks, and the lemma holds."""
+    if fault := unrecorded_finite_fault(before, after, change.finite):
+        return fault
     expected, masks = remasked(before, change)
-    for _, score, fill in masks:
-        if fault := _swallowing_fault(
-            before, block_named(before, change.block), score, fill, change
-        ):
+    for mask in masks:
+        if fault := _swallowing_fault(before, mask, change):
             return fault
-    if any(unproved_accesses(one, change.block)[change.block] for one in (before, expected)):
-        return f"the mask may decide whether block {change.block} reads out of bounds."
+    for program in (before, expected):
+        if unproved_accesses(program, change.block)[change.block]:
+            return f"the mask may decide whether block {change.block} reads out of bounds."
     return reordering_fault(expected, after, {})
 
 
@@ -94,52 +100,56 @@ def _is_fill(expr: Expr) -> bool:
 
 def _as_selection(node: Op) -> Mask | None:
     match node:
-        case Op("select", (test, then, otherwise)) if is_const(then) != is_const(otherwise):
-            found = (
-                (test, then, otherwise) if is_const(otherwise) else (negate(test), otherwise, then)
-            )
-            return found if _is_fill(found[2]) else None
+        case Op("select", (test, score, fill)) if _is_fill(fill) and not is_const(score):
+            return Mask(test, score, fill)
+        case Op("select", (test, fill, score)) if _is_fill(fill) and not is_const(score):
+            return Mask(negate(test), score, fill)
     return None
 
 
 def _as_addition(program: Program, node: Op) -> Mask | None:
-    """One operand is a function of a single test, such as `(1 - keep) * fill`."""
-    for score, added in (node.args, node.args[::-1]) if node.name in ("+", "-") else ():
-        added = opened(
-            program,
-            -cast(added, node.dtype) if node.name == "-" else added,
-            lambda load: _is_of_inputs(program, load),
-        )
-        tests = (
-            part for kind in (Op, Load) for part in find(added, kind) if dtype_of(part).kind == "b"
-        )
-        if (
-            (test := next(tests, None)) is None
-            or is_const(score)
-            or (node.name == "-" and score is not node.args[0])
-        ):
+    """A sum or a difference in which one operand is a function of a single test.
+
+    An example is `score + (1 - keep) * fill`.
+    """
+    match node:
+        case Op("+", (first, second)):
+            readings = [(first, second), (second, first)]
+        case Op("-", (first, second)):
+            readings = [(first, -cast(second, node.dtype))]
+        case _:
+            return None
+    for score, addend in readings:
+        addend = opened(program, addend, lambda load: _is_of_inputs(program, load))
+        parts: list[Expr] = [*find(addend, Op), *find(addend, Load)]
+        test = next((part for part in parts if dtype_of(part).kind == "b"), None)
+        if test is None or is_const(score):
             continue
-        values = [
-            rewrite(
-                added,
-                lambda part, value=value: cast(value, dtype_of(test)) if part == test else None,
-            )  # type: ignore[misc]
-            for value in (TRUE, FALSE)
-        ]
-        for keep, (kept, fill) in ((test, values), (negate(test), values[::-1])):
-            if is_zero(kept) and _is_fill(fill):
-                return keep, score, cast(fill, node.dtype)
+        if_true, if_false = _assuming(addend, test, TRUE), _assuming(addend, test, FALSE)
+        if is_zero(if_true) and _is_fill(if_false):
+            return Mask(test, score, cast(if_false, node.dtype))
+        if is_zero(if_false) and _is_fill(if_true):
+            return Mask(negate(test), score, cast(if_true, node.dtype))
     return None
 
 
+def _assuming(expr: Expr, test: Expr, outcome: Expr) -> Expr:
+    """An expression with TRUE or FALSE in the place of a test, wherever that stands."""
+    value = cast(outcome, dtype_of(test))
+    return rewrite(expr, lambda part: value if part == test else None)
+
+
 def _is_of_inputs(program: Program, load: Load) -> bool:
-    """Whether a temporary's definition has the same value at any time."""
+    """Whether a temporary is computed from buffers that nothing writes.
+
+    Its definition then has the same value at any time.
+    """
     sources = upstream(program, {load.buffer}) - {load.buffer}
     return not sources & written(program.body)
 
 
 def _greatest(dtype: DType) -> float:
-    """The greatest size of a finite value."""
+    """The greatest magnitude of a finite value."""
     if dtype.is_float:
         return float(np.nextafter(dtype.dtype.type(math.inf), dtype.dtype.type(0)))
     return float(max(map(abs, dtype.limits)))
@@ -147,63 +157,71 @@ def _greatest(dtype: DType) -> float:
 
 @recursive
 def _magnitude(expr: Expr, finite: Sequence[str]) -> float:
-    """A bound on a value's size. It is NaN if the value may be."""
-    dtype = dtype_of(expr)
-    most = _greatest(dtype)
-    if is_const(expr) or not dtype.is_float:
-        return abs(float(number(expr))) if is_const(expr) else most
+    """A bound on the absolute value. It is inf if the value may overflow, and NaN if unknown."""
+    if is_const(expr):
+        return abs(float(number(expr)))
+    greatest = _greatest(dtype_of(expr))
+    if not dtype_of(expr).is_float or (isinstance(expr, Load) and expr.buffer in finite):
+        return greatest
     if not isinstance(expr, Op):
-        return most if isinstance(expr, Load) and expr.buffer in finite else math.nan
-    sizes = [_magnitude(arg, finite) for arg in expr.args]
+        return math.nan
+    bounds = [_magnitude(arg, finite) for arg in expr.args]
     match expr.name:
         case "tanh" | "erf":
-            size = math.nan if math.isnan(sizes[0]) else 1
+            bound = math.nan if math.isnan(bounds[0]) else 1
         case "cast" | "rounded" | "neg" | "abs":
-            size = sizes[0]
+            bound = bounds[0]
         case "select" | "maximum" | "minimum":
-            size = float(np.max(sizes[-2:]))
-        case "+" | "-" | "*" if all(map(math.isfinite, sizes)):
-            size = math.prod(sizes) if expr.name == "*" else sum(sizes)
-        case "/" if is_const(expr.args[1]) and 0 < sizes[1] < math.inf:
-            size = sizes[0] / sizes[1]
+            bound = float(np.max(bounds[-2:]))  # unlike Python's max, it keeps a NaN
+        case "+" | "-" if all(map(math.isfinite, bounds)):
+            bound = sum(bounds)
+        case "*" if all(map(math.isfinite, bounds)):
+            bound = math.prod(bounds)
+        case "/" if is_const(expr.args[1]) and 0 < bounds[1] < math.inf:
+            bound = bounds[0] / bounds[1]
         case _:
-            size = math.nan
-    return math.inf if size > most else size
+            bound = math.nan
+    return math.inf if bound > greatest else bound
 
 
-def _swallowing_fault(
-    program: Program, block: Block, score: Expr, fill: Expr, change: MaskChange
-) -> str | None:
-    size = _magnitude(score, change.finite)
-    if not math.isfinite(size):
+def _swallowing_fault(program: Program, mask: Mask, change: MaskChange) -> str | None:
+    _, score, fill = mask
+    bound = _magnitude(score, change.finite)
+    if not math.isfinite(bound):
         return (
             f"where `{score}` is NaN or +inf under the mask, the selection gives {fill} and the"
             " addition does not. If it is finite, name the buffer that holds it in assume_finite."
         )
-    # Twice the bound, as that was computed without rounding.
-    worst = [
-        const(side * min(2 * size, _greatest(dtype_of(fill))), dtype_of(fill)) for side in (1, -1)
-    ]
-    if (other := next((one for one in worst if one + fill != fill), None)) is None:
+    dtype = dtype_of(fill)
+    largest = min(2 * bound, _greatest(dtype))  # doubled, as the bound ignores rounding
+    worst_scores = const(largest, dtype), const(-largest, dtype)
+    unswallowed = next((worst for worst in worst_scores if worst + fill != fill), None)
+    if unswallowed is None:
         return None
     if not change.has_kept_score:
         return (
-            f"a masked score of {other} becomes {fill} by selection and {other + fill} by addition,"
-            " so a row with no kept score "
-            f'has another softmax. If each row has one, pass assume=["{NO_MASKED_ROW}"].'
+            f"a masked score of {unswallowed} becomes {fill} by selection and {unswallowed + fill}"
+            " by addition, so a row with no kept score has another softmax. If each row has one,"
+            f' pass assume=["{NO_MASKED_ROW}"].'
         )
-    name = block.target.buffer
-    for reader in (one for one in find(program.body, Block) if name in touched(reads(one))):
-        bare = rewrite(
-            reader.value,
-            lambda node: const(0, node.dtype) if node.name in ("exp", "exp2") else None,
-            Op,
-        )
-        if reader.reducer != "max" and name in touched(bare):
+    return _softmax_fault(program, block_named(program, change.block))
+
+
+def _softmax_fault(program: Program, block: Block) -> str | None:
+    """Masked scores may differ only if nothing but a maximum and exponentials reads them."""
+
+    def without_exponential(node: Op) -> Expr | None:
+        return const(0, node.dtype) if node.name in ("exp", "exp2") else None
+
+    scores = block.target.buffer
+    for reader in find(program.body, Block):
+        if reader.reducer == "max" or scores not in touched(reads(reader)):
+            continue
+        if scores in touched(rewrite(reader.value, without_exponential, Op)):
             return (
                 f"block {reader.name} reads the masked scores as they are, and not as a softmax"
                 " does."
             )
-    if not program.is_temporary(name) or block.reducer:
-        return f"{name} must be a temporary that holds the masked scores."
+    if not program.is_temporary(scores) or block.reducer:
+        return f"{scores} must be a temporary that holds the masked scores."
     return None

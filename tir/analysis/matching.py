@@ -1,8 +1,9 @@
 """Whether a loop nest computes what an intrinsic does."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tir.analysis.facts import Facts
 from tir.analysis.formula import in_range
@@ -20,22 +21,19 @@ from tir.targets.intrinsic import Intrinsic
 from tir.targets.registry import intrinsic_named
 
 COMMUTATIVE = ("+", "*", "&", "|", "^", "==", "!=")
-Pairs = list[
-    tuple[Expr, Expr]
-]  # the intrinsic's access or loop variable, and what the block has in its place
+# Accesses and loop variables of the intrinsic, each with what the block has in its place.
+Pairs: TypeAlias = list[tuple[Expr, Expr]]
 
 
 @dataclass(frozen=True)
 class Match:
-    """The nest in the intrinsic's terms: its loops are the variables `<name> (tile)`, which start
-    at 0.
-    """
+    """A nest in an intrinsic's terms. Its loops are the variables `<name> (tile)`, from 0."""
 
     intrinsic: Intrinsic
     block: Block
-    tile: dict[str, int]
-    operands: dict[str, Load]  # the target first
-    guards: tuple[Expr, ...]
+    tile: dict[str, int]  # each variable, and its extent
+    operands: dict[str, Load]  # by the intrinsic's names for them, the target first
+    guards: tuple[Expr, ...]  # each holds for the whole tile or for none of it
 
 
 def tile_var(name: str) -> str:
@@ -43,7 +41,7 @@ def tile_var(name: str) -> str:
 
 
 def matches(program: Program, among: Body | None = None) -> dict[int, Match]:
-    """By the ids of the tensorized loops."""
+    """The match of each tensorized loop, by its id. A ProgramError says where a nest differs."""
     return {
         loop.id: _match(program, loop, path)
         for loop, path in paths(program.body if among is None else among)
@@ -52,9 +50,6 @@ def matches(program: Program, among: Body | None = None) -> dict[int, Match]:
 
 
 def _match(program: Program, loop: For, around: Path) -> Match:
-    """Raises a ProgramError that says where the nest of a tensorized loop differs from its
-    intrinsic.
-    """
     intrinsic = intrinsic_named(loop.intrinsic or "")
     try:
         return _matched(program, loop, around, intrinsic)
@@ -69,177 +64,192 @@ def _matched(program: Program, top: For, around: Path, intrinsic: Intrinsic) -> 
     block, *others = find(top, Block)
     if others:
         raise ProgramError(f"it holds both block {block.name} and block {others[0].name}")
-    loops, theirs = _box(top), intrinsic.block
-    if block.reducer != theirs.reducer or block.target.dtype is not theirs.target.dtype:
-        raise ProgramError(f"block {block.name} {_verb(block)}, and the intrinsic {_verb(theirs)}")
-    if theirs.over and not (block.over and init_of(block, (*around, *loops))[0] >= len(around)):
+    loops = _box(top)
+    _require_same_kind(block, intrinsic.block, around, loops)
+    facts = Facts.of(program, (*around, *loops))
+    guards = _tile_guards(block, loops, facts)
+    for loop in loops:
+        if fault := race(program, loop, updates_commute=True):
+            raise ProgramError(f"its iterations depend on each other: {fault.rstrip('.')}")
+
+    described_loops = find(intrinsic.program.body, For)
+    extents = {loop.var: int(loop.stop) for loop in described_loops if loop.stop != 1}
+    own_extents = [int(loop.extent) for loop in loops if loop.extent != 1]
+    if sorted(own_extents) != sorted(extents.values()):
+        raise ProgramError(f"its extents are {own_extents}, not {list(extents.values())}")
+
+    described = intrinsic.block
+    described_axes = {
+        axis: var if str(var) in extents else 0 for axis, var in described.bindings.items()
+    }
+    wanted_target, wanted_value = substitute((described.target, described.value), described_axes)
+    target, value = substitute((block.target, block.value), block.bindings)
+    unifier = _Unifier(intrinsic, program, facts.given(guards))
+    fault = f"its term is `{block.value}`, not `{described.value}`"
+    for pairs in unifier.ways(unrounded(wanted_value), unrounded(value)):
+        for in_tile in _tile_substitutions(loops, extents):
+            try:
+                operands = _operands([(wanted_target, target), *pairs], in_tile)
+            except ProgramError as difference:
+                fault = str(difference)
+            else:
+                tile = {tile_var(var): extent for var, extent in extents.items()}
+                return Match(intrinsic, block, tile, operands, guards)
+    raise ProgramError(fault)
+
+
+def _box(top: For) -> tuple[For, ...]:
+    """The loops from `top` to its block, which must be serial and have constant extents."""
+    path = next(path for stmt, path in paths((top,)) if isinstance(stmt, Block))
+    loops = []
+    for loop in path:
+        if (
+            not isinstance(loop, For)
+            or not isinstance(loop.extent, int)
+            or variables(loop.start) & set(bound_by(path))
+        ):
+            raise ProgramError("the extents of its loops are not all constant")
+        if loop.kind != "serial":
+            raise ProgramError(f"loop {loop.var} is {loop.kind}")
+        if loop is not top and loop.intrinsic:
+            raise ProgramError(f"loop {loop.var} is tensorized")
+        loops.append(loop)
+    return tuple(loops)
+
+
+def _require_same_kind(block: Block, described: Block, around: Path, loops: Path) -> None:
+    """The block must store or reduce as the description does, wherever its loops say."""
+    if block.reducer != described.reducer or block.target.dtype is not described.target.dtype:
         raise ProgramError(
-            "the intrinsic is a whole reduction, and this nest holds just a part of one"
+            f"block {block.name} {_verb(block)}, and the intrinsic {_verb(described)}"
         )
-    if (
-        block.when
-        or not all(map(is_affine, block.where))
-        or touched([load.indices for load in find(block, Load)])
-    ):
+    if described.over:
+        holds_init = block.over and init_of(block, (*around, *loops))[0] >= len(around)
+        if not holds_init:
+            raise ProgramError(
+                "the intrinsic is a whole reduction, and this nest holds just a part of one"
+            )
+    indexing_buffers = touched([load.indices for load in find(block, Load)])
+    if block.when or not all(map(is_affine, block.where)) or indexing_buffers:
         raise ProgramError(
             f"block {block.name} has a guard on its terms, or a guard or an index that depends on"
             " data"
         )
-    facts = Facts.of(program, (*around, *loops))
-    starts = {loop.var: loop.start for loop in loops}
-    guards = simplify(substitute(block.where, starts))
-    if not facts.given(guards).proves(all_of(block.where)) or not facts.given(block.where).proves(
-        all_of(guards)
-    ):
-        raise ProgramError(
-            f"the guard `{all_of(block.where)}` cuts through the tile; use pad_einsum first"
-        )
-    if fault := next(
-        filter(None, (race(program, loop, updates_commute=True) for loop in loops)), None
-    ):
-        raise ProgramError(f"its iterations depend on each other: {fault.rstrip('.')}")
-
-    tile = {
-        loop.var: int(loop.stop) for loop in find(intrinsic.program.body, For) if loop.stop != 1
-    }
-    own = [loop for loop in loops if loop.extent != 1]
-    if sorted(int(loop.extent) for loop in own) != sorted(tile.values()):
-        raise ProgramError(
-            f"its extents are {[loop.extent for loop in own]}, not {list(tile.values())}"
-        )
-    target, value = substitute((block.target, block.value), block.bindings)
-    wanted = substitute(
-        (theirs.target, theirs.value),
-        {axis: var if str(var) in tile else 0 for axis, var in theirs.bindings.items()},
-    )
-    assert isinstance(target, Load) and isinstance(wanted[0], Load)
-    fault = f"its term is `{block.value}`, not `{theirs.value}`"
-    for pairs in _unified(
-        unrounded(wanted[1]), unrounded(value), intrinsic, program, facts.given(guards)
-    ):
-        accesses = [
-            (one, mine)
-            for one, mine in [(wanted[0], target), *pairs]
-            if isinstance(one, Load) and isinstance(mine, Load)
-        ]
-        numbers = [(one, mine) for one, mine in pairs if not isinstance(one, Load)]
-        for order in itertools.permutations(own):
-            if [loop.extent for loop in order] == list(tile.values()):
-                values = starts | {
-                    loop.var: loop.start + Var(tile_var(var))
-                    for loop, var in zip(order, tile, strict=True)
-                }
-                found = [
-                    (one, simplify(substitute(mine, values)))
-                    for one, mine in dict.fromkeys(accesses)
-                ]
-                operands = {one.buffer: mine for one, mine in found}
-                if len(operands) < len(found) or not all(_lies_alike(*pair) for pair in found):
-                    fault = (
-                        f"its loops index {', '.join(str(mine) for _, mine in accesses)}, which is"
-                        " another pattern"
-                    )
-                elif odd := [
-                    (one, mine)
-                    for one, mine in numbers
-                    if simplify(substitute(mine, values)) != _in_tile(one)
-                ]:
-                    fault = (
-                        "where the intrinsic's term has `{}`, its own has `{}`, which takes other"
-                        " values".format(*odd[0])
-                    )
-                else:
-                    return Match(
-                        intrinsic,
-                        block,
-                        {tile_var(var): extent for var, extent in tile.items()},
-                        operands,
-                        guards,
-                    )
-    raise ProgramError(fault)
 
 
 def _verb(block: Block) -> str:
-    return (
-        f"takes a {block.reducer} in {block.target.dtype}"
-        if block.reducer
-        else f"stores {block.target.dtype}"
-    )
+    if block.reducer:
+        return f"takes a {block.reducer} in {block.target.dtype}"
+    return f"stores {block.target.dtype}"
 
 
-def _box(top: For) -> tuple[For, ...]:
-    loops = next(path for stmt, path in paths((top,)) if isinstance(stmt, Block))
-    for loop in loops:
-        if (
-            not isinstance(loop, For)
-            or not isinstance(loop.extent, int)
-            or variables(loop.start) & set(bound_by(loops))
-        ):
-            raise ProgramError("the extents of its loops are not all constant")
-        if loop.kind != "serial" or (loop is not top and loop.intrinsic):
+def _tile_guards(block: Block, loops: Sequence[For], facts: Facts) -> tuple[Expr, ...]:
+    """A block's guards at the tile's first element, which must decide for all its elements."""
+    starts = {loop.var: loop.start for loop in loops}
+    guards = simplify(substitute(block.where, starts))
+    for premise, conclusion in ((guards, block.where), (block.where, guards)):
+        if not facts.given(premise).proves(all_of(conclusion)):
             raise ProgramError(
-                f"loop {loop.var} is {'tensorized' if loop.kind == 'serial' else loop.kind}"
+                f"the guard `{all_of(block.where)}` cuts through the tile; use pad_einsum first"
             )
-    return tuple(loop for loop in loops if isinstance(loop, For))
+    return guards
 
 
-def _unified(
-    theirs: Expr, mine: Expr, intrinsic: Intrinsic, program: Program, facts: Facts
-) -> Iterator[Pairs]:
-    """Each way in which two expressions are the same but for their loads and loop variables."""
-    match theirs, mine:
-        case Load(), Load() if theirs.dtype is mine.dtype:
-            yield [(theirs, mine)]
-        case Load(name, _, dtype), Op("select", (test, Load() as load, fill)) if intrinsic.operand(
-            name
-        ).zero_filled:
-            shape = program.buffers[load.buffer].shape
-            inside = all_of(
-                one
-                for index, extent in zip(load.indices, shape, strict=True)
-                for one in in_range(index, 0, extent)
-            )
-            is_exact = is_affine(test) and facts.proves(
-                op("or", op("and", test, inside), negate(op("or", test, inside)))
-            )
-            if is_exact and load.dtype is mine.dtype is dtype and fill in (0, const(0, dtype)):
-                yield [(theirs, load)]
-        case Var() | int(), _ if (
-            dtype_of(theirs) is dtype_of(mine) is index_type
-            and variables(mine)
-            and not touched(mine)
-        ):
-            yield [(theirs, mine)]
-        case Op(), Op() if (theirs.name, theirs.dtype, len(theirs.args)) == (
-            mine.name,
-            mine.dtype,
-            len(mine.args),
-        ):
-            for args in (mine.args, mine.args[::-1])[: 1 + (theirs.name in COMMUTATIVE)]:
-                ways = [
-                    list(_unified(a, b, intrinsic, program, facts))
-                    for a, b in zip(theirs.args, args, strict=True)
-                ]
-                yield from (
-                    [pair for part in parts for pair in part] for parts in itertools.product(*ways)
-                )
-        case _ if theirs == mine and not variables(mine) and not touched(mine):
-            yield []
+def _tile_substitutions(loops: Sequence[For], extents: dict[str, int]) -> Iterator[dict[str, Expr]]:
+    """The loops' variables in terms of the tile's, for each way of pairing equal extents."""
+    for order in itertools.permutations(loop for loop in loops if loop.extent != 1):
+        if [loop.extent for loop in order] == list(extents.values()):
+            values = {loop.var: loop.start for loop in loops}
+            for loop, var in zip(order, extents, strict=True):
+                values[loop.var] = loop.start + Var(tile_var(var))
+            yield values
 
 
-def _in_tile(theirs: Expr) -> Expr:
-    return substitute(theirs, {name: Var(tile_var(name)) for name in variables(theirs)})
-
-
-def _lies_alike(theirs: Load, mine: Load) -> bool:
-    """Whether an access is the intrinsic's, moved to some origin, perhaps in a buffer with more
-    dimensions.
-    """
-    wanted = [_in_tile(index) for index in theirs.indices]
-    origin = substitute(
-        mine.indices, {name: 0 for name in variables(mine) if name.endswith(tile_var(""))}
-    )
-    steps = [simplify(index - start) for index, start in zip(mine.indices, origin, strict=True)]
-    return [step for step in steps if step != 0] == [
-        index for index in map(simplify, wanted) if index != 0
+def _operands(pairs: Pairs, in_tile: dict[str, Expr]) -> dict[str, Load]:
+    """The block's access for each operand. Raises ProgramError unless all pairs agree."""
+    accesses = [
+        (wanted, own) for wanted, own in pairs if isinstance(wanted, Load) and isinstance(own, Load)
     ]
+    operands: dict[str, Load] = {}
+    for wanted, own in dict.fromkeys(accesses):
+        tiled = simplify(substitute(own, in_tile))
+        if wanted.buffer in operands or not _lies_alike(wanted, tiled):
+            listed = ", ".join(str(load) for _, load in accesses)
+            raise ProgramError(f"its loops index {listed}, which is another pattern")
+        operands[wanted.buffer] = tiled
+    for counter, index in pairs:
+        if isinstance(counter, Load):
+            continue
+        if simplify(substitute(index, in_tile)) != _in_tile_vars(counter):
+            raise ProgramError(
+                f"where the intrinsic's term has `{counter}`, its own has `{index}`, which takes"
+                " other values"
+            )
+    return operands
+
+
+@dataclass(frozen=True)
+class _Unifier:
+    """Lines up the intrinsic's term with a block's."""
+
+    intrinsic: Intrinsic
+    program: Program
+    facts: Facts
+
+    def ways(self, wanted: Expr, own: Expr) -> Iterator[Pairs]:
+        """Each way in which two expressions are the same but for their loads and loop variables."""
+        match wanted, own:
+            case Load(), Load() if wanted.dtype is own.dtype:
+                yield [(wanted, own)]
+            case Load(operand, _, dtype), Op("select", (test, Load() as load, fill)):
+                has_type = load.dtype is own.dtype is dtype
+                is_filled = self.intrinsic.operand(operand).zero_filled
+                if is_filled and has_type and fill in (0, const(0, dtype)):
+                    if self._is_bounds_test(test, load):
+                        yield [(wanted, load)]
+            case Var() | int(), _ if _is_loop_index(wanted, own):
+                yield [(wanted, own)]
+            case Op(), Op() if _is_same_operator(wanted, own):
+                orders = [own.args, own.args[::-1]] if wanted.name in COMMUTATIVE else [own.args]
+                for args in orders:
+                    operands = zip(wanted.args, args, strict=True)
+                    by_operand = [list(self.ways(*two)) for two in operands]
+                    for choice in itertools.product(*by_operand):
+                        yield [pair for pairs in choice for pair in pairs]
+            case _ if wanted == own and not variables(own) and not touched(own):
+                yield []
+
+    def _is_bounds_test(self, test: Expr, load: Load) -> bool:
+        """Whether a test holds just where a load is inside its buffer."""
+        shape = self.program.buffers[load.buffer].shape
+        bounds = [in_range(index, 0, n) for index, n in zip(load.indices, shape, strict=True)]
+        inside = all_of(itertools.chain(*bounds))
+        both, neither = op("and", test, inside), negate(op("or", test, inside))
+        return is_affine(test) and self.facts.proves(op("or", both, neither))
+
+
+def _is_loop_index(wanted: Expr, own: Expr) -> bool:
+    """Whether both are indices, and the block's is computed from loop variables and no data."""
+    are_indices = dtype_of(wanted) is dtype_of(own) is index_type
+    return are_indices and bool(variables(own)) and not touched(own)
+
+
+def _is_same_operator(first: Op, second: Op) -> bool:
+    has_same_arity = len(first.args) == len(second.args)
+    return first.name == second.name and first.dtype == second.dtype and has_same_arity
+
+
+def _in_tile_vars(described: Expr) -> Expr:
+    return substitute(described, {name: Var(tile_var(name)) for name in variables(described)})
+
+
+def _lies_alike(wanted: Load, own: Load) -> bool:
+    """Whether an access is the intrinsic's, moved to some origin.
+
+    Its buffer may have more dimensions, along which the tile does not extend.
+    """
+    first_element = {name: 0 for name in variables(own) if name.endswith(tile_var(""))}
+    origin = substitute(own.indices, first_element)
+    offsets = [simplify(index - start) for index, start in zip(own.indices, origin, strict=True)]
+    wanted_offsets = [simplify(_in_tile_vars(index)) for index in wanted.indices]
+    return [one for one in offsets if one != 0] == [one for one in wanted_offsets if one != 0]

@@ -1,15 +1,15 @@
 """Which iterations of a loop change nothing that outlives them."""
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tir.analysis.dataflow import is_private
 from tir.analysis.definitions import downstream, opened
-from tir.analysis.factors import Tests, base_of, is_finite, is_zero
-from tir.analysis.fills import is_identity, writers
+from tir.analysis.factors import Tests, base_of, is_finite
+from tir.analysis.fills import writers
+from tir.analysis.folding import is_identity, is_number, is_zero, selection_tests, with_outcome
 from tir.analysis.formula import Formula, conditions, holds, named, only
 from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
@@ -28,7 +28,6 @@ from tir.ir.expr import (
     is_const,
     number,
     op,
-    select,
 )
 from tir.ir.program import Program
 from tir.ir.stack import recursive
@@ -37,86 +36,99 @@ from tir.ir.traversal import find, rewrite, variables
 from tir.ir.tree import substitute, touched, written
 
 FINITE = "(finite)"  # a scalar that stands for any finite value, and for another at each use
-MOST_TESTS = 6  # in one term, each of which doubles its cases
+MOST_TESTS = 6  # selections of one term that are split on; each doubles its cases
 
 
 @dataclass(frozen=True)
 class Neutrality:
-    """`live` holds in the iterations that may change something whatever the data.
+    """Which iterations of a loop can be skipped."""
 
-    Each other one changes nothing if each of `checks` holds at its start: a test, for the values of
-    the variables in a region.
-    """
-
+    # Hold in the iterations that must run, whatever the data.
     live: Tests
+    # Any other iteration changes nothing if, at its start, each test holds all over its region.
     checks: list[tuple[Expr, Region]]
-    doubt: str  # an update that no fill makes neutral, if there is one
+    # For a refusal: a term with a fill in it that is not neutral all the same. Empty if none is.
+    doubt: str
 
 
 def neutrality(
     program: Program, loop: For, outer: list[str], together: list[str], finite: Collection[str]
 ) -> Neutrality:
-    """By induction: if nothing that outlives the iteration has changed so far, the next update
-    changes nothing either.
+    """Finds the iterations in which every update of the loop's state is neutral.
 
-    The iterations of the outer loops named in `together` are all live or none.
+    The state is the buffers that the loop writes and that outlive an iteration. The argument is by
+    induction: if no state has changed so far in an iteration, the next update changes none either.
+    `outer` has the variables that name an iteration. Those in `together` are all live or none.
     """
     state = {name for name in written(loop) if not is_private(program, name, loop.id)}
-    changing = downstream(program, state) - (
-        written(loop) - state
-    )  # but for the iteration's own, these may be from any time
-    live, running, doubt = [], [], ""
-    checks: dict[Expr, list[Formula]] = {}
-
-    @functools.cache
-    def is_steady(load: Load) -> bool:
-        if load.buffer in {*finite, *changing}:
-            return False
-        (writer,) = writers(program, load.buffer)
-        return not early_read(program, writer.name, touched(writer.value) - state)
-
-    def as_finite(load: Load) -> Expr | None:
-        """A base is finite at whatever time it was computed."""
-        found = writers(program, load.buffer) if program.is_temporary(load.buffer) else []
-        is_base = (
-            len(found) == 1
-            and not found[0].reducer
-            and load.dtype is dtype_of(found[0].value)
-            and _is_base(found[0].value)
-        )
-        return Scalar(FINITE, load.dtype) if is_base else None
-
+    terms = _Terms(program, loop, state, finite)
+    running: list[Formula] = []
+    live: list[Formula] = []
+    checked: dict[Expr, list[Formula]] = {}
+    doubt = ""
     for site in sites(program, loop.id):
-        block = site.model.block
+        model, block = site.model, site.model.block
         if site.depth_of(loop.id) is None or block.target.buffer not in state:
             continue
-        term = opened(program, block.value, is_steady, as_finite)
-        executions = named(site.model.instances, site.model.vars, site.model.axis_vars)
+        executions = named(model.instances, model.vars, model.axis_vars)
         running.append(only(executions, outer))
-        own = {name: Var(f"#{name}") for name in block.bindings}
-        for where, case in _cases(substitute(term, own), executions, state, MOST_TESTS):
-            folding = _Case(state, finite)
-            case = rewrite(case, folding.folded, Op)
-            if (tests := folding.tests(site, case, substitute(block.target, own))) is None:
+        axis_vars = dict(zip(block.bindings, map(Var, model.axis_vars), strict=True))
+        term = substitute(terms.opened(block.value), axis_vars)
+        target = substitute(block.target, axis_vars)
+        for where, case in _cases(term, executions, state, MOST_TESTS):
+            folding = _Folding(state, finite)
+            folded = rewrite(case, folding.rule, Op)
+            tests = folding.tests(site, folded, target)
+            if tests is None:
                 live.append(only(where, outer))
-                doubt = (
-                    f"block {block.name} has the term `{str(case).replace('#', '')}`"
-                    if _has_fill(case)
-                    else doubt
-                )
-            for test in tests or ():
-                checks.setdefault(test, []).append(only(where, [*outer, *variables(test)]))
-    rest = union(live)
-    regions = {
-        test: Region(union(parts).subtract(rest), sorted(variables(test)), outer)
-        for test, parts in checks.items()
-    }
-    some, rest = (
-        only(one, set(outer) - set(together)).coalesce() for one in (union(running), rest)
-    )
-    return Neutrality(
-        conditions(rest, some), [pair for pair in regions.items() if not pair[1].is_empty()], doubt
-    )
+                if _has_fill(folded):
+                    doubt = f"block {block.name} has the term `{str(folded).replace('#', '')}`"
+                continue
+            for test in tests:
+                checked.setdefault(test, []).append(only(where, [*outer, *variables(test)]))
+
+    all_live = union(live)
+    checks = []
+    for test, parts in checked.items():
+        region = Region(union(parts).subtract(all_live), sorted(variables(test)), outer)
+        if not region.is_empty():
+            checks.append((test, region))
+    deciding = set(outer) - set(together)
+    any_running = only(union(running), deciding).coalesce()
+    any_live = only(all_live, deciding).coalesce()
+    return Neutrality(conditions(any_live, any_running), checks, doubt)
+
+
+class _Terms:
+    """Writes the terms of a loop's updates in its state and its inputs, as far as is sound."""
+
+    def __init__(
+        self, program: Program, loop: For, state: set[str], finite: Collection[str]
+    ) -> None:
+        self.program, self.state = program, state
+        # What is computed from the state may be from any time, unless this iteration computed it.
+        private = written(loop) - state
+        self.left_closed = {*finite, *(downstream(program, state) - private)}
+        self.is_steady = functools.cache(self._is_steady)
+
+    def opened(self, term: Expr) -> Expr:
+        return opened(self.program, term, self.is_steady, self._as_finite)
+
+    def _is_steady(self, load: Load) -> bool:
+        """Whether a temporary still equals its definition where the loop reads it."""
+        if load.buffer in self.left_closed:
+            return False
+        (writer,) = writers(self.program, load.buffer)
+        return not early_read(self.program, writer.name, touched(writer.value) - self.state)
+
+    def _as_finite(self, load: Load) -> Expr | None:
+        """A temporary that holds `base_of(x)` is finite, whatever x was when it was stored."""
+        if not self.program.is_temporary(load.buffer):
+            return None
+        match writers(self.program, load.buffer):
+            case [writer] if not writer.reducer and load.dtype is dtype_of(writer.value):
+                return Scalar(FINITE, load.dtype) if _is_base(writer.value) else None
+        return None
 
 
 def _is_base(expr: Expr) -> bool:
@@ -124,14 +136,13 @@ def _is_base(expr: Expr) -> bool:
 
 
 def _is_vague(expr: Expr) -> bool:
+    """Whether an expression has a part of which nothing is known but that it is finite."""
     return any(scalar.name == FINITE for scalar in find(expr, Scalar))
 
 
 def _has_fill(expr: Expr) -> bool:
-    return any(
-        node.name in ("*", "+") and any(is_zero(arg) or _is_infinite(arg) for arg in node.args)
-        for node in find(expr, Op)
-    )
+    operands = [arg for node in find(expr, Op) if node.name in ("*", "+") for arg in node.args]
+    return any(is_zero(operand) or _is_infinite(operand) for operand in operands)
 
 
 def _is_infinite(expr: Expr) -> bool:
@@ -139,112 +150,94 @@ def _is_infinite(expr: Expr) -> bool:
 
 
 def _cases(
-    expr: Expr, where: Formula, state: set[str], most: int
+    expr: Expr, where: Formula, state: set[str], most_tests: int
 ) -> Iterator[tuple[Formula, Expr]]:
-    """The expression with its selections made in each possible way, and where each way may be
-    taken.
-    """
-    tests = (
-        node.args[0]
-        for node in find(expr, Op)
-        if node.name == "select" and not touched(node.args[0]) & state
-    )
-    if (test := next(itertools.filterfalse(_is_vague, tests), None)) is None or not most:
+    """Each way of making an expression's selections: where it may be taken, and the result."""
+    tests = [
+        test for test in selection_tests(expr) if not touched(test) & state and not _is_vague(test)
+    ]
+    if not tests or not most_tests:
         yield where, expr
         return
     for outcome in (TRUE, FALSE):
-        if not (part := where.intersect(holds(test, outcome.value))).is_empty():
-
-            def rule(node: Op, outcome: Expr = outcome) -> Expr | None:
-                return (
-                    select(outcome, *node.args[1:])
-                    if node.name == "select" and node.args[0] == test
-                    else None
-                )
-
-            yield from _cases(rewrite(expr, rule, Op), part, state, most - 1)
+        part = where.intersect(holds(tests[0], outcome.value))
+        if not part.is_empty():
+            yield from _cases(with_outcome(expr, tests[0], outcome), part, state, most_tests - 1)
 
 
-class _Case:
+class _Folding:
     """Folds a term whose selections have been made.
 
-    Loads of `state` have the values that they had at the start.
+    Loads of `state` have the values that they had at the start of the iteration.
     """
 
     def __init__(self, state: set[str], finite: Collection[str]) -> None:
         self.state, self.finite = state, finite
-        self.needs: list[Expr] = []
+        self.assumed: list[Expr] = []  # what the folding so far relies on, to be tested at run time
+
+    def rule(self, node: Op) -> Expr | None:
+        match node:
+            case Op("*", (a, b), dtype):
+                if (is_zero(a) and self._is_finite(b)) or (is_zero(b) and self._is_finite(a)):
+                    return const(0, dtype)
+            case Op("+" | "-", (a, b), dtype) if _is_infinite(a) and self._is_finite(b):
+                return cast(a, dtype)
+            case Op("+", (a, b), dtype) if _is_infinite(b) and self._is_finite(a):
+                return cast(b, dtype)
+            case Op("exp" | "exp2", (power,), dtype):
+                # The weight of a finite fill, which is 0 if the running maximum is far above it.
+                reads_only_state = touched(power) and touched(power) <= self.state
+                if reads_only_state and self._extreme_in(power) is None and not _is_vague(power):
+                    self.assumed.append(op("==", node, 0))
+                    return const(0, dtype)
+            case Op("select", (test, Op("exp" | "exp2", (power,)), one)) if is_number(one, 1):
+                # A `repair_of`, which is 1 when the extreme has not changed.
+                extreme = self._extreme_in(power)
+                if extreme is not None and test == is_finite(extreme):
+                    return one
+        return None
 
     def tests(self, site: Site, term: Expr, target: Load) -> Tests | None:
-        """What must hold at run time for an update with a folded term to be neutral, or None if
-        that cannot be said.
+        """What must hold at run time for an update with a folded term to be neutral.
+
+        None if no such tests are known.
         """
         block, term = site.model.block, cast(term, target.dtype)
-        if (
-            not is_const(term)
-            or not block.reducer
-            or not site.model.exact
-            or touched(target.indices)
-        ):
+        if not is_const(term) or not block.reducer:
+            return None
+        if not site.model.exact or touched(target.indices):
             return None
         if is_identity(block, term):
-            return tuple(dict.fromkeys(self.needs))
-        return (
-            (*self.needs, op(">=" if block.reducer == "max" else "<=", target, term))
-            if block.reducer in ("max", "min")
-            else None
-        )
-
-    @recursive
-    def is_finite(self, expr: Expr) -> bool:
-        match expr:
-            case Load(name, _, dtype):
-                return name in self.finite or not dtype.is_float
-            case Op("cast", (operand,), dtype) if (
-                dtype.bytes > dtype_of(operand).bytes or dtype_of(operand).is_integer
-            ):
-                return not dtype.is_half and self.is_finite(operand)
-            case Scalar(name):
-                return name == FINITE
-        return _is_base(expr) or (is_const(expr) and math.isfinite(number(expr)))
-
-    def folded(self, node: Op) -> Expr | None:
-        match node:
-            case Op("*", (a, b), dtype) if (is_zero(a) and self.is_finite(b)) or (
-                is_zero(b) and self.is_finite(a)
-            ):
-                return const(0, dtype)
-            case Op("+" | "-", (a, b), dtype) if _is_infinite(a) and self.is_finite(b):
-                return cast(a, dtype)
-            case Op("+", (b, a), dtype) if _is_infinite(a) and self.is_finite(b):
-                return cast(a, dtype)
-            case Op("exp" | "exp2", (power,), dtype) if (
-                touched(power) and touched(power) <= self.state
-            ):
-                if self.gap(power) is None and not _is_vague(power):
-                    self.needs.append(op("==", node, 0))
-                    return const(0, dtype)
-            case Op("select", (test, Op("exp" | "exp2", (power,)), one)) if (
-                is_const(one) and number(one) == 1
-            ):
-                if (extreme := self.gap(power)) is not None and test == is_finite(extreme):
-                    return one  # nothing to repair
+            return tuple(dict.fromkeys(self.assumed))
+        if block.reducer == "max":
+            return (*self.assumed, op(">=", target, term))
+        if block.reducer == "min":
+            return (*self.assumed, op("<=", target, term))
         return None
 
     @recursive
-    def gap(self, power: Expr) -> Expr | None:
-        """The running extreme, if an exponent is a multiple of that less its own base: 0, where
-        that is finite.
+    def _is_finite(self, expr: Expr) -> bool:
+        match expr:
+            case Load(name, _, dtype):
+                return name in self.finite or not dtype.is_float
+            case Scalar(name):
+                return name == FINITE
+            case Op("cast", (operand,), dtype):
+                source = dtype_of(operand)
+                is_widening = dtype.bytes > source.bytes or source.is_integer
+                return is_widening and not dtype.is_half and self._is_finite(operand)
+        return _is_base(expr) or (is_const(expr) and math.isfinite(number(expr)))
+
+    @recursive
+    def _extreme_in(self, power: Expr) -> Expr | None:
+        """The running extreme `x`, if an exponent is a multiple of `x - base_of(x)`.
+
+        Such an exponent is 0 wherever x is finite.
         """
         match power:
-            case Op("*", (inner, factor)) if is_const(factor) and self.is_finite(factor):
-                return self.gap(inner)
-            case Op("-", (value, base), dtype):
-                extreme = value.args[0] if isinstance(value, Op) and value.name == "cast" else value
-                if (
-                    isinstance(extreme, Load)
-                    and extreme.buffer in self.state
-                    and base == cast(base_of(extreme), dtype)
-                ):
+            case Op("*", (inner, factor)) if is_const(factor) and self._is_finite(factor):
+                return self._extreme_in(inner)
+            case Op("-", (Op("cast", (Load() as extreme,)) | (Load() as extreme), base), dtype):
+                if extreme.buffer in self.state and base == cast(base_of(extreme), dtype):
                     return extreme
         return None

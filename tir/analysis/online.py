@@ -1,9 +1,8 @@
-"""The proof for a sum that moves into the loop of its leader, the reduction whose result its terms
-use.
+"""The proof for a sum that moves into the loop of its leader.
 
-The lemma, which is trusted, is in `factors.py`: exp(x - new) is exp(x - old) * exp(old - new), and
-a factor that all terms share can wait until the end. It gives the values of the new blocks. What is
-proved here is where they run.
+The leader is the reduction whose result the sum's terms use. The lemma, which is trusted, is in
+`factors.py`: exp(x - new) is exp(x - old) * exp(old - new), and a factor that all terms share can
+wait until the end. It gives the values of the new blocks. What is proved here is where they run.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -23,7 +22,7 @@ from tir.ir.inits import expand, init_name, init_of, reduction_vars
 from tir.ir.program import Program
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find
-from tir.ir.tree import block_named, holding, path_to, paths, reads, swap, touched
+from tir.ir.tree import block_named, holding, loop_with_id, path_to, paths, reads, swap, touched
 
 
 @dataclass(frozen=True)
@@ -37,142 +36,129 @@ class OnlineSum:
 
 
 def unfinished_in(program: Program, loop: For) -> tuple[list[Block], set[str]]:
-    """The reductions that go on through a loop's iterations, and the buffers that are therefore not
-    final inside it.
-    """
-    updates = [
-        (one, path)
-        for one, path in paths((loop,), path_to(program, loop))
-        if isinstance(one, Block) and one.reducer
-    ]
-    carried = [
-        one for one, path in updates if not one.over or loop.var in reduction_vars(one, path)
-    ]
-    return carried, downstream(program, {one.target.buffer for one in carried})
+    """The reductions that a loop carries, and the buffers that are therefore not final in it."""
+    carried = []
+    for stmt, path in paths((loop,), path_to(program, loop)):
+        if isinstance(stmt, Block) and stmt.reducer:
+            if not stmt.over or loop.var in reduction_vars(stmt, path):
+                carried.append(stmt)
+    return carried, downstream(program, {block.target.buffer for block in carried})
 
 
 def online_fault(before: Program, after: Program, fusion: OnlineSum) -> str | None:
+    """None if the blocks that the lemma gave run where it needs them, and nothing else changes."""
     return next(filter(None, _Proof(before, after, fusion).faults()), None)
 
 
+def _target(site: Site) -> str:
+    return site.model.block.target.buffer
+
+
 class _Proof:
+    """In the loop, a `sum` adds terms to a running total, and a `prod` repairs a total."""
+
     def __init__(self, before: Program, after: Program, fusion: OnlineSum) -> None:
         self.before, self.after, self.fusion = before, after, fusion
-        self.block = block_named(before, fusion.block)
-        self.loop = next(
-            loop for loop in find(holding(before, fusion.loop_id), For) if loop.id == fusion.loop_id
-        )
-        self.own = after.buffers.keys() - before.buffers.keys()
-        self.made = [
-            site
-            for site in sites(after, (), *self.own)
-            if site.model.block.target.buffer in self.own
-        ]
-        self.inside = [site for site in self.made if site.depth_of(fusion.loop_id) is not None]
+        self.old_sum = block_named(before, fusion.block)
+        self.loop = loop_with_id(before, fusion.loop_id)
+        self.new_buffers = after.buffers.keys() - before.buffers.keys()
+        # The key `()` matches no nest. With no key at all, `sites` would give every block.
+        nearby = sites(after, (), *self.new_buffers)
+        self.new_sites = [site for site in nearby if _target(site) in self.new_buffers]
+        self.in_loop = [site for site in self.new_sites if site.depth_of(self.loop.id) is not None]
 
     def faults(self) -> Iterator[str | None]:
-        """Each check may rely on those before it."""
-        names = {block.name for block in find(self.after.body, Block)}
-        if not {self.fusion.leader, self.fusion.finish} <= names or self.fusion.block not in {
-            site.name for site in self.inside
-        }:
-            yield (
-                f"block {self.fusion.block} would not run beside block {self.fusion.leader}, with a"
-                " block that finishes it."
-            )
-        if not all(site.model.exact for site in self.made):
-            yield "the loops of the new blocks would not be affine."
-        if block_named(self.after, self.fusion.block).reducer != "sum":
-            yield f"block {self.fusion.block} would no longer be a sum."
+        """The verdict of each check. Each may rely on those before it having passed."""
+        yield self._form_fault()
         yield self._others_fault()
         yield from self._early_reads()
         leader = site_of(self.after, self.fusion.leader)
-        totals = {
-            site.model.block.target.buffer for site in self.inside if site.model.block.reducer
-        }
-        for site in self.inside:
-            block = site.model.block
+        totals = {_target(site) for site in self.in_loop if site.model.block.reducer}
+        for site in self.in_loop:
             yield self._place_fault(site, leader, totals)
-            if block.reducer == "prod":
+            if site.model.block.reducer == "prod":
                 yield self._repair_fault(site, leader)
-            elif block.reducer:
+            elif site.model.block.reducer:
                 yield self._terms_fault(site)
         yield from map(self._start_fault, sorted(totals))
-        repaired = {
-            site.model.block.target.buffer
-            for site in self.inside
-            if site.model.block.reducer == "prod"
-        }
-        uses_leader = downstream(self.after, {leader.model.block.target.buffer})
-        for site in self.inside:
-            block = site.model.block
-            if (
-                block.reducer == "sum"
-                and touched(reads(block)) & uses_leader
-                and block.target.buffer not in repaired
-            ):
-                yield (
-                    f"{block.target.buffer} would not be repaired when the result of block"
-                    f" {leader.name} changes."
-                )
+        yield self._unrepaired_fault(leader)
+
+    def _form_fault(self) -> str | None:
+        fusion = self.fusion
+        names = {block.name for block in find(self.after.body, Block)}
+        is_in_loop = any(site.name == fusion.block for site in self.in_loop)
+        if not {fusion.leader, fusion.finish} <= names or not is_in_loop:
+            return (
+                f"block {fusion.block} would not run beside block {fusion.leader}, with a block"
+                " that finishes it."
+            )
+        if not all(site.model.exact for site in self.new_sites):
+            return "the loops of the new blocks would not be affine."
+        if block_named(self.after, fusion.block).reducer != "sum":
+            return f"block {fusion.block} would no longer be a sum."
+        return None
 
     def _others_fault(self) -> str | None:
-        """Without the sum's terms, the programs are one another's reorderings, and the finish runs
-        where the init did.
+        """Without the sum's terms, each program is a reordering of the other.
+
+        The block that finishes the sum takes the place of its init.
         """
-        before, after, block = self.before, self.after, self.block
-        path = path_to(before, block)
-        init = init_of(block, path)[2]
-        old = swap(before, path[0], expand(path[:1], {block.name: init.name}))
-        old = swap(old, block_named(old, block.name), ())
-        new = after
-        for name in dict.fromkeys(site.block_name for site in self.made):
-            new = swap(new, block_named(new, name), ())
+        name, path = self.old_sum.name, path_to(self.before, self.old_sum)
+        _, _, init = init_of(self.old_sum, path)
+        old = swap(self.before, path[0], expand(path[:1], {name: init.name}))
+        old = swap(old, block_named(old, name), ())
+
+        new = self.after
+        for added in dict.fromkeys(site.block_name for site in self.new_sites):
+            new = swap(new, block_named(new, added), ())
         finish = block_named(new, self.fusion.finish)
         new = swap(new, finish, replace(finish, value=init.value))
-        leader, was = block_named(new, self.fusion.leader), block_named(before, self.fusion.leader)
-        if (
-            isinstance(leader.value, Load) and leader.value.buffer in self.own
-        ):  # it reads back the term that was stored for it
-            new = swap(new, leader, replace(leader, value=was.value, when=was.when))
-        return reordering_fault(old, new, {finish.name: Origin(init_name(block.name))})
+        leader = block_named(new, self.fusion.leader)
+        if isinstance(leader.value, Load) and leader.value.buffer in self.new_buffers:
+            # The leader reads back a term that a new block stored for it.
+            old_leader = block_named(self.before, self.fusion.leader)
+            new = swap(new, leader, replace(leader, value=old_leader.value, when=old_leader.when))
+        return reordering_fault(old, new, {finish.name: Origin(init_name(name))})
 
     def _early_reads(self) -> Iterator[str | None]:
-        """The terms are the same as long as all that they are made of is final wherever it is
-        read.
-        """
-        before, after, block, opened = self.before, self.after, self.block, set(self.fusion.opened)
-        late = unfinished_in(before, self.loop)[1]
-        inside = [site.model.block for site in self.inside]
-        needed = upstream(after, touched([reads(one) for one in inside])) - late - self.own
+        """The terms are the same as long as all that they are made of is final when it is read."""
+        before, after, old_sum = self.before, self.after, self.old_sum
+        opened = set(self.fusion.opened)
+        _, unfinished = unfinished_in(before, self.loop)
+        in_loop = [site.model.block for site in self.in_loop]
+        read_in_loop = touched([reads(block) for block in in_loop])
+        inputs = upstream(after, read_in_loop) - unfinished - self.new_buffers
+
         for name in sorted(opened):
-            yield _early(before, writers(before, name)[0], None)
-        yield _early(before, block, opened | (touched(reads(block)) - late))
-        for one in (*inside, block_named(after, self.fusion.leader)):
-            yield _early(after, one, needed)
-        for other in find(holding(before, block.target.buffer), Block):
-            yield _early(before, other, {block.target.buffer})
+            writer = writers(before, name)[0]
+            yield _early(before, writer, touched(reads(writer)))
+        yield _early(before, old_sum, opened | (touched(reads(old_sum)) - unfinished))
+        for block in (*in_loop, block_named(after, self.fusion.leader)):
+            yield _early(after, block, inputs)
+        # The old partial sums are gone, so nothing may have read them.
+        for block in find(holding(before, old_sum.target.buffer), Block):
+            yield _early(before, block, {old_sum.target.buffer})
         running = block_named(before, self.fusion.leader).target.buffer
-        for site in (*self.made, site_of(after, self.fusion.finish)):
-            if site not in self.inside:
-                yield _early(after, site.model.block, {running, *self.own})
+        for site in (*self.new_sites, site_of(after, self.fusion.finish)):
+            if site not in self.in_loop:
+                yield _early(after, site.model.block, {running, *self.new_buffers})
 
     def _place_fault(self, site: Site, leader: Site, totals: Collection[str]) -> str | None:
-        """What depends on the leader's running result is computed and used in one iteration, on the
-        right side of its updates.
+        """What depends on the leader's running result is computed and used in one iteration.
+
+        The block that saves the old result runs before the leader's updates, and the others after.
         """
         block, running = site.model.block, leader.model.block.target
         depth = site.depth_of(self.loop.id)
         if depth is None or site.shared_loops(leader) != depth + 1:
             return f"block {site.name} would not stand beside the nest of block {leader.name}."
-        keeps_old = block.value == running and not block.reducer
-        if running.buffer in touched(reads(block)) and keeps_old != (
-            site.position < leader.position
-        ):
+        saves_old = block.value == running and not block.reducer
+        runs_first = site.position < leader.position
+        if running.buffer in touched(reads(block)) and saves_old != runs_first:
             return (
                 f"block {site.name} would read {running.buffer} on the wrong side of its updates."
             )
-        for name in sorted(touched(block) & self.own - set(totals)):
+        for name in sorted(touched(block) & (self.new_buffers - set(totals))):
             if not is_private(self.after, name, self.loop.id):
                 return (
                     f"block {site.name} would use a value of {name} from another iteration of loop"
@@ -185,43 +171,39 @@ class _Proof:
 
         One that lacks some axes takes their projection.
         """
-        model, old = site.model, site_of(self.before, self.block.name).model
+        model, old = site.model, site_of(self.before, self.old_sum.name).model
+        bindings = model.block.bindings
         axes = {
-            f"#{axis}": model.block.bindings[new]
-            for axis, new in self.fusion.axes.items()
-            if new in model.block.bindings
+            f"#{old_axis}": bindings[new_axis]
+            for old_axis, new_axis in self.fusion.axes.items()
+            if new_axis in bindings
         }
         terms = relation(all_hold(equal(axes, axes.values()), model.domain), model.vars, list(axes))
-        wanted = relation(
-            only(all_instances(self.before, old.block.name), axes), [], list(axes)
-        ).range()
-        if site.name == self.block.name:
-            is_whole = (
-                len(axes) == len(old.axis_vars)
-                and terms.is_injective()
-                and terms.range().is_equal(wanted)
-            )
-        # it notes whether a row has a term, so a row that the sum does not have may be noted too
+        old_terms = only(all_instances(self.before, old.block.name), axes)
+        wanted = relation(old_terms, [], list(axes)).range()
+        if site.name == self.old_sum.name:
+            has_all_axes = len(axes) == len(old.axis_vars)
+            is_whole = has_all_axes and terms.is_injective() and terms.range().is_equal(wanted)
         else:
+            # This block notes whether a row has a term. It may note rows that the sum lacks too.
             is_whole = wanted.is_subset(terms.range())
-        return (
-            None
-            if is_whole
-            else f"block {site.name} would not take each term of the sum just once."
-        )
+        if is_whole:
+            return None
+        return f"block {site.name} would not take each term of the sum just once."
 
     def _repair_fault(self, site: Site, leader: Site) -> str | None:
-        """Each element of a total is repaired once in each iteration that updates its row's
-        extreme, before it takes terms.
+        """Each element of a total is repaired once in each iteration that updates its extreme.
+
+        The repair comes before that iteration's terms.
         """
         write, depth = site.model.accesses[-1], site.shared_loops(leader)
-        outer, names = site.model.vars[:depth], element_vars(len(write.indices))
-        adding = next(one for one in self.inside if one.name == self.block.name)
+        outer, element = site.model.vars[:depth], element_vars(len(write.indices))
+        adding = next(one for one in self.in_loop if one.name == self.old_sum.name)
         updated = footprint([leader.model.accesses[-1]], outer).formula
         summed = footprint([adding.model.accesses[-1]], []).formula
-        is_everywhere = updated.intersect(summed).is_subset(only(write.formula, [*outer, *names]))
+        repaired = only(write.formula, [*outer, *element])
         if (
-            not is_everywhere
+            not updated.intersect(summed).is_subset(repaired)
             or not writes_once(self.after, site.name, depth)
             or site.position > adding.position
         ):
@@ -232,22 +214,36 @@ class _Proof:
         return None
 
     def _start_fault(self, total: str) -> str | None:
-        """A total is set once, before its updates. The gate checks that none comes without that."""
-        users = [site for site in self.made if site.model.block.target.buffer == total]
+        """A total is set once, before its updates. The gate checks that none finds it unset."""
+        users = [site for site in self.new_sites if _target(site) == total]
         starts = [site for site in users if not site.model.block.reducer]
         if len(starts) != 1 or not writes_once(self.after, starts[0].name):
             return f"{total} would not be set just once."
+        (start,) = starts
         for site in users:
-            pairs = conflicts(site.model.accesses[-1], starts[0].model.accesses[-1])
-            if (
-                site is not starts[0]
-                and not pairs.intersect(runs_before(site, starts[0])).is_empty()
-            ):
+            if site is start:
+                continue
+            same_element = conflicts(site.model.accesses[-1], start.model.accesses[-1])
+            if not same_element.intersect(runs_before(site, start)).is_empty():
                 return f"block {site.name} would update {total} before it is set."
         return None
 
+    def _unrepaired_fault(self, leader: Site) -> str | None:
+        """A sum whose terms depend on the leader's running result has a repair."""
+        repaired = {_target(site) for site in self.in_loop if site.model.block.reducer == "prod"}
+        from_leader = downstream(self.after, {_target(leader)})
+        for site in self.in_loop:
+            block = site.model.block
+            needs_repair = block.reducer == "sum" and touched(reads(block)) & from_leader
+            if needs_repair and _target(site) not in repaired:
+                return (
+                    f"{_target(site)} would not be repaired when the result of block {leader.name}"
+                    " changes."
+                )
+        return None
 
-def _early(program: Program, block: Block, buffers: set[str] | None) -> str | None:
-    read = touched(reads(block))
-    fault = early_read(program, block.name, read if buffers is None else read & buffers)
+
+def _early(program: Program, block: Block, buffers: set[str]) -> str | None:
+    """A block's read of one of these buffers before its last write, in words."""
+    fault = early_read(program, block.name, touched(reads(block)) & buffers)
     return fault and f"it needs values that are final when they are read, but {fault}"

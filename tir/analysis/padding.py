@@ -1,21 +1,18 @@
-"""What the extra iterations of a padded block touch, and the fills that make their terms
-neutral.
-"""
+"""What a padded block's extra iterations touch, and the fills that make their terms neutral."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tir.analysis.formula import all_hold, conditions, holds, only
+from tir.analysis.folding import fold, is_identity
+from tir.analysis.formula import Formula, all_hold, conditions, holds, only
 from tir.analysis.regions import Region, accesses_of, union
 from tir.analysis.sites import element_vars, site_of
 from tir.ir.dtypes import DType
-from tir.ir.expr import Expr, Load, Op, Var, cast, const, is_const, number, op
+from tir.ir.expr import Expr, Load, Var, cast, const, op
 from tir.ir.inits import init_name
-from tir.ir.operators import identity
 from tir.ir.program import Program
 from tir.ir.stmt import Block
-from tir.ir.traversal import rewrite
 
 MOST_FILLED = 5  # buffers whose fills are searched together; the rest hold 0
 
@@ -33,124 +30,92 @@ class Growth:
     def elements(
         self, buffer: str, padded: bool, kinds: Collection[str] = ("read", "write", "update")
     ) -> Region:
-        found = accesses_of(self.padded if padded else self.real, self.block, buffer, kinds)
+        """The elements that the block names, in bounds or not, after or before it grew."""
+        program = self.padded if padded else self.real
+        accesses = accesses_of(program, self.block, buffer, kinds)
         names = element_vars(len(self.real.buffers[buffer].shape))
-        return Region(
-            union(
-                only(one.attempts, [*self.outer, *names])
-                for one in found
-                if one.load in self.tracked
-            ),
-            names,
-            self.outer,
-        )
+        parts = [
+            only(access.attempts, [*self.outer, *names])
+            for access in accesses
+            if access.load in self.tracked
+        ]
+        return Region(union(parts), names, self.outer)
 
     def grows(self, buffer: str) -> bool:
-        return not self.elements(buffer, True).formula.is_subset(
-            self.elements(buffer, False).formula
-        )
+        """Whether the extra iterations name elements that the real ones do not."""
+        return not self._all_elements(buffer).is_subset(self._real_elements(buffer))
 
     def goes_negative(self, buffer: str, axis: int) -> bool:
-        region = self.elements(buffer, True)
-        return not region.formula.is_disjoint(holds(op("<", Var(region.names[axis]), 0)))
+        region = self.elements(buffer, padded=True)
+        is_negative = op("<", Var(region.names[axis]), 0)
+        return not region.formula.is_disjoint(holds(is_negative))
 
-    def is_real(self, buffer: str) -> tuple[Expr, ...]:
+    def real_tests(self, buffer: str) -> tuple[Expr, ...]:
         """What tells the real elements from the padding, in `element_vars`."""
-        return conditions(self.elements(buffer, False).formula, self.elements(buffer, True).formula)
+        return conditions(self._real_elements(buffer), self._all_elements(buffer))
 
     def spoils_init(self, beyond: Expr) -> bool:
-        return self._reaching(init_name(self.block), beyond) is not None
+        """Whether the init writes a real element in an execution where `beyond` holds."""
+        return not self._writing_real(init_name(self.block), beyond).is_empty()
 
     def filled_loads(self, beyond: Expr) -> set[Load] | None:
-        """The loads that see only padding in the executions where `beyond` holds and a real element
-        is written.
+        """The loads that see only padding wherever `beyond` holds and a real element is written.
 
         None if there are no such executions.
         """
-        if (executions := self._reaching(self.block, beyond)) is None:
+        executions = self._writing_real(self.block, beyond)
+        if executions.is_empty():
             return None
-        reads = [
-            one
-            for one in site_of(self.padded, self.block).model.accesses
-            if one.kind == "read" and one.load in self.tracked
-        ]
-        sees_data = {
-            one.load
-            for one in reads
-            if not one.attempts.intersect(executions).is_disjoint(
-                self.elements(one.buffer, False).formula
-            )
-        }
-        return {one.load for one in reads} - sees_data
+        loads, seeing_data = set(), set()
+        for access in site_of(self.padded, self.block).model.accesses:
+            if access.kind == "read" and access.load in self.tracked:
+                loads.add(access.load)
+                seen = access.attempts.intersect(executions)
+                if not seen.is_disjoint(self._real_elements(access.buffer)):
+                    seeing_data.add(access.load)
+        return loads - seeing_data
 
-    def _reaching(self, block: str, beyond: Expr) -> object:
+    def _real_elements(self, buffer: str) -> Formula:
+        return self.elements(buffer, padded=False).formula
+
+    def _all_elements(self, buffer: str) -> Formula:
+        return self.elements(buffer, padded=True).formula
+
+    def _writing_real(self, block: str, beyond: Expr) -> Formula:
+        """The executions of the grown block, or of its init, that write a real element."""
         model = site_of(self.padded, block).model
         write = model.accesses[-1]
-        reaching = only(
-            all_hold([beyond], write.attempts).intersect(
-                self.elements(write.buffer, False).formula
-            ),
-            model.vars,
-        )
-        return None if reaching.is_empty() else reaching
-
-
-def fold(expr: Expr, known: Mapping[Load, Expr]) -> Expr:
-    """An expression with some loads known.
-
-    It is a constant only if it is that for all other data, inf and NaN included.
-    """
-
-    def rule(node: object) -> Expr | None:
-        match node:
-            case Load():
-                return known.get(node)
-            case Op("select", (_, then, otherwise), dtype) if then == otherwise:
-                return cast(then, dtype)
-            case Op("*" | "&" | "//", args, dtype) if not dtype.is_float and any(
-                is_const(arg) and number(arg) == 0 for arg in args
-            ):
-                return const(0, dtype)
-        return None
-
-    return rewrite(expr, rule)
-
-
-def _candidates(dtype: DType) -> list[Expr]:
-    return list(dict.fromkeys(const(value, dtype) for value in (0, 1, *dtype.limits, -1)))
+        extra_writes = all_hold([beyond], write.attempts)
+        return only(extra_writes.intersect(self._real_elements(write.buffer)), model.vars)
 
 
 def choose_fills(
     block: Block, filled: Sequence[Collection[Load]]
 ) -> tuple[dict[str, Expr], list[bool]]:
-    """A fill for each buffer, and for each set of loads, whether the term is neutral when just
-    those read the fill.
+    """The fill for each buffer that makes a reduction's term neutral in the most cases.
+
+    A case is a set of loads that read their fills while the others read data. For each case, it
+    also gives whether the term is then neutral.
     """
     assert block.reducer is not None
-    dtype = block.target.dtype
-    neutral = number(const(identity(block.reducer, dtype), dtype))
-    buffers = dict(
-        sorted(
-            {(load.buffer, load.dtype) for loads in filled for load in loads},
-            key=lambda pair: pair[0],
-        )[:MOST_FILLED]
-    )
-    best: tuple[dict[str, Expr], list[bool]] = {}, [False] * len(filled)
-    for values in itertools.product(*map(_candidates, buffers.values())):
-        fills = dict(zip(buffers, values, strict=True))
-        terms = [
-            cast(
-                fold(
-                    block.value,
-                    {load: fills.get(load.buffer, const(0, load.dtype)) for load in loads},
-                ),
-                dtype,
-            )
-            for loads in filled
-        ]
-        verdicts = [is_const(term) and number(term) == neutral for term in terms]
-        if sum(verdicts) > sum(best[1]):
-            best = fills, verdicts
-        if all(best[1]):
+    dtypes = {load.buffer: load.dtype for loads in filled for load in loads}
+    searched = sorted(dtypes)[:MOST_FILLED]
+
+    def is_neutral(loads: Collection[Load], fills: dict[str, Expr]) -> bool:
+        known = {load: fills.get(load.buffer, const(0, load.dtype)) for load in loads}
+        return is_identity(block, cast(fold(block.value, known), block.target.dtype))
+
+    best_fills: dict[str, Expr] = {}
+    best_verdicts = [False] * len(filled)
+    for values in itertools.product(*(_candidates(dtypes[name]) for name in searched)):
+        fills = dict(zip(searched, values, strict=True))
+        verdicts = [is_neutral(loads, fills) for loads in filled]
+        if sum(verdicts) > sum(best_verdicts):
+            best_fills, best_verdicts = fills, verdicts
+        if all(best_verdicts):
             break
-    return best
+    return best_fills, best_verdicts
+
+
+def _candidates(dtype: DType) -> list[Expr]:
+    return list(dict.fromkeys(const(value, dtype) for value in (0, 1, *dtype.limits, -1)))

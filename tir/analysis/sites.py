@@ -22,7 +22,7 @@ from tir.analysis.formula import (
     isl,
     relation,
 )
-from tir.analysis.unravel import original_loops
+from tir.analysis.unravel import original_loops, unravel_id
 from tir.ir.arith import is_affine
 from tir.ir.expr import Expr, Load, Op, Var, negate
 from tir.ir.inits import expand, init_name
@@ -253,7 +253,7 @@ def sites(program: Program, *keys: object) -> list[Site]:
     loops, blocks or buffers.
     """
     # An outer loop of an Unravel has an id that `original_loops` made from the Unravel's.
-    keys += tuple(-key // 64 for key in keys if isinstance(key, int) and key < 0)
+    keys += tuple(unravel_id(key) for key in keys if isinstance(key, int) and key < 0)
     chosen = places(program, *keys) if keys else range(len(program.body))
     return [site for at in chosen for site in nest_sites(program, at)]
 

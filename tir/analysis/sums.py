@@ -21,14 +21,13 @@ def most_iterations(extents: Iterable[Expr]) -> float:
 
 
 def is_long_product(roles: Contraction, extents: Mapping[str, Expr]) -> bool:
-    """Whether a contraction is a few long dot products rather than a matmul, whose rule cuts its
-    depth for the caches anyway.
+    """Whether a contraction is a few long dot products, and no matmul.
 
-    `extents` has those of the axes. A symbolic depth may be long, but counts only if the other
-    operand is hardly a matrix.
+    A matmul's rule cuts its depth for the caches anyway. `extents` has those of the axes. A
+    symbolic depth may be long, but counts only if one operand is hardly a matrix.
     """
-    rows, columns, depth = (
-        most_iterations(extents[axis] for axis in axes)
-        for axes in (roles.left, roles.right, roles.contracting)
-    )
-    return depth > LONG_PRODUCT and min(rows, columns) <= (VERY_THIN if math.isinf(depth) else THIN)
+    rows = most_iterations(extents[axis] for axis in roles.left)
+    columns = most_iterations(extents[axis] for axis in roles.right)
+    depth = most_iterations(extents[axis] for axis in roles.contracting)
+    widest = VERY_THIN if math.isinf(depth) else THIN
+    return depth > LONG_PRODUCT and min(rows, columns) <= widest
