@@ -1,9 +1,7 @@
 import pytest
 
-pytest_plugins = [
-    "pytester",
-    "tir.pytest_plugin",
-]  # the second is loaded already if the project's entry point is installed
+# The second is loaded already if the project's entry point is installed.
+pytest_plugins = ["pytester", "tir.pytest_plugin"]
 pytest.register_assert_rewrite("plain_python")
 
 

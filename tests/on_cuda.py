@@ -1,5 +1,6 @@
-"""Builds kernels for the tests of CUDA: NVRTC compiles each, and it runs on the card if there is
-one, else emulated.
+"""Builds kernels for the tests of CUDA.
+
+NVRTC compiles each. It runs on the card if there is one, and else in the emulator.
 """
 
 import re
@@ -22,7 +23,8 @@ AMPERE, HOPPER = "cuda:sm_80", "cuda:sm_90a"
 
 def place_for(target):
     architecture = target.partition(":")[2]
-    return TargetFixture(f"{'card' if runs_here(as_target(target)) else 'emulated'}:{architecture}")
+    place = "card" if runs_here(as_target(target)) else "emulated"
+    return TargetFixture(f"{place}:{architecture}")
 
 
 def runnable(program, target=AMPERE):
@@ -46,10 +48,11 @@ def ptx_of(kernel):
         *OPTIONS,
     ]
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"device.cu", 0, [], [])
-    assert not nvrtc.nvrtcCompileProgram(
-        program, len(options), [option.encode() for option in options]
-    )[0]
-    nvrtc.nvrtcGetPTX(program, text := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(str.encode, options)))
+    assert not status
+    _, size = nvrtc.nvrtcGetPTXSize(program)
+    text = bytearray(size)
+    nvrtc.nvrtcGetPTX(program, text)
     nvrtc.nvrtcDestroyProgram(program)
     return text.decode()
 
@@ -78,26 +81,21 @@ def assert_all_in_registers(kernel):
     assert set(cubin.spill_bytes.values()) == {0}, cubin.log
     assert set(re.findall(r"(\d+) bytes stack frame", cubin.log)) == {"0"}
     assert "Potential Performance Loss" not in cubin.log and "setmaxnreg" not in cubin.log
-    assert (
-        "tir_claim_registers" not in kernel.source or max(cubin.registers.values()) == 168
-    )  # with fewer, a claim never ends
+    if "tir_claim_registers" in kernel.source:
+        assert max(cubin.registers.values()) == 168, "with fewer, a claim never ends"
 
 
 def without(kernel, statement):
     """The kernel in the emulator, with one kind of statement cut out of its source."""
     assert statement in kernel.source
-    return Kernel(
-        EmulatedRunner(
-            kernel.program, replace(kernel.module, device=kernel.source.replace(statement, ";"))
-        )
-    )
+    module = replace(kernel.module, device=kernel.source.replace(statement, ";"))
+    return Kernel(EmulatedRunner(kernel.program, module))
 
 
 def matmul_text(dtype="f16", order="nn", result="f32"):
-    (a, at_a), (b, at_b) = (
-        (shape, shape.translate(str.maketrans("MNK", "ijk")))
-        for shape in ("M, K" if order[0] == "n" else "K, M", "K, N" if order[1] == "n" else "N, K")
-    )
+    """`order` has a letter for each operand: "t" if it is stored transposed, and else "n"."""
+    a, at_a = ("K, M", "k, i") if order[0] == "t" else ("M, K", "i, k")
+    b, at_b = ("N, K", "j, k") if order[1] == "t" else ("K, N", "k, j")
     wide = "f32" if dtype in ("f16", "bf16") else result
     return f"""
 def matmul(A: {dtype}[{a}], B: {dtype}[{b}], C: {result}[M, N]):
@@ -114,12 +112,8 @@ def operands(dtype, *shapes):
 
 def assert_multiplies(kernel, dtype, order, m, n, k):
     a, b = operands(dtype, (m, k), (k, n))
-    got = kernel(
-        *(
-            np.ascontiguousarray(one.T) if letter == "t" else one
-            for one, letter in zip((a, b), order, strict=True)
-        )
-    )
-    np.testing.assert_array_equal(
-        got.astype(float), (a.astype(float) @ b.astype(float)).astype(got.dtype).astype(float)
-    )
+    left = np.ascontiguousarray(a.T) if order[0] == "t" else a
+    right = np.ascontiguousarray(b.T) if order[1] == "t" else b
+    got = kernel(left, right)
+    want = (a.astype(float) @ b.astype(float)).astype(got.dtype)
+    np.testing.assert_array_equal(got.astype(float), want.astype(float))

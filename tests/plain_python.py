@@ -1,5 +1,6 @@
-"""The tests' reference: a program's text run as plain Python on NumPy arrays, with none of the
-project's code.
+"""The tests' reference: a program's text run as plain Python on NumPy arrays.
+
+None of the project's code takes part in that.
 """
 
 import contextlib
@@ -47,16 +48,19 @@ class _Type:
         self.type = TYPES[name]
 
     def __getitem__(self, shape):
-        return SimpleNamespace(
-            type=self.type, shape=shape if isinstance(shape, tuple) else (shape,)
-        )
+        shape = shape if isinstance(shape, tuple) else (shape,)
+        return SimpleNamespace(type=self.type, shape=shape)
 
     def __call__(self, value):
         return np.asarray(value).astype(self.type)[()]
 
 
 def _extreme(function, empty):
-    return lambda terms: function(found) if (found := list(terms)) else empty
+    def reduce(terms):
+        terms = list(terms)
+        return function(terms) if terms else empty
+
+    return reduce
 
 
 WORDS = SimpleNamespace(
@@ -95,9 +99,11 @@ def random_array(rng, dtype, shape):
     """Eighths and small integers, whose sums and products are exact in any order."""
     values = rng.integers(-9, 10, shape)
     kind = np.dtype(dtype).kind
-    return np.asarray(
-        values > 0 if kind == "b" else values if kind in "iu" else (2 * values + 1) / 8
-    ).astype(dtype)
+    if kind == "b":
+        values = values > 0
+    elif kind not in "iu":
+        values = (2 * values + 1) / 8
+    return np.asarray(values).astype(dtype)
 
 
 def _fenced(array):
@@ -119,33 +125,34 @@ def assert_same(got, want, note=""):
         )
 
 
+def _arguments(types, inputs):
+    """Random arrays by name. Each of `inputs` is a value for one, or a function of it."""
+    rng = np.random.default_rng(SEED)
+    arrays = {}
+    for name, of in types.items():
+        array = random_array(rng, of.type, getattr(of, "shape", ()))
+        if name in inputs:
+            array[...] = inputs[name](array) if callable(inputs[name]) else inputs[name]
+        arrays[name] = array
+    return arrays
+
+
 def assert_runs_as(function, text, sizes=({},), **inputs):
-    """Calls a kernel on random arguments, or on `inputs`, and compares every argument with what
-    Python leaves in it.
-    """
+    """A kernel leaves in every argument what Python does, and stores nothing around them."""
     for own in sizes:
-        reference, rng = as_python(text, **own), np.random.default_rng(SEED)
-        want = {}
-        for name, of in reference.__annotations__.items():
-            want[name] = random_array(rng, of.type, getattr(of, "shape", ()))
-            if name in inputs:
-                want[name][...] = (
-                    inputs[name](want[name]) if callable(inputs[name]) else inputs[name]
-                )
+        reference = as_python(text, **own)
+        types = reference.__annotations__
+        want = _arguments(types, inputs)
         fenced = {name: _fenced(array) for name, array in want.items()}
-        scalars = {
-            name: want[name][()]
-            for name, of in reference.__annotations__.items()
-            if not hasattr(of, "shape")
-        }
+        got = {name: array for name, (array, _) in fenced.items()}
+        scalars = {name: want[name][()] for name, of in types.items() if not hasattr(of, "shape")}
         with np.errstate(all="ignore"):
             reference(**want | scalars)
-        function(*({name: array for name, (array, _) in fenced.items()} | scalars).values())
+        function(*(got | scalars).values())
         for name, (array, whole) in fenced.items():
             assert_same(array, want[name], f"{name} at {own}")
-            assert set(whole[:MARGIN].tobytes() + whole[-MARGIN:].tobytes()) == {255}, (
-                f"a store outside {name} at {own}"
-            )
+            margins = whole[:MARGIN].tobytes() + whole[-MARGIN:].tobytes()
+            assert set(margins) == {255}, f"a store outside {name} at {own}"
 
 
 def check_on(target, sch, text, sizes=({},), /, **inputs):
@@ -157,9 +164,7 @@ def check_on(target, sch, text, sizes=({},), /, **inputs):
 
 
 def check_program(text, sizes=({},), **inputs):
-    """The interpreter and the kernel both do what Python does, and the printed program reads
-    back.
-    """
+    """The interpreter and the kernel do what Python does, and the printed program reads back."""
     program = tir.parse(text)
     assert tir.parse(str(program)) == program
     assert_runs_as(lambda *args: tir.interpret(program, *args), text, sizes, **inputs)
@@ -167,9 +172,7 @@ def check_program(text, sizes=({},), **inputs):
 
 
 def check_schedule(sch, text, sizes=({},), **inputs):
-    """The scheduled kernel does what Python does with the original text, and the program and the
-    trace both read back.
-    """
+    """The kernel does what Python does with the original text. Program and trace read back."""
     check_on(TargetFixture("c"), sch, text, sizes, **inputs)
     assert tir.parse(str(sch.program)) == sch.program
     replayed = schedule(text)

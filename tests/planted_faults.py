@@ -1,6 +1,4 @@
-"""Plants in a primitive's proposal the faults that a rewrite is likely to have, and sees what the
-gate makes of them.
-"""
+"""Plants in a proposal the faults that a rewrite is likely to have, for the gate to find."""
 
 import contextlib
 import itertools
@@ -22,9 +20,7 @@ from tir.schedule import gate
 
 @contextlib.contextmanager
 def proposals_made():
-    """Collects the name of the primitive, the program and the proposal, for each that the gate
-    accepts.
-    """
+    """Collects the primitive's name, the program and the proposal, for each that is proved."""
     found, names = [], []
     apply, prove = gate.Primitive.apply, gate.prove
 
@@ -43,52 +39,45 @@ def proposals_made():
         yield found
 
 
+def faulty_forms(stmt):
+    """Each kind of fault that a loop or a block can have, and the statement with one such."""
+    if isinstance(stmt, For):
+        yield "extent", replace(stmt, stop=stmt.stop + 1)
+        yield "extent", replace(stmt, stop=stmt.stop - 1)
+    if not isinstance(stmt, Block):
+        return
+    for guard in stmt.where:
+        yield "guard", replace(stmt, where=tuple(test for test in stmt.where if test is not guard))
+    for a, b in itertools.combinations(stmt.axes, 2):
+        exchanged = {a: Axis(a.name, b.value), b: Axis(b.name, a.value)}
+        yield "binding", replace(stmt, axes=tuple(exchanged.get(axis, axis) for axis in stmt.axes))
+    if stmt.over:
+        yield "init", replace(stmt, over=())
+        yield "init", replace(stmt, over=stmt.over[1:] or tuple(stmt.bindings))
+    if stmt.target.dtype.is_float:
+        yield "value", replace(stmt, value=op("+", stmt.value, 1))
+    if stmt.reducer:
+        yield "reducer", replace(stmt, reducer="max" if stmt.reducer == "sum" else "sum")
+
+
+def misordered(parent):
+    """A program or a loop with an init, a copy or any other statement one place too late."""
+    body = parent.body
+    for at in range(len(body) - 1):
+        yield replace(parent, body=(*body[:at], body[at + 1], body[at], *body[at + 2 :]))
+
+
 def faults(before, after):
     """Each kind of fault, and a program with one of that kind in a nest that the step changed."""
-    for stmt, _ in paths(changed_nests(before, after) or after.body):
-        if isinstance(stmt, For):
-            yield "extent", swap(after, stmt, replace(stmt, stop=stmt.stop + 1))
-            yield "extent", swap(after, stmt, replace(stmt, stop=stmt.stop - 1))
-        if not isinstance(stmt, Block):
-            continue
-        for guard in stmt.where:
-            yield (
-                "guard",
-                swap(
-                    after,
-                    stmt,
-                    replace(stmt, where=tuple(test for test in stmt.where if test is not guard)),
-                ),
-            )
-        for a, b in itertools.combinations(stmt.axes, 2):
-            axes = tuple(
-                {a: Axis(a.name, b.value), b: Axis(b.name, a.value)}.get(axis, axis)
-                for axis in stmt.axes
-            )
-            yield "binding", swap(after, stmt, replace(stmt, axes=axes))
-        if stmt.over:
-            yield "init", swap(after, stmt, replace(stmt, over=()))
-            yield (
-                "init",
-                swap(after, stmt, replace(stmt, over=stmt.over[1:] or tuple(stmt.bindings))),
-            )
-        if stmt.target.dtype.is_float:
-            yield "value", swap(after, stmt, replace(stmt, value=op("+", stmt.value, 1)))
-        if stmt.reducer:
-            yield (
-                "reducer",
-                swap(after, stmt, replace(stmt, reducer="max" if stmt.reducer == "sum" else "sum")),
-            )
-    # An init, a copy or any other statement, one place too late.
-    for parent in (after, *find(changed_nests(before, after), For)):
-        for at in range(len(parent.body) - 1):
-            body = (*parent.body[:at], parent.body[at + 1], parent.body[at], *parent.body[at + 2 :])
-            yield (
-                "place",
-                replace(after, body=body)
-                if parent is after
-                else swap(after, parent, replace(parent, body=body)),
-            )
+    changed = changed_nests(before, after)
+    for stmt, _ in paths(changed or after.body):
+        for kind, faulty in faulty_forms(stmt):
+            yield kind, swap(after, stmt, faulty)
+    for program in misordered(after):
+        yield "place", program
+    for loop in find(changed, For):
+        for faulty in misordered(loop):
+            yield "place", swap(after, loop, faulty)
 
 
 def is_accepted(before, proposal):
@@ -103,30 +92,26 @@ def is_accepted(before, proposal):
     return True
 
 
+def results_of(program, sizes):
+    """The arguments after the interpreter has run it on small whole numbers."""
+    rng = np.random.default_rng(0)
+    arrays = []
+    for param in program.params:
+        extents = stored_shape(param) if hasattr(param, "shape") else ()
+        shape = [evaluate(extent, sizes) for extent in extents]
+        least, stop = (0, 2) if "Index" in param.name else (-3, 4)
+        arrays.append(np.asarray(rng.integers(least, stop, shape), param.dtype.dtype))
+    tir.interpret(program, *arrays, **sizes)
+    return arrays
+
+
 def assert_same_results(program, other):
-    """A program that the gate lets through must be valid, which parsing checks, and must give the
-    same results.
-    """
+    """What the gate lets through is valid, which parsing checks, and gives the same results."""
     other = tir.parse(str(other))
-    for value in (5, 2)[: 1 + bool(size_names(program.params))]:
-        sizes, results = dict.fromkeys(size_names(program.params), value), []
-        for one in (program, other):
-            rng, arrays = np.random.default_rng(0), []
-            for param in one.params:
-                shape = (
-                    [evaluate(extent, sizes) for extent in stored_shape(param)]
-                    if hasattr(param, "shape")
-                    else ()
-                )
-                arrays.append(
-                    np.asarray(
-                        rng.integers(*((0, 2) if "Index" in param.name else (-3, 4)), shape),
-                        param.dtype.dtype,
-                    )
-                )
-            tir.interpret(one, *arrays, **sizes)
-            results.append(arrays)
-        for got, want in zip(*results, strict=True):
+    names = size_names(program.params)
+    for size in (5, 2) if names else (5,):
+        sizes = dict.fromkeys(names, size)
+        for got, want in zip(results_of(program, sizes), results_of(other, sizes), strict=True):
             np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=1e-4, atol=1e-5)
 
 

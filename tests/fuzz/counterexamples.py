@@ -13,6 +13,8 @@ from tir.ir.inits import expand
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, size_names
 
+# `who` is a block's name and the values of its axes, and `loops` has the loops' values by name.
+# Each of `touches` is "read", "write" or "update", and an element: a buffer and its indices.
 Execution = namedtuple("Execution", "who loops touches")
 WHO = r"block (.+?)(?: at \(([^()]*)\))?"
 ELEMENT = r"(\w+)\[([^\]]*)\]"
@@ -29,6 +31,7 @@ OF_TEXT = re.compile(
     r" |compute `))"
 )
 MOST_EXECUTIONS = 5000
+MOST_ITERATIONS = 100_000  # after a few splits, guards skip nearly all of them
 WORDS = {"tir": SimpleNamespace(minimum=min, maximum=max)}
 
 
@@ -37,13 +40,27 @@ def _numbers(text):
 
 
 def executions(program, sizes):
-    """In order. A guard on data is taken to hold, and an index from data is None."""
-    compiled = {}
+    """In order, up to the limits. A guard on data holds, and an index from data is None."""
+    return _first_executions(program, sizes)[0]
+
+
+def all_executions(program, sizes):
+    """The same, or None if the limits cut them short."""
+    found, is_whole = _first_executions(program, sizes)
+    return found if is_whole else None
+
+
+def _first_executions(program, sizes):
+    scope = {**WORDS, **sizes}
+    iterations = 0
+
+    @functools.cache
+    def compiled(expr):
+        return compile(str(expr), "<index>", "eval") if is_affine(expr) else None
 
     def value(expr, names):
-        if expr not in compiled:
-            compiled[expr] = is_affine(expr) and compile(str(expr), "<index>", "eval")
-        return eval(compiled[expr], {**WORDS, **sizes}, names) if compiled[expr] else None
+        code = compiled(expr)
+        return eval(code, scope, names) if code else None
 
     def hold(tests, names):
         return all(value(test, names) in (True, None) for test in tests)
@@ -51,18 +68,22 @@ def executions(program, sizes):
     @functools.cache
     def uses(block):
         parts = enumerate((*block.when, block.value, *block.target.indices))
-        found = [
+        reads = [
             ("read", load, tests)
             for at, part in parts
             for load, tests in guarded_loads(part, block.when[:at])
         ]
-        return [*found, ("update" if block.reducer else "write", block.target, block.when)]
+        return [*reads, ("update" if block.reducer else "write", block.target, block.when)]
 
     def run(body, names):
+        nonlocal iterations
         for stmt in body:
+            if iterations > MOST_ITERATIONS:
+                return
             if isinstance(stmt, For):
                 start, stop = value(stmt.start, names), value(stmt.stop, names)
                 for at in range(0 if start is None else start, 3 if stop is None else stop):
+                    iterations += 1
                     yield from run(stmt.body, {**names, stmt.var: at})
             elif hold(stmt.where, names):
                 own = {axis.name: value(axis.value, names) for axis in stmt.axes}
@@ -73,27 +94,30 @@ def executions(program, sizes):
                 ]
                 yield Execution((stmt.name, tuple(own.values())), names, touches)
 
-    return list(itertools.islice(run(original_loops(expand(program.body)), {}), MOST_EXECUTIONS))
+    found = list(itertools.islice(run(original_loops(expand(program.body)), {}), MOST_EXECUTIONS))
+    return found, len(found) < MOST_EXECUTIONS and iterations <= MOST_ITERATIONS
 
 
 def sources(found, who, element, mixed):
-    """For each time that an instance, or at None the caller, reads an element: the instances whose
-    values it gets.
+    """For each time that an instance reads an element, the instances whose values it gets.
 
+    `who` is None for the caller's read at the end, and `element` None for all that `who` reads.
     In the buffers that are `mixed`, updates have different reducers, so each reads and then
     replaces the value.
     """
     current, seen = defaultdict(lambda: [None]), []
-    for one in found:
-        last, target = one.touches[-1] if one.touches else (None, None)
-        is_ordered = last == "update" and target[0] in mixed
-        for kind, place in (
-            [*one.touches[:-1], ("read", target), ("write", target)] if is_ordered else one.touches
-        ):
-            if kind == "read":
-                seen += [list(current[place])] * (one.who == who and element in (place, None))
-            else:
-                current[place] = (current[place] if kind == "update" else []) + [one.who]
+    for execution in found:
+        touches = execution.touches
+        last, target = touches[-1] if touches else (None, None)
+        if last == "update" and target[0] in mixed:
+            touches = [*touches[:-1], ("read", target), ("write", target)]
+        for kind, place in touches:
+            if kind == "write":
+                current[place] = [execution.who]
+            elif kind == "update":
+                current[place] = [*current[place], execution.who]
+            elif execution.who == who and element in (place, None):
+                seen.append(current[place])
     return seen if who else [current[element]]
 
 
@@ -104,95 +128,93 @@ def replay(fault, before, after=None, loop=None):
     """
     if "assumes the worst" in fault or OF_TEXT.match(fault):
         return False
-    given = (
-        dict(re.findall(r"(\w+)=(\d+), ", found[0]))
-        if (found := re.search(r"with (\w+=\d+, )+", fault))
-        else {}
-    )
+    stated = re.search(r"with (\w+=\d+, )+", fault)
+    given = dict(re.findall(r"(\w+)=(\d+), ", stated[0])) if stated else {}
     sizes = {name: int(given.get(name, 1)) for name in size_names(before.params)}
-    old, new = executions(before, sizes), after and executions(after, sizes)
-    if MOST_EXECUTIONS in (len(old), len(new or ())):
+    old = all_executions(before, sizes)
+    new = all_executions(after, sizes) if after else []
+    if old is None or new is None:
         return False
     if found := DEPENDENCE.search(fault):
-        name, axes, verb, buffer, indices, other, other_axes, own_axes, other_verb = found.groups()
-        element = buffer, _numbers(indices)
-
-        def places(among, who, kind):
-            return [
-                (at, one.loops)
-                for at, one in enumerate(among)
-                if one.who == who and (kind, element) in one.touches
-            ]
-
-        later, earlier = (
-            ((name, _numbers(axes)), verb),
-            ((other or name, _numbers(other_axes or own_axes)), other_verb),
-        )
-        pairs = [
-            (a, b)
-            for at, a in places(old, *earlier)
-            for then, b in places(old, *later)
-            if at < then
-        ]
-        assert pairs, "there is no such dependence"
-        if loop:
-            outer = list(pairs[0][0])[: list(pairs[0][0]).index(loop.var)]
-            assert any(
-                a[loop.var] != b[loop.var] and all(a[var] == b[var] for var in outer)
-                for a, b in pairs
-            ), "they do not race"
-        elif new:
-            assert any(
-                then < at for at, _ in places(new, *earlier) for then, _ in places(new, *later)
-            ), "their order stays"
+        _replay_dependence(found, old, new, loop)
     elif found := SOURCE.search(fault):
-        name, axes, buffer, indices, change, writer, writer_axes = found.groups()
-        who, source = (
-            (name, _numbers(axes)) if name else None,
-            (writer, _numbers(writer_axes)) if writer else None,
-        )
-        element = None if who else (buffer, _numbers(indices))
-        reducers = {
-            (block.target.buffer, block.reducer)
-            for block in find(before.body, Block)
-            if block.reducer
-        }
-        mixed = {
-            name
-            for name, reducer in reducers
-            for other in reducers
-            if other[0] == name and other[1] != reducer
-        }
-        was, now = sources(old, who, element, mixed), sources(new, who, element, mixed)
-        if who:  # an instance reads several elements, and may run several times
-            had, has = (any(source in one for one in each) for each in (was, now))
-            is_lost = had and sum(source in one for one in now) / max(len(now), 1) < sum(
-                source in one for one in was
-            ) / len(was)
-            is_gained = has and (
-                not had
-                or sum(source in one for one in now) / len(now)
-                > sum(source in one for one in was) / len(was)
-            )
-            assert source is None or (is_lost if change == "no longer" else is_gained), (
-                "the source stays"
-            )
-            assert sorted(map(str, was)) != sorted(map(str, now)), "all sources stay"
-        else:
-            assert (source in was[0], source in now[0]) == (
-                change == "no longer",
-                change == "now",
-            ), "the last write stays"
+        _replay_source(found, old, new, _buffers_with_several_reducers(before))
     elif found := TWICE.search(fault):
-        assert [one.who for one in new].count((found[1], _numbers(found[2]))) > 1, "it runs once"
+        assert _runs(new, found[1], found[2]) > 1, "it runs once"
     elif found := EXTRA.search(fault):
-        runs = [
-            any(one.who == (found[1], _numbers(found[2])) for one in each) for each in (old, new)
-        ]
-        assert runs == [
-            found[3] == "no longer run",
-            found[3] != "no longer run",
-        ], "it runs as before"
+        name, axes, change = found.groups()
+        is_lost = change == "no longer run"
+        ran, runs = _runs(old, name, axes) > 0, _runs(new, name, axes) > 0
+        assert (ran, runs) == (is_lost, not is_lost), "it runs as before"
     else:
         raise AssertionError("the refusal gives no counterexample")
     return True
+
+
+def _runs(found, name, axes):
+    """How many times an instance runs."""
+    return [execution.who for execution in found].count((name, _numbers(axes)))
+
+
+def _replay_dependence(match, old, new, loop):
+    """Two instances touch an element. They race in `loop`, or else change their order in `new`."""
+    name, axes, verb, buffer, indices, other, other_axes, own_axes, other_verb = match.groups()
+    element = buffer, _numbers(indices)
+    later = (name, _numbers(axes)), verb
+    earlier = (other or name, _numbers(other_axes or own_axes)), other_verb
+
+    def in_order(found, first, second):
+        """The loops' values at each two executions of these that come in this order."""
+
+        def places(who, kind):
+            return [
+                (time, execution.loops)
+                for time, execution in enumerate(found)
+                if execution.who == who and (kind, element) in execution.touches
+            ]
+
+        both = itertools.product(places(*first), places(*second))
+        return [(a, b) for (time, a), (then, b) in both if time < then]
+
+    pairs = in_order(old, earlier, later)
+    assert pairs, "there is no such dependence"
+    if loop:
+        names = list(pairs[0][0])
+        outer = names[: names.index(loop.var)]
+
+        def race(a, b):
+            return a[loop.var] != b[loop.var] and all(a[var] == b[var] for var in outer)
+
+        assert any(itertools.starmap(race, pairs)), "they do not race"
+    elif new:
+        assert in_order(new, later, earlier), "their order stays"
+
+
+def _buffers_with_several_reducers(program):
+    reducers = defaultdict(set)
+    for block in find(program.body, Block):
+        if block.reducer:
+            reducers[block.target.buffer].add(block.reducer)
+    return {buffer for buffer, own in reducers.items() if len(own) > 1}
+
+
+def _replay_source(match, old, new, mixed):
+    """A read, or the caller, loses or gains the value that one instance wrote."""
+    name, axes, buffer, indices, change, writer, writer_axes = match.groups()
+    source = (writer, _numbers(writer_axes)) if writer else None
+    is_lost = change == "no longer"
+    if not name:
+        element = buffer, _numbers(indices)
+        (was,), (now,) = sources(old, None, element, mixed), sources(new, None, element, mixed)
+        assert (source in was, source in now) == (is_lost, not is_lost), "the last write stays"
+        return
+
+    def share_of_source(reads):
+        """An instance reads several elements, and may run several times."""
+        return sum(source in read for read in reads) / max(len(reads), 1)
+
+    who = name, _numbers(axes)
+    was, now = sources(old, who, None, mixed), sources(new, who, None, mixed)
+    gain = share_of_source(now) - share_of_source(was)
+    assert source is None or (gain < 0 if is_lost else gain > 0), "the source stays"
+    assert sorted(map(str, was)) != sorted(map(str, now)), "all sources stay"

@@ -1,10 +1,6 @@
-"""Holds isl's answer to "which writes does this read see?" against running through the executions
-one by one.
-"""
+"""Holds isl's answer to "which writes does this read see?" against running each execution."""
 
-from collections import defaultdict
-
-from counterexamples import MOST_EXECUTIONS, executions
+from counterexamples import all_executions
 
 from tir.analysis.flows import flows
 from tir.analysis.formula import IN, SET, all_hold, is_opaque
@@ -16,9 +12,9 @@ MOST_PAIRS = 3000
 
 
 def _enumerated(found, buffer, is_mixed):
-    """Each reader and its loops' values, with each writer and its.
+    """The pairs of a reading and a writing execution, and those in which the caller reads.
 
-    The caller, at the start, is None and the element.
+    An execution is a block's name and its loops' values. The caller's is None and the element.
     """
     current, pairs = {}, set()
     for one in found:
@@ -35,62 +31,56 @@ def _enumerated(found, buffer, is_mixed):
     return pairs, last
 
 
+def _at(sizes):
+    return [op("==", Size(name), value) for name, value in sizes.items()]
+
+
+def _points(pairs, sizes):
+    """Each pair of a relation at these sizes, as one tuple."""
+    points = []
+    fixed = pairs.intersect_params(all_hold(_at(sizes))).wrap().project_out_all_params()
+    fixed.foreach_point(points.append)
+    for point in points:
+        rank = point.get_space().dim(SET)
+        yield tuple(point.get_coordinate_val(SET, at).to_python() for at in range(rank))
+
+
 def _by_isl(program, buffer, sizes):
-    fixed, pairs = (
-        all_hold([op("==", Size(name), value) for name, value in sizes.items()]),
-        defaultdict(set),
-    )
+    """What `_enumerated` gives, but that the caller reads only what has been written."""
+    reads, last = set(), set()
     for flow in flows(program, buffer):
         if flow.reader is None and flow.writer is None:
             continue
-        names, rank = (
-            [site and site.name for site in (flow.reader, flow.writer)],
-            flow.pairs.dim(IN),
-        )
-        points = []
-        flow.pairs.intersect_params(fixed).wrap().project_out_all_params().foreach_point(
-            points.append
-        )
-        for point in points:
-            values = tuple(
-                point.get_coordinate_val(SET, at).to_python()
-                for at in range(point.get_space().dim(SET))
-            )
-            pairs[flow.reader is None].add(((names[0], values[:rank]), (names[1], values[rank:])))
-    return pairs[False], pairs[True]
+        reader, writer = (site and site.name for site in (flow.reader, flow.writer))
+        rank = flow.pairs.dim(IN)
+        pairs = last if flow.reader is None else reads
+        for point in _points(flow.pairs, sizes):
+            pairs.add(((reader, point[:rank]), (writer, point[rank:])))
+    return reads, last
 
 
 def assert_flows_agree(program, sizes):
-    """Gives the number of buffers compared: those that are written, and whose accesses isl knows
-    exactly.
-    """
+    """Gives the number of buffers compared: the written ones whose accesses isl knows exactly."""
     sizes = {name: sizes[name] for name in size_names(program.params)}
-    found = executions(program, sizes)
-    if (
-        len(found) == MOST_EXECUTIONS
-        or all_hold(
-            [*program.assumptions, *(op("==", Size(name), value) for name, value in sizes.items())]
-        ).is_empty()
-    ):
+    found = all_executions(program, sizes)
+    if found is None or all_hold([*program.assumptions, *_at(sizes)]).is_empty():
         return 0
     compared = 0
     for buffer in program.buffers:
         accesses = [access for site in sites(program, buffer) for access in site.accesses(buffer)]
-        if all(one.kind == "read" for one in accesses) or not all(
-            one.exact and not is_opaque(one.attempts) for one in accesses
-        ):
+        is_written = any(access.kind != "read" for access in accesses)
+        is_exact = all(access.exact and not is_opaque(access.attempts) for access in accesses)
+        if not (is_written and is_exact):
             continue
-        reducers = {one.model.block.reducer for one in accesses if one.kind == "update"}
+        reducers = {access.model.block.reducer for access in accesses if access.kind == "update"}
         reads, last = _enumerated(found, buffer, len(reducers) > 1)
         if len(reads) + len(last) > MOST_PAIRS:
             continue
-        expected = (
-            reads,
-            {pair for pair in last if pair[1][0] is not None and not program.is_temporary(buffer)},
-        )
-        for want, got in zip(expected, _by_isl(program, buffer, sizes), strict=True):
-            assert got == want, (
-                f"at {sizes}, isl's flows of {buffer} lack {want - got}, and add {got - want}"
-            )
+        if program.is_temporary(buffer):
+            last = set()
+        written = {(reader, writer) for reader, writer in last if writer[0] is not None}
+        for want, got in zip((reads, written), _by_isl(program, buffer, sizes), strict=True):
+            difference = f"lack {want - got}, and add {got - want}"
+            assert got == want, f"at {sizes}, isl's flows of {buffer} {difference}"
         compared += 1
     return compared
