@@ -10,6 +10,7 @@ from tir.codegen.passes.guards import hoist_guards
 from tir.codegen.passes.inits import place_inits
 from tir.codegen.passes.integers import make_integers_exact
 from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
+from tir.codegen.passes.partial_unrolling import limit_unrolling
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.tiles import separate_full_tiles
@@ -30,8 +31,9 @@ def _lower_function(program: Program, vector_bytes: int) -> Program:
     program = rewrite(program, _unbound, For)
     # This is the last pass that sees blocks, and so the last that can ask about dataflow.
     program = open_blocks(place_inits(program), matches(program))
-    # A vector's tail is one more guard for the two passes after it.
+    # A vector's tail is one more guard for hoist_guards and separate_full_tiles.
     program = split_vectors(program, vector_bytes)
+    program = limit_unrolling(program)
     program = hoist_guards(program)
     program = separate_full_tiles(program)
     program = unroll_loops(program)

@@ -1,6 +1,8 @@
 import pytest
 from plain_python import MATMUL, check_schedule, refused, schedule
 
+from tir.codegen import build
+
 SIZES = [{"M": m, "N": n, "K": k} for m, n, k in [(3, 35, 17), (2, 16, 8), (1, 1, 1), (2, 3, 0)]]
 
 
@@ -74,6 +76,18 @@ def test_a_later_step_may_not_break_a_promise():
         sch.reorder(j, i)
     with refused(sch, "already parallel"):
         sch.unroll(j)
+
+
+def test_a_long_unrolled_loop_is_written_out_in_chunks():
+    text = """
+def f(A: f32[N], B: f32[N]):
+    for i in range(3, 4099):
+        if i < N:
+            B[i] = B[i - 1] + A[i] * (i % 3)"""
+    sch = schedule(text)
+    sch.unroll(sch.get_loops("B")[0])
+    assert 100 < build(sch.program).source.count("A[") < 500
+    check_schedule(sch, text, [{"N": 0}, {"N": 700}, {"N": 4090}, {"N": 4200}])
 
 
 def test_unroll_and_prefetch():
