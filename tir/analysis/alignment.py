@@ -3,17 +3,23 @@
 A wrong guess only makes a proof fail.
 """
 
+from collections.abc import Iterable
+from typing import TypeAlias
+
 from tir.analysis.formula import Formula, all_hold, equal, isl, named, only, piecewise, relation
 from tir.analysis.origins import Origin, Origins, changed_sites
 from tir.analysis.sites import Model
-from tir.analysis.statements import same_statement
+from tir.analysis.statements import matching_parts, same_statement
 from tir.ir.arith import is_affine, simplify
 from tir.ir.dtypes import index
-from tir.ir.expr import Expr, Load, Op, Var, cast, dtype_of, op
+from tir.ir.expr import Expr, Var, cast, dtype_of, op
 from tir.ir.program import Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block
 from tir.ir.tree import substitute
+
+# An index in the old loops and one in the new, which must be equal.
+Equations: TypeAlias = list[tuple[Expr, Expr]]
 
 
 def inferred_origins(before: Program, after: Program) -> Origins:
@@ -26,52 +32,49 @@ def inferred_origins(before: Program, after: Program) -> Origins:
     origins = {}
     for site in new:
         alike = [one for one in models.values() if _equations(one, site.model) is not None]
-        alike.sort(
-            key=lambda one: (
-                one.block.name != site.name,
-                not same_statement(one.block, site.model.block),
-            )
-        )
-        if origin := alike[0] if alike else models.get(site.name):
+        named_alike = [one for one in alike if one.block.name == site.name]
+        spelled_alike = [one for one in alike if same_statement(one.block, site.model.block)]
+        origin = next(iter(named_alike + spelled_alike + alike), models.get(site.name))
+        if origin is not None:
             origins[site.name] = Origin(origin.block.name, _old_loops(origin, site.model))
     return origins
 
 
-def _equations(old: Model, new: Model) -> list[tuple[Expr, Expr]] | None:
-    """Indices in the old loops and in the new that must be equal, or None if the blocks differ in
-    more than indices.
-    """
+def _equations(old: Model, new: Model) -> Equations | None:
+    """What makes two blocks do the same. It is None if they differ in more than indices."""
     a, b = old.block, new.block
     if same_statement(a, b):
         return _bound_alike(a, b)
     if a.reducer != b.reducer or len(a.when) != len(b.when):
         return None
-    parts = [
-        substitute((one.target, cast(one.value, one.target.dtype), *one.when), one.bindings)
-        for one in (a, b)
-    ]
-    found = [pair for two in zip(*parts, strict=True) for pair in _aligned(*two)]
-    return None if None in found else [pair for pair in found if pair is not None]
+    return _aligned(zip(_in_loops(a), _in_loops(b), strict=True))
 
 
-def _bound_alike(old: Block, new: Block) -> list[tuple[Expr, Expr]]:
-    return [
-        (value, new.bindings[axis]) for axis, value in old.bindings.items() if axis in new.bindings
-    ]
+def _in_loops(block: Block) -> tuple[Expr, ...]:
+    parts = (block.target, cast(block.value, block.target.dtype), *block.when)
+    return substitute(parts, block.bindings)
+
+
+def _bound_alike(old: Block, new: Block) -> Equations:
+    shared = [axis for axis in old.bindings if axis in new.bindings]
+    return [(old.bindings[axis], new.bindings[axis]) for axis in shared]
 
 
 @recursive
-def _aligned(a: Expr, b: Expr) -> list[tuple[Expr, Expr] | None]:
-    """The indices that stand in the same places of two expressions, and None for each place where
-    they differ otherwise.
-    """
-    if dtype_of(a) is dtype_of(b) is index and is_affine(a) and is_affine(b):
-        return [(a, b)]
-    match a, b:
-        case (Load(name, parts), Load(other, others)) | (Op(name, parts), Op(other, others)):
-            if name == other and len(parts) == len(others):
-                return [pair for two in zip(parts, others, strict=True) for pair in _aligned(*two)]
-    return [] if a == b else [None]
+def _aligned(pairs: Iterable[tuple[Expr, Expr]]) -> Equations | None:
+    """The indices that stand in the same places of two expressions, if nothing else differs."""
+    equations = []
+    for a, b in pairs:
+        if dtype_of(a) is dtype_of(b) is index and is_affine(a) and is_affine(b):
+            equations.append((a, b))
+        elif (parts := matching_parts(a, b)) is not None:
+            inner = _aligned(parts)
+            if inner is None:
+                return None
+            equations += inner
+        elif a != b:
+            return None
+    return equations
 
 
 def _old_loops(old: Model, new: Model) -> dict[str, Expr]:
@@ -87,14 +90,9 @@ def _old_loops(old: Model, new: Model) -> dict[str, Expr]:
     values = {a.name: simplify(b) for a, b in reversed(equations) if isinstance(a, Var)}
     primed = {var: f"{var}'" for var in old.vars}
     domain = isl.Map.from_range(relation(old.domain, [], old.vars).range())
-    points = named(domain, [], list(primed.values()))
-    points = all_hold(
-        (
-            op("==", substitute(a, {var: Var(primed[var]) for var in primed}), b)
-            for a, b in equations
-        ),
-        points,
-    )
+    priming = {var: Var(name) for var, name in primed.items()}
+    tests = [op("==", substitute(a, priming), b) for a, b in equations]
+    points = all_hold(tests, named(domain, [], list(primed.values())))
     for var in old.vars:
         if var not in values:
             values[var] = _solved(points, primed[var], new, Var(var) if var in new.vars else None)

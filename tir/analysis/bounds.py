@@ -15,44 +15,34 @@ from tir.ir.traversal import find
 @functools.lru_cache(maxsize=4096)
 def outside(access: Access) -> Formula:
     """The executions in which an access may leave its buffer."""
-    shape = access.model.shapes[access.buffer]
-    tests = [
-        test
-        for one, extent in zip(access.indices, shape, strict=True)
-        for test in in_range(one, 0, extent)
-    ]
+    axes = zip(access.indices, access.model.shapes[access.buffer], strict=True)
+    tests = [test for index, extent in axes for test in in_range(index, 0, extent)]
     return access.executions.intersect(holds(all_of(tests), False))
 
 
 def _is_static(access: Access, astray: Formula) -> bool:
     """Whether a point of `astray` is a fault of the program.
 
-    A guard on data alone does not excuse one.
+    A guard on indices that isl cannot read may exclude it. A guard on data alone excuses nothing.
     """
-    beyond_isl = any(not is_affine(guard) and _compares_indices(guard) for guard in access.guards)
-    return (
-        access.model.exact
-        and all(map(is_affine, access.indices))
-        and not beyond_isl
-        and not is_opaque(astray)
-    )
+    if not access.model.exact or not all(map(is_affine, access.indices)):
+        return False
+    if any(not is_affine(guard) and _compares_indices(guard) for guard in access.guards):
+        return False
+    return not is_opaque(astray)
 
 
 def _compares_indices(test: Expr) -> bool:
-    return any(
-        node.dtype.kind == "b" and not is_affine(node) and any(map(_bare_index, node.args))
-        for node in find(test, Op)
-    )
+    hard = [node for node in find(test, Op) if node.dtype.kind == "b" and not is_affine(node)]
+    return any(map(_has_bare_index, hard))
 
 
 @recursive
-def _bare_index(expr: Expr) -> bool:
-    """Whether a loop variable or a size counts in an expression other than as an index of a
-    load.
-    """
-    return (
-        any(map(_bare_index, expr.args)) if isinstance(expr, Op) else isinstance(expr, Var | Size)
-    )
+def _has_bare_index(expr: Expr) -> bool:
+    """Whether a loop's variable or a size stands in an expression, other than inside a load."""
+    if isinstance(expr, Op):
+        return any(map(_has_bare_index, expr.args))
+    return isinstance(expr, Var | Size)
 
 
 def out_of_bounds(program: Program, *keys: str) -> str | None:
@@ -62,17 +52,17 @@ def out_of_bounds(program: Program, *keys: str) -> str | None:
     """
     for site in sites(program, *keys):
         for access in site.model.accesses:
-            if not (astray := outside(access)).is_empty() and _is_static(access, astray):
-                witness = Witness(astray)
-                shape = ", ".join(
-                    str(witness.value(extent)) for extent in site.model.shapes[access.buffer]
-                )
-                what = element(access.buffer, [witness.value(one) for one in access.indices])
-                return (
-                    f"{witness.sizes()}{witness.execution(site.model)} {VERBS[access.kind]} {what},"
-                    f" outside its shape [{shape}]."
-                )
+            astray = outside(access)
+            if not astray.is_empty() and _is_static(access, astray):
+                return _described(access, Witness(astray))
     return None
+
+
+def _described(access: Access, witness: Witness) -> str:
+    shape = ", ".join(str(witness.value(extent)) for extent in access.model.shapes[access.buffer])
+    who = witness.execution(access.model)
+    what = element(access.buffer, [witness.value(index) for index in access.indices])
+    return f"{witness.sizes()}{who} {VERBS[access.kind]} {what}, outside its shape [{shape}]."
 
 
 def unproved_accesses(program: Program, *keys: str) -> dict[str, set[Load]]:

@@ -1,8 +1,11 @@
-"""Follows one dimension through a program: from a buffer's axis to the loops that run along it, and
-on to other buffers.
+"""Follows one dimension through a program.
+
+It leads from an axis of a buffer to the loops that run along it, and on to other buffers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tir.analysis.bounds import unproved_accesses
 from tir.errors import ProgramError, unknown
@@ -12,17 +15,26 @@ from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import paths, substitute
 
-Axis = tuple[str, int]  # of a buffer
+BufferAxis = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Dimension:
     extent: Expr
-    axes: frozenset[Axis]
+    axes: frozenset[BufferAxis]
     loops: frozenset[int]  # by id
 
     def axes_of(self, buffer: str) -> list[int]:
         return sorted(axis for name, axis in self.axes if name == buffer)
+
+
+class _Use(NamedTuple):
+    """An index of an access, and one loop that it depends on."""
+
+    block: Block
+    load: Load
+    axis: int
+    loop: For
 
 
 def dimension_of(program: Program, key: object) -> Dimension:
@@ -30,78 +42,82 @@ def dimension_of(program: Program, key: object) -> Dimension:
 
     Raises a ProgramError unless the dimension can change length.
     """
-    extent, axes = _seeds(program, key)
-    uses = []  # each index, and a loop that it depends on
-    for block, path in paths(program.body):
-        if isinstance(block, Block):
-            own = {loop.var: loop for loop in path if isinstance(loop, For)}
-            for load in find(
-                (substitute((block.target, block.value, block.when), block.bindings), block.where),
-                Load,
-            ):
-                uses += [
-                    (block, load, at, own[var])
-                    for at, index in enumerate(load.indices)
-                    for var in variables(index) & own.keys()
-                ]
+    extent, axes = _axes_named(program, key)
 
-    def runs_along(load: Load, at: int, loop: For) -> bool:
-        return (
-            load.indices[at] == Var(loop.var)
-            and (loop.start, loop.stop) == (0, extent)
-            and program.buffers[load.buffer].shape[at] == extent
-        )
+    def runs_along(use: _Use) -> bool:
+        is_whole = (use.loop.start, use.loop.stop) == (0, extent)
+        is_as_long = program.buffers[use.load.buffer].shape[use.axis] == extent
+        return is_whole and is_as_long and use.load.indices[use.axis] == Var(use.loop.var)
 
-    links = [
-        ((load.buffer, at), loop.id) for _, load, at, loop in uses if runs_along(load, at, loop)
-    ]
+    uses = list(_uses(program))
+    links = [((use.load.buffer, use.axis), use.loop.id) for use in uses if runs_along(use)]
     loops: set[int] = set()
     while new := [(axis, loop) for axis, loop in links if (axis in axes) != (loop in loops)]:
-        axes, loops = axes | {axis for axis, _ in new}, loops | {loop for _, loop in new}
+        axes |= {axis for axis, _ in new}
+        loops |= {loop for _, loop in new}
 
-    for block, load, at, loop in uses:
-        if loop.id in loops and not runs_along(load, at, loop):
+    for use in uses:
+        if use.loop.id in loops and not runs_along(use):
             raise ProgramError(
-                f"loop {loop.var} runs along this dimension, but block {block.name} uses {load},"
-                " which does not"
+                f"loop {use.loop.var} runs along this dimension, but block {use.block.name} uses"
+                f" {use.load}, which does not"
             )
-    for loop in (loop for loop in find(program.body, For) if loop.id in loops):
-        if inner := next(
-            (one for one in find(loop.body, For) if loop.var in variables((one.start, one.stop))),
-            None,
-        ):
-            raise ProgramError(
-                f"loop {loop.var} runs along this dimension, but the range of loop {inner.var}"
-                " depends on it"
-            )
+    dimension = Dimension(extent, frozenset(axes), frozenset(loops))
+    _check_nothing_relies_on_length(program, dimension)
+    return dimension
+
+
+def _uses(program: Program) -> Iterator[_Use]:
+    for block, path in paths(program.body):
+        if not isinstance(block, Block):
+            continue
+        loops = {loop.var: loop for loop in path if isinstance(loop, For)}
+        statement = substitute((block.target, block.value, block.when), block.bindings)
+        for load in find((statement, block.where), Load):
+            for axis, index in enumerate(load.indices):
+                for var in variables(index) & loops.keys():
+                    yield _Use(block, load, axis, loops[var])
+
+
+def _check_nothing_relies_on_length(program: Program, dimension: Dimension) -> None:
+    for loop in find(program.body, For):
+        if loop.id not in dimension.loops:
+            continue
+        for inner in find(loop.body, For):
+            if loop.var in variables((inner.start, inner.stop)):
+                raise ProgramError(
+                    f"loop {loop.var} runs along this dimension, but the range of loop {inner.var}"
+                    " depends on it"
+                )
     for name, loads in unproved_accesses(program).items():
-        for load in (load for load in loads if any(load.buffer == buffer for buffer, _ in axes)):
-            raise ProgramError(
-                f"block {name} checks the indices of {load} at run time, so {load.buffer} must keep"
-                " its shape"
-            )
-    return Dimension(extent, frozenset(axes), frozenset(loops))
+        for load in loads:
+            if dimension.axes_of(load.buffer):
+                raise ProgramError(
+                    f"block {name} checks the indices of {load} at run time, so {load.buffer} must"
+                    " keep its shape"
+                )
 
 
-def _seeds(program: Program, key: object) -> tuple[Expr, set[Axis]]:
+def _axes_named(program: Program, key: object) -> tuple[Expr, set[BufferAxis]]:
+    """The extent that a key stands for, and the axes that it names directly."""
     match key:
         case Size(name) | (str() as name):
             axes = {
-                (one.name, at)
-                for one in program.buffers.values()
-                for at, extent in enumerate(one.shape)
+                (buffer.name, axis)
+                for buffer in program.buffers.values()
+                for axis, extent in enumerate(buffer.shape)
                 if extent == Size(name)
             }
             if not axes:
-                raise ProgramError(
-                    unknown("size", name, size_names(program.params))
-                    + ' (for a fixed one, give a buffer and an axis: ("A", 1))'
-                )
+                advice = 'for a fixed one, give a buffer and an axis: ("A", 1)'
+                missing = unknown("size", name, size_names(program.params))
+                raise ProgramError(f"{missing} ({advice})")
             return Size(name), axes
         case (str(name), int(axis)):
             if name not in program.buffers:
                 raise ProgramError(unknown("buffer", name, program.buffers))
-            if not -len(shape := program.buffers[name].shape) <= axis < len(shape):
+            shape = program.buffers[name].shape
+            if not -len(shape) <= axis < len(shape):
                 raise ProgramError(f"{name} has {len(shape)} dimensions, and so no axis {axis}")
             return shape[axis], {(name, axis % len(shape))}
     raise ProgramError(

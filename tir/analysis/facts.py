@@ -15,7 +15,7 @@ from tir.ir.operators import COMPARISONS
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import For, Unravel
 from tir.ir.traversal import rewrite, size_names
-from tir.ir.tree import Path
+from tir.ir.tree import Path, ranges_of
 
 T = TypeVar("T")
 
@@ -23,16 +23,11 @@ T = TypeVar("T")
 @per_node
 def context(program: Program) -> tuple[Expr, ...]:
     """What every call guarantees of the sizes."""
-    shapes = [
-        extent for param in program.params if isinstance(param, Buffer) for extent in param.shape
-    ]
-    return conjuncts(
-        *(
-            op(">=", one, 0)
-            for one in (*map(Size, size_names((program.params, program.assumptions))), *shapes)
-        ),
-        *program.assumptions,
-    )
+    counts: list[Expr] = list(map(Size, size_names((program.params, program.assumptions))))
+    for param in program.params:
+        if isinstance(param, Buffer):
+            counts += param.shape
+    return conjuncts(*(op(">=", count, 0) for count in counts), *program.assumptions)
 
 
 @dataclass(frozen=True)
@@ -48,24 +43,20 @@ class Facts:
         return Facts(all_hold(tests, self.formula), self.ranges)
 
     def over(self, var: str, start: Expr, stop: Expr) -> Facts:
-        return Facts(
-            all_hold(in_range(Var(var), start, stop), self.formula),
-            within(self.ranges, var, start, stop),
-        )
+        formula = all_hold(in_range(Var(var), start, stop), self.formula)
+        return Facts(formula, within(self.ranges, var, start, stop))
 
     def inside(self, loop: For | Unravel) -> Facts:
-        if isinstance(loop, For):
-            return self.over(loop.var, loop.start, loop.stop)
         facts = self
-        for var, extent in zip(loop.vars, loop.extents, strict=True):
-            facts = facts.over(var, 0, extent)
+        for var, start, stop in ranges_of(loop):
+            facts = facts.over(var, start, stop)
         return facts
 
     def proves(self, test: Expr) -> bool:
         test = simplify(test, self.ranges)
-        return (is_const(test) and bool(number(test))) or bool(
-            self.formula.intersect(holds(test, False)).is_empty()
-        )
+        if is_const(test) and number(test):
+            return True
+        return bool(self.formula.intersect(holds(test, False)).is_empty())
 
     def allow(self, tests: Iterable[Expr]) -> bool:
         """Whether the tests may all hold at once."""
@@ -75,30 +66,24 @@ class Facts:
         return sample(self.formula.intersect(holds(test, False)))
 
     def decide(self, root: T) -> T:
-        """Like `simplify`, with every comparison, minimum and maximum of indices that the facts
-        settle folded too.
-        """
+        """Simplifies, and folds each comparison, minimum and maximum that the facts settle."""
+        return rewrite(root, self._decided, Op)
 
-        def rule(node: Op) -> Expr | None:
-            tidy = simplify_op(node, self.ranges)
-            if (
-                tidy is not None
-                or node.name not in (*COMPARISONS, "minimum", "maximum")
-                or not is_affine(node)
-            ):
-                return tidy
-            if node.name in COMPARISONS:
-                return TRUE if self.proves(node) else FALSE if self.proves(negate(node)) else None
-            least, greatest = node.args if node.name == "minimum" else node.args[::-1]
-            return (
-                node.args[0]
-                if self.proves(op("<=", least, greatest))
-                else node.args[1]
-                if self.proves(op(">=", least, greatest))
-                else None
-            )
-
-        return rewrite(root, rule, Op)
+    def _decided(self, node: Op) -> Expr | None:
+        simpler = simplify_op(node, self.ranges)
+        if simpler is not None:
+            return simpler
+        if node.name in COMPARISONS and is_affine(node):
+            if self.proves(node):
+                return TRUE
+            return FALSE if self.proves(negate(node)) else None
+        if node.name in ("minimum", "maximum") and is_affine(node):
+            first, second = node.args
+            low, high = (first, second) if node.name == "minimum" else (second, first)
+            if self.proves(op("<=", low, high)):
+                return first
+            return second if self.proves(op(">=", low, high)) else None
+        return None
 
     def nearest_sizes(self, wanted: dict[str, int]) -> dict[str, int] | None:
         """Sizes that the facts allow, each in turn as near to the wanted one as can be, and above
@@ -107,14 +92,11 @@ class Facts:
         formula, found = self.formula, {}
         for name, value in wanted.items():
             own = all_hold([op("==", Var(name), Size(name))], formula)
-            values, above = (
-                relation(one, [], [name]).range()
-                for one in (own, all_hold([op(">=", Size(name), value)], own))
-            )
-            if values.is_empty():
+            allowed = relation(own, [], [name]).range()
+            if allowed.is_empty():
                 return None
-            found[name] = (
-                values.dim_max_val(0) if above.is_empty() else above.dim_min_val(0)
-            ).to_python()
+            above = relation(all_hold([op(">=", Size(name), value)], own), [], [name]).range()
+            nearest = allowed.dim_max_val(0) if above.is_empty() else above.dim_min_val(0)
+            found[name] = nearest.to_python()
             formula = formula.intersect(holds(op("==", Size(name), found[name])))
         return found

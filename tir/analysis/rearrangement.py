@@ -14,40 +14,41 @@ from tir.ir.stmt import Block
 
 
 def reordering_fault(before: Program, after: Program, origins: Origins) -> str | None:
-    """None if the same executions run once each, store the same, and keep their order wherever that
-    matters.
-    """
+    """None if the same executions run once, store the same, and keep each order that matters."""
     old, new = changed_sites(before, after)
     pairings, strangers = paired(old, new, origins)
     if strangers:
         return f"block {strangers[0].name} is new."
     if fault := changed_executions(old, pairings):
-        # A guessed origin says nothing true of an instance that had none, so such an instance is
-        # the fault to report.
-        alike = [
-            (one.old.model, one.new.model)
-            for one in pairings
-            if same_statement(one.old.model.block, one.new.model.block)
-        ]
-        return next(filter(None, (new_instance(*models) for models in alike)), fault)
-    if fault := next(filter(None, map(changed_statement, pairings)), None):
-        return fault
+        return _instance_without_origin(pairings) or fault
+    for pairing in pairings:
+        if fault := changed_statement(pairing):
+            return fault
+
+    # The blocks whose executions now have other values of their axes.
     relabelled = [
         one.new.block_name for one in pairings if not one.is_unchanged and not keeps_instances(one)
     ]
     has_same_instances = not relabelled and all(one.old.name == one.new.name for one in pairings)
 
     def is_excused(buffer: str) -> bool:
-        """A temporary's storage may be reused in another order, as long as each read still gets the
-        same value.
-        """
+        """A temporary may be reused in another order, if each read still gets the same value."""
         if not has_same_instances or not before.is_temporary(buffer):
             return False
         return not changed_dataflow(before, after, [buffer]) and not unwritten_read(after, buffer)
 
-    return changed_order(pairings, is_excused) or (
-        unsteady_instance(after, *relabelled) if relabelled else None
-    )
+    if fault := changed_order(pairings, is_excused):
+        return fault
+    return unsteady_instance(after, *relabelled) if relabelled else None
+
+
+def _instance_without_origin(pairings: Sequence[Pairing]) -> str | None:
+    """A guessed origin says nothing true of an instance that is new, so report that instead."""
+    for pairing in pairings:
+        old, new = pairing.old.model, pairing.new.model
+        if same_statement(old.block, new.block) and (fault := new_instance(old, new)):
+            return fault
+    return None
 
 
 def recomputing_fault(
@@ -75,11 +76,8 @@ def recomputing_fault(
 
 def _has_same_loops(pairing: Pairing) -> bool:
     old, new = pairing.old.model, pairing.new.model
-    return (old.ranges, old.block.where, old.block.bindings) == (
-        new.ranges,
-        new.block.where,
-        new.block.bindings,
-    )
+    has_same_guards = old.block.where == new.block.where
+    return old.ranges == new.ranges and has_same_guards and old.block.bindings == new.block.bindings
 
 
 def disturbed_buffers(pairings: Sequence[Pairing]) -> set[str]:

@@ -13,6 +13,7 @@ from tir.analysis.formula import (
     HUGE,
     NEVER,
     Formula,
+    Relation,
     all_hold,
     conditions,
     equal,
@@ -24,7 +25,7 @@ from tir.analysis.formula import (
     piecewise,
     relation,
     sample,
-)  # fmt: skip
+)
 from tir.analysis.sites import (
     Access,
     Model,
@@ -48,9 +49,7 @@ from tir.ir.tree import Path, substitute, touched
 
 @dataclass(frozen=True)
 class Region:
-    """Values of the variables `names`, for each iteration of the loops whose variables are
-    `outer`.
-    """
+    """Values of the variables `names`, for each iteration of the loops with variables `outer`."""
 
     formula: Formula
     names: Sequence[str]
@@ -59,34 +58,30 @@ class Region:
     def window(self, name: str, outer: Sequence[str] | None = None) -> tuple[Expr, Expr]:
         """A start and an extent that hold one variable's values.
 
-        The extent is a constant if any is enough.
-
-        They are written in the outer variables, or in those of them that `outer` lists.
+        They are written in the outer variables, or in those of them that `outer` lists. The extent
+        is a constant if any constant is enough.
         """
-        values = (
-            relation(
-                only(self.formula, [name, *(self.outer if outer is None else outer)]), [], [name]
-            )
-            .range()
-            .coalesce()
-        )
+        given = self.outer if outer is None else outer
+        values = relation(only(self.formula, [name, *given]), [], [name]).range().coalesce()
         if values.is_empty():
             return 0, 0
         least, greatest = values.dim_min(0).floor(), values.dim_max(0).floor()
-        starts = [
-            start for start in (*_pieces(least), *_joined(least)) if least.lt_set(start).is_empty()
-        ] or [least]
-        widths = [isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0) for start in starts]
-        if fixed := [
-            (width.to_python(), at)
-            for at, width in enumerate(widths)
-            if width.is_int() and width.to_python() < HUGE
-        ]:
-            return piecewise(starts[min(fixed)[1]]), min(fixed)[0] + 1
-        last = next(
-            (last for last in _pieces(greatest) if greatest.gt_set(last).is_empty()), greatest
-        )
-        return piecewise(starts[0]), simplify(piecewise(last) - piecewise(starts[0]) + 1)
+
+        # A start that is one affine function is simpler than the exact least, which has pieces.
+        candidates = (*_pieces(least), *_joined(least))
+        starts = [start for start in candidates if least.lt_set(start).is_empty()] or [least]
+        constant_extents = []
+        for at, start in enumerate(starts):
+            width = isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0)
+            if width.is_int() and width.to_python() < HUGE:
+                constant_extents.append((width.to_python() + 1, at))
+        if constant_extents:
+            extent, at = min(constant_extents)
+            return piecewise(starts[at]), extent
+
+        lasts = (last for last in _pieces(greatest) if greatest.gt_set(last).is_empty())
+        start, last = piecewise(starts[0]), piecewise(next(lasts, greatest))
+        return start, simplify(last - start + 1)
 
     def over_all(self, loops: Collection[str]) -> Region:
         """The union over the iterations of some of the outer loops."""
@@ -103,15 +98,15 @@ class Region:
 
 def _pieces(function: Any) -> list[Any]:
     """Each piece of a piecewise function, continued over all values."""
-    found = [aff.floor() for _, aff in function.coalesce().get_pieces()]
-    return [
-        isl.PwAff.from_aff(aff) for aff in found if abs(linear(expression(aff)).constant) < HUGE
-    ]
+    pieces = [piece.floor() for _, piece in function.coalesce().get_pieces()]
+    modest = [piece for piece in pieces if abs(linear(expression(piece)).constant) < HUGE]
+    return list(map(isl.PwAff.from_aff, modest))
 
 
 def _joined(function: Any) -> list[Any]:
-    """The one affine function that all pieces are parts of, if any. isl may make a piece of each
-    iteration of a short loop.
+    """The one affine function that all pieces are parts of, if there is one.
+
+    isl may make a piece of each iteration of a short loop.
     """
     if function.n_piece() < 2:
         return []
@@ -126,8 +121,10 @@ def union(formulas: Iterable[Formula]) -> Formula:
 def footprint(
     accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence[Expr] | None = None
 ) -> Region:
-    """The elements that accesses to one buffer touch, as `element_vars`, or where `mapped`, written
-    in those, puts them.
+    """The elements that accesses to one buffer touch, as `element_vars`.
+
+    `mapped` are indices written in those variables, such as a layout's. With it, the region holds
+    their values instead.
     """
     names = element_vars(len(accesses[0].indices))
     formulas = [access.formula for access in accesses]
@@ -139,25 +136,18 @@ def footprint(
 
 def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
     """The accesses of a block and of its init."""
-    return [
-        access
-        for site in sites(program, block)
-        if site.belongs_to(block)
-        for access in site.accesses(buffer)
-        if access.kind in kinds
-    ]
+    own = [site for site in sites(program, block) if site.belongs_to(block)]
+    return [access for site in own for access in site.accesses(buffer) if access.kind in kinds]
 
 
-def _iteration(site: Site, path: Path) -> Any:
-    """The map from a site's executions to the iterations of `path`, or None if it lies outside
-    those loops.
-    """
-    if (depth := site.depth_of(path[-1].id)) is None:
+def _iteration(site: Site, path: Path) -> Relation | None:
+    """From a site's executions to the iterations of `path`. None if it is outside those loops."""
+    depth = site.depth_of(path[-1].id)
+    if depth is None:
         return None
-    primed = [f"{var}'" for var in site.model.vars[: depth + 1]]
-    return relation(
-        all_hold(equal(primed, map(Var, site.model.vars[: depth + 1]))), site.model.vars, primed
-    )
+    outer = site.model.vars[: depth + 1]
+    primed = [f"{var}'" for var in outer]
+    return relation(all_hold(equal(primed, map(Var, outer))), site.model.vars, primed)
 
 
 def all_instances(program: Program, block: str) -> Formula:
@@ -166,77 +156,64 @@ def all_instances(program: Program, block: str) -> Formula:
 
 
 def instances_needed(program: Program, block: Block, path: Path) -> dict[str, Region]:
-    """For a block and its init, by name: the instances whose results each iteration of `path`
-    reads.
-    """
+    """For a block and its init, by name: the instances that each iteration of `path` reads from."""
     outer, found = visible_vars(path), {}
     for name in (block.name, init_name(block.name)) if block.over else (block.name,):
         site, parts = site_of(program, name), []
         for flow in flows(program, block.target.buffer):
-            if flow.writer is site and flow.reader and not flow.reader.belongs_to(block.name):
-                if (iteration := _iteration(flow.reader, path)) is not None:
-                    parts.append(
-                        named(
-                            flow.pairs.apply_domain(iteration).apply_range(site.model.instances),
-                            outer,
-                            site.model.axis_vars,
-                        )
-                    )
+            if flow.writer is not site or not flow.reader or flow.reader.belongs_to(block.name):
+                continue
+            iteration = _iteration(flow.reader, path)
+            if iteration is not None:
+                needs = flow.pairs.apply_domain(iteration).apply_range(site.model.instances)
+                parts.append(named(needs, outer, site.model.axis_vars))
         found[name] = Region(union(parts), site.model.axis_vars, outer)
     return found
 
 
 def instances_named(program: Program, name: str, path: Path, needed: Region) -> Region:
-    """A block's instances whose elements are named in each iteration of `path` that needs any,
-    whichever arms are selected.
+    """More than the `needed` instances of a block: all whose elements an iteration of `path` names.
+
+    A load in an arm of a selection counts even where the other arm is taken. An iteration that
+    needs no instance still has none.
     """
-    model, inside = (
-        site_of(program, name).model,
-        [site for site in sites(program, path[-1].id) if site.depth_of(path[-1].id) is not None],
-    )
+    model, loop_id = site_of(program, name).model, path[-1].id
     target = model.block.target
-    uses = [
-        replace(one, guards=())
-        for site in inside
-        for one in site.accesses(target.buffer)
-        if one.kind == "read"
-    ]
-    points = all_hold(
-        _at_element(model, target.indices),
-        footprint(uses, needed.outer).formula.intersect(all_instances(program, name)),
-    )
-    return replace(
-        needed,
-        formula=only(points, [*needed.outer, *needed.names]).intersect(
-            only(needed.formula, needed.outer)
-        ),
-    )
+    inside = [site for site in sites(program, loop_id) if site.depth_of(loop_id) is not None]
+    accesses = [access for site in inside for access in site.accesses(target.buffer)]
+    unguarded = [replace(access, guards=()) for access in accesses if access.kind == "read"]
+    elements = footprint(unguarded, needed.outer).formula.intersect(all_instances(program, name))
+    points = all_hold(_at_element(model, target.indices), elements)
+    needs_any = only(needed.formula, needed.outer)
+    formula = only(points, [*needed.outer, *needed.names]).intersect(needs_any)
+    return replace(needed, formula=formula)
 
 
 def instances_ready(program: Program, block: Block, path: Path) -> Region:
     """The instances of a block for which each iteration of `path` writes the last input."""
     site, outer = site_of(program, block.name), visible_vars(path)
-    waits = [
-        flow.pairs.apply_domain(site.model.instances).apply_range(iteration)
-        for buffer in sorted(touched(block) - {block.target.buffer})
-        for flow in flows(program, buffer)
-        if flow.reader is site
-        and flow.writer
-        and (iteration := _iteration(flow.writer, path)) is not None
-    ]
+    waits = []  # from instances to the iterations that write their inputs
+    for buffer in sorted(touched(block) - {block.target.buffer}):
+        for flow in flows(program, buffer):
+            if flow.reader is not site or flow.writer is None:
+                continue
+            iteration = _iteration(flow.writer, path)
+            if iteration is not None:
+                waits.append(flow.pairs.apply_domain(site.model.instances).apply_range(iteration))
     names = site.model.axis_vars
     if not waits:
         return Region(NEVER, names, outer)
-    last = functools.reduce(lambda all_, one: all_.union(one), waits).coalesce()
-    formula = named(last if last.is_single_valued() else last.lexmax(), names, outer)
-    return Region(formula, names, outer)
+    all_waits = functools.reduce(lambda some, more: some.union(more), waits).coalesce()
+    last = all_waits if all_waits.is_single_valued() else all_waits.lexmax()
+    return Region(named(last, names, outer), names, outer)
 
 
 def _solved(
     points: Formula, model: Model, indices: Sequence[Expr], given: Sequence[str]
 ) -> dict[str, Expr] | None:
-    """A block's axes as functions, if they are, of the variables `given` and of `element_vars`,
-    which `indices` equal.
+    """A block's axes, written in the variables `given` and in `element_vars`.
+
+    The latter stand for `indices`. It is None if those variables do not fix the axes.
     """
     names = element_vars(len(indices))
     if not relation(points, [*names, *given], model.axis_vars).is_single_valued():
@@ -252,10 +229,9 @@ def _solved(
 
 
 def _at_element(model: Model, indices: Sequence[Expr]) -> list[Expr]:
-    return equal(
-        element_vars(len(indices)),
-        substitute(tuple(indices), {axis.name: Var(f"#{axis.name}") for axis in model.block.axes}),
-    )
+    """Says that `element_vars` equal some indices, which are written in a block's axes."""
+    axes = dict(zip(model.block.bindings, map(Var, model.axis_vars), strict=True))
+    return equal(element_vars(len(indices)), substitute(tuple(indices), axes))
 
 
 def inverse(
@@ -271,48 +247,37 @@ def inverse(
         return None
     points = all_hold(_at_element(model, indices), all_instances(program, block.name))
     values = _solved(points, model, indices, [])
-    return (
-        None
-        if values is None
-        else (
-            values,
-            conditions(only(points, element_vars(len(indices))), Facts.of(program).formula),
-        )
-    )
+    if values is None:
+        return None
+    elements = only(points, element_vars(len(indices)))
+    return values, conditions(elements, Facts.of(program).formula)
 
 
 def source_instance(program: Program, producer: Block, reader: Block) -> dict[str, Expr] | None:
-    """The instance of `producer` whose value a read gets, written in the reader's axes and in
-    `element_vars`.
+    """The instance of `producer` whose value a read gets.
+
+    It is written in the reader's axes and in `element_vars`.
     """
     source, sink = site_of(program, producer.name), site_of(program, reader.name)
-    own = list(reader.bindings)
-    points = union(
-        named(
-            flow.pairs.apply_domain(sink.model.instances).apply_range(source.model.instances),
-            own,
-            source.model.axis_vars,
-        )
-        for flow in flows(program, producer.target.buffer)
-        if flow.reader is sink and flow.writer is source
-    )
-    return _solved(
-        all_hold(_at_element(source.model, producer.target.indices), points),
-        source.model,
-        producer.target.indices,
-        own,
-    )
+    reader_axes, indices = list(reader.bindings), producer.target.indices
+    parts = []
+    for flow in flows(program, producer.target.buffer):
+        if flow.reader is sink and flow.writer is source:
+            pairs = flow.pairs.apply_domain(sink.model.instances)
+            pairs = pairs.apply_range(source.model.instances)
+            parts.append(named(pairs, reader_axes, source.model.axis_vars))
+    points = all_hold(_at_element(source.model, indices), union(parts))
+    return _solved(points, source.model, indices, reader_axes)
 
 
 def writes_once(program: Program, block: str, depth: int = 0) -> bool:
-    """Whether no two executions of a block in one iteration of its outermost `depth` loops write
-    one element.
-    """
+    """Whether a block writes no element twice in one iteration of its outermost `depth` loops."""
     site = site_of(program, block)
     write = site.model.accesses[-1]
-    return write.exact and bool(
-        same_iteration(conflicts(write, write), depth).intersect(runs_before(site, site)).is_empty()
-    )
+    if not write.exact:
+        return False
+    twins = same_iteration(conflicts(write, write), depth)
+    return bool(twins.intersect(runs_before(site, site)).is_empty())
 
 
 def first_runs(program: Program, block: str, depth: int) -> tuple[Expr, ...]:
@@ -335,14 +300,11 @@ def collision(
     mapping = relation(all_hold(equal(places, indices), facts.formula), names, places)
     pairs = mapping.apply_range(mapping.reverse())
     primed = [f"{name}'" for name in names]
-    point = sample(
-        named(pairs.intersect(isl.Map.lex_lt(pairs.get_space().domain())), names, primed)
-    )
-    return (
-        None
-        if point is None
-        else ([point[Var(name)] for name in names], [point[Var(name)] for name in primed])
-    )
+    distinct = pairs.intersect(isl.Map.lex_lt(pairs.get_space().domain()))
+    point = sample(named(distinct, names, primed))
+    if point is None:
+        return None
+    return [point[Var(name)] for name in names], [point[Var(name)] for name in primed]
 
 
 def image(facts: Facts, indices: Sequence[Expr]) -> Region:
@@ -353,6 +315,5 @@ def image(facts: Facts, indices: Sequence[Expr]) -> Region:
 
 def somewhere(facts: Facts, tests: Sequence[Expr], names: Collection[str]) -> tuple[Expr, ...]:
     """The conditions under which some values of the variables `names` make the tests hold."""
-    return conditions(
-        only(all_hold(tests, facts.formula), variables(tests) - set(names)), facts.formula
-    )
+    others = variables(tests) - set(names)
+    return conditions(only(all_hold(tests, facts.formula), others), facts.formula)

@@ -1,5 +1,7 @@
-"""A block in its loops, as isl sees it: its executions, their instances, and the elements they
-touch.
+"""A block in its loops, as isl sees it.
+
+An *execution* is one run of a block: a value for each loop around it. Its *instance* is the values
+that the block's axes then have. An *access* relates executions to the elements that they touch.
 """
 
 from __future__ import annotations
@@ -7,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tir.analysis.facts import context
 from tir.analysis.formula import (
@@ -30,10 +32,14 @@ from tir.ir.nodes import Stmt, per_node
 from tir.ir.program import Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, Body, For
-from tir.ir.tree import contents, places, substitute, touched
+from tir.ir.tree import buffers_in, places, substitute, touched
+
+Kind: TypeAlias = Literal["read", "write", "update"]
+NEST_SPACING = 2**20  # an init may stand before its nest, so each nest has a range of positions
 
 
 def element_vars(rank: int) -> list[str]:
+    """Variables for the indices of an element. No loop or axis can have such a name."""
     return [f"@{axis}" for axis in range(rank)]
 
 
@@ -43,11 +49,9 @@ def element_values(indices: Sequence[Expr]) -> dict[str, Expr]:
 
 
 def box(names: Sequence[str], shape: Sequence[Expr]) -> list[Expr]:
-    return [
-        test
-        for name, extent in zip(names, shape, strict=True)
-        for test in in_range(Var(name), 0, extent)
-    ]
+    """Says that the variables are the indices of an element inside a shape."""
+    axes = zip(names, shape, strict=True)
+    return [test for name, extent in axes for test in in_range(Var(name), 0, extent)]
 
 
 @recursive
@@ -70,7 +74,7 @@ def guarded_loads(root: Expr, guards: tuple[Expr, ...] = ()) -> list[tuple[Load,
 class Access:
     model: Model
     load: Load  # as the block spells it
-    kind: Literal["read", "write", "update"]
+    kind: Kind
     indices: tuple[Expr, ...]  # in terms of the loops, as are the guards
     guards: tuple[Expr, ...]
 
@@ -97,9 +101,8 @@ class Access:
         """The attempts that a check at run time lets through."""
         if self.exact and not is_opaque(self.attempts):
             return self.attempts
-        return all_hold(
-            box(element_vars(len(self.indices)), self.model.shapes[self.buffer]), self.attempts
-        )
+        in_bounds = box(element_vars(len(self.indices)), self.model.shapes[self.buffer])
+        return all_hold(in_bounds, self.attempts)
 
     @functools.cached_property
     def elements(self) -> Relation:
@@ -113,8 +116,10 @@ class Range(NamedTuple):
 
 
 class Model:
-    """All that does not depend on where the nest stands, so that it outlives the steps that leave
-    it alone.
+    """A block with the ranges of its loops, what is `known` of the sizes, and its buffers' shapes.
+
+    None of that depends on where its nest stands, so a model outlives the steps that leave it
+    alone, and so does all that isl has computed for it.
     """
 
     def __init__(
@@ -126,9 +131,9 @@ class Model:
     ):
         self.block, self.ranges, self.known, self.shapes = block, ranges, known, dict(shapes)
         self.vars = [one.var for one in ranges]
-        self.exact = all(
-            map(is_affine, (*block.where, *(bound for _, *bounds in ranges for bound in bounds)))
-        )
+        self.bounds = [bound for one in ranges for bound in (one.start, one.stop)]
+        # Whether `domain` has just the executions. If not, it has more.
+        self.exact = all(map(is_affine, (*block.where, *self.bounds)))
 
     def taking_as_given(self, depth: int) -> Model:
         """The model in which the outermost `depth` loops surely run through all that their bounds
@@ -140,25 +145,19 @@ class Model:
 
     @functools.cached_property
     def conditions(self) -> tuple[Expr, ...]:
-        """What the loops' variables satisfy in just the executions: the bounds, and the guards in
-        `where`.
-        """
-        return (
-            *(test for var, start, stop in self.ranges for test in in_range(Var(var), start, stop)),
-            *self.block.where,
-        )
+        """The loops' bounds and the guards in `where`, which hold in just the executions."""
+        tests = [test for var, low, high in self.ranges for test in in_range(Var(var), low, high)]
+        return (*tests, *self.block.where)
 
     @functools.cached_property
     def domain(self) -> Formula:
         """The executions. A bound that is computed from data may be any 64-bit number."""
         domain = all_hold(self.known)
         for var, start, stop in self.ranges:
-            widest = in_range(
-                Var(var),
-                start if is_affine(start) else 1 - 2**63,
-                stop if is_affine(stop) else 2**63,
-            )
-            domain = all_hold(dict.fromkeys((*in_range(Var(var), start, stop), *widest)), domain)
+            sure_start = start if is_affine(start) else 1 - 2**63
+            sure_stop = stop if is_affine(stop) else 2**63
+            tests = (*in_range(Var(var), start, stop), *in_range(Var(var), sure_start, sure_stop))
+            domain = all_hold(dict.fromkeys(tests), domain)
         return all_hold(self.block.where, domain)
 
     @property
@@ -167,44 +166,29 @@ class Model:
 
     @functools.cached_property
     def instances(self) -> Relation:
-        return relation(
-            all_hold(equal(self.axis_vars, self.block.bindings.values()), self.domain),
-            self.vars,
-            self.axis_vars,
-        )
+        """From the executions to their instances."""
+        bound = all_hold(equal(self.axis_vars, self.block.bindings.values()), self.domain)
+        return relation(bound, self.vars, self.axis_vars)
 
     @functools.cached_property
     def accesses(self) -> list[Access]:
+        """The reads, and last of all the store."""
         block, bindings = self.block, self.block.bindings
+
+        def in_loops(load: Load, kind: Kind, guards: tuple[Expr, ...]) -> Access:
+            indices = substitute(load.indices, bindings)
+            return Access(self, load, kind, indices, substitute(guards, bindings))
+
         found = []
         for at, part in enumerate((*block.when, block.value, *block.target.indices)):
-            for load, guards in guarded_loads(part, block.when[:at]):
-                found.append(
-                    Access(
-                        self,
-                        load,
-                        "read",
-                        substitute(load.indices, bindings),
-                        substitute(guards, bindings),
-                    )
-                )
+            earlier_guards = block.when[:at]
+            for load, guards in guarded_loads(part, earlier_guards):
+                found.append(in_loops(load, "read", guards))
         # A bound's value holds through its loop, so it can count as read where the block runs.
-        for part in (*block.where, *(bound for _, *bounds in self.ranges for bound in bounds)):
-            found += [
-                Access(self, load, "read", load.indices, guards)
-                for load, guards in guarded_loads(part)
-            ]
-        kind: Literal["write", "update"] = "update" if block.reducer else "write"
-        return [
-            *found,
-            Access(
-                self,
-                block.target,
-                kind,
-                substitute(block.target.indices, bindings),
-                substitute(block.when, bindings),
-            ),
-        ]
+        for part in (*block.where, *self.bounds):
+            for load, guards in guarded_loads(part):
+                found.append(Access(self, load, "read", load.indices, guards))
+        return [*found, in_loops(block.target, "update" if block.reducer else "write", block.when)]
 
 
 _model = functools.lru_cache(maxsize=2048)(Model)
@@ -212,6 +196,8 @@ _model = functools.lru_cache(maxsize=2048)(Model)
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """A model at its place in a program."""
+
     model: Model
     loops: tuple[For, ...]
     position: tuple[int, ...]  # among its siblings, at each depth
@@ -232,25 +218,22 @@ class Site:
         return next((depth for depth, loop in enumerate(self.loops) if loop.id == loop_id), None)
 
     def accesses(self, buffer: str) -> list[Access]:
-        return (
-            [access for access in self.model.accesses if access.buffer == buffer]
-            if buffer in self.model.shapes
-            else []
-        )
+        if buffer not in self.model.shapes:
+            return []
+        return [access for access in self.model.accesses if access.buffer == buffer]
 
     def shared_loops(self, other: Site) -> int:
-        depth = 0
-        while (
-            depth < min(len(self.position), len(other.position)) - 1
-            and self.position[depth] == other.position[depth]
-        ):
+        """How many loops are around both."""
+        depth, most = 0, min(len(self.position), len(other.position)) - 1
+        while depth < most and self.position[depth] == other.position[depth]:
             depth += 1
         return depth
 
 
 def sites(program: Program, *keys: object) -> list[Site]:
-    """The blocks, inits too, in the order written: all, or those of the nests that hold these
-    loops, blocks or buffers.
+    """The blocks and inits, in the order written.
+
+    With `keys`, they are just those of the nests that hold these loops, blocks or buffers.
     """
     # An outer loop of an Unravel has an id that `original_loops` made from the Unravel's.
     keys += tuple(unravel_id(key) for key in keys if isinstance(key, int) and key < 0)
@@ -259,66 +242,61 @@ def sites(program: Program, *keys: object) -> list[Site]:
 
 
 def nest_sites(program: Program, at: int) -> list[Site]:
-    """Those of one outermost statement."""
-    stmt, known, buffers = program.body[at], context(program), program.buffers
+    """The sites in one outermost statement."""
+    by_place = _sites_by_place(program)
+    if at not in by_place:
+        placed = []
+        for site in _sites_within(program, program.body[at]):
+            first, *rest = site.position
+            placed.append(Site(site.model, site.loops, (at * NEST_SPACING + first, *rest)))
+        by_place[at] = placed
+    return by_place[at]
 
-    def visit(
-        body: Body, loops: tuple[For, ...], position: tuple[int, ...]
-    ) -> Iterator[tuple[Model, tuple[For, ...], tuple[int, ...]]]:
-        for place, one in enumerate(body):
-            if isinstance(one, For):
-                yield from visit(one.body, (*loops, one), (*position, place))
-            elif isinstance(one, Block):
+
+def _sites_within(program: Program, nest: Stmt) -> list[Site]:
+    """Their positions count from the nest's own, so they serve for any program that holds it."""
+    known, buffers = context(program), program.buffers
+
+    def visit(body: Body, loops: tuple[For, ...], position: tuple[int, ...]) -> Iterator[Site]:
+        for place, stmt in enumerate(body):
+            if isinstance(stmt, For):
+                yield from visit(stmt.body, (*loops, stmt), (*position, place))
+            elif isinstance(stmt, Block):
                 ranges = tuple(Range(loop.var, loop.start, loop.stop) for loop in loops)
-                shapes = tuple(
-                    (name, buffers[name].shape) for name in sorted(touched((one, ranges)))
-                )
-                yield _model(one, ranges, known, shapes), loops, (*position, place)
+                used = sorted(touched((stmt, ranges)))
+                shapes = tuple((name, buffers[name].shape) for name in used)
+                yield Site(_model(stmt, ranges, known, shapes), loops, (*position, place))
 
-    if at not in (placed := _placed(program)):
-        key = (
-            known,
-            tuple(
-                buffers[name].shape
-                for name in contents(stmt)
-                if isinstance(name, str) and name in buffers
-            ),
-        )
-        if key not in (found := _unplaced(stmt)):
-            found[key] = list(visit(original_loops(expand((stmt,))), (), ()))
-        # An init may stand before its nest, so each nest gets a range of positions.
-        placed[at] = [
-            Site(model, loops, (at * 2**20 + first, *rest))
-            for model, loops, (first, *rest) in found[key]
-        ]
-    return placed[at]
+    setting = known, tuple(buffers[name].shape for name in buffers_in(nest) if name in buffers)
+    by_setting = _sites_by_setting(nest)
+    if setting not in by_setting:
+        by_setting[setting] = list(visit(original_loops(expand((nest,))), (), ()))
+    return by_setting[setting]
 
 
 @per_node
-def _placed(program: Program) -> dict[int, list[Site]]:
+def _sites_by_place(program: Program) -> dict[int, list[Site]]:
     return {}
 
 
 @per_node
-def _unplaced(stmt: Stmt) -> dict[object, list[tuple[Model, tuple[For, ...], tuple[int, ...]]]]:
+def _sites_by_setting(nest: Stmt) -> dict[object, list[Site]]:
     return {}
 
 
 def site_of(program: Program, block: str) -> Site:
-    return next(
-        site for site in sites(program, block.removesuffix(init_name(""))) if site.name == block
-    )
+    """`block` may be the name of an init."""
+    in_nest = sites(program, block.removesuffix(init_name("")))
+    return next(site for site in in_nest if site.name == block)
 
 
 def runs_before(first: Site, second: Site) -> Relation:
     """The pairs of executions in which `first`'s comes first."""
-    space, shared = (
-        isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(first.model.vars), len(second.model.vars)),
-        first.shared_loops(second),
-    )
-    return (isl.Map.lex_le_first if first.position < second.position else isl.Map.lex_lt_first)(
-        space, shared
-    )
+    space = isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(first.model.vars), len(second.model.vars))
+    shared = first.shared_loops(second)
+    if first.position < second.position:
+        return isl.Map.lex_le_first(space, shared)
+    return isl.Map.lex_lt_first(space, shared)
 
 
 def same_iteration(pairs: Relation, depth: int) -> Relation:

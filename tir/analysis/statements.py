@@ -19,52 +19,45 @@ def same_value(facts: Facts, a: Expr, b: Expr) -> bool:
     if a == b:
         return True
     if is_affine(a) and is_affine(b):
-        if dtype_of(a) is dtype_of(b) is index:
+        if dtype_of(a) is not dtype_of(b):
+            return False
+        if dtype_of(a) is index:
             return facts.proves(op("==", a, b))
-        return (
-            dtype_of(a) is dtype_of(b) and facts.given([a]).proves(b) and facts.given([b]).proves(a)
-        )
+        return facts.given([a]).proves(b) and facts.given([b]).proves(a)
     if _has_same_parts(facts, a, b):
         return True
     for one, other in ((a, b), (b, a)):
         if isinstance(one, Op) and one.name == "select" and is_affine(one.args[0]):
             test, then, otherwise = one.args
-            arms = [
-                (case, arm)
+            return all(
+                same_value(facts.given([case]), cast(arm, one.dtype), other)
                 for case, arm in ((test, then), (negate(test), otherwise))
                 if facts.allow([case])
-            ]
-            return all(
-                same_value(facts.given([case]), cast(arm, one.dtype), other) for case, arm in arms
             )
     decided = facts.decide((a, b))
     return decided != (a, b) and same_value(facts, *decided)
 
 
 def _has_same_parts(facts: Facts, a: Expr, b: Expr) -> bool:
+    pairs = matching_parts(a, b)
+    if pairs is None or dtype_of(a) is not dtype_of(b):
+        return False
+    return all(same_value(facts, *pair) for pair in pairs)
+
+
+def matching_parts(a: Expr, b: Expr) -> list[tuple[Expr, Expr]] | None:
+    """The indices of two loads of one buffer, or the operands of one operator, side by side."""
     match a, b:
-        case (Load(name, parts, dtype), Load(other, others)) | (
-            Op(name, parts, dtype),
-            Op(other, others),
-        ):
-            is_alike = name == other and dtype is dtype_of(b) and len(parts) == len(others)
-            return is_alike and all(
-                same_value(facts, *pair) for pair in zip(parts, others, strict=True)
-            )
-    return False
+        case (Load(name, parts), Load(other, others)) | (Op(name, parts), Op(other, others)):
+            if name == other and len(parts) == len(others):
+                return list(zip(parts, others, strict=True))
+    return None
 
 
 def same_statement(old: Block, new: Block) -> bool:
-    """Whether two blocks are spelled alike and have the same axes in the same order, wherever they
-    run.
-    """
-    is_alike = (old.target, old.value, old.reducer, old.when) == (
-        new.target,
-        new.value,
-        new.reducer,
-        new.when,
-    )
-    return is_alike and list(old.bindings) == list(new.bindings)
+    """Whether two blocks are spelled alike, with the same axes in order, wherever they run."""
+    has_same_store = (old.target, old.value, old.reducer) == (new.target, new.value, new.reducer)
+    return has_same_store and old.when == new.when and list(old.bindings) == list(new.bindings)
 
 
 def keeps_instances(pairing: Pairing) -> bool:
@@ -97,34 +90,30 @@ def changed_statement(
     facts = Facts(pairing.new.model.domain)
     if not facts.allow(()):
         return None
-    target = before(old.target), after(new.target)
-    guards = [conjuncts(*map(before, old.when)), conjuncts(*map(after, new.when))]
-    values = [before(cast(old.value, old.target.dtype)), after(cast(new.value, new.target.dtype))]
+    old_target, new_target = before(old.target), after(new.target)
+    old_guards, new_guards = conjuncts(*map(before, old.when)), conjuncts(*map(after, new.when))
+    old_value = before(cast(old.value, old.target.dtype))
+    new_value = after(cast(new.value, new.target.dtype))
     if old.reducer and not new.reducer and is_partial:
-        values[0] = select(
-            all_of(guards[0]),
-            values[0],
-            const(identity(old.reducer, old.target.dtype), old.target.dtype),
-        )
-        guards[0] = ()
-    elif (
-        new.reducer and not old.reducer
-    ):  # a block that adds to its own target, on either side, is always held as an update
-        operands = target[1], after(new.value)
-        spellings = [op(REDUCERS[new.reducer], *both) for both in (operands, operands[::-1])]
-        values[1] = next(
-            (one for one in spellings if same_value(facts.given(guards[0]), values[0], one)),
-            spellings[0],
-        )
+        nothing = const(identity(old.reducer, old.target.dtype), old.target.dtype)
+        old_value, old_guards = select(all_of(old_guards), old_value, nothing), ()
+    elif new.reducer and not old.reducer:
+        # A block that adds to its own target is held as an update, on whichever side that stands.
+        combine, term = REDUCERS[new.reducer], after(new.value)
+        new_value, mirrored = op(combine, new_target, term), op(combine, term, new_target)
+        guarded = facts.given(old_guards)
+        if not same_value(guarded, old_value, new_value):
+            new_value = mirrored if same_value(guarded, old_value, mirrored) else new_value
     elif old.reducer != new.reducer:
         return f"block {new.name} would combine its terms by {new.reducer}, not by {old.reducer}."
 
-    tests = [all_of(test for test in own if not facts.proves(test)) for own in guards]
-    if not same_value(facts, *tests):
-        return f"block {new.name} would store if `{tests[1]}`, not if `{tests[0]}`."
-    facts = facts.given(guards[0])
-    if not same_value(facts, *target):
-        return f"block {new.name} would store to `{target[1]}`, not to `{target[0]}`."
-    if not same_value(facts, *values) and facts.allow(()):
-        return f"block {new.name} would compute `{values[1]}`, not `{values[0]}`."
+    old_test = all_of(test for test in old_guards if not facts.proves(test))
+    new_test = all_of(test for test in new_guards if not facts.proves(test))
+    if not same_value(facts, old_test, new_test):
+        return f"block {new.name} would store if `{new_test}`, not if `{old_test}`."
+    facts = facts.given(old_guards)
+    if not same_value(facts, old_target, new_target):
+        return f"block {new.name} would store to `{new_target}`, not to `{old_target}`."
+    if not same_value(facts, old_value, new_value) and facts.allow(()):
+        return f"block {new.name} would compute `{new_value}`, not `{old_value}`."
     return None

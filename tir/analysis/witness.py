@@ -27,10 +27,12 @@ class Witness:
         return Witness(named(pairs, first.vars, [f"{var}'" for var in second.vars]))
 
     def value(self, expr: Expr, prime: str = "") -> Expr:
-        return rewrite(
-            expr,
-            lambda node: self.point.get(Var(node.name + prime) if isinstance(node, Var) else node),
-        )
+        """The expression at this point. What depends on data stays as it is."""
+
+        def number_for(node: Expr) -> int | None:
+            return self.point.get(Var(node.name + prime) if isinstance(node, Var) else node)
+
+        return rewrite(expr, number_for)
 
     def values(self, names: Sequence[str]) -> list[Expr]:
         return [self.value(Var(name)) for name in names]
@@ -38,43 +40,36 @@ class Witness:
     def execution(self, model: Model, prime: str = "") -> str:
         return instance(model, [self.value(axis.value, prime) for axis in model.block.axes])
 
-    def element(self, *accesses: Access) -> str:
-        """The element that the accesses of the first and of the second execution touch; `?` where
-        data decides.
+    def element(self, first: Access, second: Access | None = None) -> str:
+        """The element that the first execution touches, and so the second if there is one.
+
+        An index that data decides for both is `?`.
         """
-        known = [
-            [self.value(one, "'" * at) for one in access.indices]
-            for at, access in enumerate(accesses)
-        ]
-        return element(
-            accesses[0].buffer,
-            [next(filter(is_const, options), "?") for options in zip(*known, strict=True)],
-        )
+        spellings = [[self.value(index) for index in first.indices]]
+        if second is not None:
+            spellings.append([self.value(index, "'") for index in second.indices])
+        indices = [next(filter(is_const, both), "?") for both in zip(*spellings, strict=True)]
+        return element(first.buffer, indices)
 
     def sizes(self) -> str:
         """An opening such as "with N=3, ", or nothing."""
-        values = sorted(
-            f"{atom}={value}" for atom, value in self.point.items() if isinstance(atom, Size)
-        )
-        return f"with {', '.join(values)}, " if values else ""
+        values = [f"{atom}={value}" for atom, value in self.point.items() if isinstance(atom, Size)]
+        return f"with {', '.join(sorted(values))}, " if values else ""
 
     def dependence(self, first: Access, second: Access) -> str:
         """As in "block A at (i=2, j=0) reads A[1, 1], which (i=1, j=1) writes"."""
         earlier = self.execution(first.model)
         if first.model is second.model:
             earlier = earlier.partition(" at ")[2]
-        later = self.execution(second.model, "'")
-        return (
-            f"{self.sizes()}{later} {VERBS[second.kind]} {self.element(first, second)}, which"
-            f" {earlier} {VERBS[first.kind]}"
-        )
+        later, what = self.execution(second.model, "'"), self.element(first, second)
+        clause = f"{later} {VERBS[second.kind]} {what}"
+        return f"{self.sizes()}{clause}, which {earlier} {VERBS[first.kind]}"
 
 
 def instance(model: Model, values: Sequence[Expr]) -> str:
-    place = ", ".join(
-        f"{axis.name}={value}" for axis, value in zip(model.block.axes, values, strict=True)
-    )
-    return f"block {model.block.name}" + (f" at ({place})" if place else "")
+    pairs = zip(model.block.axes, values, strict=True)
+    place = ", ".join(f"{axis.name}={value}" for axis, value in pairs)
+    return f"block {model.block.name} at ({place})" if place else f"block {model.block.name}"
 
 
 def element(buffer: str, indices: Sequence[object]) -> str:

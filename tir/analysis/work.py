@@ -11,6 +11,7 @@ from tir.ir.inits import init_name
 from tir.ir.operators import ARITHMETIC, BITWISE, MATH, ROUNDING
 from tir.ir.program import Program
 from tir.ir.stack import recursive
+from tir.ir.stmt import Block
 from tir.ir.traversal import find
 from tir.ir.tree import substitute
 
@@ -18,45 +19,34 @@ COUNTED = {*ARITHMETIC, *BITWISE, *MATH, *ROUNDING}
 
 
 def operations(program: Program) -> int | None:
-    """For a program whose sizes are fixed.
-
-    None if a loop's length depends on the arguments' values.
+    """The count for a program whose sizes are fixed, or None if a loop's length depends on data.
 
     An instance of a block counts once however often it runs, and not at all if it computes on
     padding or for nothing.
     """
     models = [site.model for site in sites(program) if site.name != init_name(site.block_name)]
-    if any(
-        not model.exact or list(find((model.ranges, model.block.where), Scalar)) for model in models
-    ):
-        return None
+    for model in models:
+        if not model.exact or list(find((model.ranges, model.block.where), Scalar)):
+            return None
     idle, needed = _on_padding(models), _needed(program, models)
-    reduced, total = (
-        {
-            (model.block.target.buffer, model.block.reducer)
-            for model in models
-            if model.block.reducer
-        },
-        0,
-    )
+    blocks = [model.block for model in models]
+    reductions = {(block.target.buffer, block.reducer) for block in blocks if block.reducer}
+
+    def only_combines(block: Block) -> bool:
+        """Adding up the partial results of a reduction only finishes it."""
+        if not isinstance(block.value, Load) or not program.is_temporary(block.value.buffer):
+            return False
+        return (block.value.buffer, block.reducer) in reductions
+
+    total = 0
     for model in models:
         block = model.block
-        # Adding up the partial results of a reduction only finishes it.
-        is_combining = (
-            isinstance(block.value, Load)
-            and program.is_temporary(block.value.buffer)
-            and (block.value.buffer, block.reducer) in reduced
-        )
-        if not is_combining and (
-            each := sum(node.name in COUNTED for node in _on_data(block.value))
-            + bool(block.reducer)
-        ):
-            instances = all_hold(
-                equal(model.axis_vars, block.bindings.values()), needed[model].subtract(idle[model])
-            )
-            total += each * _points(
-                relation(only(instances, model.axis_vars), [], model.axis_vars).range()
-            )
+        each = sum(node.name in COUNTED for node in _on_data(block.value)) + bool(block.reducer)
+        if each and not only_combines(block):
+            executions = needed[model].subtract(idle[model])
+            bound = all_hold(equal(model.axis_vars, block.bindings.values()), executions)
+            instances = relation(only(bound, model.axis_vars), [], model.axis_vars).range()
+            total += each * _count_points(instances)
     return total
 
 
@@ -65,38 +55,38 @@ def _elements(access: Access, executions: Formula) -> Formula:
 
 
 def _on_padding(models: list[Model]) -> dict[Model, Formula]:
-    """The executions that read padding: a constant that a test on indices puts in place of data, or
-    what is made from one.
+    """The executions that read padding.
+
+    Padding is a constant that a test on indices puts in place of data, and all that is made of it.
     """
-    padding: dict[str, Formula] = {}
+    padding: dict[str, Formula] = {}  # the elements of each buffer that hold it by now
     idle = {}
     for model in models:
         *reads, write = model.accesses
-        reading = [
-            read.attempts.intersect(padding[read.buffer])
-            for read in reads
-            if read.buffer in padding and read.exact
-        ]
-        idle[model] = found = union(
-            [*map(holds, _fill_tests(model)), *(only(one, model.vars) for one in reading)]
-        )
+        parts = [holds(test) for test in _fill_tests(model)]
+        for read in reads:
+            if read.buffer in padding and read.exact:
+                parts.append(only(read.attempts.intersect(padding[read.buffer]), model.vars))
+        idle[model] = union(parts)
         if write.exact:
-            filled = padding.get(write.buffer, NEVER).union(_elements(write, found))
-            padding[write.buffer] = filled.subtract(
-                _elements(write, model.domain.subtract(found))
-            ).coalesce()
+            filled = padding.get(write.buffer, NEVER).union(_elements(write, idle[model]))
+            overwritten = _elements(write, model.domain.subtract(idle[model]))
+            padding[write.buffer] = filled.subtract(overwritten).coalesce()
     return idle
 
 
 def _needed(program: Program, models: list[Model]) -> dict[Model, Formula]:
     """The executions whose results may reach an argument."""
     needed = {model: model.accesses[-1].executions for model in models}
-    reads = [read for model in models for read in model.accesses[:-1]]
+    reads: dict[str, list[Access]] = {}
+    for model in models:
+        for read in model.accesses[:-1]:
+            reads.setdefault(read.buffer, []).append(read)
     for model in reversed(models):
-        if program.is_temporary((write := model.accesses[-1]).buffer):
-            used = union(
-                _elements(read, needed[read.model]) for read in reads if read.buffer == write.buffer
-            )
+        write = model.accesses[-1]
+        if program.is_temporary(write.buffer):
+            readers = reads.get(write.buffer, [])
+            used = union(_elements(read, needed[read.model]) for read in readers)
             needed[model] = only(write.attempts.intersect(used), model.vars).coalesce()
     return needed
 
@@ -120,19 +110,16 @@ def _on_data(expr: Expr) -> list[Op]:
     return list(dict.fromkeys([expr, *(node for arg in expr.args for node in _on_data(arg))]))
 
 
-def _points(points: Any) -> int:
-    """isl counts by visiting rows, so each dimension that is independent of the rest is counted
-    alone.
-    """
+def _count_points(points: Any) -> int:
+    """isl counts by visiting rows, so each dimension that is independent is counted alone."""
     points, count = points.project_out_all_params().compute_divs().coalesce(), 1
     if points.is_empty():
         return 0
     for at in reversed(range(points.dim(SET))):
+        later = points.dim(SET) - at - 1
         rest = points.project_out(SET, at, 1)
-        alone = points.project_out(SET, at + 1, points.dim(SET) - at - 1).project_out(SET, 0, at)
-        both = rest.insert_dims(SET, at, 1).intersect(
-            alone.insert_dims(SET, 0, at).add_dims(SET, points.dim(SET) - at - 1)
-        )
-        if both.is_subset(points):
+        alone = points.project_out(SET, at + 1, later).project_out(SET, 0, at)
+        spread = alone.insert_dims(SET, 0, at).add_dims(SET, later)
+        if rest.insert_dims(SET, at, 1).intersect(spread).is_subset(points):
             points, count = rest, count * alone.count_val().to_python()
     return count * (int(points.count_val().to_python()) if points.dim(SET) else 1)

@@ -34,9 +34,7 @@ def reduction_vars(block: Block, path: Path) -> set[str]:
 
 
 def init_of(block: Block, path: Path) -> tuple[int, Path, Block]:
-    """How many loops the init shares with its block, the loops that it has of its own, and the
-    init.
-    """
+    """How many loops the init shares with its block, the loops of its own, and the init itself."""
     assert block.reducer is not None
     reducing = reduction_vars(block, path)
     spatial = [not reducing & set(bound_by((loop,))) for loop in path]
@@ -55,25 +53,30 @@ def init_of(block: Block, path: Path) -> tuple[int, Path, Block]:
 
 
 def expand(body: Body, names: dict[str, str] | None = None) -> Body:
-    """The body with its inits as blocks of their own: all of them, or those of the blocks that
-    `names` gives a name for.
+    """The body with its inits as blocks of their own.
+
+    `names` gives some blocks the names for their inits. With it, the other inits stay implicit.
     """
-    before: dict[int, Body] = {}
-    done = set()
+    inits_before: dict[int, Body] = {}  # by the identity of the statement that they precede
+    expanded = set()
     for block, path in paths(body):
-        if isinstance(block, Block) and block.over and (names is None or block.name in names):
-            shared, loops, init = init_of(block, path)
-            anchor = id((*path, block)[shared])
-            before[anchor] = before.get(anchor, ()) + nest(
-                loops, (replace(init, name=names[block.name]) if names else init,)
-            )
-            done.add(block.name)
+        if not isinstance(block, Block) or not block.over:
+            continue
+        if names is not None and block.name not in names:
+            continue
+        shared, loops, init = init_of(block, path)
+        if names is not None:
+            init = replace(init, name=names[block.name])
+        anchor = id((*path, block)[shared])
+        inits_before[anchor] = inits_before.get(anchor, ()) + nest(loops, (init,))
+        expanded.add(block.name)
 
     def visit(stmt: Stmt) -> Body:
+        new = stmt
         if isinstance(stmt, For | Unravel):
-            new: Stmt = replace(stmt, body=rebuild(stmt.body, visit))
-        else:
-            new = replace(stmt, over=()) if isinstance(stmt, Block) and stmt.name in done else stmt
-        return (*before.get(id(stmt), ()), new)
+            new = replace(stmt, body=rebuild(stmt.body, visit))
+        elif isinstance(stmt, Block) and stmt.name in expanded:
+            new = replace(stmt, over=())
+        return (*inits_before.get(id(stmt), ()), new)
 
-    return rebuild(body, visit) if done else body
+    return rebuild(body, visit) if expanded else body

@@ -41,7 +41,8 @@ class BufferType:
 def _buffer_type(dtype: DType, shape: Operand | tuple[Operand, ...]) -> BufferType:
     extents = tuple(map(as_expr, shape if isinstance(shape, tuple) else (shape,)))
     for extent in extents:
-        if dtype_of(extent) is not index or (isinstance(extent, int) and not 0 <= extent < 2**62):
+        is_out_of_range = isinstance(extent, int) and not 0 <= extent < 2**62
+        if dtype_of(extent) is not index or is_out_of_range:
             raise ProgramError(
                 f"a dimension must be a size or a whole number from 0 to 2**62, not {extent}"
             )
@@ -51,37 +52,37 @@ def _buffer_type(dtype: DType, shape: Operand | tuple[Operand, ...]) -> BufferTy
 def trace_layout(
     function: Callable[..., Any] | Layout | str, of: BufferType | Buffer, pad_value: Operand | None
 ) -> IndexMap:
-    """Calls a Python function on variables, to see which indices it makes of them; or does as much
-    with one of XLA's layouts.
-    """
+    """Applies a Python function or one of XLA's layouts to variables, to see what it does."""
+    rank = len(of.shape)
     if isinstance(function, Layout | str):
-        layout, taken = (
-            Layout.parse(function) if isinstance(function, str) else function,
-            set(size_names(of.shape)),
-        )
-        names = [claim(f"i{axis}", taken) for axis in range(len(of.shape))]
-        return replace(
-            index_map(names, layout.place(of.shape, list(map(Var, names)))[1], of, pad_value),
-            xla=layout,
-        )
+        layout = Layout.parse(function) if isinstance(function, str) else function
+        taken = set(size_names(of.shape))
+        names = [claim(f"i{axis}", taken) for axis in range(rank)]
+        _, place = layout.place(of.shape, list(map(Var, names)))
+        return replace(index_map(names, place, of, pad_value), xla=layout)
     if not callable(function):
         raise ProgramError(
             "a layout is a function of the indices, such as lambda i, j: (j, i), or a Layout, not"
             f" {function!r}"
         )
-    rank, parameters = len(of.shape), inspect.signature(function).parameters.values()
-    names = [
-        one.name
-        for one in parameters
-        if one.default is one.empty and one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
-    ]
-    if any(one.kind is one.VAR_POSITIONAL for one in parameters):
-        names += [f"i{axis}" for axis in range(len(names), rank)]
+    names = _index_names(function, rank)
     if len(names) != rank:
         raise ProgramError(
             f"the buffer has {rank} dimensions, but the layout takes {len(names)} indices"
         )
     return index_map(names, function(*map(Var, names)), of, pad_value)
+
+
+def _index_names(function: Callable[..., Any], rank: int) -> list[str]:
+    """The positional parameters that a function needs. A `*rest` takes as many as are left."""
+    names: list[str] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"i{axis}" for axis in range(len(names), rank)]
+        elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+            if parameter.default is parameter.empty:
+                names.append(parameter.name)
+    return names
 
 
 def index_map(
@@ -107,7 +108,8 @@ def stored_shape(buffer: Buffer) -> tuple[Expr, ...]:
     for place in buffer.layout.indices:
         last: Expr | None = place
         for var, extent in zip(buffer.layout.vars, buffer.shape, strict=True):
-            last = None if last is None else extreme(last, var, 0, extent, greatest=True)
+            if last is not None:
+                last = extreme(last, var, 0, extent, greatest=True)
         if last is None:
             raise ProgramError(
                 f"the layout of {buffer.name} has the index `{place}`, whose greatest value is not"

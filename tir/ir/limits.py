@@ -1,5 +1,6 @@
-"""Keeps a program and its expressions from growing too large. docs/primitives.md lists the
-limits.
+"""Keeps a program and its expressions from growing too large.
+
+docs/primitives.md lists the limits.
 """
 
 import math
@@ -12,9 +13,8 @@ from tir.ir.operators import COMPARISONS
 from tir.ir.printer import ATOM, PRECEDENCE
 
 MOST_BLOCKS = 20_000
-MOST_REDUCTIONS = (
-    5  # in one another's terms; each level multiplies the times that the innermost is read
-)
+# In one another's terms. Each level multiplies the times that the innermost is read.
+MOST_REDUCTIONS = 5
 MOST_DEPTH, MOST_NODES = 500, 10_000  # of one expression, written out
 MOST_BRACKETS = 150  # Python reads no more than 200
 MOST_CASES = 128  # of an index, from abs, minimum, maximum and conditionals
@@ -33,50 +33,55 @@ def check_size(*exprs: Expr) -> None:
 
     It neither recurses nor visits a shared part twice, so it is safe on any.
     """
-    measures: dict[int, _Measure] = {}
+    measures: dict[int, _Measure] = {}  # by the identity of the node
     pending = list(exprs)
     while pending:
         node = pending[-1]
-        parts = (
-            node.args if isinstance(node, Op) else node.indices if isinstance(node, Load) else ()
-        )
+        parts = _parts(node)
         if missing := [part for part in parts if id(part) not in measures]:
             pending += missing
-            continue
-        inner = [measures[id(part)] for part in parts]
-        measures[id(pending.pop())] = own = _Measure(
-            1 + max((one.depth for one in inner), default=0),
-            1 + sum(one.nodes for one in inner),
-            max(
-                (one.brackets + _is_bracketed(node, at) for at, one in enumerate(inner)), default=0
-            ),
-            _cases(node, [one.cases for one in inner]),
-        )
-        is_proved = isinstance(node, Load) or (isinstance(node, Op) and node.name in COMPARISONS)
-        for found, most, what in (
-            (own.depth, MOST_DEPTH, "nests more than {} deep"),
-            (own.nodes, MOST_NODES, "has more than {:,} parts"),
-            (own.brackets, MOST_BRACKETS, "needs brackets more than {} deep"),
-            (
-                max(one.cases for one in inner) if is_proved and inner else 0,
-                MOST_CASES,
-                "has an index of more than {} cases",
-            ),
-        ):
-            if found > most:
-                raise ProgramError(
-                    f"an expression {what.format(most)}, which is the limit; keep parts of it in"
-                    " temporaries"
-                )
+        else:
+            measures[id(pending.pop())] = _measured(node, [measures[id(part)] for part in parts])
+
+
+def _parts(node: Expr) -> tuple[Expr, ...]:
+    if isinstance(node, Op):
+        return node.args
+    return node.indices if isinstance(node, Load) else ()
+
+
+def _measured(node: Expr, inner: list[_Measure]) -> _Measure:
+    """A node's measure, given those of its parts. It raises if that is past a limit."""
+    depth = 1 + max((part.depth for part in inner), default=0)
+    nodes = 1 + sum(part.nodes for part in inner)
+    nesting = [part.brackets + _is_bracketed(node, at) for at, part in enumerate(inner)]
+    brackets, cases = max(nesting, default=0), [part.cases for part in inner]
+    goes_to_isl = isinstance(node, Load) or (isinstance(node, Op) and node.name in COMPARISONS)
+    if depth > MOST_DEPTH:
+        fault = f"nests more than {MOST_DEPTH} deep"
+    elif nodes > MOST_NODES:
+        fault = f"has more than {MOST_NODES:,} parts"
+    elif brackets > MOST_BRACKETS:
+        fault = f"needs brackets more than {MOST_BRACKETS} deep"
+    elif goes_to_isl and max(cases, default=0) > MOST_CASES:
+        fault = f"has an index of more than {MOST_CASES} cases"
+    else:
+        return _Measure(depth, nodes, brackets, _cases(node, cases))
+    advice = "keep parts of it in temporaries"
+    raise ProgramError(f"an expression {fault}, which is the limit; {advice}")
 
 
 def _is_bracketed(node: Expr, at: int) -> bool:
+    """Whether the printer puts brackets around one of a node's parts."""
     if not isinstance(node, Op) or node.name not in PRECEDENCE:
         return True
-    part, chains = node.args[at], {"select": 2, "**": 1}.get(node.name, 0)
-    return isinstance(part, Op) and PRECEDENCE.get(part.name, ATOM) < PRECEDENCE[node.name] + (
-        at != chains
-    )
+    part = node.args[at]
+    if not isinstance(part, Op):
+        return False
+    # On one side, an operator needs no brackets around another of its own rank.
+    chaining_side = {"select": 2, "**": 1}.get(node.name, 0)
+    least = PRECEDENCE[node.name] if at == chaining_side else PRECEDENCE[node.name] + 1
+    return PRECEDENCE.get(part.name, ATOM) < least
 
 
 def _cases(node: Expr, inner: list[int]) -> int:
@@ -84,4 +89,7 @@ def _cases(node: Expr, inner: list[int]) -> int:
         return 1
     if node.name == "select":
         return inner[1] + inner[2]
-    return math.prod(inner) * (1 + (node.name == "abs")) + (node.name in ("minimum", "maximum"))
+    cases = math.prod(inner)
+    if node.name == "abs":
+        return 2 * cases
+    return cases + 1 if node.name in ("minimum", "maximum") else cases

@@ -41,9 +41,7 @@ def _hash_of_fields(node: Any) -> int:
 
 
 def per_node(function: Callable[[N], T]) -> Callable[[N], T]:
-    """Keeps a function's result in the node, so that it lasts through the steps that leave that
-    node alone.
-    """
+    """Keeps a function's result in the node, where it outlasts steps that leave the node alone."""
 
     @functools.wraps(function)
     def remembering(node: Any) -> T:

@@ -38,9 +38,8 @@ class IndexMap(Node):
     vars: tuple[str, ...]
     indices: tuple[Expr, ...]
     pad_value: Expr | None = None  # what the holes of an argument hold
-    xla: Layout | None = (
-        None  # if that is where the map comes from; it is then a constraint, which no step changes
-    )
+    # The layout that the map was made from, if any. It is a constraint, which no step changes.
+    xla: Layout | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,18 +49,15 @@ class Buffer(Node):
     shape: tuple[Expr, ...]
     scope: str = "global"
     layout: IndexMap | None = None
-    align: tuple[
-        tuple[int, int, int], ...
-    ] = ()  # an axis of the storage, and a factor and an offset for its stride
-    real: tuple[
-        Expr, ...
-    ] = ()  # if it is padded, the shape without that; nothing is proved from this alone
-    # in shared memory, the bytes within which 16-byte chunks change places from one 128 bytes to
-    # the next
+    # For some axes of the storage: the axis, and a factor and an offset for its stride.
+    align: tuple[tuple[int, int, int], ...] = ()
+    # If it is padded, the shape without the padding. Nothing is proved from this alone.
+    real: tuple[Expr, ...] = ()
+    # In shared memory: the span in bytes within which chunks of 16 bytes change places, differently
+    # in each run of 128 bytes.
     swizzle: int = 0
-    data: bytes = field(
-        default=b"", repr=False
-    )  # of a constant: its elements, row by row, low byte first
+    # The elements of a constant, row by row, low byte first.
+    data: bytes = field(default=b"", repr=False)
 
     def __getitem__(self, indices: Operand | tuple[Operand, ...]) -> Load:
         given = tuple(map(as_expr, indices if isinstance(indices, tuple) else (indices,)))
@@ -119,11 +115,8 @@ def _specialized(program: Program, sizes: Mapping[str, int]) -> Program:
     for name, value in sizes.items():
         if name not in known:
             raise ProgramError(unknown("size", name, known))
-        if (
-            isinstance(value, bool)
-            or not hasattr(value, "__index__")
-            or not 0 <= operator.index(value) < 2**62
-        ):
+        is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+        if not is_whole or not 0 <= operator.index(value) < 2**62:
             raise ProgramError(f"size {name} must be a whole number from 0 to 2**62, not {value!r}")
         values[name] = operator.index(value)
     fixed = rewrite(program, lambda size: values.get(size.name), Size)
@@ -133,9 +126,8 @@ def _specialized(program: Program, sizes: Mapping[str, int]) -> Program:
             raise ProgramError(f"{given} breaks `assert {stated}`")
 
     def clamp(buffer: Buffer) -> Buffer:
-        shape = tuple(
-            max(extent, 0) if isinstance(extent, int) else extent for extent in buffer.shape
-        )
+        """A temporary whose extent is negative is empty."""
+        shape = tuple(max(one, 0) if isinstance(one, int) else one for one in buffer.shape)
         if shape != buffer.shape and not program.is_temporary(buffer.name):
             raise ProgramError(
                 f"with {given}, {buffer.name} would have the shape {list(buffer.shape)}"

@@ -12,9 +12,8 @@ from tir.ir.expr import Expr, Load, Op, Var, as_operand, cast, conjuncts, dtype_
 from tir.ir.nodes import Node, Stmt, remembered_hash
 from tir.ir.operators import REDUCERS
 
-LoopKind: TypeAlias = (
-    str  # "serial", "parallel", "vectorized", "unrolled", or the axis that the loop is bound to
-)
+# "serial", "parallel", "vectorized", "unrolled", or the axis that the loop is bound to.
+LoopKind: TypeAlias = str
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 THREAD_GROUPS = {"warp": 32, "warpgroup": 128}  # runs of this many threads along threadIdx.x
@@ -42,9 +41,7 @@ class For(Stmt):
     prefetches: tuple[tuple[str, int], ...] = ()  # a buffer, and how many iterations ahead
     stages: int = 1  # of its pipeline
     intrinsic: str | None = None  # that stands for its whole nest
-    id: int = field(
-        default_factory=new_id, compare=False
-    )  # what a handle holds; unique in a program
+    id: int = field(default_factory=new_id, compare=False)  # what a handle holds; unique
 
     @property
     def extent(self) -> Expr:
@@ -53,13 +50,9 @@ class For(Stmt):
     @property
     def axis(self) -> str | None:
         """The hardware axis that the loop runs along."""
-        return (
-            THREAD_AXES[0]
-            if self.kind in THREAD_GROUPS
-            else self.kind
-            if self.kind in BOUND
-            else None
-        )
+        if self.kind in THREAD_GROUPS:
+            return THREAD_AXES[0]
+        return self.kind if self.kind in BOUND else None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -102,43 +95,42 @@ class Block(Stmt):
     reducer: str | None = None
     over: tuple[str, ...] = ()
     where: tuple[Expr, ...] = ()  # which executions exist
-    when: tuple[
-        Expr, ...
-    ] = ()  # which of them store; it may read data, and does not hold back the init
+    # Which of them store. It may read data, and does not hold back the init.
+    when: tuple[Expr, ...] = ()
 
     def __post_init__(self) -> None:
         """Gives each meaning one spelling, however the block came to be."""
         value, reducer, dtype = self.value, self.reducer, self.target.dtype
-        if (
-            reducer is None
-            and isinstance(value, Op)
-            and value.dtype is dtype
-            and not dtype.is_half
-            and self.target in value.args
-        ):
-            reducer = next(
-                (name for name, combine in REDUCERS.items() if combine == value.name), None
-            )
-            if reducer in ("any", "all") and dtype.kind != "b":
-                reducer = None
-            value = value.args[value.args[0] == self.target] if reducer else value
-        if reducer and promote(dtype_of(value), dtype) is not dtype:
-            value = cast(value, dtype)
+        if reducer is None:
+            reducer, value = _as_update(self.target, value)
         if reducer:
+            if promote(dtype_of(value), dtype) is not dtype:
+                value = cast(value, dtype)
             value = as_operand(value, REDUCERS[reducer], dtype)
-        for name, tidy in (
-            ("value", value),
-            ("reducer", reducer),
-            ("where", conjuncts(*self.where)),
-            ("when", conjuncts(*self.when)),
-        ):
-            object.__setattr__(self, name, tidy)
+        object.__setattr__(self, "value", value)
+        object.__setattr__(self, "reducer", reducer)
+        object.__setattr__(self, "where", conjuncts(*self.where))
+        object.__setattr__(self, "when", conjuncts(*self.when))
 
     __hash__ = remembered_hash
 
     @property
     def bindings(self) -> dict[str, Expr]:
         return {axis.name: axis.value for axis in self.axes}
+
+
+def _as_update(target: Load, value: Expr) -> tuple[str | None, Expr]:
+    """The reducer and the term of a store like `target = target + term`; else None and `value`."""
+    dtype = target.dtype
+    if not isinstance(value, Op) or value.dtype is not dtype or dtype.is_half:
+        return None, value
+    if target not in value.args:
+        return None, value
+    reducer = next((name for name, combine in REDUCERS.items() if combine == value.name), None)
+    if reducer is None or (reducer in ("any", "all") and dtype.kind != "b"):
+        return None, value
+    first, second = value.args
+    return reducer, second if first == target else first
 
 
 def plain_axes(names: tuple[str, ...] | list[str]) -> tuple[Axis, ...]:

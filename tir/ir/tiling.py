@@ -15,15 +15,27 @@ from tir.errors import ProgramError
 
 COMBINE = "*"  # in a tile: this dimension joins the next before it is tiled
 ATTRIBUTES = {
-    "D": "dimension level types", "L": "tail padding", "#": "an index type", "*": "a pointer type", "E": "an element size",
-    "S": "a memory space", "SC": "a split", "P": "a physical shape", "M": "dynamic shape metadata",
-}  # fmt: skip
+    "D": "dimension level types",
+    "L": "tail padding",
+    "#": "an index type",
+    "*": "a pointer type",
+    "E": "an element size",
+    "S": "a memory space",
+    "SC": "a split",
+    "P": "a physical shape",
+    "M": "dynamic shape metadata",
+}
+# An optional type and shape, then in braces the order of dimensions and the attributes.
+NOTATION = re.compile(r"(?:\w+\[[^\]]*\])?\{((?:[0-9]{1,9},?)*)(?::(.*))?\}")
+TILE_SIZE = r"(?:\*|[0-9]{1,10})"
+TILES = re.compile(rf"(?:T((?:\({TILE_SIZE}(?:,{TILE_SIZE})*\))+))?")  # as in T(8,128)(2,1)
 
 
 @dataclass(frozen=True, init=False)
 class Layout:
-    """`Layout((0, 1), [(8, 128)])`, as JAX spells it, is `{1,0:T(8,128)}` in XLA's text, which
-    starts at the minor dimension.
+    """An order of dimensions, and tiles, as JAX spells them: `Layout((0, 1), [(8, 128)])`.
+
+    XLA's text for that is `{1,0:T(8,128)}`, which starts at the minor dimension.
     """
 
     major_to_minor: tuple[int, ...]
@@ -34,13 +46,7 @@ class Layout:
     ) -> None:
         try:
             order = tuple(map(operator.index, major_to_minor))
-            tiles = tuple(
-                tuple(
-                    COMBINE if one in (COMBINE, -1, -(2**63)) else operator.index(one)
-                    for one in tile
-                )
-                for tile in tiling or ()
-            )
+            tiles = tuple(tuple(map(_tile_size, tile)) for tile in tiling or ())
         except TypeError:
             raise ProgramError(
                 f"a layout is written Layout((0, 1), [(8, 128)]), not with {major_to_minor!r} and"
@@ -52,11 +58,8 @@ class Layout:
                 f" unlike {list(order)}"
             )
         for tile in tiles:
-            if (
-                not tile
-                or tile[-1] == COMBINE
-                or any(isinstance(one, int) and not 0 < one < 2**31 for one in tile)
-            ):
+            is_in_range = all(0 < size < 2**31 for size in tile if isinstance(size, int))
+            if not tile or tile[-1] == COMBINE or not is_in_range:
                 raise ProgramError(
                     f"the tile {_spelled(tile)} must have sizes from 1 to 2**31, and cannot end"
                     " with *"
@@ -67,31 +70,29 @@ class Layout:
     @staticmethod
     def parse(text: str) -> Layout:
         """Reads XLA's notation. A type and a shape before the brace are passed over."""
-        found = isinstance(text, str) and re.fullmatch(
-            r"(?:\w+\[[^\]]*\])?\{((?:[0-9]{1,9},?)*)(?::(.*))?\}", "".join(text.split())
-        )
-        if not found:
+        found = NOTATION.fullmatch("".join(text.split())) if isinstance(text, str) else None
+        if found is None:
             raise ProgramError(f'a layout is written "{{1,0:T(8,128)}}", not {text!r}')
-        tiles = re.match(
-            r"(?:T((?:\((?:\*|[0-9]{1,10})(?:,(?:\*|[0-9]{1,10}))*\))+))?", rest := found[2] or ""
-        )
-        assert tiles is not None
-        if rest := rest[tiles.end() :]:
+        minor_to_major = [int(axis) for axis in found[1].split(",") if axis]
+        attributes = found[2] or ""
+        tiles = TILES.match(attributes)
+        assert tiles is not None  # it may match nothing
+        if rest := attributes[tiles.end() :]:
             name = rest.partition("(")[0]
-            raise ProgramError(
-                f"the layout's attribute {name}(...), {ATTRIBUTES[name]}, is not supported"
-                if name in ATTRIBUTES
-                else f"{rest!r} in the layout {text!r} is no tile"
-            )
+            if name in ATTRIBUTES:
+                what = f"{name}(...), {ATTRIBUTES[name]}"
+                raise ProgramError(f"the layout's attribute {what}, is not supported")
+            raise ProgramError(f"{rest!r} in the layout {text!r} is no tile")
         tiling = [
-            [one if one == COMBINE else int(one) for one in tile.split(",")]
+            [size if size == COMBINE else int(size) for size in tile.split(",")]
             for tile in re.findall(r"\((.*?)\)", tiles[1] or "")
         ]
-        return Layout([int(one) for one in found[1].split(",") if one][::-1], tiling)
+        return Layout(minor_to_major[::-1], tiling)
 
     def __str__(self) -> str:
-        tiles = ":T" * bool(self.tiling) + "".join(map(_spelled, self.tiling))
-        return f"{{{','.join(map(str, self.major_to_minor[::-1]))}{tiles}}}"
+        order = ",".join(map(str, reversed(self.major_to_minor)))
+        tiles = "".join(map(_spelled, self.tiling))
+        return f"{{{order}:T{tiles}}}" if tiles else f"{{{order}}}"
 
     def __repr__(self) -> str:
         return f'Layout.parse("{self}")'
@@ -110,24 +111,7 @@ class Layout:
             )
         axes = [(shape[at], index[at]) for at in self.major_to_minor]
         for tile in self.tiling:
-            axes = [(1, 0)] * (len(tile) - len(axes)) + axes
-            axes, tiled, inner, joined = (
-                axes[: len(axes) - len(tile)],
-                axes[len(axes) - len(tile) :],
-                [],
-                None,
-            )
-            for size, (extent, at) in zip(tile, tiled, strict=True):
-                extent, at = (
-                    (extent, at)
-                    if joined is None
-                    else (joined[0] * extent, joined[1] * extent + at)
-                )
-                joined = (extent, at) if size == COMBINE else None
-                if isinstance(size, int):
-                    axes.append(((extent + (size - 1)) // size, at // size))
-                    inner.append((size, at % size))
-            axes += inner
+            axes = _tiled(axes, tile)
         return tuple(extent for extent, _ in axes), tuple(at for _, at in axes)
 
     def size(self, shape: Sequence[int]) -> int:
@@ -136,9 +120,7 @@ class Layout:
 
     def offset(self, shape: Sequence[int], index: Sequence[int]) -> int:
         """How many elements of the storage come before this one."""
-        if len(index) != len(shape) or not all(
-            0 <= at < extent for at, extent in zip(_checked(index), shape, strict=True)
-        ):
+        if len(index) != len(shape) or not all(map(operator.lt, _checked(index), shape)):
             raise ProgramError(f"the index {list(index)} is outside the shape {list(shape)}")
         position = 0
         for extent, at in zip(*self.place(_checked(shape), _checked(index)), strict=True):
@@ -146,9 +128,7 @@ class Layout:
         return position
 
     def pack(self, array: Any, fill: Any = 0) -> np.ndarray[Any, Any]:
-        """A new array in the shape of the storage, as a kernel takes it, with `fill` in the
-        holes.
-        """
+        """A new array in the storage's shape, as a kernel takes it, with `fill` in the holes."""
         array = np.asarray(array)
         stored, places = self._places(array.shape)
         packed = np.full(stored, fill, array.dtype)
@@ -168,6 +148,28 @@ class Layout:
     def _places(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[Any, ...]]:
         stored, places = self.place(shape, np.indices(shape, sparse=True))
         return stored, tuple(np.broadcast_to(one, shape) for one in places)
+
+
+def _tile_size(size: Any) -> int | str:
+    """JAX and XLA each have a number for `*`."""
+    return COMBINE if size in (COMBINE, -1, -(2**63)) else operator.index(size)
+
+
+def _tiled(axes: list[tuple[Any, Any]], tile: Sequence[int | str]) -> list[tuple[Any, Any]]:
+    """Each axis is an extent and an index. A tile splits the last few, and its own go last."""
+    missing = max(len(tile) - len(axes), 0)
+    axes = [(1, 0)] * missing + axes
+    first = len(axes) - len(tile)
+    outer, inner = axes[:first], []
+    combined = None  # the axes before this one that join it
+    for size, (extent, at) in zip(tile, axes[first:], strict=True):
+        if combined is not None:
+            extent, at = combined[0] * extent, combined[1] * extent + at
+        if isinstance(size, int):
+            outer.append(((extent + (size - 1)) // size, at // size))
+            inner.append((size, at % size))
+        combined = (extent, at) if size == COMBINE else None
+    return outer + inner
 
 
 def _spelled(tile: Sequence[int | str]) -> str:

@@ -1,6 +1,5 @@
 """The one traversal and the one rewriter, which serve every analysis and pass."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,9 +13,7 @@ N = TypeVar("N", bound=Node)
 
 
 def find(root: object, kind: type[N]) -> Iterator[N]:
-    """Every node of one kind in a node or a tuple of nodes, parents first and in the order
-    written.
-    """
+    """Every node of one kind in a node or a sequence: parents first, in the order written."""
     if issubclass(kind, Stmt):
         return (stmt for stmt in _statements([root]) if isinstance(stmt, kind))
     return iter(_found_in([root], kind))
@@ -24,13 +21,18 @@ def find(root: object, kind: type[N]) -> Iterator[N]:
 
 def _statements(pending: list[Any]) -> Iterator[Stmt]:
     while pending:
-        if isinstance(node := pending.pop(), Stmt):
+        node = pending.pop()
+        if isinstance(node, Stmt):
             yield node
-        pending += reversed(
-            node
-            if isinstance(node, tuple | list)
-            else getattr(node, "body", ()) + getattr(node, "otherwise", ())
-        )
+        if isinstance(node, (tuple, list)):
+            pending += reversed(node)
+        else:
+            pending += reversed(statements_in(node))
+
+
+def statements_in(node: object) -> tuple[Stmt, ...]:
+    """The statements that stand directly in a node: its body, and then its other branch."""
+    return getattr(node, "body", ()) + getattr(node, "otherwise", ())
 
 
 def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
@@ -47,49 +49,60 @@ def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
 
 @recursive
 def _found_under(node: Any, kind: type[N]) -> list[N]:
-    return [node] * isinstance(node, kind) + _found_in(
-        [getattr(node, name) for name in node.__match_args__], kind
-    )
+    inside = _found_in([getattr(node, name) for name in node.__match_args__], kind)
+    return [node, *inside] if isinstance(node, kind) else inside
 
 
 _found_once = memoized(_found_under)
 
 
 def rebuild(node: T, change: Callable[[Any], Any]) -> T:
-    """The node with `change` applied to each child.
+    """The node with `change` applied to each child. If no child changes, it is the same object.
 
     In a body, a statement may become a tuple of statements.
     """
     result: Any = node
     if isinstance(node, tuple):
-        result = _rebuilt_items(node, change) if node else node
+        if node:
+            result = _rebuilt_items(node, change)
     elif isinstance(node, Op):
-        if (args := _rebuilt_items(node.args, change)) is not node.args:
+        args = _rebuilt_items(node.args, change)
+        if args is not node.args:
             result = remake(node, args)
     elif isinstance(node, Node):
-        changed = {}
-        for name in result.__match_args__:
-            old = getattr(node, name)
-            new = (
-                rebuild(old, change)
-                if isinstance(old, tuple)
-                else change(old)
-                if isinstance(old, Node)
-                else old
-            )
-            if new is not old:
-                changed[name] = new
-        result = replace(result, **changed) if changed else node
+        result = _rebuilt_fields(node, change)
     return result  # type: ignore[no-any-return]
+
+
+def _rebuilt_fields(node: Any, change: Callable[[Any], Any]) -> Any:
+    changed = {}
+    for name in node.__match_args__:
+        old = getattr(node, name)
+        if isinstance(old, Node):
+            new = change(old)
+        elif isinstance(old, tuple) and old:
+            new = _rebuilt_items(old, change)
+        else:
+            continue
+        if new is not old:
+            changed[name] = new
+    return replace(node, **changed) if changed else node
 
 
 @recursive
 def _rebuilt_items(items: tuple[Any, ...], change: Callable[[Any], Any]) -> tuple[Any, ...]:
     parts: list[Any] = []
+    is_same = True
     for item in items:
         new = change(item) if isinstance(item, Node) else item
-        parts += new if isinstance(item, Stmt) and isinstance(new, tuple) else [new]
-    is_same = len(parts) == len(items) and all(map(operator.is_, parts, items))
+        if new is item:
+            parts.append(item)
+        elif isinstance(item, Stmt) and isinstance(new, tuple):
+            parts += new
+            is_same = is_same and len(new) == 1 and new[0] is item
+        else:
+            parts.append(new)
+            is_same = False
     return items if is_same else tuple(parts)
 
 
