@@ -7,6 +7,7 @@ from tir.targets.target import Target
 
 ASSUMED_EXTENT = 1024  # of a loop whose extent is no constant
 WORK_FOR_THREADS = 2**16  # executions of blocks; fewer do not repay waking a thread
+MULTIPLY_ADDS_PER_THREAD = 2**18  # the same for a contraction, whose executions are the cheapest
 
 
 def likely(extent: object) -> int:

@@ -10,13 +10,19 @@ from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.errors import ScheduleError
 from tir.ir.arith import Interval, interval
-from tir.ir.expr import Load
+from tir.ir.expr import Expr, Load
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Block, For, Unravel
 from tir.ir.traversal import find, variables
 from tir.ir.tree import Path, holding, paths, touched
-from tir.schedule.estimates import ASSUMED_EXTENT, WORK_FOR_THREADS, likely_work, vector_lanes
+from tir.schedule.estimates import (
+    ASSUMED_EXTENT,
+    MULTIPLY_ADDS_PER_THREAD,
+    WORK_FOR_THREADS,
+    likely_work,
+    vector_lanes,
+)
 from tir.schedule.strides import accesses, first_stride
 from tir.targets.target import Target
 
@@ -92,7 +98,9 @@ def _on_cpu(placed: _Placed, cpu: Target) -> Iterator[str]:
     vectorized = placed.loops_of_kind("vectorized")
     if not vectorized:
         yield f"no vectors for block {name}{_why_no_vectors(placed)}"
-        yield from _scattered_accesses(placed, placed.repeating(placed.loops)[-1])
+        rolled = [loop for loop in placed.repeating(placed.loops) if loop.kind != "unrolled"]
+        if rolled:
+            yield from _scattered_accesses(placed, rolled[-1])
         return
 
     loop, lanes = vectorized[-1], vector_lanes(cpu, placed.block.target.dtype)
@@ -113,8 +121,8 @@ def _idle_cores(placed: _Placed, cpu: Target) -> Iterator[str]:
         if serial := placed.repeating(placed.loops_outside(parallel[0])):
             yield f"the threads wait for each other in every iteration of loop {serial[-1].var}"
         return
-    repeating = placed.repeating(placed.loops)
-    large = [loop for loop in repeating if likely_work(loop) >= WORK_FOR_THREADS]
+    enough = 2 * MULTIPLY_ADDS_PER_THREAD if contraction_of(placed.block) else WORK_FOR_THREADS
+    large = [loop for loop in placed.repeating(placed.loops) if likely_work(loop) >= enough]
     if large:
         yield f"one thread{_why_serial(placed, large, 'parallel')}"
     else:
@@ -125,20 +133,24 @@ def _why_no_vectors(placed: _Placed) -> str:
     """The end of a sentence. Vectors would run along the result, or along a reduction's terms."""
     result, *sources = accesses(placed.block)
 
-    def is_contiguous(load: Load, var: str) -> bool:
-        return first_stride(placed.program.buffers[load.buffer], load, var) == 1
-
     if touched(result.indices):
         return ": data decides which element it writes"
-    along = []
-    for loop in reversed(placed.repeating(placed.loops)):
-        var = placed.moving_variable(loop)
-        is_reduced = placed.block.reducer and var not in variables(result)
-        if any(is_contiguous(load, var) for load in (sources if is_reduced else [result])):
-            along.append(loop)
+
+    def strides(loop: For, loads: list[Load]) -> list[Expr]:
+        var, buffers = placed.moving_variable(loop), placed.program.buffers
+        return [first_stride(buffers[load.buffer], load, var) for load in loads]
+
+    def runs_along_memory(loop: For) -> bool:
+        is_reduced = placed.block.reducer and placed.moving_variable(loop) not in variables(result)
+        return 1 in strides(loop, sources if is_reduced else [result])
+
+    def scattered_reads(loop: For) -> int:
+        return sum(stride not in (0, 1) for stride in strides(loop, sources))
+
+    along = list(filter(runs_along_memory, reversed(placed.repeating(placed.loops))))
     if not along:
         return f": none of its loops runs along a row of {result.buffer}"
-    return _why_serial(placed, along, "vectorized")
+    return _why_serial(placed, sorted(along, key=scattered_reads), "vectorized")
 
 
 def _why_serial(placed: _Placed, loops: list[For], kind: str) -> str:

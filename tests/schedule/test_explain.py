@@ -75,7 +75,7 @@ def test_the_limits_of_a_hand_made_schedule_follow_its_steps():
     i, j, k = sch.get_loops("C")
     found = said(sch, target=CPU)
     assert "one thread, though loop i could be parallel" in found
-    assert "no vectors for block C, though loop k could be vectorized" in found
+    assert "no vectors for block C, though loop j could be vectorized" in found
     assert "strided access: block C reads B with a stride of 99 along loop k" in found
 
     sch.reorder(k, j)

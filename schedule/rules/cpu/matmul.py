@@ -8,7 +8,7 @@ from tir.analysis.contraction import contraction_dimensions, contraction_of
 from tir.analysis.sums import LONG_PRODUCT
 from tir.ir.expr import Op
 from tir.ir.stmt import Block
-from tir.schedule.estimates import lane_bytes, vector_lanes
+from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_lanes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
@@ -19,7 +19,6 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import runs_along
 from tir.targets.target import Target
 
-WORK_PER_THREAD = 2**18  # multiply-adds; less does not repay waking a thread
 TINY = 24  # rows and columns, up to which every tile is unrolled
 LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result should use
 
@@ -71,8 +70,9 @@ def _thread_count(matmul: Matmul) -> int:
     cores = matmul.target.threads
     rows = max(matmul.i.total, 4)  # with fewer, reading the right operand sets the pace
     work = _likely_batch(matmul.sch, matmul.batch) * rows * matmul.j.total * matmul.k.total
-    threads = max(min(cores, work // WORK_PER_THREAD), 1)
-    if cores > 1 and WORK_PER_THREAD // 8 <= work <= 8 * WORK_PER_THREAD * cores:
+    repaid = work / MULTIPLY_ADDS_PER_THREAD
+    threads = max(min(cores, int(repaid)), 1)
+    if cores > 1 and 1 / 8 <= repaid <= 8 * cores:
         return matmul.choose("threads", sorted({1, threads, cores}), threads)
     return threads
 

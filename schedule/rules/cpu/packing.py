@@ -292,8 +292,8 @@ def _as_panels(
     if keeps_rows:
         sch.vectorize(loops[-1])
         return loops[tiled]
-    panels: LoopHandle
-    panels, lanes = sch.split(loops[tiled], [None, size])
+    parts: list[LoopHandle] = sch.split(loops[tiled], [None, size])
+    panels, lanes = parts
     if inner := loops[tiled + 1 :]:
         sch.reorder(*inner, lanes)
     sch.vectorize(lanes)

@@ -1,7 +1,5 @@
 """Vectors for one block on a CPU: along its result, or along the terms of its reduction."""
 
-from collections.abc import Iterable
-
 from tir.ir.expr import Load
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
@@ -117,7 +115,7 @@ def _transpose(
 ) -> None:
     """Tiles, so that both sides use each cache line whole."""
 
-    def tiled(loop: LoopHandle, side: str) -> Iterable[LoopHandle]:
+    def tiled(loop: LoopHandle, side: str) -> list[LoopHandle]:
         size = sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{side}")
         parts: list[LoopHandle] = sch.split(loop, [None, size])
         return parts

@@ -124,15 +124,17 @@ def _spread(sch: Schedule, gpu: Target, loop: LoopHandle, count: int) -> LoopHan
     """
     found = sch.get(loop)
     lanes = _lanes(gpu, found)
-    outer: LoopHandle
-    if is_innermost(found) and Facts.of(sch.program).allow([op("==", found.extent % lanes, 0)]):
-        outer, threads, vector = sch.split(loop, [None, count, lanes])
-        sch.bind(threads, "threadIdx.x")
-        sch.vectorize(vector)
+    is_whole_vectors = op("==", found.extent % lanes, 0)
+    takes_vectors = is_innermost(found) and Facts.of(sch.program).allow([is_whole_vectors])
+    factors = [None, count, lanes] if takes_vectors else [None, PER_THREAD, count]
+    parts: list[LoopHandle] = sch.split(loop, factors)
+    outer, middle, inner = parts
+    if takes_vectors:
+        sch.bind(middle, "threadIdx.x")
+        sch.vectorize(inner)
     else:
-        outer, turns, threads = sch.split(loop, [None, PER_THREAD, count])
-        sch.bind(threads, "threadIdx.x")
-        sch.unroll(turns)
+        sch.bind(inner, "threadIdx.x")
+        sch.unroll(middle)
     return outer
 
 
