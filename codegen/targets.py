@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tir.codegen.c.host import has_instructions, host_cpu
 from tir.codegen.cuda.driver import card
-from tir.errors import BuildError
+from tir.errors import BuildError, suggestion
 from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import find
@@ -34,7 +34,8 @@ def as_target(target: str | Target, program: Program | None = None) -> Target:
         if GPU_NAME.fullmatch(target):
             return _gpu_here(target.partition(":")[2])
     known = ", ".join(map(repr, NAMES))
-    raise BuildError(f"there is no target {target!r}; the targets are {known}")
+    advice = suggestion(target, NAMES)
+    raise BuildError(f"there is no target {target!r}; the targets are {known}{advice}")
 
 
 def runs_here(target: Target) -> bool:

@@ -22,3 +22,12 @@ class BlockHandle:
 
     def __repr__(self) -> str:
         return f"block {self.name}"
+
+
+def loops_among(result: object) -> tuple[LoopHandle, ...]:
+    """The loops that a step returned: one, or a sequence of nothing else.
+
+    A trace gives each a variable. It finds blocks, and any other loops, again by their names.
+    """
+    items = result if isinstance(result, list | tuple) else [result]
+    return tuple(items) if all(isinstance(item, LoopHandle) for item in items) else ()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +22,7 @@ from tir.ir.traversal import find
 from tir.ir.tree import Identity, changed_nests, claim, holding, path_to, touched
 from tir.schedule.arguments import (
     Given,
+    Parameters,
     as_handles,
     as_plain,
     as_traced,
@@ -35,7 +34,7 @@ from tir.schedule.explanation.notes import Notes, notes_of_refusal, notes_of_suc
 from tir.schedule.explanation.text import explanation
 from tir.schedule.gate import Counterexample, Primitive, primitive, prove_regrouped
 from tir.schedule.groups import groups_named, with_copies
-from tir.schedule.handles import BlockHandle, LoopHandle
+from tir.schedule.handles import BlockHandle, LoopHandle, loops_among
 from tir.schedule.primitives import (
     caches,
     divisibility,
@@ -69,32 +68,12 @@ def method_for(declared: Primitive) -> Callable[..., Any]:
     if not isinstance(declared, Primitive):
         raise TypeError("a step must be declared with @primitive, which proves it")
     function = declared.propose
-    signature = inspect.signature(function)
-    kinds = typing.get_type_hints(function)
+    parameters = Parameters(function)
     STEP_NAMES.add(function.__name__)
 
     @functools.wraps(function)
     def method(self: Schedule, /, *args: Any, **keywords: Any) -> Any:
-        try:
-            bound = signature.bind(self, *args, **keywords)
-        except TypeError as error:
-            raise ScheduleError(
-                f"{function.__name__}({', '.join(list(signature.parameters)[1:])}): {error}"
-            ) from None
-        given = [
-            (name, kinds[name], one)
-            for name, value in list(bound.arguments.items())[1:]
-            for one in (
-                value
-                if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-                else [value]
-            )
-        ]
-        named = set(bound.kwargs) | {
-            name
-            for name in keywords
-            if signature.parameters[name].default is not inspect.Parameter.empty
-        }
+        given, named = parameters.bind(args, keywords)
         return self._step(declared, given, named)
 
     method.kinds = declared.kinds  # type: ignore[attr-defined]
@@ -464,13 +443,7 @@ class Schedule:
             raise ScheduleError(f"{call} {verdict}: {error}\n\n{listing}") from None
 
         result = as_handles(made)
-        new_loops = (
-            result
-            if isinstance(result, LoopHandle)
-            else tuple(result)
-            if isinstance(result, list)
-            else ()
-        )
+        new_loops = result if isinstance(result, LoopHandle) else loops_among(result)
         step = Step(name, *by_position_and_name(given, shown, named), new_loops)
         used = [value for value in values if isinstance(value, For)]
         self._advance(program, step, (*self._traced(used), step))

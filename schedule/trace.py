@@ -15,7 +15,7 @@ from tir.ir.program import IndexMap
 from tir.ir.traversal import size_names
 from tir.ir.tree import claim
 from tir.schedule import trace_json
-from tir.schedule.handles import LoopHandle
+from tir.schedule.handles import LoopHandle, loops_among
 
 CHOICES = ("sample_categorical", "sample_tile")
 # The steps between these two were taken on the part that `Schedule.group` gave.
@@ -192,16 +192,9 @@ class _Replay:
             self.current = self.whole
         else:
             result = getattr(self.current, step.name)(*args, **keywords)
-        made = loops_in(result)
+        made = loops_among(result)
         if len(made) != len(step.loops_made):
             raise ScheduleError(
                 f"it gave {len(step.loops_made)} loops then, and gives {len(made)} here"
             )
         self.loops.update(zip(step.loops_made, made, strict=True))
-
-
-def loops_in(result: Any) -> list[LoopHandle]:
-    """The loops among what a step returned."""
-    if isinstance(result, LoopHandle):
-        return [result]
-    return result if isinstance(result, list) else []

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from tir.errors import ProgramError, ScheduleError
+from tir.errors import ProgramError, ScheduleError, suggestion
 from tir.ir.expr import Const, Expr, Op, Size, Var, literal, op
 from tir.ir.program import IndexMap
 from tir.ir.stack import recursive
@@ -132,6 +132,9 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
                 if isinstance(made, list) and any(isinstance(one, list) for one in made):
                     raise ValueError(f"step {number} gives a list of lists")
                 steps.append((name, *given, value(made, is_made=True)))
+            case {"step": str(name)} if name not in names:
+                advice = suggestion(name, sorted(names))
+                raise ValueError(f"step {number} is not a primitive: {name[:80]!r}{advice}")
             case _:
                 raise ValueError(
                     f"step {number} is not a primitive with its arguments: {json.dumps(row)[:80]}"

@@ -42,19 +42,26 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     It suggests the known names that are near. If none is, it lists all of a few, and none of many.
     """
     names = list(dict.fromkeys(known))
-    message = f"there is no {kind} named {name!r}"
-    if near := _near_names(str(name), names):
-        return f"{message}; did you mean {_alternatives(near)}?"
-    if 0 < len(names) <= MOST_LISTED:
-        return f"{message}; it must be {_alternatives(names)}"
-    return message
+    advice = suggestion(name, names)
+    if not advice and 0 < len(names) <= MOST_LISTED:
+        advice = f"; try {_alternatives(names)}"
+    return f"there is no {kind} named {name!r}{advice}"
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """The end of a message, such as "; did you mean exp?", or nothing if no known name is near."""
+    near = _near_names(str(name), list(known))
+    return f"; did you mean {_alternatives(near)}?" if near else ""
 
 
 def _near_names(name: str, names: list[str]) -> list[str]:
     """The nearest first. Case makes no difference."""
     lowered = dict.fromkeys(one.lower() for one in names)
-    near = difflib.get_close_matches(name.lower(), list(lowered))
-    return [one for match in near for one in names if one.lower() == match]
+    if name.lower() in lowered:
+        near = [name.lower()]
+    else:
+        near = difflib.get_close_matches(name.lower(), list(lowered))
+    return [one for match in near for one in names if one.lower() == match and one != name]
 
 
 def _alternatives(names: list[str]) -> str:

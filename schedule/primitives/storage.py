@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tir.errors import ScheduleError, unknown
+from tir.errors import ScheduleError, suggestion, unknown
 from tir.ir.arith import simplify
 from tir.ir.expr import Expr
 from tir.ir.layouts import index_map as make_index_map
@@ -34,7 +34,7 @@ def picked_buffer(
         return program.buffers[names[buffer]]
     raise ScheduleError(
         f"block {block.name} {verb} {', '.join(names) or 'nothing'}; {buffer!r} is not one of them,"
-        " by name or by position"
+        f" by name or by position{suggestion(buffer, names)}"
     )
 
 

@@ -25,6 +25,11 @@ def test_a_handle_survives_until_a_step_consumes_it():
     ("misuse", "message"),
     [
         (lambda sch: sch.get_block("CC"), "did you mean C"),
+        (lambda sch: sch.cache_read("C", "a"), "did you mean A"),
+        (
+            lambda sch: sch.split(sch.get_loops("C")[0], factor=[None, 2]),
+            "no keyword named 'factor'; did you mean factors",
+        ),
         (lambda sch: sch.parallel("i"), "expected a loop"),
         (
             lambda sch: sch.compute_inline(sch.get_loops("C")[0]),

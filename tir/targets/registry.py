@@ -40,6 +40,7 @@ def define_intrinsic(
     if (
         not isinstance(program, Program)
         or not isinstance(code, str)
+        or not isinstance(target, str)
         or not re.fullmatch(r"c|cuda(:sm_\d+a?)?", target)
     ):
         raise ProgramError(
