@@ -120,6 +120,7 @@ def _type_of(at: int, arg: Any) -> BufferType:
     name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
     for known in STRONG:
         if known.numpy_name == name and hasattr(arg, "shape"):
-            return known[tuple(arg.shape)]
+            buffer_type: BufferType = known[tuple(arg.shape)]
+            return buffer_type
     found = f"one of {name}" if dtype else f"a {type(arg).__name__}"
     raise CallError(f"operand {at} must be an array of real numbers, not {found}")

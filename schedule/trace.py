@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 from tir.errors import ScheduleError
 from tir.ir.printer import layout_text
@@ -26,8 +26,8 @@ STEP_NAMES = {"get_loops", GROUP, END_OF_GROUP, *CHOICES}  # the primitives add 
 class Scheduling(Protocol):
     """What a trace needs of a Schedule, besides a method for each step."""
 
-    def copy(self) -> Self: ...
-    def group(self, *args: Any, **keywords: Any) -> AbstractContextManager[Self]: ...
+    def copy(self) -> Scheduling: ...
+    def group(self, *args: Any, **keywords: Any) -> AbstractContextManager[Scheduling]: ...
 
 
 @dataclass(frozen=True, slots=True)

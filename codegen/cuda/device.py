@@ -14,7 +14,7 @@ from tir.ir.expr import Expr, Load, Op, Scalar, Var, const, op
 from tir.ir.nodes import Stmt
 from tir.ir.operators import REDUCERS, identity
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, For
+from tir.ir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, Body, For
 from tir.ir.traversal import find, size_names, variables
 
 MOST_BLOCKS = dict(zip(BLOCK_AXES, (2**31 - 1, 65535, 65535), strict=True))  # in one launch
@@ -22,9 +22,10 @@ SHARED_ALIGNMENT = 1024  # a swizzle's period
 
 
 class Device(Statements):
-    """`lines` is the function.
+    """Writes one kernel, whose text is then in `lines`.
 
-    `arguments` are the host's names for its parameters, and `maps` those of its tensor maps.
+    `kernel` is the outermost of six loops, one for each axis of the blocks and of the threads.
+    `arguments` are the host's names for the parameters, and `maps` those of the tensor maps.
     """
 
     def __init__(
@@ -32,69 +33,82 @@ class Device(Statements):
     ) -> None:
         super().__init__(program, names)
         loops = [kernel]
-        while len(loops) < 6:
+        while len(loops) < len(BLOCK_AXES) + len(THREAD_AXES):
             loops.append(next(find(loops[-1].body, For)))
         self.extents, body = {loop.var: loop.stop for loop in loops}, loops[-1].body
         self.threads = math.prod(int(self.extents[axis]) for axis in THREAD_AXES)
+        # The axes that may have more blocks than one launch can.
         self.chunked = [
             axis
             for axis, most in MOST_BLOCKS.items()
             if interval(self.extents[axis], ranges)[1] > most
         ]
-        own = list(allocated(body).values())
-        self.variables = {
-            buffer.name for buffer in own if buffer.scope == "local" and not buffer.shape
-        }
-        self.swizzles = {buffer.name: buffer.swizzle for buffer in own if buffer.scope == "shared"}
-        self.maps = {
-            one: f"tir_map{at}" for at, one in enumerate(dict.fromkeys(find(body, TensorMap)))
-        }
+        own = allocated(body).values()
+        self.variables = {one.name for one in own if one.scope == "local" and not one.shape}
+        self.swizzles = {one.name: one.swizzle for one in own if one.scope == "shared"}
+        tensor_maps = dict.fromkeys(find(body, TensorMap))
+        self.maps = {one: f"tir_map{number}" for number, one in enumerate(tensor_maps)}
         self.shared: dict[str, int] = {}  # the bytes of each part of shared memory
+        self.has_checks = any(node.name == "check" for node in find(body, Op))
 
-        written, inner = stored_to(body), {buffer.name for buffer in own}
-        loads = {load.buffer: load.dtype for load in find(body, Load) if load.buffer not in inner}
-        params = {
-            names[one]: f"{dtype}*" if one in written else f"const {dtype}* __restrict__"
-            for one, dtype in loads.items()
-        }
-        params |= {names[scalar.name]: str(scalar.dtype) for scalar in find(body, Scalar)}
-        outer = sorted(
-            one for one in variables(body) - bound_inside(body) - inner if "." not in one
-        )
-        params |= dict.fromkeys(
-            [*(names[one] for one in (*size_names(body), *outer)), *map(first_block, self.chunked)],
-            "i64",
-        )
-        params |= dict.fromkeys(self.maps.values(), "const __grid_constant__ TensorMap")
-        start = []
-        if any(node.name == "check" for node in find(body, Op)):
-            params["tir_faults"], start = "int*", ["int& tir_fault = *tir_faults;"]
-        self.has_checks, self.arguments = bool(start), list(params)
-        ranges = {
-            **ranges,
-            **{one: (0, MOST_STAGES) for one in variables(body) if one.endswith(".slot")},
-        }
+        params = self.parameters(body)
+        self.arguments = list(params)
+        lines = self.function_body(loops, ranges)
+        bounds = str(self.threads)
+        if any("tir_claim_registers" in line for line in lines):
+            bounds += ", 1"  # setmaxnreg needs the block to have all a multiprocessor's registers
+        declared = ", ".join(f"{of} {param}" for param, of in params.items())
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({declared})'
+        self.lines = braced(head, lines)
+
+    def parameters(self, body: Body) -> dict[str, str]:
+        """The type of all that the body takes from the host, by name."""
+        names, params = self.names, {}
+        written, own = stored_to(body), set(allocated(body))
+        for load in find(body, Load):
+            if load.buffer in own:
+                continue
+            if load.buffer in written:
+                params[names[load.buffer]] = f"{load.dtype}*"
+            else:
+                params[names[load.buffer]] = f"const {load.dtype}* __restrict__"
+        for scalar in find(body, Scalar):
+            params[names[scalar.name]] = str(scalar.dtype)
+        # A name with a dot, such as threadIdx.x, is not one of the host's loops.
+        free = variables(body) - bound_inside(body) - own
+        host_variables = sorted(name for name in free if "." not in name)
+        for integer in (*size_names(body), *host_variables):
+            params[names[integer]] = "i64"
+        for axis in self.chunked:
+            params[first_block(axis)] = "i64"
+        for tensor_map in self.maps.values():
+            params[tensor_map] = "const __grid_constant__ TensorMap"
+        if self.has_checks:
+            params["tir_faults"] = "int*"
+        return params
+
+    def function_body(self, loops: list[For], ranges: Ranges) -> list[str]:
+        """The statements inside the six loops, after the declarations that they need."""
+        body, start = loops[-1].body, []
+        if self.has_checks:
+            start.append("int& tir_fault = *tir_faults;")
+        used = variables(body)
+        slots = {name: (0, MOST_STAGES) for name in used if name.endswith(".slot")}
+        ranges = {**ranges, **slots}
         for loop in loops:
-            ranges = within(ranges, loop.var, 0, loop.stop)
-            if loop.var in variables(body):
-                value = f"{first_block(loop.var)} + " * (loop.var in self.chunked) + loop.var
-                start.append(
-                    f"const {self.index_type(Var(loop.var), ranges=ranges)} {names[loop.var]} ="
-                    f" {value};"
-                )
+            axis, ranges = loop.var, within(ranges, loop.var, 0, loop.stop)
+            if axis in used:
+                value = f"{first_block(axis)} + {axis}" if axis in self.chunked else axis
+                of = self.index_type(Var(axis), ranges=ranges)
+                start.append(f"const {of} {self.names[axis]} = {value};")
         lines = self.body(body, ranges)
-        start += ["unsigned char* const tir_shared = tir_shared_memory();"] * bool(self.shared)
-        declared = ", ".join(f"{of} {one}" for one, of in params.items())
-        # setmaxnreg needs the block to start with all of a multiprocessor's registers.
-        bounds = f"{self.threads}{', 1' * any('tir_claim_registers' in line for line in lines)}"
-        self.lines = braced(
-            f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({declared})',
-            start + lines,
-        )
+        if self.shared:  # which writing the body has filled
+            start.append("unsigned char* const tir_shared = tir_shared_memory();")
+        return start + lines
 
     @property
     def shared_bytes(self) -> int:
-        return sum(self.shared.values()) + SHARED_ALIGNMENT * bool(self.shared)
+        return sum(self.shared.values()) + SHARED_ALIGNMENT if self.shared else 0
 
     def scalars(self, ranges: Ranges) -> CudaScalars:
         return CudaScalars(self.names, ranges, self.variables, self.swizzles)
@@ -111,88 +125,76 @@ class Device(Statements):
         return f"__align__(16) {dtype} {name}[{int(size_in_bytes(buffer)) // dtype.bytes}];"
 
     def room(self, buffer: Buffer) -> str:
-        """A pointer to a part of shared memory."""
-        unit, size = SHARED_ALIGNMENT if buffer.swizzle else 16, int(size_in_bytes(buffer))
-        gap = -sum(self.shared.values()) % unit
-        start = sum(self.shared.values()) + gap
-        self.shared[buffer.name] = self.shared.get(buffer.name, 0) + gap + size + -size % unit
-        return f"({buffer.dtype}*)(tir_shared + {start})"
+        """Reserves a part of shared memory, and returns a pointer to it."""
+        unit = SHARED_ALIGNMENT if buffer.swizzle else 16
+        used, size = sum(self.shared.values()), int(size_in_bytes(buffer))
+        gap_before, gap_after = -used % unit, -size % unit
+        self.shared[buffer.name] = self.shared.get(buffer.name, 0) + gap_before + size + gap_after
+        return f"({buffer.dtype}*)(tir_shared + {used + gap_before})"
 
     def part(self, raw: Raw, part: str | Expr | TensorMap, ranges: Ranges) -> str:
         if isinstance(part, Load):
-            return "&" + CudaScalars(
-                self.names, ranges, self.variables, self.swizzles if raw.swizzles else {}
-            ).element(part)
-        return (
-            f"&{self.maps[part]}"
-            if isinstance(part, TensorMap)
-            else super().part(raw, part, ranges)
-        )
+            swizzles = self.swizzles if raw.swizzles else {}
+            return "&" + CudaScalars(self.names, ranges, self.variables, swizzles).element(part)
+        if isinstance(part, TensorMap):
+            return f"&{self.maps[part]}"
+        return super().part(raw, part, ranges)
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         match stmt:
             case Barrier(threads, fence):
-                return [
-                    *["tir_fence_async();"] * fence,
-                    f"tir_sync(1, {threads});" if threads else "__syncthreads();",
-                ]
+                wait = f"tir_sync(1, {threads});" if threads else "__syncthreads();"
+                return ["tir_fence_async();", wait] if fence else [wait]
             case Atomic(target, value, _, guards):
-                term = self.scalars(ranges).converted(value, target.dtype).text
-                line = (
-                    f"tir_atomic(&{self.scalars(ranges).element(target)}, ({target.dtype})({term}),"
-                    f" {self.combiner(stmt)});"
-                )
+                scalars = self.scalars(ranges)
+                term = f"({target.dtype})({scalars.converted(value, target.dtype).text})"
+                line = f"tir_atomic(&{scalars.element(target)}, {term}, {self.combiner(stmt)});"
                 return self.guarded(guards, [line], ranges)
             case Shuffle(target, value):
-                other = Code(
-                    f"tir_shuffled({self.scalars(ranges).code(value).text}, {stmt.distance})",
-                    target.dtype,
-                )
+                own = self.scalars(ranges).code(value).text
+                other = Code(f"tir_shuffled({own}, {stmt.distance})", target.dtype)
                 return super().statement(replace(stmt, value=other), ranges)
             case Across():
                 return braced("", self.across(stmt, ranges))
             case For():
+                # A thread that left the loop early would keep the others waiting.
                 can_break = not any(isinstance(one, Barrier | Across) for one in find(stmt, Stmt))
                 before, head = self.head(stmt, ranges, can_break)
-                before += ["#pragma unroll"] * (stmt.kind == "unrolled")
-                return [
-                    *before,
-                    *braced(
-                        head, self.body(stmt.body, within(ranges, stmt.var, stmt.start, stmt.stop))
-                    ),
-                ]
+                if stmt.kind == "unrolled":
+                    before.append("#pragma unroll")
+                inside = within(ranges, stmt.var, stmt.start, stmt.stop)
+                return [*before, *braced(head, self.body(stmt.body, inside))]
         return super().statement(stmt, ranges)
 
     def combiner(self, store: Atomic | Across) -> str:
+        """The store's reducer, as a lambda of two values."""
         dtype = computed_as(store.target.dtype)
-        combined = self.scalars({}).code(
-            Op(REDUCERS[store.reducer or ""], (Code("tir_a", dtype), Code("tir_b", dtype)), dtype)
-        )
+        operands = Code("tir_a", dtype), Code("tir_b", dtype)
+        combined = self.scalars({}).code(Op(REDUCERS[store.reducer or ""], operands, dtype))
         return f"[]({dtype} tir_a, {dtype} tir_b) -> {dtype} {{ return {combined.text}; }}"
 
     def across(self, stmt: Across, ranges: Ranges) -> list[str]:
-        scalars, dtype = self.scalars(ranges), stmt.target.dtype
-        counts = {
-            axis: int(self.extents[axis]) for axis in THREAD_AXES[::-1] if self.extents[axis] != 1
-        }
-        counts |= {THREAD_AXES[0]: stmt.threads} if stmt.threads else {}
-        order = sorted(
-            counts, key=lambda axis: axis in stmt.axes
-        )  # the members of a group are neighbours
-        place = simplify(row_major(map(Var, order), [counts[axis] for axis in order]))
+        """Combines a value over each group of threads that differ only along `stmt.axes`."""
+        dtype = stmt.target.dtype
+        axes = [axis for axis in reversed(THREAD_AXES) if self.extents[axis] != 1]
+        counts = {axis: int(self.extents[axis]) for axis in axes}
+        if stmt.threads:
+            counts[THREAD_AXES[0]] = stmt.threads
+        # The threads are numbered so that the members of a group are neighbours.
+        order = sorted(counts, key=lambda axis: axis in stmt.axes)
+        number = simplify(row_major(map(Var, order), [counts[axis] for axis in order]))
+        position = repr(number).replace("threadIdx", "(i32)threadIdx")
+        is_cards_order = str(order == list(counts)).lower()
         members, threads = math.prod(counts[axis] for axis in stmt.axes), math.prod(counts.values())
-        position = repr(place).replace("threadIdx", "(i32)threadIdx")
-        shape = f"{members}, {threads}, {str(order == list(counts)).lower()}, {stmt.threads}"
+        function = f"tir_reduce<{members}, {threads}, {is_cards_order}, {stmt.threads}, {dtype}>"
         room = self.room(Buffer(f"{stmt.target.buffer} (tree)", dtype, (threads,)))
-        total = Code("tir_total", dtype)
+        value = self.scalars(ranges).code(stmt.value).text
+        reduction = f"{function}({value}, {self.combiner(stmt)}, {room}, {position})"
+
+        total, neutral = Code("tir_total", dtype), const(identity(stmt.reducer or "", dtype), dtype)
         # If no thread had a term, the target may not exist.
-        tests = (*stmt.writers, op("!=", total, const(identity(stmt.reducer or "", dtype), dtype)))
-        value = scalars.code(stmt.value).text
-        line = (
-            f"const {dtype} tir_total = tir_reduce<{shape}, {dtype}>({value},"
-            f" {self.combiner(stmt)}, {room}, {position});"
-        )
-        return [line, *super().statement(replace(stmt, value=total, guards=tests), ranges)]
+        store = replace(stmt, value=total, guards=(*stmt.writers, op("!=", total, neutral)))
+        return [f"const {dtype} tir_total = {reduction};", *super().statement(store, ranges)]
 
 
 def first_block(axis: str) -> str:

@@ -2,25 +2,19 @@
 
 from dataclasses import dataclass
 
+from tir.targets.machines import gpu
+
 
 @dataclass(frozen=True)
 class Module:
-    """`device` is CUDA C++ that includes tir.cuh.
+    """The host code never reads or writes through the pointers to arrays and scratch memory."""
 
-    `host` is C that includes host.h and exports what a C kernel does.
-
-    The host code never reads or writes through the pointers that it is given, scratch memory
-    included.
-    """
-
-    device: str
-    host: str
+    device: str  # CUDA C++ that includes tir.cuh
+    host: str  # C that includes host.h, and exports the two functions that a Runner calls
     kernels: tuple[str, ...]  # in the order of their numbers in `tir_launch`
-    architecture: str  # "sm_80" or "sm_90a"
+    architecture: str  # such as "sm_80" or "sm_90a"
 
 
 def most_shared_bytes(architecture: str) -> int:
     """For one block."""
-    return 1024 * {"sm_80": 163, "sm_87": 163, "sm_90a": 227, "sm_100": 227, "sm_103": 227}.get(
-        architecture, 99
-    )
+    return gpu(architecture).shared_bytes

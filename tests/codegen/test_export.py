@@ -345,6 +345,23 @@ def test_large_constants_go_in_a_file_beside_the_source(compilers, tmp_path):
     assert build(tir.parse(CONSTANT)).export(moved, "scaled").data is None
 
 
+def test_programs_of_many_functions_link_together(tmp_path):
+    steps = "".join(
+        f" W{n} = tir.constant(i32[3], [{n}, 1, 0])\n for i in range(3):\n  A[i] += W{n}[i]\n"
+        for n in range(40)
+    )
+    kernel = build(tir.parse(f"def f(A: i32[3]):\n{steps}"))
+    assert "#define TIR_PARTS" in kernel.source
+    one, other = kernel.export(tmp_path, "one"), kernel.export(tmp_path, "other")
+    library = tmp_path / "both.so"
+    run("cc", *one.flags, *STRICT, "-shared", "-fPIC", one.source, other.source, "-o", library)
+    a = np.zeros(3, np.int32)
+    kernel(a)
+    for exported in (one, other):
+        as_header_says(ctypes.CDLL(str(library)), exported.header, {})(a)
+    assert a.tolist() == [3 * 780, 3 * 40, 0]
+
+
 CONSTANT_LINES = ":\n    M_PI = tir.constant(f32[1], [3])\n    größe_kernel[0] = M_PI[0]\n"
 CUDA = {
     "gather": (GATHER, AMPERE),

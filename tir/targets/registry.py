@@ -52,6 +52,7 @@ def define_intrinsic(
 
 
 def intrinsic_named(name: str) -> Intrinsic:
-    if not isinstance(name, str) or (found := _DEFINED.get(name) or shipped(name)) is None:
+    found = (_DEFINED.get(name) or shipped(name)) if isinstance(name, str) else None
+    if found is None:
         raise ProgramError(unknown("intrinsic", name, [*_DEFINED, *EXAMPLES]))
     return found
