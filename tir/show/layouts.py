@@ -17,7 +17,8 @@ from tir.ir.tiling import Layout
 from tir.ir.traversal import size_names
 from tir.running.arguments import evaluate
 from tir.running.interpreter import placement
-from tir.show.pictures import MOST_CELLS, Cell, Grid, Picture
+from tir.show.diagrams import MOST_CELLS, Cell, Grid
+from tir.show.pictures import Picture
 
 
 def layout(index_map: Callable[..., Any] | Layout | str, /, shape: Sequence[int]) -> Picture:
@@ -25,6 +26,36 @@ def layout(index_map: Callable[..., Any] | Layout | str, /, shape: Sequence[int]
 
     The columns are the last dimension, and the rows all the others.
     """
+    extents = _checked_shape(shape)
+    buffer = Buffer("the array", f32, extents)
+    traced = trace_layout(index_map, buffer, None)
+    if sizes := size_names(traced):
+        raise ProgramError(
+            f"the layout uses the size {sizes[0]}; pass one with a number in its place"
+        )
+    buffer = replace(buffer, layout=traced)
+    storage_shape = [evaluate(extent, {}) for extent in stored_shape(buffer)]
+    storage_size = math.prod(storage_shape)
+    offsets = _offsets(buffer, extents, storage_shape)
+
+    *row_extents, width = extents
+    *row_vars, column_var = traced.vars
+    grid = Grid(
+        title=layout_text(traced).strip('"'),
+        axes=(",".join(row_vars), column_var),
+        rows=[",".join(map(str, row)) for row in np.ndindex(*row_extents)],
+        columns=[str(column) for column in range(width)],
+        cells={
+            divmod(position, width): Cell(str(offset), shade=offset / storage_size)
+            for position, offset in enumerate(offsets)
+        },
+    )
+    holes = storage_size - len(offsets)
+    caption = f"Offsets in storage of shape {storage_shape}. Holes: {holes} of {storage_size}."
+    return Picture([grid], caption)
+
+
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     try:
         extents = tuple(map(operator.index, shape))
     except TypeError:
@@ -36,47 +67,25 @@ def layout(index_map: Callable[..., Any] | Layout | str, /, shape: Sequence[int]
             f"pass a shape that makes 1 to {MOST_CELLS} rows and columns, such as (8, 12), not"
             f" {shape!r}"
         )
-    buffer = Buffer("the array", f32, extents)
-    traced = trace_layout(index_map, buffer, None)
-    if sizes := size_names(traced):
-        raise ProgramError(
-            f"the layout uses the size {sizes[0]}; pass one with a number in its place"
-        )
-    buffer = replace(buffer, layout=traced)
-    stored, places = (
-        [evaluate(extent, {}) for extent in stored_shape(buffer)],
-        placement(buffer, {}),
-    )
-    offsets: dict[int, tuple[int, ...]] = {}
-    for index in np.ndindex(extents):
-        offset, place = 0, [int(axis[index]) for axis in places]
+    return extents
+
+
+def _offsets(buffer: Buffer, shape: tuple[int, ...], storage_shape: Sequence[int]) -> list[int]:
+    """Where each element is stored, row by row."""
+    stored_indices = placement(buffer, {})
+    elements: dict[int, list[int]] = {}  # by offset
+    for element in np.ndindex(shape):
+        place = [int(along_axis[element]) for along_axis in stored_indices]
         if min(place, default=0) < 0:
             raise ProgramError(
-                f"the layout puts element {list(index)} at {place}, which is negative"
+                f"the layout puts element {list(element)} at {place}, which is negative"
             )
-        for extent, at in zip(stored, place, strict=True):
-            offset = offset * extent + at
-        if offsets.setdefault(offset, index) != index:
+        offset = 0
+        for extent, position in zip(storage_shape, place, strict=True):
+            offset = offset * extent + position
+        if offset in elements:
             raise ProgramError(
-                f"the layout puts elements {list(offsets[offset])} and {list(index)} in one place"
+                f"the layout puts elements {elements[offset]} and {list(element)} in one place"
             )
-
-    size = math.prod(stored)
-    cells = {
-        divmod(at, extents[-1]): Cell(str(offset), shade=offset / size)
-        for at, offset in enumerate(offsets)
-    }
-    rows, columns = (
-        [",".join(map(str, row)) for row in np.ndindex(extents[:-1])],
-        list(map(str, range(extents[-1]))),
-    )
-    grid = Grid(
-        layout_text(traced).strip('"'),
-        (",".join(traced.vars[:-1]), traced.vars[-1]),
-        rows,
-        columns,
-        cells,
-    )
-    return Picture(
-        [grid], f"Offsets in storage of shape {stored}. Holes: {size - len(offsets)} of {size}."
-    )
+        elements[offset] = list(element)
+    return list(elements)
