@@ -14,27 +14,27 @@ import numpy as np
 
 from tir.analysis.sites import guarded_loads
 from tir.errors import ProgramError
-from tir.ir.expr import Expr, is_const, number
+from tir.ir.expr import Expr, Load, is_const, number
 from tir.ir.inits import expand
 from tir.ir.program import Program
 from tir.ir.stmt import Block, Body, For, Unravel
 from tir.ir.traversal import variables
 from tir.ir.tree import substitute
 
-Element: TypeAlias = tuple[
-    str, tuple[int | None, ...]
-]  # a buffer and indices, of which one that data decides is None
-Values: TypeAlias = Mapping[str, int]
+# The value of an index, or None if data decides it.
+Index: TypeAlias = int | None
+Element: TypeAlias = tuple[str, tuple[Index, ...]]  # a buffer's name, and indices
+Iteration: TypeAlias = Mapping[str, int]  # the loops' variables, outermost first
 
 
 class Execution(NamedTuple):
-    """A guard on data is taken to hold. An update's `reads` are those of its term."""
+    """One iteration's run of a block. A guard on data is taken to hold."""
 
     block: Block
-    loops: Values  # outermost first
-    instance: tuple[int | None, ...]
-    runs: bool  # or else `where` skips it, and it touches nothing
-    reads: tuple[Element, ...] = ()
+    loops: Iteration
+    instance: tuple[Index, ...]  # the values of the block's axes
+    runs: bool  # if not, the block's `where` skips it, and it touches nothing
+    reads: tuple[Element, ...] = ()  # for an update, only those of its term
     target: Element | None = None
 
 
@@ -43,75 +43,86 @@ class TooManyTurns(ProgramError):
 
 
 def executions(program: Program, most: int) -> list[Execution]:
-    """In order, inits and skipped iterations too.
+    """All executions of a program of fixed sizes, in order, with inits and skipped iterations.
 
-    The program's sizes are fixed, and its loops may take `most` turns in all.
+    Its loops may take `most` turns in all.
     """
-    names_in, turns = functools.cache(lambda expr: tuple(variables(expr))), 0
+    return list(_Walk(program.name, most).body(expand(program.body), {}, {}))
 
-    @functools.cache
-    def folded(expr: Expr, values: tuple[int | None, ...]) -> int | None:
-        result = substitute(
-            expr,
-            {
-                name: one
-                for name, one in zip(names_in(expr), values, strict=True)
-                if one is not None
-            },
-        )
-        return int(number(result)) if is_const(result) else None
 
-    def value(expr: Expr, known: Mapping[str, int | None]) -> int | None:
-        return folded(expr, tuple(known[name] for name in names_in(expr)))
+class _Walk:
+    def __init__(self, program_name: str, most_turns: int) -> None:
+        self._program_name = program_name
+        self._most_turns = most_turns
+        self._turns = 0
+        # An expression is evaluated once for each set of values of the variables that it uses.
+        self._names_in = functools.cache(lambda expr: tuple(variables(expr)))
+        self._folded = functools.cache(_folded)
 
-    def hold(tests: tuple[Expr, ...], known: Mapping[str, int | None]) -> bool:
-        return all(value(test, known) != 0 for test in tests)
+    def body(self, body: Body, loops: Iteration, stops: Iteration) -> Iterator[Execution]:
+        """`stops` has the upper bounds of the open loops."""
+        for stmt in body:
+            match stmt:
+                case For():
+                    yield from self._loop(stmt, loops, stops)
+                case Unravel():
+                    yield from self._unravel(stmt, loops, stops)
+                case Block():
+                    yield self._execution(stmt, loops)
 
-    def bound(expr: Expr, loops: Values) -> int:
-        if (found := value(expr, loops)) is None:
+    def _loop(self, loop: For, loops: Iteration, stops: Iteration) -> Iterator[Execution]:
+        start, stop = self._bound(loop.start, loops), self._bound(loop.stop, loops)
+        self._turns += max(stop - start, 0)
+        if self._turns > self._most_turns:
+            raise TooManyTurns(
+                f"the loops of {self._program_name} take more than {self._most_turns:,} turns"
+            )
+        for value in range(start, stop):
+            yield from self.body(loop.body, {**loops, loop.var: value}, {**stops, loop.var: stop})
+
+    def _unravel(self, stmt: Unravel, loops: Iteration, stops: Iteration) -> Iterator[Execution]:
+        position = 0
+        for piece in stmt.pieces:
+            position = position * stops[piece] + loops[piece]
+        extents = [max(self._bound(extent, loops), 0) for extent in stmt.extents]
+        if position < math.prod(extents):
+            values = map(int, np.unravel_index(position, extents))
+            own = dict(zip(stmt.vars, values, strict=True))
+            yield from self.body(stmt.body, {**loops, **own}, stops)
+
+    def _execution(self, block: Block, loops: Iteration) -> Execution:
+        axes = {axis.name: self._value(axis.value, loops) for axis in block.axes}
+        instance = tuple(axes.values())
+        if not self._may_hold(block.where, loops):
+            return Execution(block, loops, instance, runs=False)
+        reads = []
+        # Each part is evaluated only if the guards before it hold.
+        for position, part in enumerate((*block.when, block.value, *block.target.indices)):
+            for load, tests in guarded_loads(part, block.when[:position]):
+                if self._may_hold(tests, axes):
+                    reads.append(self._element(load, axes))
+        stores = self._may_hold(block.when, axes)
+        target = self._element(block.target, axes) if stores else None
+        return Execution(block, loops, instance, True, tuple(reads), target)
+
+    def _element(self, load: Load, axes: Mapping[str, Index]) -> Element:
+        return load.buffer, tuple(self._value(index, axes) for index in load.indices)
+
+    def _may_hold(self, tests: tuple[Expr, ...], known: Mapping[str, Index]) -> bool:
+        return all(self._value(test, known) != 0 for test in tests)
+
+    def _bound(self, expr: Expr, loops: Iteration) -> int:
+        value = self._value(expr, loops)
+        if value is None:
             raise ProgramError(
                 f"the loop bound `{expr}` comes from data, so the iterations are not known"
             )
-        return found
+        return value
 
-    def execution(block: Block, loops: Values) -> Execution:
-        own = {axis.name: value(axis.value, loops) for axis in block.axes}
-        if not hold(block.where, loops):
-            return Execution(block, loops, tuple(own.values()), False)
-        parts = (*block.when, block.value, *block.target.indices)
-        loads = [
-            one for at, part in enumerate(parts) for one in guarded_loads(part, block.when[:at])
-        ]
-        *reads, target = (
-            (load.buffer, tuple(value(index, own) for index in load.indices))
-            if hold(tests, own)
-            else None
-            for load, tests in (*loads, (block.target, block.when))
-        )
-        return Execution(
-            block, loops, tuple(own.values()), True, tuple(filter(None, reads)), target
-        )
+    def _value(self, expr: Expr, known: Mapping[str, Index]) -> Index:
+        return self._folded(expr, tuple((name, known[name]) for name in self._names_in(expr)))
 
-    def run(body: Body, loops: Values, stops: Values) -> Iterator[Execution]:
-        nonlocal turns
-        for stmt in body:
-            if isinstance(stmt, For):
-                start, stop = bound(stmt.start, loops), bound(stmt.stop, loops)
-                if (turns := turns + max(stop - start, 0)) > most:
-                    raise TooManyTurns(f"the loops of {program.name} take more than {most:,} turns")
-                for at in range(start, stop):
-                    yield from run(stmt.body, {**loops, stmt.var: at}, {**stops, stmt.var: stop})
-            elif isinstance(stmt, Unravel):
-                position = functools.reduce(
-                    lambda outer, piece: outer * stops[piece] + loops[piece], stmt.pieces, 0
-                )
-                extents = [max(bound(extent, loops), 0) for extent in stmt.extents]
-                if position < math.prod(extents):
-                    found = zip(
-                        stmt.vars, map(int, np.unravel_index(position, extents)), strict=True
-                    )
-                    yield from run(stmt.body, {**loops, **dict(found)}, stops)
-            elif isinstance(stmt, Block):
-                yield execution(stmt, loops)
 
-    return list(run(expand(program.body), {}, {}))
+def _folded(expr: Expr, values: tuple[tuple[str, Index], ...]) -> Index:
+    result = substitute(expr, {name: value for name, value in values if value is not None})
+    return int(number(result)) if is_const(result) else None

@@ -1,13 +1,12 @@
 """Programs made by code."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import overload
 
 from tir.errors import ProgramError
-from tir.ir.arith import is_affine, row_major
 from tir.ir.dtypes import DType
-from tir.ir.expr import Expr, Load, Operand, Scalar, Var, all_of, as_expr, condition, conjuncts, op
+from tir.ir.expr import Expr, Load, Operand, Scalar, Var, as_expr, condition, op
 from tir.ir.layouts import BufferType
 from tir.ir.limits import check_size
 from tir.ir.program import Buffer, Program
@@ -50,16 +49,17 @@ class Builder:
         """Opens a loop."""
         return self._draft.loop(name, start, stop)
 
-    def grid(self, /, **extents: Operand) -> AbstractContextManager[tuple[Var, ...]]:
+    @contextmanager
+    def grid(self, /, **extents: Operand) -> Iterator[tuple[Var, ...]]:
         """Opens one loop from 0 for each keyword."""
-        return _grid(self._draft, extents)
+        with self._draft.grid(extents) as loops:
+            yield tuple(loops.values())
 
     def when(self, test: Operand) -> AbstractContextManager[None]:
-        """Opens an `if`."""
-        if touched(
-            test := _test(test)
-        ):  # it is made once, but what is affine stays in sight of the proofs
-            test = all_of([*filter(is_affine, conjuncts(test)), self.let("test", test)])
+        """Opens an `if`. As in Python, the test is made once, whatever is stored inside."""
+        test = _test(test)
+        if touched(test):
+            test = self._draft.frozen_test(test)
         return self._draft.guarded(test)
 
     def let(self, name: str, value: Operand) -> Load:
@@ -73,31 +73,33 @@ class Builder:
     def reduce(
         self, target: Load, reducer: str, term: Callable[..., Operand], /, **extents: Operand
     ) -> None:
-        """Adds `target = tir.<reducer>(term(k, ...) for k in range(...) ...)`, with one loop for
-        each keyword.
+        """Adds `target = tir.<reducer>(term(k, ...) for k in range(...) ...)`.
+
+        Each keyword gives one loop of the reduction.
         """
         if reducer not in REDUCTIONS or not isinstance(target, Load):
             raise ProgramError(
                 f"reduce takes an element of a buffer and one of {', '.join(REDUCTIONS)}"
             )
 
-        @contextmanager
-        def terms(draft: Draft) -> reductions.Opened:
-            with _grid(draft, extents) as loops:
-                check_size(value := as_expr(term(*loops)))
-                yield value, row_major(loops, map(as_expr, extents.values()))
+        def checked_term(loops: dict[str, Var]) -> Expr:
+            value = as_expr(term(*loops.values()))
+            check_size(value)
+            return value
 
+        terms = reductions.grid_terms(self._draft, extents, checked_term)
         reductions.assign(self._draft, target, reducer, terms, None)
 
     @staticmethod
     def op(name: str, *args: Operand) -> Expr:
-        """What Python's operators cannot build: "==", "!=", "and", "or", "not", and "select" (test,
-        then, else).
+        """Builds what Python's operators cannot.
+
+        Those are "==", "!=", "and", "or", "not", and "select" (test, then, else).
         """
-        if len(args) != {"==": 2, "!=": 2, "and": 2, "or": 2, "not": 1, "select": 3}.get(name):
+        readers = _OPERANDS.get(name)
+        if readers is None or len(args) != len(readers):
             raise ProgramError(f"there is no operator {name!r} of {len(args)} operands")
-        tests = {"select": 1, "==": 0, "!=": 0}.get(name, len(args))
-        return op(name, *map(_test, args[:tests]), *map(as_expr, args[tests:]))
+        return op(name, *(read(arg) for read, arg in zip(readers, args, strict=True)))
 
     def finish(self) -> Program:
         """Checks the program and returns it."""
@@ -110,13 +112,17 @@ def _test(test: Operand) -> Expr:
             f"this condition is Python's {test}, as == and != compare the expressions themselves;"
             ' write op("==", a, b)'
         )
-    check_size(test := as_expr(test))
+    test = as_expr(test)
+    check_size(test)
     return condition(test)
 
 
-@contextmanager
-def _grid(draft: Draft, extents: dict[str, Operand]) -> Iterator[tuple[Var, ...]]:
-    with ExitStack() as stack:
-        yield tuple(
-            stack.enter_context(draft.loop(name, 0, extent)) for name, extent in extents.items()
-        )
+# How `Builder.op` reads each operand of its operators.
+_OPERANDS: dict[str, tuple[Callable[[Operand], Expr], ...]] = {
+    "==": (as_expr, as_expr),
+    "!=": (as_expr, as_expr),
+    "and": (_test, _test),
+    "or": (_test, _test),
+    "not": (_test,),
+    "select": (_test, as_expr, as_expr),
+}

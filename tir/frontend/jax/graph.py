@@ -1,9 +1,8 @@
 """A jaxpr as a graph of values: calls are inlined, and each node has one result."""
 
-import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +22,7 @@ CALLS = {
     "custom_vjp_call",
     "xla_metadata_call",
 }
+# These give their operands back.
 IDENTITIES = {
     "stop_gradient",
     "copy",
@@ -33,7 +33,7 @@ IDENTITIES = {
     "xla_metadata_value",
 }
 ACCUMULATING = ("dot_general", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min")
-MOST_CHOICES = 16  # operands that one formula chooses between; it tests them one by one
+MOST_CHOICES = 16  # operands that one expression chooses between; it tests them one by one
 
 Shape = tuple[int, ...]
 
@@ -54,7 +54,7 @@ class Node:
 
     @property
     def dtype(self) -> DType:
-        """Asked only of live nodes, so a dead one may have any type."""
+        """Refuses a type that programs lack. It is never asked of a node that no output needs."""
         return element_type(self.numpy_type, f"the result of {self.primitive}")
 
 
@@ -65,11 +65,9 @@ def element_type(numpy_type: Any, what: str) -> DType:
 
 
 def converted(node: Node, numpy_type: Any) -> Node:
-    return (
-        node
-        if node.numpy_type == numpy_type
-        else Node("convert_element_type", node.shape, numpy_type, (node,))
-    )
+    if node.numpy_type == numpy_type:
+        return node
+    return Node("convert_element_type", node.shape, numpy_type, (node,))
 
 
 @recursive
@@ -81,16 +79,12 @@ def results(called: Any, arguments: Sequence[Node]) -> list[Node]:
         nodes[var] = _constant(var, value)
 
     def read(var: Any) -> Node:
-        return _constant(var, var.val) if hasattr(var, "val") else nodes[var]
+        is_literal = hasattr(var, "val")
+        return _constant(var, var.val) if is_literal else nodes[var]
 
     for equation in jaxpr.eqns:
-        nodes.update(
-            zip(
-                equation.outvars,
-                _equation(equation, tuple(map(read, equation.invars))),
-                strict=True,
-            )
-        )
+        inputs = tuple(map(read, equation.invars))
+        nodes.update(zip(equation.outvars, _equation(equation, inputs), strict=True))
     return list(map(read, jaxpr.outvars))
 
 
@@ -99,6 +93,7 @@ def _constant(var: Any, value: Any) -> Node:
 
 
 def _equation(equation: Any, inputs: tuple[Node, ...]) -> Sequence[Node]:
+    """The results of one equation of a jaxpr."""
     name, params = equation.primitive.name, equation.params
     if name in CALLS:
         return results(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], inputs)
@@ -108,111 +103,110 @@ def _equation(equation: Any, inputs: tuple[Node, ...]) -> Sequence[Node]:
         )
     if name in IDENTITIES:
         return inputs
-    types = [(var.aval.shape, var.aval.dtype) for var in equation.outvars]
+    nodes = [Node(name, var.aval.shape, var.aval.dtype, inputs, params) for var in equation.outvars]
     if name in ("split", "unstack"):
-        pieces = _pieces(inputs[0], params["axis"], params.get("sizes", [1] * len(types)))
-        return [Node("reshape", *of, (piece,)) for of, piece in zip(types, pieces, strict=True)]
-    if name == "convert_element_type":
-        return [converted(inputs[0], types[0][1])]
-    if name in ACCUMULATING:
-        return [_accumulated(Node(name, *types[0], inputs, params))]
-    if name in ("concatenate", "stack"):
-        return [_joined(Node(name, *types[0], inputs, params))]
-    if name == "select_n":
-        return [_selected(Node(name, *types[0], inputs, {"cases_per_input": 1, "first_case": 0}))]
-    if name == "polynomial":
-        x, *coefficients = inputs
-        return [
-            functools.reduce(
-                lambda total, one: _multiply_add(total, x, one, *types[0]), reversed(coefficients)
-            )
-        ]
-    if name == "fmuladd":
-        a, b, c = inputs
-        return [_multiply_add(a, b, c, *types[0])]
-    return [Node(name, *of, inputs, params) for of in types]
+        return _as_slices(inputs[0], nodes, params)
+    return list(map(_decomposed, nodes))
 
 
-def _multiply_add(a: Node, b: Node, c: Node, shape: Shape, numpy_type: Any) -> Node:
-    return Node("add", shape, numpy_type, (Node("mul", shape, numpy_type, (a, b)), c))
+def _decomposed(node: Node) -> Node:
+    """The same value, from the primitives and parameters that the later steps expect."""
+    match node.primitive:
+        case "convert_element_type":
+            return converted(node.inputs[0], node.numpy_type)
+        case "concatenate" | "stack":
+            return _concatenation_tree(node)
+        case "select_n":
+            return _selection_tree(replace(node, params={"first_case": 0, "cases_per_input": 1}))
+        case "fmuladd":
+            return _multiply_add(node, *node.inputs)
+        case "polynomial":
+            x, *coefficients, total = node.inputs
+            for coefficient in reversed(coefficients):
+                total = _multiply_add(node, total, x, coefficient)
+            return total
+        case name if name in ACCUMULATING:
+            return _with_wide_accumulator(node)
+    return node
+
+
+def _multiply_add(like: Node, a: Node, b: Node, c: Node) -> Node:
+    """`a * b + c`, with the shape and the type of `like`."""
+    product = Node("mul", like.shape, like.numpy_type, (a, b))
+    return Node("add", like.shape, like.numpy_type, (product, c))
 
 
 def _groups(nodes: tuple[Node, ...]) -> list[tuple[Node, ...]]:
     return [nodes[at : at + MOST_CHOICES] for at in range(0, len(nodes), MOST_CHOICES)]
 
 
-def _joined(node: Node) -> Node:
+def _with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def _concatenation_tree(node: Node) -> Node:
     """A concatenation or a stack of many operands becomes a tree, whose branches can be stored."""
     if len(node.inputs) <= MOST_CHOICES:
         return node
     is_stack = node.primitive == "stack"
-    axis, branches = node.params["axis" if is_stack else "dimension"], []
+    axis = node.params["axis" if is_stack else "dimension"]
+    branches = []
     for group in _groups(node.inputs):
-        extent = len(group) if is_stack else sum(one.shape[axis] for one in group)
-        branches.append(
-            replace(node, shape=(*node.shape[:axis], extent, *node.shape[axis + 1 :]), inputs=group)
-        )
-    return _joined(
-        Node("concatenate", node.shape, node.numpy_type, tuple(branches), {"dimension": axis})
-    )
+        extent = len(group) if is_stack else sum(part.shape[axis] for part in group)
+        branches.append(replace(node, shape=_with_extent(node.shape, axis, extent), inputs=group))
+    root = Node("concatenate", node.shape, node.numpy_type, tuple(branches), {"dimension": axis})
+    return _concatenation_tree(root)
 
 
-def _selected(node: Node) -> Node:
-    """So does a selection.
+def _selection_tree(node: Node) -> Node:
+    """A `select_n` of many cases becomes a tree, whose branches can be stored.
 
-    Its input n stands for the cases from `first_case + n * cases_per_input` on.
+    Operand n after a node's selector has the cases from `first_case + n * cases_per_input` on.
     """
-    which, cases, step = node.inputs[0], node.inputs[1:], node.params["cases_per_input"]
+    selector, cases = node.inputs[0], node.inputs[1:]
     if len(cases) <= MOST_CHOICES:
         return node
-    branches = [
-        replace(
-            node,
-            inputs=(which, *group),
-            params={"cases_per_input": step, "first_case": at * MOST_CHOICES * step},
-        )
-        for at, group in enumerate(_groups(cases))
-    ]
-    return _selected(
-        replace(
-            node,
-            inputs=(which, *branches),
-            params={"cases_per_input": step * MOST_CHOICES, "first_case": 0},
-        )
-    )
+    cases_per_branch = node.params["cases_per_input"] * MOST_CHOICES
+    branches = []
+    for position, group in enumerate(_groups(cases)):
+        params = {**node.params, "first_case": position * cases_per_branch}
+        branches.append(replace(node, inputs=(selector, *group), params=params))
+    params = {"first_case": 0, "cases_per_input": cases_per_branch}
+    return _selection_tree(replace(node, inputs=(selector, *branches), params=params))
 
 
-def _pieces(whole: Node, axis: int, sizes: Sequence[int]) -> Iterator[Node]:
+def _as_slices(whole: Node, pieces: Sequence[Node], params: Mapping[str, Any]) -> list[Node]:
+    """The results of `split` or `unstack`, as views of the whole."""
+    axis = params["axis"]
+    extents = map(operator.index, params.get("sizes", [1] * len(pieces)))
     starts = [0] * len(whole.shape)
-    for size in map(operator.index, sizes):
-        shape = (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
-        yield Node(
-            "slice",
-            shape,
-            whole.numpy_type,
-            (whole,),
-            {"start_indices": tuple(starts), "strides": None},
-        )
-        starts[axis] += size
+    views = []
+    for piece, extent in zip(pieces, extents, strict=True):
+        shape = _with_extent(whole.shape, axis, extent)
+        bounds = {"start_indices": tuple(starts), "strides": None}
+        sliced = Node("slice", shape, whole.numpy_type, (whole,), bounds)
+        views.append(Node("reshape", piece.shape, piece.numpy_type, (sliced,)))
+        starts[axis] += extent
+    return views
 
 
-def _accumulated(node: Node) -> Node:
+def _with_wide_accumulator(node: Node) -> Node:
     """Floats accumulate in 32 bits at least. The rounding that follows is a node of its own."""
     if not str(node.numpy_type).startswith(("float", "bfloat")):
         return node
-    wide = f64 if any(one.numpy_type == np.float64 for one in (node, *node.inputs)) else f32
-    return converted(
-        Node(node.primitive, node.shape, wide.dtype, node.inputs, node.params), node.numpy_type
-    )
+    has_doubles = any(part.numpy_type == np.float64 for part in (node, *node.inputs))
+    accumulator = f64 if has_doubles else f32
+    return converted(replace(node, numpy_type=accumulator.dtype), node.numpy_type)
 
 
 def in_order(outputs: Sequence[Node]) -> list[Node]:
     """The nodes that the outputs need, each after its inputs."""
     done: dict[Node, None] = {}
-    pending = list(outputs[::-1])
+    pending = list(reversed(outputs))
     while pending:
-        if missing := [one for one in pending[-1].inputs if one not in done]:
-            pending += missing[::-1]
+        missing = [source for source in pending[-1].inputs if source not in done]
+        if missing:
+            pending += reversed(missing)
         else:
             done[pending.pop()] = None
     return list(done)

@@ -8,11 +8,12 @@ import numpy as np
 
 from tir.errors import ProgramError
 from tir.frontend.jax.graph import Node, converted, element_type, results
-from tir.frontend.jax.stages import write_stages
-from tir.ir.program import Buffer, Program
-from tir.ir.tree import claim
+from tir.frontend.jax.nests import write_outputs
+from tir.frontend.jax.stages import Output
+from tir.ir.program import Program
 from tir.text.draft import Draft
 from tir.text.language import identifier
+from tir.text.names import Names
 
 
 def from_jax(fn: Callable[..., Any], *example_args: Any) -> Program:
@@ -27,37 +28,41 @@ def from_jax(fn: Callable[..., Any], *example_args: Any) -> Program:
     except ImportError as cause:
         raise ProgramError("from_jax needs JAX: pip install '.[jax]'") from cause
 
-    name = _name(getattr(getattr(fn, "func", fn), "__name__", ""), "function")
+    unwrapped = getattr(fn, "func", fn)  # a `functools.partial` has no name of its own
+    name = _name(getattr(unwrapped, "__name__", ""), "function")
     try:
         traced = jax.make_jaxpr(fn)(*example_args)
     except Exception as cause:
         raise ProgramError(f"JAX cannot trace {name} on these examples: {cause}") from cause
-    draft, taken, inputs = Draft(name), set[str](), []
-    examples, names = jax.tree.leaves(example_args), traced.jaxpr.debug_info.arg_names
+
+    draft, names = Draft(name), Names()
+    debug_info = traced.jaxpr.debug_info
+    examples = jax.tree.leaves(example_args)
+    inputs = []
     for position, (example, aval) in enumerate(zip(examples, traced.in_avals, strict=True)):
-        own = claim(_name(names[position] if names else "", "arg"), taken)
-        if not all(isinstance(extent, int) for extent in aval.shape):
-            raise ProgramError(
-                f"argument {own} has the symbolic shape {aval.shape}, but from_jax needs numbers"
-            )
-        # An array keeps its type, so that the kernel takes the examples, and is narrowed where it
-        # is read if JAX narrows it.
-        is_number = isinstance(example, int | float | np.generic)
-        dtype = element_type(aval.dtype if is_number else example.dtype, f"argument {own}")
-        param = draft.arg(own, dtype if is_number else dtype[aval.shape])
-        inputs.append(
-            converted(Node("argument", aval.shape, dtype.dtype, (), {"param": param}), aval.dtype)
-        )
-    outputs, paths = [], traced.jaxpr.debug_info.result_paths
+        path = debug_info.arg_names[position] if debug_info.arg_names else ""
+        inputs.append(_add_input(draft, names.claim(_name(path, "arg")), example, aval))
+    outputs = []
     for position, node in enumerate(results(traced, inputs)):
-        own = claim(
-            _name("out" + (paths[position] if paths else "").removeprefix("result"), "out"), taken
-        )
-        buffer = draft.arg(own, node.dtype[node.shape])
-        assert isinstance(buffer, Buffer)
-        outputs.append((node, buffer))
-    write_stages(draft, outputs, taken)
+        path = debug_info.result_paths[position] if debug_info.result_paths else ""
+        own_name = names.claim(_name("out" + path.removeprefix("result"), "out"))
+        outputs.append(Output(node, draft.arg(own_name, node.dtype[node.shape])))
+    write_outputs(draft, outputs, names)
     return draft.finish()
+
+
+def _add_input(draft: Draft, name: str, example: Any, aval: Any) -> Node:
+    """Adds an argument, and gives its value as JAX sees it, which `aval` describes."""
+    if not all(isinstance(extent, int) for extent in aval.shape):
+        raise ProgramError(
+            f"argument {name} has the symbolic shape {aval.shape}, but from_jax needs numbers"
+        )
+    # An array keeps its own type, so that the kernel takes the examples. If JAX narrows it, it is
+    # narrowed where it is read.
+    is_number = isinstance(example, int | float | np.generic)
+    dtype = element_type(aval.dtype if is_number else example.dtype, f"argument {name}")
+    param = draft.arg(name, dtype) if is_number else draft.arg(name, dtype[aval.shape])
+    return converted(Node("argument", aval.shape, dtype.dtype, (), {"param": param}), aval.dtype)
 
 
 def _name(path: str, fallback: str) -> str:

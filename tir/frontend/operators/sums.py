@@ -1,25 +1,21 @@
-"""Writes the front ends' long sums of floats so that they do not drift, in whatever order a
-schedule adds their terms.
-"""
+"""Writes long sums of floats so that they do not drift, in whatever order their terms are added."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from tir.analysis.contraction import Contraction, contraction_of
 from tir.analysis.sums import LONG_PRODUCT, is_long_product, most_iterations
+from tir.frontend.operators.nests import Extents, element_at, write_reduction, write_store
 from tir.ir.arith import ceil_div, simplify
 from tir.ir.dtypes import f32, f64
 from tir.ir.expr import Expr, Load, Var
 from tir.ir.stmt import Block, plain_axes
 from tir.ir.tree import fresh, substitute
-from tir.text import reductions
 from tir.text.draft import Draft
 
-Extents = Mapping[str, Expr]  # of loops, by their variables, outermost first
-# terms that are added one by one; even if all are equal, f32 is then off by about 1e-5 at most
-BLOCK = 1024
+# A chunk of this many terms is added one by one. Even if all are equal, a total in f32 is then off
+# by about 1e-5 at most.
+CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -32,109 +28,103 @@ class Sum:
     summed: Extents
 
     @property
-    def roles(self) -> Contraction | None:
-        """Those of the loops, if it is a product whose results share their operands."""
-        axes = plain_axes([*self.outer, *self.summed])
-        return contraction_of(Block("sum", axes, self.target, self.term, "sum", tuple(self.summed)))
+    def loops(self) -> Extents:
+        return {**self.outer, **self.summed}
 
-    def is_long(self, most: float = BLOCK) -> bool:
-        """Whether it may have more terms than `most`.
+    def as_block(self, name: str) -> Block:
+        axes = plain_axes(list(self.loops))
+        return Block(name, axes, self.target, self.term, "sum", tuple(self.summed))
 
-        Products have a higher bar, as they are bound by their arithmetic.
+    @property
+    def contraction(self) -> Contraction | None:
+        """The roles of the loops, if the term is a product whose results share their operands."""
+        return contraction_of(self.as_block("sum"))
+
+    def is_long(self, most_terms: float = CHUNK) -> bool:
+        """Whether it may have more than `most_terms` terms.
+
+        A contraction must be longer still, as arithmetic sets its pace and extra work would show.
         """
-        if not self.target.dtype.is_float or most_iterations(self.summed.values()) <= most:
+        if not self.target.dtype.is_float or most_iterations(self.summed.values()) <= most_terms:
             return False
-        roles = self.roles
-        return roles is None or is_long_product(roles, {**self.outer, **self.summed})
+        contraction = self.contraction
+        return contraction is None or is_long_product(contraction, self.loops)
 
 
 def write_long_sum(draft: Draft, whole: Sum) -> None:
-    """Memory sets the pace of a plain sum, so it can afford to accumulate in f64. Products and sums
-    of f64 go in blocks.
+    """Memory sets the pace of a plain sum, so it can afford to accumulate in f64.
+
+    Contractions, and sums that are of f64 already, are first summed in chunks.
     """
     name = whole.target.buffer
-    if whole.target.dtype is f64 or whole.roles:
-        whole, name = _write_blocks(draft, whole), f"{name}_total"
-    is_fixed = math.isfinite(most_iterations(whole.summed.values()))
+    if whole.target.dtype is f64 or whole.contraction:
+        whole = _write_chunks(draft, whole)
+        name = f"{name}_total"
+    has_fixed_length = math.isfinite(most_iterations(whole.summed.values()))
     if whole.target.dtype is not f64:
         _write_widened(draft, whole, name)
-    elif is_fixed and whole.is_long():
+    elif has_fixed_length and whole.is_long():
         write_long_sum(draft, whole)
     else:
         _write_plainly(draft, whole, name)
 
 
+def _write_plainly(draft: Draft, whole: Sum, name: str) -> None:
+    write_reduction(draft, whole.target, "sum", whole.term, whole.outer, whole.summed, name)
+
+
 def _write_widened(draft: Draft, whole: Sum, name: str) -> None:
-    wide = draft.alloc(f"{whole.target.buffer}_wide", f64[tuple(whole.outer.values())])[
-        tuple(map(Var, whole.outer))
-    ]
+    stem = whole.target.buffer
+    buffer = draft.alloc(f"{stem}_wide", f64[tuple(whole.outer.values())])
+    wide = buffer[element_at(whole.outer)]
     _write_plainly(draft, replace(whole, target=wide), name)
-    with loops(draft, whole.outer) as at:
-        draft.add(f"{whole.target.buffer}_store", *substitute((whole.target, wide), at))
+    write_store(draft, whole.target, wide, whole.outer, f"{stem}_store")
 
 
-def _write_blocks(draft: Draft, whole: Sum) -> Sum:
-    """Writes a partial sum for each block of terms, and gives the sum of those, which is still to
-    be written.
+def _write_chunks(draft: Draft, whole: Sum) -> Sum:
+    """Writes a partial sum for each chunk, and gives the sum of those, which is not yet written."""
+    outside, cut, inside = _loop_to_cut(whole.summed)
+    extent = whole.summed[cut]
+    length = CHUNK // int(most_iterations(inside.values()))  # of a chunk, along the cut loop
 
-    One summed loop is cut. Those inside it fit into a block, and those outside it index the partial
-    sums.
-    """
-    outside, inside = dict(whole.summed), dict[str, Expr]()
-    cut, extent = outside.popitem()
-    while most_iterations([extent, *inside.values()]) <= BLOCK:
-        inside = {cut: extent, **inside}
-        cut, extent = outside.popitem()
-    size = BLOCK // int(most_iterations(inside.values()))
-    # A product whose depth turns out not to be long has no full blocks, and runs as it would have.
-    together = LONG_PRODUCT // BLOCK if whole.roles and not isinstance(extent, int) else 1
-    full, rest = (
-        simplify(extent // (size * together) * together),
-        simplify(extent % (size * together)),
-    )
-    count = (
-        ceil_div(extent, size) if isinstance(extent, int) else full + 1
-    )  # the rest of a symbolic extent may be empty
+    # Full chunks come in groups. A group of a contraction is so long that one whose symbolic depth
+    # turns out to be ordinary has none, and runs as one plain sum.
+    is_symbolic = not isinstance(extent, int)
+    group = LONG_PRODUCT // CHUNK if is_symbolic and whole.contraction else 1
+    full_chunks = simplify(extent // (length * group) * group)
+    rest = simplify(extent % (length * group))
+    # The rest of a symbolic extent has a partial sum even when it is empty.
+    count = full_chunks + 1 if is_symbolic else ceil_div(extent, length)
 
-    name, number = whole.target.buffer, fresh(f"{cut}_block", {*whole.outer, *whole.summed})
+    name = whole.target.buffer
     dtype = f32 if whole.target.dtype.is_half else whole.target.dtype
     parts = draft.alloc(f"{name}_parts", dtype[(*outside.values(), count, *whole.outer.values())])
 
-    def part(block: Expr) -> Load:
-        return parts[(*map(Var, outside), block, *map(Var, whole.outer))]
+    def part(chunk: Expr) -> Load:
+        return parts[(*element_at(outside), chunk, *element_at(whole.outer))]
 
-    def term(block: Expr) -> Expr:
-        return simplify(substitute(whole.term, {cut: block * size + Var(cut)}))
+    def partial_sum(chunk: Expr, own_length: Expr, outer: Extents) -> Sum:
+        term = simplify(substitute(whole.term, {cut: chunk * length + Var(cut)}))
+        return Sum(part(chunk), term, outer, {cut: own_length, **inside})
 
-    around = {**outside, number: full, **whole.outer}
-    _write_plainly(
-        draft, Sum(part(Var(number)), term(Var(number)), around, {cut: size, **inside}), name
-    )
+    counter = fresh(f"{cut}_block", whole.loops)
+    around_full = {**outside, counter: full_chunks, **whole.outer}
+    _write_plainly(draft, partial_sum(Var(counter), length, around_full), name)
     if rest != 0:
-        _write_plainly(
-            draft,
-            Sum(part(full), term(full), {**outside, **whole.outer}, {cut: rest, **inside}),
-            f"{name}_rest",
-        )
-    return replace(whole, term=part(Var(number)), summed={**outside, number: count})
+        around_rest = {**outside, **whole.outer}
+        _write_plainly(draft, partial_sum(full_chunks, rest, around_rest), f"{name}_rest")
+    return replace(whole, term=part(Var(counter)), summed={**outside, counter: count})
 
 
-def _write_plainly(draft: Draft, whole: Sum, name: str) -> None:
-    with loops(draft, whole.outer) as outer:
+def _loop_to_cut(summed: Extents) -> tuple[Extents, str, Extents]:
+    """The loops outside the one that is cut into chunks, its variable, and the loops inside it.
 
-        @contextmanager
-        def terms(inner: Draft) -> reductions.Opened:
-            with loops(inner, whole.summed) as own:
-                yield substitute(whole.term, outer | own), 0
-
-        reductions.assign(draft, substitute(whole.target, outer), "sum", terms, name)
-
-
-@contextmanager
-def loops(draft: Draft, extents: Extents) -> Iterator[dict[str, Var]]:
-    """Opens the loops, and gives their variables, which the draft may have renamed."""
-    with ExitStack() as stack:
-        yield {
-            name: stack.enter_context(draft.loop(name, 0, extent))
-            for name, extent in extents.items()
-        }
+    Those inside fit into a chunk. Those outside index the partial sums.
+    """
+    outside = dict(summed)
+    inside: dict[str, Expr] = {}
+    cut, extent = outside.popitem()
+    while most_iterations([extent, *inside.values()]) <= CHUNK:
+        inside = {cut: extent, **inside}
+        cut, extent = outside.popitem()
+    return outside, cut, inside

@@ -4,7 +4,8 @@ import ast
 import builtins
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,14 +13,15 @@ from tir.errors import ProgramError
 from tir.ir.dtypes import STRONG
 from tir.ir.program import Program
 from tir.text.language import WORDS
+from tir.text.parser.function import read_function, read_text
 from tir.text.parser.source import from_function, from_text, surroundings
-from tir.text.parser.statements import read_function, read_text
 
 __all__ = ["parse", "program"]
 
 _TYPES = {dtype.name: dtype for dtype in STRONG}
 _BUILTINS = ("range", "len", "abs", "int", "float", "bool", "min", "max", "sum", "any", "all")
-_TEXT_SEES = {
+# The names that text can use without defining them.
+_PREDEFINED = {
     "tir": SimpleNamespace(**WORDS, **_TYPES),
     **_TYPES,
     **{name: getattr(builtins, name) for name in _BUILTINS},
@@ -36,7 +38,9 @@ def parse(text: str) -> Program:
             f"tir.parse takes the text of a function, not a {type(text).__name__}; for a function,"
             " use @tir.program"
         )
-    return _read(lambda: read_text(*from_text(text), _TEXT_SEES))
+    with _refusing_deep_nesting():
+        source, node, assignments = from_text(text)
+        return read_text(source, node, assignments, _PREDEFINED)
 
 
 def program(function: Callable[..., Any]) -> Program:
@@ -48,22 +52,18 @@ def program(function: Callable[..., Any]) -> Program:
         raise ProgramError(f"@tir.program decorates a `def`, not {function!r}")
     source, node = from_function(function)
     assert isinstance(node, ast.FunctionDef)
-    # Postponed annotations may name the caller's locals, which are not in the function's closure.
-    outside = (
-        {**surroundings(function), **sys._getframe(1).f_locals}
-        if _is_postponed(function)
-        else surroundings(function)
-    )
-    return _read(lambda: read_function(source, node, outside, function.__annotations__))
+    outside = surroundings(function)
+    if any(isinstance(annotation, str) for annotation in function.__annotations__.values()):
+        # Postponed annotations may name the caller's locals, which the function's closure lacks.
+        outside.update(sys._getframe(1).f_locals)
+    with _refusing_deep_nesting():
+        return read_function(source, node, outside, function.__annotations__)
 
 
-def _is_postponed(function: Callable[..., Any]) -> bool:
-    return any(isinstance(one, str) for one in function.__annotations__.values())
-
-
-def _read(reading: Callable[[], Program]) -> Program:
+@contextmanager
+def _refusing_deep_nesting() -> Iterator[None]:
     try:
-        return reading()
+        yield
     except RecursionError:
         raise ProgramError(
             "the program nests too deeply, or a helper function calls itself; give names to parts"

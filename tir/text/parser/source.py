@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import re
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 from tir.errors import ProgramError
@@ -22,9 +24,9 @@ ONE_FUNCTION = (
     "the text of a program is one `def`; around it may stand imports, a docstring, sizes and"
     " constants"
 )
-FENCED = re.compile(
-    r"(?P<before>\s*)```\w*[ \t]*(?P<code>\n.*\n)[ \t]*```\s*", re.DOTALL
-)  # as Markdown has code
+# The statements around an expression add to the depth of its syntax.
+MOST_SYNTAX_DEPTH = MOST_DEPTH + 128
+MARKDOWN_CODE = re.compile(r"(?P<before>\s*)```\w*[ \t]*(?P<code>\n.*\n)[ \t]*```\s*", re.DOTALL)
 
 
 class LocatedError(ProgramError):
@@ -39,26 +41,23 @@ class Source:
     def error(self, message: str, line: int, column: int, width: int = 1) -> LocatedError:
         text = self.lines[line - 1].rstrip() if 0 < line <= len(self.lines) else ""
         margin = "".join(letter if letter == "\t" else " " for letter in text[:column])
+        carets = "^" * max(width, 1)
         return LocatedError(
-            f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{'^' * max(width, 1)}"
+            f"{message}\n  {self.file}, line {line}\n    {text}\n    {margin}{carets}"
         )
 
-    def check_depth(self, function: ast.FunctionDef | ast.Assign) -> None:
+    def check_depth(self, root: ast.FunctionDef | ast.Assign) -> None:
         """Refuses syntax that nests too deeply.
 
         The limit on expressions is finer, and is checked as they are read.
         """
-        level: list[ast.AST] = [function]
-        depth = 0
-        while level := [child for node in level for child in ast.iter_child_nodes(node)]:
-            if (
-                depth := depth + 1
-            ) > MOST_DEPTH + 128:  # the statements around an expression count too
-                line, column = (
-                    getattr(level[0], "lineno", function.lineno),
-                    getattr(level[0], "col_offset", 0),
-                )
-                raise self.error(TOO_DEEP, line, column)
+        level: list[ast.AST] = [root]
+        for _ in range(MOST_SYNTAX_DEPTH + 1):
+            level = [child for node in level for child in ast.iter_child_nodes(node)]
+            if not level:
+                return
+        line = getattr(level[0], "lineno", root.lineno)
+        raise self.error(TOO_DEEP, line, getattr(level[0], "col_offset", 0))
 
     @contextmanager
     def at(self, node: ast.expr | ast.stmt | ast.arg) -> Iterator[None]:
@@ -68,77 +67,73 @@ class Source:
         except LocatedError:
             raise
         except ProgramError as error:
-            encoded = (
-                self.lines[node.lineno - 1].rstrip().encode()
-            )  # Python counts columns in bytes
-            ends = (
-                node.col_offset,
-                node.end_col_offset if node.end_lineno == node.lineno else None,
-            )
-            start, stop = (len(encoded[:end].decode(errors="replace")) for end in ends)
+            end = node.end_col_offset if node.end_lineno == node.lineno else None
+            start = self._column(node.lineno, node.col_offset)
+            stop = self._column(node.lineno, end)
             raise self.error(str(error), node.lineno, start, stop - start) from None
+
+    def _column(self, line: int, offset: int | None) -> int:
+        """Python's offsets count bytes, not letters. None stands for the end of the line."""
+        before = self.lines[line - 1].rstrip().encode()[:offset]
+        return len(before.decode(errors="replace"))
 
 
 def from_text(text: str) -> tuple[Source, ast.FunctionDef, list[ast.Assign]]:
-    """The function, and the assignments around it.
+    """The function in a text, and the assignments around it.
 
     Imports, docstrings and a script's main part are passed over.
     """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if fenced := FENCED.fullmatch(text):
+    if fenced := MARKDOWN_CODE.fullmatch(text):
         text = fenced["before"] + fenced["code"]  # every line keeps its number
-    text = textwrap.dedent(text)
-    source = Source("<text>", text.split("\n"))
-    # A comment or a docstring's line at the margin keeps `dedent` from moving the rest, which then
-    # parses as a suite.
-    indented = next(
-        (
-            line[0].isspace()
-            for line in source.lines
-            if line.strip() and not line.lstrip().startswith("#")
-        ),
-        False,
-    )
+    source = Source("<text>", textwrap.dedent(text).split("\n"))
+    body = [stmt for stmt in _outermost_statements(source) if not _is_passed_over(stmt)]
+    function = next((stmt for stmt in body if isinstance(stmt, ast.FunctionDef)), None)
+    if function is None:
+        raise ProgramError(ONE_FUNCTION)
+    assignments = []
+    for stmt in body:
+        if isinstance(stmt, ast.Assign):
+            assignments.append(stmt)
+        elif stmt is not function:
+            with source.at(stmt):
+                raise ProgramError(ONE_FUNCTION)
+    return source, function, assignments
+
+
+def _outermost_statements(source: Source) -> list[ast.stmt]:
+    code_lines = (line for line in source.lines if line.strip() and line.lstrip()[0] != "#")
+    is_indented = next(code_lines, "")[:1].isspace()
+    if not is_indented:
+        return _parsed(source, header=[]).body
+    # A comment or a docstring's line at the margin has kept `dedent` from moving the rest.
+    tree = _parsed(source, header=["if 1:"])
+    ast.increment_lineno(tree, -1)
+    match tree.body:
+        case [ast.If(body=body)]:
+            return body
+    return tree.body
+
+
+def _parsed(source: Source, header: list[str]) -> ast.Module:
     try:
-        tree = ast.parse("if 1:\n" * indented + text)
+        return ast.parse("\n".join([*header, *source.lines]))
     except SyntaxError as error:
-        raise source.error(
-            error.msg, (error.lineno or 1) - indented, (error.offset or 1) - 1
-        ) from None
-    except (
-        RecursionError,
-        MemoryError,
-    ):  # the second is how Python's parser says that its stack is full
+        line = (error.lineno or 1) - len(header)
+        raise source.error(error.msg, line, (error.offset or 1) - 1) from None
+    except (RecursionError, MemoryError):
+        # MemoryError is how Python's parser says that its stack is full.
         raise ProgramError(TOO_DEEP) from None
     except ValueError as error:
         raise ProgramError(f"this text is not a program: {error}") from None
-    ast.increment_lineno(tree, -indented)
-    body = (
-        tree.body[0].body
-        if indented and isinstance(tree.body[0], ast.If) and len(tree.body) == 1
-        else tree.body
-    )
-    body = [stmt for stmt in body if not _is_passed_over(stmt)]
-    functions = [stmt for stmt in body if isinstance(stmt, ast.FunctionDef)]
-    others = [
-        stmt for stmt in body if not isinstance(stmt, ast.Assign) and stmt not in functions[:1]
-    ]
-    if not functions:
-        raise ProgramError(ONE_FUNCTION)
-    if others:
-        with source.at(others[0]):
-            raise ProgramError(ONE_FUNCTION)
-    return source, functions[0], [stmt for stmt in body if isinstance(stmt, ast.Assign)]
 
 
 def _is_passed_over(stmt: ast.stmt) -> bool:
     match stmt:
         case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant(str())):
             return True
-        case ast.If(
-            ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), _, []
-        ):
-            return True
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+            return not stmt.orelse
     return False
 
 
@@ -154,45 +149,48 @@ def unquoted(string: ast.Constant) -> ast.expr:
 
 
 def from_function(function: Callable[..., Any]) -> tuple[Source, ast.FunctionDef | ast.Lambda]:
+    """The syntax of a Python function, from the file or the notebook that defined it."""
     code = function.__code__
     try:
         lines, _ = inspect.findsource(function)
-        tree = ast.parse("".join(lines))
+        candidates = _functions_by_first_line("".join(lines)).get(code.co_firstlineno, [])
     except (OSError, SyntaxError):
         raise ProgramError(
             f"Python has kept no source for {function.__name__}; define it in a file or a notebook,"
             " or use tir.parse"
         ) from None
-    spans = {
-        ((row, column), (last, end))
-        for row, last, column, end in code.co_positions()
-        if column or end
-    }
-
-    def is_it(node: ast.AST) -> bool:
-        if isinstance(node, ast.FunctionDef):
-            return (
-                node.name == code.co_name
-                and min([node.lineno, *(one.lineno for one in node.decorator_list)])
-                == code.co_firstlineno
-            )
-        if (
-            not isinstance(node, ast.Lambda)
-            or code.co_name != "<lambda>"
-            or node.lineno != code.co_firstlineno
-        ):
-            return False
-        first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        return all(first <= start and stop <= last for start, stop in spans)
-
-    found = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and is_it(node)
-    ]
+    found = [node for node in candidates if _is_source_of(node, code)]
     if not found:
         raise ProgramError(f"the source of {function.__name__} has changed since it was defined")
     return Source(code.co_filename, lines), found[-1]
+
+
+@functools.lru_cache(maxsize=8)
+def _functions_by_first_line(text: str) -> dict[int, list[ast.FunctionDef | ast.Lambda]]:
+    """Outer functions come first. It is cached, as each call of a helper asks for its file."""
+    found: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef):
+            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            found.setdefault(first_line, []).append(node)
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(node.lineno, []).append(node)
+    return found
+
+
+def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == code.co_name
+    if code.co_name != "<lambda>":
+        return False
+    # A line may hold several lambdas. The right one spans all of the code's instructions.
+    start = (node.lineno, node.col_offset)
+    end = (node.end_lineno, node.end_col_offset)
+    return all(
+        start <= (line, column) and (end_line, end_column) <= end
+        for line, end_line, column, end_column in code.co_positions()
+        if column or end_column
+    )
 
 
 def surroundings(function: Callable[..., Any]) -> dict[str, Any]:

@@ -1,24 +1,20 @@
-"""Names that hold numbers, and the temporaries behind them.
-
-What a variable may hold shows only when all its assignments have been read, so parsing starts over
-as it learns more.
-"""
+"""Names that hold numbers, and the temporaries behind them."""
 
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.errors import ProgramError
 from tir.ir.dtypes import DType, f32, f64, i16, i32, i64, index, u8, u64
 from tir.ir.expr import TRUE, Expr, Load, Op, cast, const, dtype_of, negate, op, select
-from tir.ir.magnitudes import bounds, is_within, magnitude
+from tir.ir.magnitudes import bounds, is_within
 from tir.ir.stack import recursive
 from tir.ir.tree import touched
 from tir.text.draft import Draft
+from tir.text.parser.findings import Findings, Restart
 from tir.text.parser.kinds import Kind, absorbing, promoted
 from tir.text.parser.mixed import (
     Case,
@@ -32,82 +28,26 @@ from tir.text.parser.mixed import (
     settle,
 )
 
-Kinds = Mapping[DType, Kind]
-# how often one assignment may widen what is known of a variable, before it counts as growing for
-# ever
-MOST_GROWTHS = 2
-COUNTER, STEP = 2**56, 2**16  # no run is long enough to pass the first by steps of the second
-COMMON_SIZE = 2**10  # an integer that needs more than 64 bits at such sizes needs them in earnest
-
-
-class Restart(Exception):
-    """Something has turned up that changes how earlier text is read."""
-
-
-@dataclass
-class Findings:
-    """What the readings so far have shown.
-
-    A variable goes by the target of its first assignment.
-    """
-
-    kinds: dict[ast.AST, Kinds] = field(
-        default_factory=dict
-    )  # of the variables that a loop or an `if` assigns again
-    growths: Counter[ast.AST] = field(default_factory=Counter)  # by assignment
-    tagged: set[ast.AST] = field(default_factory=set)  # the variables whose type some use must know
-    taken_over: dict[ast.AST, set[str]] = field(
-        default_factory=dict
-    )  # by loop, the names that loops in it leave behind
-
-    def admit(self, origin: ast.AST, assignment: ast.AST, kinds: Iterable[Kind]) -> bool:
-        """Notes what an assignment gives a variable, and says whether that is news."""
-        known = self.kinds.get(origin, {})
-        grown = dict(known)
-        for kind in kinds:
-            grown[kind.dtype] = _grown(
-                known.get(kind.dtype), kind, self.growths[assignment] >= MOST_GROWTHS
-            )
-        self.kinds[origin] = grown
-        self.growths[assignment] += grown != known
-        return grown != known
-
-
-def _grown(old: Kind | None, new: Kind, is_endless: bool) -> Kind:
-    both = new if old is None else old.union(new)
-    if both.dtype is not index or old is None:
-        return replace(both, literals=None) if is_endless and both != old else both
-    least, greatest = old.bounds
-    is_step = is_within(
-        both.bounds, (least - STEP * (least == -COUNTER), greatest + STEP * (greatest == COUNTER))
-    )
-    if old == Kind.any(index) or (is_step and both.literals == old.literals):
-        return old
-    if not is_endless:
-        return both
-    if magnitude(both.bounds) > COUNTER + STEP:
-        return replace(both, literals=None) if is_step else Kind.any(index)
-    return Kind(index, (0 if both.bounds[0] >= 0 else -COUNTER, COUNTER))
+# An integer that needs more than 64 bits when all sizes are this small is refused.
+COMMON_SIZE = 2**10
 
 
 @dataclass(frozen=True)
 class Storage:
-    """One temporary that holds all of a variable's types, or else one for each; and perhaps a tag
-    that says which it has.
-    """
+    """The temporaries of a variable, whose type in Python may differ from one path to another."""
 
-    kinds: tuple[Kind, ...]
-    places: Mapping[DType, Load]
-    tag: Load | None
-    holder: DType | None  # the type of the one temporary
+    kinds: tuple[Kind, ...]  # one for each of those types
+    places: Mapping[DType, Load]  # by type; one that has a single literal may need no place
+    tag: Load | None  # holds the position in `kinds` of the present type, if any use must know it
+    shared_type: DType | None  # if all types have the same place, the type of that
 
 
 @dataclass(frozen=True)
 class Variable:
-    """What `x = ...` bound: a number that stands for x, and the assignment's target."""
+    """What `x = ...` has bound."""
 
-    value: Number
-    origin: ast.AST
+    value: Number  # what a use of x stands for
+    origin: ast.expr  # the target of its first assignment, which identifies it
     storage: Storage | None = None  # if it is assigned again from a loop or an `if`
 
 
@@ -119,182 +59,190 @@ class Unreadable:
     hidden: Any  # what the name stood for before, if anything
 
 
-def _absorbed(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
-    """Literals that stand beside a float are rounded to it, as a running maximum's first
-    value is.
-    """
-    kinds = tuple(kinds)
-    if (host := absorbing(kinds)) is None:
-        return kinds
-    return tuple(
-        kind
-        for kind in kinds
-        if kind.dtype is host
-        or not (kind.fits(host) or (kind.literals is not None and kind.rounds_to(host)))
-    )
-
-
-def _holder(kinds: tuple[Kind, ...]) -> DType | None:
-    """The type of one temporary for all.
-
-    A Python int that no type holds gets the low bits of an i64.
-    """
-    if len(kinds) == 1:
-        is_unsigned = kinds[0].dtype is index and not kinds[0].fits(i64) and kinds[0].fits(u64)
-        return u64 if is_unsigned else kinds[0].dtype.strong
-    candidates = (promoted(kinds).strong, i16, i32, i64, u64, f32, f64)
-    return next((dtype for dtype in candidates if all(kind.fits(dtype) for kind in kinds)), None)
-
-
 @dataclass(frozen=True)
 class Variables:
+    """Adds to a draft the blocks that assignments to variables need."""
+
     draft: Draft
     findings: Findings
 
     def kinds_of(self, value: Number) -> list[Kind]:
         return [case.kind for case in cases_of(value, self.draft.ranges())]
 
-    def define(self, name: str, origin: ast.AST, value: Number) -> Variable:
+    def define(self, name: str, origin: ast.expr, value: Number) -> Variable:
         """A variable's first assignment."""
-        if origin not in self.findings.kinds:
+        is_reassigned = origin in self.findings.kinds
+        if not is_reassigned:
             return Variable(self.keep(name, origin, value), origin)
         if self.findings.admit(origin, origin, self.kinds_of(value)):
-            raise Restart
+            raise Restart(origin)
         storage = self._allocate(name, origin, self.findings.kinds[origin].values(), value)
         return Variable(self._read(storage, origin), origin, storage)
 
     def assign(self, variable: Variable, target: ast.Name, value: Number) -> Variable:
-        """An assignment to a variable that was defined outside the loop or `if`, or that has
-        storage for that reason.
-        """
-        if variable.storage is None:
-            self.findings.admit(variable.origin, variable.origin, self.kinds_of(variable.value))
-        if (
-            self.findings.admit(variable.origin, target, self.kinds_of(value))
-            or variable.storage is None
-        ):
-            raise Restart
-        storage = variable.storage
-        types = {dtype: place.dtype for dtype, place in storage.places.items()}
-        stores = {
-            storage.places[dtype]: part
-            for dtype, part in self._parts(target.id, types, value, storage.holder).items()
-        }
+        """An assignment to a variable that needs storage, as a loop or an `if` changes it."""
+        origin, storage = variable.origin, variable.storage
+        if storage is None:
+            self.findings.admit(origin, origin, self.kinds_of(variable.value))
+        has_grown = self.findings.admit(origin, target, self.kinds_of(value))
+        if has_grown or storage is None:
+            raise Restart(origin)
+
+        place_types = {dtype: place.dtype for dtype, place in storage.places.items()}
+        parts = self._parts(target.id, place_types, value, storage.shared_type)
+        stores = {storage.places[dtype]: part for dtype, part in parts.items()}
         if storage.tag is not None:
             stores[storage.tag] = self._tag(storage.kinds, value)
-        for place, part in list(stores.items())[1:]:  # all are read before any is written
-            if touched(part) & {other.buffer for other in stores}:
-                stores[place] = self.draft.let(f"{target.id}_next", cast(part, place.dtype))
-        for place, part in stores.items():
-            self.draft.add(None, place, part)
-        return replace(variable, value=self._read(storage, variable.origin))
+        self._store_at_once(target.id, stores)
+        return replace(variable, value=self._read(storage, origin))
 
-    def keep(self, name: str, origin: ast.AST, value: Number) -> Number:
+    def _store_at_once(self, name: str, stores: dict[Load, Expr]) -> None:
+        """No value sees another's store. The first is stored first, and so needs no copy."""
+        changing = {place.buffer for place in stores}
+        for place, value in list(stores.items())[1:]:
+            if touched(value) & changing:
+                stores[place] = self.draft.let(f"{name}_next", cast(value, place.dtype))
+        for place, value in stores.items():
+            self.draft.add(None, place, value)
+
+    def keep(self, name: str, origin: ast.expr, value: Number) -> Number:
         """The number as it is here, whatever is stored later."""
         if not touched(settle(value)):
             return rounded_once(value)
         kinds = self.kinds_of(value)
-        if [kind.dtype for kind in kinds] == [index] and not kinds[0].fits(i64):
+        is_python_int = [kind.dtype for kind in kinds] == [index]
+        if is_python_int and not kinds[0].fits(i64):
             return keep_integer(self.draft, name, by_case(cases_of(value, {}), index))
         return self._read(self._allocate(name, origin, kinds, value), origin)
 
     def _allocate(
-        self, name: str, origin: ast.AST, given: Iterable[Kind], value: Number
+        self, name: str, origin: ast.expr, given: Iterable[Kind], value: Number
     ) -> Storage:
-        kinds = _absorbed(given)
-        holder = _holder(kinds)
-        stored = [
-            kind for kind in kinds if holder or kind.literals is None or len(kind.literals) > 1
-        ]
-        types = {kind.dtype: holder or _holder((kind,)) or i64 for kind in stored}
-        parts = self._parts(name, types, value, holder)
+        """Makes temporaries for numbers of the `given` kinds, and stores the first value."""
+        kinds = _without_absorbed(tuple(given))
+        shared_type = _type_for_all(kinds)
+        if shared_type:
+            place_types = {kind.dtype: shared_type for kind in kinds}
+        else:
+            varying = [kind for kind in kinds if kind.literals is None or len(kind.literals) > 1]
+            place_types = {kind.dtype: _type_for(kind) for kind in varying}
+
         places = {
-            dtype: self.draft.define(name, types[dtype], part)[()] for dtype, part in parts.items()
+            dtype: self.draft.define(name, place_types[dtype], part)
+            for dtype, part in self._parts(name, place_types, value, shared_type).items()
         }
-        if holder:
-            places = dict.fromkeys(types, *places.values())
-        is_tagged = holder is None or origin in self.findings.tagged
-        tag = (
-            self.draft.define(f"{name}_type", u8, self._tag(kinds, value))[()]
-            if is_tagged
-            else None
-        )
-        return Storage(kinds, places, tag, holder)
+        if shared_type:
+            (shared_place,) = places.values()
+            places = dict.fromkeys(place_types, shared_place)
+
+        tag = None
+        if shared_type is None or origin in self.findings.tagged:
+            tag = self.draft.define(f"{name}_type", u8, self._tag(kinds, value))
+        return Storage(kinds, places, tag, shared_type)
 
     def _parts(
-        self, name: str, types: Mapping[DType, DType], value: Number, holder: DType | None
+        self,
+        name: str,
+        place_types: Mapping[DType, DType],
+        value: Number,
+        shared_type: DType | None,
     ) -> dict[DType, Expr]:
         """What to store in each temporary, by the first of the variable's types that it holds."""
-        if index in types and not isinstance(value, Mixed) and dtype_of(value) is index:
-            self._refuse_huge(name, value, types[index])
-        if holder:
-            return {next(iter(types)): for_store(value, holder)}
-        parts = {dtype: const(0, place) for dtype, place in types.items()}
+        if index in place_types and not isinstance(value, Mixed) and dtype_of(value) is index:
+            self._refuse_huge(name, value, place_types[index])
+        if shared_type:
+            return {next(iter(place_types)): for_store(value, shared_type)}
+        parts = {dtype: const(0, place_type) for dtype, place_type in place_types.items()}
+        absorber = absorbing([Kind.any(dtype) for dtype in place_types])
         for case in cases_of(value, self.draft.ranges()):
-            own = (
-                case.dtype
-                if case.dtype in types
-                else absorbing([Kind.any(dtype) for dtype in types])
-            )
-            if own is not None:
-                parts[own] = select(case.when(), cast(case.value(), types[own]), parts[own])
+            dtype = case.dtype if case.dtype in place_types else absorber
+            if dtype is not None:
+                applies = case.when()
+                parts[dtype] = select(applies, cast(case.value(), place_types[dtype]), parts[dtype])
         return parts
 
     def _refuse_huge(self, name: str, value: Expr, dtype: DType) -> None:
-        """A running sum or product is allowed, as no bound on it is known.
+        """Refuses a Python int that is known to be too large for its temporary.
 
-        It wraps if it does pass 64 bits.
+        A running sum or product is allowed, as no bound on it is known. Past 64 bits it wraps.
         """
         is_bounded = not touched(value) or (isinstance(value, Op) and value.name in ("%", "&"))
-        if is_bounded and not is_within(
-            bounds(value, self.draft.ranges(COMMON_SIZE), COMMON_SIZE), dtype.limits
-        ):
+        if not is_bounded:
+            return
+        reach = bounds(value, self.draft.ranges(COMMON_SIZE), COMMON_SIZE)
+        if not is_within(reach, dtype.limits):
             raise ProgramError(
                 f"{name} is assigned in a loop or an `if`, so it has 64 bits, but this may need"
                 " more"
             )
 
     def _tag(self, kinds: tuple[Kind, ...], value: Number) -> Expr:
-        """The position of the value's type among a variable's.
-
-        One that is not there has been absorbed.
-        """
+        """The position of the value's type among a variable's, or of the type that absorbed it."""
         types = [kind.dtype for kind in kinds]
-        tag: Expr | None = None
-        for case in reversed(cases_of(value, self.draft.ranges())):
-            own = const(
-                types.index(case.dtype if case.dtype in types else absorbing(kinds) or case.dtype),
-                u8,
-            )
-            tag = own if tag is None else select(case.when(), own, tag)
-        assert tag is not None
+
+        def position(case: Case) -> Expr:
+            dtype = case.dtype if case.dtype in types else absorbing(kinds)
+            return const(types.index(dtype or case.dtype), u8)
+
+        *earlier, last = cases_of(value, self.draft.ranges())
+        tag = position(last)
+        for case in reversed(earlier):
+            tag = select(case.when(), position(case), tag)
         return tag
 
-    def _read(self, storage: Storage, origin: ast.AST) -> Number:
-        def case(at: int, kind: Kind) -> Case:
-            def when() -> Expr:
-                if len(storage.kinds) == 1:
-                    return TRUE
-                if storage.tag is None:
-                    self.findings.tagged.add(origin)
-                    raise Restart
-                return op("==", storage.tag, at)
+    def _read(self, storage: Storage, origin: ast.expr) -> Number:
+        cases = [self._stored_case(storage, at, origin) for at in range(len(storage.kinds))]
+        plain = next(iter(storage.places.values())) if storage.shared_type else None
+        return from_cases(cases, plain)
 
-            if kind.dtype in storage.places:
-                return Case(kind, when, lambda: cast(storage.places[kind.dtype], kind.dtype))
-            return Case(kind, when, lambda: next(iter(kind.literals or ())))
+    def _stored_case(self, storage: Storage, position: int, origin: ast.expr) -> Case:
+        """A variable, on the paths where it has one of its types."""
+        kind = storage.kinds[position]
 
+        def when() -> Expr:
+            if len(storage.kinds) == 1:
+                return TRUE
+            if storage.tag is None:
+                self.findings.tagged.add(origin)
+                raise Restart(origin)
+            return op("==", storage.tag, position)
+
+        place = storage.places.get(kind.dtype)
+        if place is None:
+            (only_value,) = kind.literals or ()
+            return Case(kind, when, lambda: only_value)
         # An int that may have wrapped is known only as what its temporary holds.
-        kinds = [
-            (
-                kind
-                if kind.dtype not in storage.places or kind.fits(storage.places[kind.dtype].dtype)
-                else Kind.any(kind.dtype)
-            )
-            for kind in storage.kinds
-        ]
-        plain = next(iter(storage.places.values())) if storage.holder else None
-        return from_cases([case(at, kind) for at, kind in enumerate(kinds)], plain)
+        known = kind if kind.fits(place.dtype) else Kind.any(kind.dtype)
+        return Case(known, when, lambda: cast(place, kind.dtype))
+
+
+def _without_absorbed(kinds: tuple[Kind, ...]) -> tuple[Kind, ...]:
+    """Drops the kinds of Python numbers that can pass for the one NumPy type beside them.
+
+    Literals beside a float are rounded to it, as the first value of a running maximum is.
+    """
+    absorber = absorbing(kinds)
+    if absorber is None:
+        return kinds
+
+    def is_absorbed(kind: Kind) -> bool:
+        return kind.fits(absorber) or (kind.literals is not None and kind.rounds_to(absorber))
+
+    return tuple(kind for kind in kinds if kind.dtype is absorber or not is_absorbed(kind))
+
+
+def _type_for(kind: Kind) -> DType:
+    """The type of a temporary for one kind. A Python int that none holds wraps in an i64."""
+    is_unsigned = kind.dtype is index and not kind.fits(i64) and kind.fits(u64)
+    return u64 if is_unsigned else kind.dtype.strong
+
+
+def _type_for_all(kinds: tuple[Kind, ...]) -> DType | None:
+    """The type of one temporary that serves all these kinds, if there is one."""
+    if len(kinds) == 1:
+        return _type_for(kinds[0])
+    candidates = (promoted(kinds).strong, i16, i32, i64, u64, f32, f64)
+    return next((dtype for dtype in candidates if all(kind.fits(dtype) for kind in kinds)), None)
 
 
 @recursive
