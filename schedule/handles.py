@@ -30,4 +30,5 @@ def loops_among(result: object) -> tuple[LoopHandle, ...]:
     A trace gives each a variable. It finds blocks, and any other loops, again by their names.
     """
     items = result if isinstance(result, list | tuple) else [result]
-    return tuple(items) if all(isinstance(item, LoopHandle) for item in items) else ()
+    loops = tuple(item for item in items if isinstance(item, LoopHandle))
+    return loops if len(loops) == len(items) else ()
