@@ -21,7 +21,7 @@ from tir.ir.arith import ceil_div
 from tir.ir.dtypes import i64, index
 from tir.ir.expr import Expr, Load, Op, Scalar, Size, Var, cast, const, op, select
 from tir.ir.inits import reduction_vars
-from tir.ir.operators import FUNCTIONS, REDUCERS, identity
+from tir.ir.operators import REDUCERS, combiner, identity
 from tir.ir.program import Buffer, Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, For
@@ -109,7 +109,7 @@ class Sharded:
             return results[0]
         if how == "join":
             return np.concatenate(results, self.axes[name]).take(range(total), self.axes[name])
-        return np.asarray(functools.reduce(FUNCTIONS[REDUCERS[how]], results))
+        return np.asarray(functools.reduce(combiner(how), results))
 
 
 def _run_shard(kernel: Kernel, arguments: list[Any], sizes: dict[str, int]) -> dict[str, Array]:

@@ -63,16 +63,25 @@ def _extreme(function, empty):
     return reduce
 
 
+def _sigmoid(x):
+    dtype = np.exp(x).dtype
+    return (1 / (1 + np.exp(-np.asarray(x, float)))).astype(dtype)
+
+
+AS_IN_NUMPY = """
+    maximum minimum abs copysign floor ceil round inf exp exp2 expm1 log log2 log10 log1p sqrt
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+""".split()
 WORDS = SimpleNamespace(
-    **{
-        name: getattr(np, name)
-        for name in "maximum minimum exp exp2 log tanh sqrt sin cos floor ceil round inf".split()
-    },
+    **{name: getattr(np, name) for name in AS_IN_NUMPY},
     grid=lambda *extents: itertools.product(*map(range, extents)),
     alloc=lambda of: np.zeros([max(extent, 0) for extent in of.shape], of.type),
     block=lambda name: contextlib.nullcontext(),
     rsqrt=lambda x: 1 / np.sqrt(x),
     rounded=lambda x: x,
+    sigmoid=_sigmoid,
+    popcount=np.bitwise_count,
+    bitcast=lambda x, to: x.view(to.type),
     erf=lambda x: np.vectorize(math.erf)(x.astype(float)).astype(x.dtype),
     sum=sum,
     prod=math.prod,

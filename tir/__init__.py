@@ -23,37 +23,28 @@ if TYPE_CHECKING:
     from tir.running.interpreter import interpret
     from tir.targets.registry import define_intrinsic
     from tir.text.builder import Builder
-    from tir.text.language import WORDS as _WORDS
     from tir.text.language import sizes
     from tir.text.parser import parse, program
 
-    # The words of the language, spelled out so that editors and type checkers see them.
-    alloc, block, grid, inf = (_WORDS[name] for name in ("alloc", "block", "grid", "inf"))
-    sum, prod, max, min, any, all, argmax, argmin = (
-        _WORDS[name] for name in "sum prod max min any all argmax argmin".split()
-    )
-    maximum, minimum, floor, ceil, round = (
-        _WORDS[name] for name in "maximum minimum floor ceil round".split()
-    )
-    exp, exp2, log, tanh, erf, sqrt, rsqrt, sin, cos = (
-        _WORDS[name] for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split()
-    )
-    rounded = _WORDS["rounded"]
-    parallel, vectorized, unrolled, unravel = (
-        _WORDS[name] for name in "parallel vectorized unrolled unravel".split()
-    )
-    constant, assume_finite = _WORDS["constant"], _WORDS["assume_finite"]
-    prefetch, bind, pipeline, tensorize = (
-        _WORDS[name] for name in "prefetch bind pipeline tensorize".split()
-    )
+    # Editors offer the words that are spelled out here. One that is left out works all the same.
+    _word: Any = ...
+    alloc = block = grid = inf = constant = assume_finite = _word
+    sum = prod = max = min = any = all = argmax = argmin = _word
+    abs = maximum = minimum = floor = ceil = round = rounded = copysign = _word
+    exp = exp2 = expm1 = log = log2 = log10 = log1p = sigmoid = erf = sqrt = rsqrt = _word
+    sin = cos = tan = asin = acos = atan = atan2 = _word
+    sinh = cosh = tanh = asinh = acosh = atanh = popcount = bitcast = _word
+    parallel = vectorized = unrolled = unravel = prefetch = bind = pipeline = tensorize = _word
 
 # Each name is loaded at first use: pytest imports this package in every project, for the plugin,
-# and must not wait for NumPy.
+# and must not wait for NumPy. A name that is not here may be a word or a type of the language.
 _MODULES = {
-    **dict.fromkeys("bf16 boolean f16 f32 f64 i8 i16 i32 i64 u8 u16 u32 u64".split(), "ir.dtypes"),
-    **dict.fromkeys(
-        "BuildError CallError Error ProgramError ScheduleError ValidationError".split(), "errors"
-    ),
+    "BuildError": "errors",
+    "CallError": "errors",
+    "Error": "errors",
+    "ProgramError": "errors",
+    "ScheduleError": "errors",
+    "ValidationError": "errors",
     "define_intrinsic": "targets.registry",
     "sizes": "text.language",
     "Program": "ir.program",
@@ -67,21 +58,24 @@ _MODULES = {
     "parse": "text.parser",
     "program": "text.parser",
 }
-_WORD_NAMES = """alloc block grid inf sum prod max min any all argmax argmin maximum minimum floor ceil round rounded
-exp exp2 log tanh erf sqrt rsqrt sin cos parallel vectorized unrolled unravel constant assume_finite
-prefetch bind pipeline tensorize""".split()
+
+
+def _words() -> dict[str, Any]:
+    words: dict[str, Any] = importlib.import_module("tir.text.language").WORDS
+    return words
 
 
 def __getattr__(name: str) -> Any:
-    if name in _WORD_NAMES:
-        return importlib.import_module("tir.text.language").WORDS[name]
-    if name not in _MODULES:
-        raise AttributeError(f"module 'tir' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tir.{_MODULES[name]}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"tir.{_MODULES[name]}"), name)
+    # Tools probe modules for names such as `__wrapped__`, which must load nothing.
+    if not name.startswith("_") and name in _words():
+        return _words()[name]
+    raise AttributeError(f"module 'tir' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_MODULES, *_WORD_NAMES]
+    return [*globals(), *_MODULES, *_words()]
 
 
 # The words are left out: `from tir import *` must not hide Python's own sum, max and round.
@@ -97,7 +91,8 @@ __all__ = [
     "ValidationError",
     "bf16",
     "boolean",
-    "contraction_dimensions", "define_intrinsic",
+    "contraction_dimensions",
+    "define_intrinsic",
     "dot_general",
     "einsum",
     "f16",
@@ -116,4 +111,4 @@ __all__ = [
     "u16",
     "u32",
     "u64",
-]  # fmt: skip
+]

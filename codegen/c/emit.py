@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from tir.codegen.c.loops import Loops
-from tir.codegen.c.scalars import POLYNOMIALS, Names, computed_as
+from tir.codegen.c.names import Names
 from tir.codegen.c.scratch import Request, greatest
 from tir.codegen.c.statements import braced
 from tir.codegen.nodes import Function, Invoke, Raw
@@ -21,16 +21,15 @@ def emit(program: Program, sizes: Collection[str]) -> str:
     names = Names()
     # A function gives the same value in all of the program, be it in a vector or not.
     for one in (program, *(callee.program for callee in callees)):
-        names.polynomials |= _polynomials(one)
+        names.in_vectors |= _vector_operators(one)
     if callees:
         return _Caller(program, sizes, names, callees).file()
     return Loops(program, sizes, names).file()
 
 
-def _polynomials(program: Program) -> set[tuple[str, DType]]:
+def _vector_operators(program: Program) -> set[tuple[str, DType]]:
     vectorized = [loop for loop in find(program.body, For) if loop.kind == "vectorized"]
-    used = {(node.name, computed_as(node.dtype)) for node in find(vectorized, Op)}
-    return {(name, dtype) for name, dtype in used if name in POLYNOMIALS.get(dtype, ())}
+    return {(node.name, node.dtype.computed_as) for node in find(vectorized, Op)}
 
 
 class _Caller(Loops):

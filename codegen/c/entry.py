@@ -8,7 +8,8 @@ program's parameters, and then all its constants.
 import math
 from collections.abc import Collection
 
-from tir.codegen.c.scalars import UNARY, Names
+from tir.codegen.c.code import UNARY
+from tir.codegen.c.names import Names
 from tir.codegen.c.scratch import ALWAYS, Request, Scratch, lives
 from tir.codegen.c.statements import Statements, braced
 from tir.codegen.nodes import allocated

@@ -14,16 +14,16 @@ from tir.ir.expr import Expr, Op, cast, factors_of, op
 class MultiplyAdd:
     """A call of a function of scalars.h, or of its form for vectors, on operands of one type."""
 
-    function: (
-        str  # "fma" for a * b + c, "plus_square" for c + a * a, or "minus_square" for c - a * a
-    )
+    # "fma" for a * b + c, "plus_square" for c + a * a, or "minus_square" for c - a * a
+    function: str
     operands: tuple[Expr, ...]
     dtype: DType
 
 
 def multiply_add(expr: Op) -> MultiplyAdd | None:
-    """A sum or difference is fused with its first operand that is a product of its own type, or the
-    negative of one.
+    """A sum or a difference, fused with the first operand that is a product of its own type.
+
+    The product may be negated.
     """
     if expr.name not in ("+", "-") or not expr.dtype.is_float:
         return None
@@ -37,9 +37,12 @@ def _fused(term: Expr, addend: Expr, dtype: DType) -> MultiplyAdd | None:
     is_negated = False
     while isinstance(term, Op) and term.name == "neg":
         term, is_negated = term.args[0], not is_negated
-    if (factors := factors_of(term)) is None:
+    factors = factors_of(term)
+    if factors is None:
         return None
     first, second = (cast(factor, dtype) for factor in factors)
     if first == second:  # written once, or nested squares would double the text each time
         return MultiplyAdd("minus_square" if is_negated else "plus_square", (addend, first), dtype)
-    return MultiplyAdd("fma", (op("neg", first) if is_negated else first, second, addend), dtype)
+    if is_negated:
+        first = op("neg", first)
+    return MultiplyAdd("fma", (first, second, addend), dtype)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tir.codegen.c.entry import Entry
+from tir.codegen.c.names import Names
 from tir.codegen.c.scalar_loops import must_stay_scalar
-from tir.codegen.c.scalars import Names
 from tir.codegen.c.statements import braced
-from tir.codegen.c.vectors import Vectors, held_as
+from tir.codegen.c.vectors import Vectors
 from tir.codegen.nodes import Alloc, Prefetch, Store, allocated, bound_inside, stored_to
 from tir.ir.arith import Ranges, interval, is_affine, product, within
 from tir.ir.expr import Load, Scalar
@@ -133,7 +133,7 @@ class Loops(Entry):
     def declaration(self, buffer: Buffer) -> str:
         name, dtype, shape = self.names[buffer.name], buffer.dtype, buffer.shape
         if buffer.name in self.registers:
-            return f"{self.names.vector(held_as(dtype), int(shape[-1]))} {name} = {{0}};"
+            return f"{self.names.vector(dtype.held_as, int(shape[-1]))} {name} = {{0}};"
         if buffer.name in self.variables:
             return f"{dtype} {name} = 0;"
         count = math.prod(max(extent, 0) if isinstance(extent, int) else 2**64 for extent in shape)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-
+from tir.codegen.c.code import ATOM, UNARY, Code, binary, c_cast, call, conditional, literal, unary
 from tir.codegen.c.fusing import multiply_add
+from tir.codegen.c.names import Names
 from tir.codegen.nodes import Inline
 from tir.ir.arith import Ranges, interval
-from tir.ir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u16, u64
+from tir.ir.dtypes import DType, boolean, f16, f32, f64, i64, index, u64
 from tir.ir.expr import (
     Const,
     Expr,
@@ -20,128 +18,58 @@ from tir.ir.expr import (
     Op,
     Scalar,
     Size,
-    Value,
     Var,
+    bitcast,
+    cast,
     const,
     dtype_of,
     is_const,
+    is_square,
     number,
     rounded,
 )
-from tir.ir.operators import COMPARISONS, REDUCERS, working_type
+from tir.ir.operators import OPERATORS, REDUCERS, truncation_type, working_type
 from tir.ir.stack import recursive
-from tir.ir.tree import claim
 
-KEYWORDS = """auto break case char const continue default do double else enum extern float for goto if inline int long register
-restrict return short signed sizeof static struct switch typedef union unsigned void volatile while asm typeof alignas alignof
-bool true false constexpr nullptr static_assert thread_local boolean main linux unix defined pthread_atfork""".split()
-# Those of C++ and C23, as which an exported file may be compiled.
-KEYWORDS += """and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
-co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq operator or or_eq
-private protected public reinterpret_cast requires static_cast template this throw try typeid typename using virtual wchar_t xor
-xor_eq typeof_unqual contract_assert""".split()
-RESERVED = re.compile(r"_|tir_|TIR_|omp_|(b?f|[iu])(8|16|32|64)($|[x_])")
-
-LEVELS = [
-    ("?",),
-    ("||",),
-    ("&&",),
-    ("|",),
-    ("^",),
-    ("&",),
-    ("==", "!="),
-    ("<", "<=", ">", ">="),
-    ("<<", ">>"),
-    ("+", "-"),
-    ("*", "/", "%"),
-]
-LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
-UNARY, ATOM = len(LEVELS), len(LEVELS) + 1
-HELPERS = {"//": "div", "%": "mod", "**": "pow", "<<": "left", ">>": "right"}
-ON_BOOLEANS = {"+": "|", "maximum": "|", "*": "&", "minimum": "&"}
-# The functions that vector_math.h approximates, by the type in which they are computed.
-POLYNOMIALS = {f32: ("exp", "exp2", "log", "tanh", "erf"), f64: ("exp",)}
+ZERO = Code("0", index)
 
 
-@dataclass(frozen=True, slots=True)
-class Code(Value):
-    """C text, which can stand in an expression."""
+@recursive
+def is_moved(expr: Expr) -> bool:
+    """Whether a small float may come from memory or from a bit cast, with no arithmetic.
 
-    text: str
-    dtype: DType
-    level: int = ATOM
-
-    def within(self, level: int) -> str:
-        return f"({self.text})" if self.level < level else self.text
-
-
-def binary(left: Code, symbol: str, right: Code, dtype: DType) -> Code:
-    level = LEVEL[symbol]
-    # Few know how the bitwise operators rank, so their operands get parentheses anyway.
-    least = (
-        UNARY if symbol in ("&", "|", "^", "<<", ">>") else level + (symbol in (*COMPARISONS, "||"))
-    )
-    return Code(
-        f"{left.within(least)} {symbol} {right.within(max(least, level + 1))}", dtype, level
-    )
+    It then keeps its bits. Widening and narrowing it would cost time, and change a NaN.
+    """
+    match expr:
+        case Op("select", (_, *arms), dtype):
+            return any(dtype_of(arm) is dtype and is_moved(arm) for arm in arms)
+        case Load() | Scalar() | Op("bitcast"):
+            return True
+    return False
 
 
-def call(function: str, dtype: DType, *args: Code) -> Code:
-    return Code(f"{function}({', '.join(arg.text for arg in args)})", dtype)
+@recursive
+def as_bits(expr: Expr) -> Expr:
+    """The bits of a small float, as an expression on unsigned integers as far as it is moved."""
+    dtype = dtype_of(expr)
+    match expr:
+        case Load() | Scalar():
+            return replace(expr, dtype=dtype.held_as)
+        case Op("bitcast", (operand,)) if dtype_of(operand).is_float:
+            return as_bits(operand)
+        case Op("bitcast", (operand,)):
+            return cast(operand, dtype.held_as)
+        case Op("select", (test, then, otherwise)) if is_moved(expr):
+            arms = as_bits(cast(then, dtype)), as_bits(cast(otherwise, dtype))
+            return Op("select", (test, *arms), dtype.held_as)
+    return bitcast(expr, dtype.held_as)
 
 
-def computed_as(dtype: DType) -> DType:
-    """The type of the C value that stands for one of this type."""
-    return f32 if dtype.is_half else dtype.strong
-
-
-class Names:
-    """Keeps users' names where C allows them."""
-
-    def __init__(self) -> None:
-        self.given: dict[str, str] = {}
-        self.taken = set(KEYWORDS)
-        self.support: dict[str, None] = {}  # the macros of tir.h that the code needs, in order
-        self.polynomials: set[tuple[str, DType]] = set()  # the functions that some vector computes
-
-    def __getitem__(self, name: str) -> str:
-        if name not in self.given:
-            plain = "".join(
-                letter if letter.isascii() else f"u{ord(letter):04x}" for letter in name
-            )
-            self.given[name] = claim(
-                f"v{plain}" if RESERVED.match(plain) or RESERVED.match(f"{plain}_") else plain,
-                self.taken,
-            )
-        return self.given[name]
-
-    def vector(self, dtype: DType, lanes: int) -> str:
-        """The name of a vector type, now declared."""
-        mask = f"i{8 * dtype.bytes}"
-        self.support |= {f"TIR_TYPE({name}, {lanes})": None for name in (mask, dtype)} | {
-            f"TIR_VECTOR({dtype}, {mask}, {lanes})": None
-        }
-        return f"{dtype}x{lanes}"
-
-    def halves(self, lanes: int) -> None:
-        for dtype in (f32, i32, u16):
-            self.vector(dtype, lanes)
-        self.support[f"TIR_HALVES({lanes})"] = None
-
-    def fusing(self, dtype: DType, lanes: int) -> str:
-        """The name of a vector type, whose fused multiply-adds are now declared."""
-        vector = self.vector(dtype, lanes)
-        self.support[f"TIR_FUSING({dtype}, {lanes})"] = None
-        return vector
-
-    def function(self, name: str, dtype: DType, lanes: int) -> str:
-        """The name of a function of vector_math.h, now declared."""
-        vector = self.fusing(dtype, lanes)
-        self.vector(i32 if dtype is f32 else i64, lanes)
-        self.support[
-            f"TIR_EXP_{dtype}({lanes})" if name == "exp" else f"TIR_FUNCTIONS({lanes})"
-        ] = None
-        return f"{vector}_{name}"
+def needs_128_bits(comparison: Op) -> bool:
+    """Whether it compares a u64 with a signed integer. No type of 64 bits holds both."""
+    types = tuple(map(dtype_of, comparison.args))
+    is_signed = any(dtype.kind == "i" for dtype in types)
+    return is_signed and working_type(comparison.name, types) is u64
 
 
 class Scalars:
@@ -151,52 +79,44 @@ class Scalars:
 
     def __init__(self, names: Names, ranges: Ranges, variables: Collection[str]) -> None:
         """`variables` are the buffers that are plain C variables."""
-        self.names, self.ranges, self.variables = names, ranges, variables
+        self.names = names
+        self.ranges = ranges
+        self.variables = variables
+
+    # Memory
 
     def element(self, load: Load) -> str:
         name = self.names[load.buffer]
-        return (
-            name if load.buffer in self.variables else f"{name}[{self.code(load.indices[0]).text}]"
-        )
+        if load.buffer in self.variables:
+            return name
+        return f"{name}[{self.code(load.indices[0]).text}]"
 
     def loaded(self, stored: Code) -> Code:
-        if stored.dtype.is_half:
-            return call(f"{self._half(stored.dtype)}_widen", stored.dtype, stored)
-        return (
-            binary(stored, "!=", Code("0", index), boolean) if stored.dtype is boolean else stored
-        )
+        """The value of the bits that a buffer holds."""
+        if stored.dtype.is_small_float:
+            return call(f"{stored.dtype}_widen", stored.dtype, stored)
+        return binary(stored, "!=", ZERO, boolean) if stored.dtype is boolean else stored
 
     def stored(self, value: Expr, dtype: DType) -> Code:
         """A value as the bits that a buffer of this type holds."""
-        if not dtype.is_half:
+        if not dtype.is_small_float:
             return self.converted(value, dtype)
-        match value:
-            case Load() if value.dtype is dtype:
-                return Code(self.element(value), dtype)
-            case Op("select", (test, Load() as load, fill)) if (
-                load.dtype is dtype and fill == const(0, dtype)
-            ):
-                return Code(f"{self.code(test).within(1)} ? {self.element(load)} : 0", dtype, 0)
+        if dtype_of(value) is dtype and is_moved(value):
+            return self.code(as_bits(value))
+        # `converted` knows how to round a double just once.
         via = dtype if is_const(value) or dtype_of(value).strong is f64 else f32
-        return call(f"{self._half(dtype)}_narrow", dtype, self.converted(value, via))
+        return call(f"{dtype}_narrow", dtype, self.converted(value, via))
 
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
         dtype = target.dtype
         result = rounded(Op(REDUCERS[reducer], (target, value), dtype) if reducer else value)
-        if (
-            reducer
-            and dtype.bytes >= 4
-            and isinstance(result, Op)
-            and result.name in ("+", "*")
-            and not multiply_add(result)
-        ):
-            return f"{self.element(target)} {result.name}= {self.converted(value, dtype).text};"
+        match result:
+            case Op("+" | "*" as symbol) if reducer and dtype.bytes >= 4:
+                if multiply_add(result) is None:
+                    return f"{self.element(target)} {symbol}= {self.converted(value, dtype).text};"
         return f"{self.element(target)} = {self.stored(result, dtype).text};"
 
-    def _half(self, dtype: DType) -> DType:
-        self.names.halves(1)
-        self.names.support[f"TIR_HALF({dtype})"] = None
-        return dtype
+    # Values
 
     @recursive
     def code(self, expr: Expr) -> Code:
@@ -204,7 +124,7 @@ class Scalars:
             case Code():
                 return expr
             case int() | Const():
-                return _literal(number(expr), dtype_of(expr))
+                return literal(number(expr), dtype_of(expr))
             case Var(name) | Size(name):
                 return Code(self.names[name], index)
             case Scalar(name, dtype):
@@ -215,29 +135,22 @@ class Scalars:
                 return Code(template.format(*(self.code(arg).within(UNARY) for arg in args)), dtype)
             case Op("cast", (operand,), dtype):
                 return self.converted(operand, dtype)
+            case Op("bitcast", (operand,), dtype):
+                return self._reinterpreted(operand, dtype)
             case Op("rounded", (product,)):
                 return self._unfused(self.code(product))
             case Op("check", args):
                 return call("tir_check", boolean, *map(self.code, args), Code("&tir_fault", index))
             case Op("select", (test, *arms), dtype):
                 then, otherwise = (self.converted(arm, dtype) for arm in arms)
-                choice = Code(
-                    f"{self.code(test).within(1)} ? {then.within(1)} : {otherwise.text}", dtype, 0
-                )
-                return (
-                    _cast(choice, i64, dtype)
-                    if dtype is index and all(map(is_const, arms))
-                    else choice
-                )
-            case Op("not", (operand,)):
-                return Code(f"!{self.code(operand).within(UNARY)}", boolean, UNARY)
-            case Op("and" | "or" as name, (a, b)):
-                return binary(self.code(a), "&&" if name == "and" else "||", self.code(b), boolean)
+                choice = conditional(self.code(test), then, otherwise, dtype)
+                is_c_int = dtype is index and all(map(is_const, arms))
+                return c_cast(choice, index) if is_c_int else choice
         assert isinstance(expr, Op)
-        if fused := multiply_add(expr):
-            return call(
-                f"{fused.dtype}_{fused.function}", fused.dtype, *map(self.code, fused.operands)
-            )
+        fused = multiply_add(expr)
+        if fused is not None:
+            operands = map(self.code, fused.operands)
+            return call(f"{fused.dtype}_{fused.function}", fused.dtype, *operands)
         return self._operator(expr)
 
     def _unfused(self, product: Code) -> Code:
@@ -248,126 +161,104 @@ class Scalars:
         if is_const(expr) and source is not dtype:
             return self.code(const(number(expr), dtype))
         code = self.code(expr)
-        if (
-            source.strong is dtype.strong
-            and not (source.kind == "b" and dtype.kind != "b")
-            or (source.is_half and dtype is f32)
-        ):
+        if source.strong is dtype.strong or (source.is_small_float and dtype is f32):
             return code
         if dtype.kind == "b":
-            return binary(code, "!=", Code("0", index), boolean)
-        if dtype is f16 and source.strong is f64:
-            return self._to_half(call("f32_odd", f32, code), dtype)
-        if dtype.is_half:
-            return self._to_half(
-                code if source.is_half or source is f32 else _cast(code, f32, f32), dtype
-            )
+            return binary(code, "!=", ZERO, boolean)
+        if dtype is f16 and source.strong is f64:  # NumPy rounds once; ml_dtypes goes through f32
+            return _rounded_to(call("f32_odd", f32, code), dtype)
+        if dtype.is_small_float:
+            return _rounded_to(code if source.computed_as is f32 else c_cast(code, f32), dtype)
         if source.is_float and dtype.is_integer:
-            via = u64 if dtype is u64 else i32 if dtype.limits[1] < 2**31 else i64
+            via = truncation_type(dtype)
             code = call(f"{via}_from_float", via, code)
-        return _cast(code, dtype.strong, dtype)
+        return c_cast(code, dtype)
 
-    def _to_half(self, code: Code, dtype: DType) -> Code:
-        return call(f"{self._half(dtype)}_widen", dtype, call(f"{dtype}_narrow", dtype, code))
+    def _reinterpreted(self, operand: Expr, dtype: DType) -> Code:
+        source = dtype_of(operand)
+        bits = self.stored(rounded(operand), source)
+        if source.is_float and not source.is_small_float:
+            bits = call(f"{source}_bits", source.unsigned, bits)
+        if dtype.is_small_float:
+            return call(f"{dtype}_widen", dtype, bits)
+        return call(f"{dtype}_from_bits", dtype, bits) if dtype.is_float else c_cast(bits, dtype)
+
+    # Operators
 
     def _operator(self, expr: Op) -> Code:
-        name, types = expr.name, tuple(map(dtype_of, expr.args))
-        working = working_type(name, types)
-        if name in COMPARISONS:
-            if working is u64 and any(dtype.kind == "i" for dtype in types):
-                left, right = (
-                    Code(f"(__int128){self.code(arg).within(UNARY)}", index, UNARY)
-                    for arg in expr.args
-                )
-            else:
-                left, right = (self.converted(arg, working) for arg in expr.args)
-            return binary(left, name, right, boolean)
+        row = OPERATORS[expr.name]
+        if row.family == "logic":
+            return self._spelled(row.c or row.name, list(map(self.code, expr.args)), boolean)
+        if row.family == "comparison" and needs_128_bits(expr):
+            left, right = (unary("(__int128)", self.code(arg), index) for arg in expr.args)
+            return binary(left, row.name, right, boolean)
+
+        working = working_type(row.name, tuple(map(dtype_of, expr.args)))
         args = [self.converted(arg, working) for arg in expr.args]
+        if row.family == "comparison":
+            return binary(args[0], row.name, args[1], boolean)
         if working.kind == "b":
-            if len(args) == 1:
-                return (
-                    args[0] if name == "abs" else Code(f"!{args[0].within(UNARY)}", working, UNARY)
-                )
-            return binary(args[0], ON_BOOLEANS.get(name, name), args[1], working)
+            assert row.on_booleans is not None
+            if row.on_booleans == "abs":
+                return args[0]
+            return self._spelled(OPERATORS[row.on_booleans].c or row.on_booleans, args, working)
         if working.is_float:
-            code = self._float(expr, args, computed_as(working))
-            if working.weak and name in ("*", "**"):
+            code = self._float(expr, args, working.computed_as)
+            if working.weak and row.name in ("*", "**"):  # Python fuses nothing
                 return self._unfused(code)
-            return (
-                self._to_half(code, working)
-                if working.is_half and name not in ("neg", "abs", "maximum", "minimum")
-                else code
-            )
+            needs_rounding = working.is_small_float and not row.never_rounds
+            return _rounded_to(code, working) if needs_rounding else code
         code = self._integer(expr, args, working)
-        # C computes in int at least, and the helpers in 64 bits.
-        return (
-            _cast(code, working, working)
-            if working.bytes < 4 or (working.bytes < 8 and code.level == ATOM)
-            else code
-        )
+        # C computes in int at least, and the functions of scalars.h in 64 bits.
+        result = row.result or working
+        is_wider = result.bytes < 4 or (result.bytes < 8 and code.level == ATOM)
+        return c_cast(code, result) if is_wider else code
+
+    def _spelled(self, spelling: str, args: list[Code], dtype: DType) -> Code:
+        """An operator, from the spelling in its row."""
+        if "{T}" in spelling:
+            widest = dtype if dtype.is_float else u64 if dtype.kind == "u" else i64
+            return call(spelling.format(T=widest), dtype, *args)
+        if spelling.isidentifier():
+            suffix = "f" if dtype is f32 else ""
+            return call(f"{self.math}{spelling}{suffix}", dtype, *args)
+        if len(args) == 1:
+            return unary(spelling, args[0], dtype)
+        return binary(args[0], spelling, args[1], dtype)
 
     def _float(self, expr: Op, args: list[Code], dtype: DType) -> Code:
-        name = expr.name
-        if name in ("+", "-", "*", "/"):
-            return binary(args[0], name, args[1], dtype)
-        if name == "neg":
-            return Code(f"-{args[0].within(ATOM)}", dtype, UNARY)
-        if name == "**" and is_const(expr.args[1]) and number(expr.args[1]) == 2:
+        row = OPERATORS[expr.name]
+        if is_square(expr):
             return call(f"{dtype}_square", dtype, args[0])
-        if name in ("//", "%", "maximum", "minimum", "rsqrt"):
-            return call(f"{dtype}_{HELPERS.get(name, name)}", dtype, *args)
-        if (
-            name,
-            dtype,
-        ) in self.names.polynomials:  # math.h's would give a second value for the same argument
+        is_approximated = row.is_approximated and dtype in row.vectors
+        if is_approximated and (row.name, dtype) in self.names.in_vectors:
+            # The scalar function would give a second value for the same argument.
             lanes = 16 // dtype.bytes
-            vector = call(f"{self.names.vector(dtype, lanes)}_splat", dtype, args[0])
-            return Code(f"{self.names.function(name, dtype, lanes)}({vector.text})[0]", dtype)
-        function = {"**": "pow", "abs": "fabs", "round": "nearbyint"}.get(name, name)
-        return call(f"{self.math}{function}{'f' * (dtype is f32)}", dtype, *args)
+            splats = [call(f"{self.names.vector(dtype, lanes)}_splat", dtype, arg) for arg in args]
+            vector = call(self.names.function(row.name, dtype, lanes), dtype, *splats)
+            return Code(f"{vector.text}[0]", dtype)
+        return self._spelled(row.c or row.name, args, dtype)
 
     def _integer(self, expr: Op, args: list[Code], dtype: DType) -> Code:
-        name, wide = expr.name, u64 if dtype.kind == "u" else i64
-        match name, expr.args:
-            case "+" | "-" | "*" | "&" | "|" | "^", _:
-                return binary(args[0], name, args[1], dtype)
-            case "neg" | "~", _:
-                return Code(f"{'-' if name == 'neg' else '~'}{args[0].within(ATOM)}", dtype, UNARY)
-            case "abs", _ if wide is u64:
+        match expr.name, expr.args:
+            case "abs", _ if dtype.kind == "u":
                 return args[0]
+            case "maximum", _ if dtype.kind == "i":
+                return call("tir_max", dtype, *args)
+            case "minimum", _ if dtype.kind == "i":
+                return call("tir_min", dtype, *args)
             case "//" | "%", (value, int() as divisor) if dtype is index and 0 < divisor < 2**63:
-                if interval(value, self.ranges)[0] >= 0:
-                    return binary(args[0], name[0], args[1], dtype)
-                if divisor.bit_count() == 1 and (
-                    name == "%" or divisor < 2**32
-                ):  # CUDA may shift a number of 32 bits
-                    symbol, operand = (
-                        (">>", divisor.bit_length() - 1) if name == "//" else ("&", divisor - 1)
-                    )
-                    return binary(args[0], symbol, self.code(operand), dtype)
-            case "maximum" | "minimum", _ if wide is i64:
-                return call(f"tir_{name[:3]}", dtype, *args)
-        return call(f"{wide}_{HELPERS.get(name, name)}", dtype, *args)
+                is_quotient = expr.name == "//"
+                if interval(value, self.ranges)[0] >= 0:  # then C's division rounds down too
+                    return binary(args[0], "/" if is_quotient else "%", args[1], dtype)
+                if divisor.bit_count() == 1 and not is_quotient:
+                    return binary(args[0], "&", self.code(divisor - 1), dtype)
+                if divisor.bit_count() == 1 and divisor < 2**32:  # CUDA's indices may have 32 bits
+                    return binary(args[0], ">>", self.code(divisor.bit_length() - 1), dtype)
+        row = OPERATORS[expr.name]
+        return self._spelled(row.c_integer or row.c or row.name, args, dtype)
 
 
-def _cast(code: Code, to: DType, dtype: DType) -> Code:
-    return Code(f"({to}){code.within(UNARY)}", dtype, UNARY)
-
-
-def _literal(value: float, dtype: DType) -> Code:
-    if dtype.is_float:
-        suffix = "f" * (computed_as(dtype) is f32)
-        text = (
-            f'__builtin_nan{suffix}("")'
-            if math.isnan(value)
-            else f"{value!r}".replace("inf", f"__builtin_inf{suffix}()")
-        )
-        if math.isfinite(value) and suffix:
-            text = f"{np.float32(value)!s}f"
-    elif dtype.kind == "u" and dtype.bytes >= 4 or value >= 2**63:
-        text = f"{int(value) % 2**64}u" + "ll" * (dtype.bytes == 8)
-    elif value <= -(2**63) or (value == -(2**31) and dtype is i32):
-        return Code(f"{max(int(value), -(2**63)) + 1} - 1", dtype, LEVEL["-"])
-    else:
-        text = str(int(value)) + "ll" * (dtype is i64)
-    return Code(text, dtype, UNARY if text.startswith("-") else ATOM)
+def _rounded_to(single: Code, dtype: DType) -> Code:
+    """An f32, rounded to a small float."""
+    return call(f"{dtype}_widen", dtype, call(f"{dtype}_narrow", dtype, single))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tir.codegen.c.scalars import LEVEL, Names, Scalars
+from tir.codegen.c.code import LEVEL
+from tir.codegen.c.names import Names
+from tir.codegen.c.scalars import Scalars
 from tir.codegen.nodes import Alloc, If, Inline, Let, Raw, Store, TensorMap, stored_to
 from tir.ir.arith import Ranges, interval, is_affine, within
 from tir.ir.expr import Expr, Load, Op, Scalar, all_of

@@ -1,22 +1,17 @@
-/* Fused multiply-adds on the vectors of tir.h. Each lane gets just what f32_fma or f64_fma would give. */
+/* Fused multiply-adds on vectors. Each lane gets just what f32_fma or f64_fma would give. */
 #pragma once
-
-#ifdef __has_builtin
-#if __has_builtin(__builtin_elementwise_fma) /* newer versions of Clang */
-#define TIR_HAS_ELEMENTWISE_FMA
-#endif
-#endif
 
 #if !defined(TIR_HAS_FMA)
 #define TIR_VECTOR_FMA(T, N, V) \
   TIR_INLINE V V##_fma(V a, V b, V c) { return tir_rounded(a * b) + c; }
 
-#elif defined(TIR_HAS_ELEMENTWISE_FMA)
+#elif TIR_HAS_BUILTIN(__builtin_elementwise_fma) /* newer versions of Clang */
 #define TIR_VECTOR_FMA(T, N, V) \
   TIR_INLINE V V##_fma(V a, V b, V c) { return __builtin_elementwise_fma(a, b, c); }
 
 #else
-/* `c = a * b + c` on a vector of `bytes`, with one instruction for each register. Returns 0 if the machine has none that fits. */
+/* `c = a * b + c` on a vector of `bytes`, with one instruction for each register. Returns 0 if the
+ * machine has none that fits. */
 #define TIR_FUSED(T, BYTES, instruction)                                            \
   if (lane_bytes == sizeof(T) && bytes >= BYTES) {                                  \
     typedef T F __attribute__((vector_size(BYTES), aligned(sizeof(T)), may_alias)); \
@@ -47,12 +42,13 @@ TIR_INLINE int tir_fused(int lane_bytes, int bytes, const void* a, const void* b
 }
 
 /* On other machines, GCC makes one instruction of the loop over the lanes. */
-#define TIR_VECTOR_FMA(T, N, V)                                                                     \
-  TIR_INLINE V V##_fma(V a, V b, V c) {                                                             \
-    if (tir_fused(sizeof(T), sizeof(V), &a, &b, &c)) return c;                                      \
-    V sum = {0};                                                                                    \
-    TIR_UNROLL for (int lane = 0; lane < N; ++lane) sum[lane] = T##_fma(a[lane], b[lane], c[lane]); \
-    return sum;                                                                                     \
+#define TIR_VECTOR_FMA(T, N, V)                                \
+  TIR_INLINE V V##_fma(V a, V b, V c) {                        \
+    if (tir_fused(sizeof(T), sizeof(V), &a, &b, &c)) return c; \
+    V sum = {0};                                               \
+    TIR_UNROLL for (int lane = 0; lane < N; ++lane)            \
+      sum[lane] = T##_fma(a[lane], b[lane], c[lane]);          \
+    return sum;                                                \
   }
 #endif
 

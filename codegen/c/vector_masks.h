@@ -1,8 +1,10 @@
-/* Loads and stores of some of a vector's lanes. The others may lie outside the buffer, and must not be touched. */
+/* Loads and stores of some of a vector's lanes. The others may lie outside the buffer, and must not
+ * be touched. */
 #pragma once
 
-/* Keeps GCC from vectorizing the loop that calls it. For AVX-512, GCC makes masked loads of a loop's conditional ones.
- * If the mask then turns out constant, GCC 12.2 and 13.1 take such a load for a blend, which reads the whole vector. */
+/* Keeps GCC from vectorizing the loop that calls it. For AVX-512, GCC makes masked loads of a
+ * loop's conditional ones. If the mask then turns out constant, GCC 12.2 and 13.1 take such a load
+ * for a blend, which reads the whole vector. */
 #if defined(__AVX512F__) && !defined(__clang__) && __GNUC__ < 14
 #define TIR_MASKS_BY_HAND
 #define tir_stay_scalar() __asm__ volatile("" : :)
@@ -10,7 +12,8 @@
 #define tir_stay_scalar() (void)0
 #endif
 
-/* One instruction, which takes the vector as lanes of T and the mask as lanes of I. Those must be no wider than its own. */
+/* One instruction, which takes the vector as lanes of T and the mask as lanes of I. Those must be
+ * no wider than the vector's own. */
 #define TIR_MASKED(T, I, BYTES, load, store)                                \
   if (bytes == BYTES && lane_bytes >= (int)sizeof(T)) {                     \
     typedef T F __attribute__((vector_size(BYTES), aligned(1), may_alias)); \
@@ -21,20 +24,27 @@
     else *(F*)vector = load;                                                \
     return 1;                                                               \
   }
-#define TIR_MASKED_BYTES(BITS)                                                                                      \
-  TIR_MASKED(char, char, BITS / 8,                                                                                  \
-             __builtin_ia32_loaddquqi##BITS##_mask((const char*)memory, (F){0}, __builtin_ia32_cvtb2mask##BITS(m)), \
-             __builtin_ia32_storedquqi##BITS##_mask((char*)memory, *(F*)vector, __builtin_ia32_cvtb2mask##BITS(m)))
+#define TIR_MASKED_BYTES(BITS)                                                         \
+  TIR_MASKED(char, char, BITS / 8,                                                     \
+             __builtin_ia32_loaddquqi##BITS##_mask((const char*)memory, (F){0},        \
+                                                   __builtin_ia32_cvtb2mask##BITS(m)), \
+             __builtin_ia32_storedquqi##BITS##_mask((char*)memory, *(F*)vector,        \
+                                                    __builtin_ia32_cvtb2mask##BITS(m)))
 
 /* Returns 0 if the machine has no instruction for these sizes. */
-TIR_INLINE int tir_masked(int is_store, int lane_bytes, int bytes, void* memory, void* vector, const void* mask) {
+TIR_INLINE int tir_masked(int is_store, int lane_bytes, int bytes, void* memory, void* vector,
+                          const void* mask) {
 #if defined(__AVX__)
-  TIR_MASKED(f32, i32, 16, __builtin_ia32_maskloadps((const P*)memory, m), __builtin_ia32_maskstoreps((P*)memory, m, *(F*)vector))
-  TIR_MASKED(f32, i32, 32, __builtin_ia32_maskloadps256((const P*)memory, m), __builtin_ia32_maskstoreps256((P*)memory, m, *(F*)vector))
+  TIR_MASKED(f32, i32, 16, __builtin_ia32_maskloadps((const P*)memory, m),
+             __builtin_ia32_maskstoreps((P*)memory, m, *(F*)vector))
+  TIR_MASKED(f32, i32, 32, __builtin_ia32_maskloadps256((const P*)memory, m),
+             __builtin_ia32_maskstoreps256((P*)memory, m, *(F*)vector))
 #endif
 #if defined(__AVX512DQ__)
-  TIR_MASKED(f32, i32, 64, __builtin_ia32_loadups512_mask((const f32*)memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
-             __builtin_ia32_storeups512_mask((f32*)memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
+  TIR_MASKED(
+      f32, i32, 64,
+      __builtin_ia32_loadups512_mask((const f32*)memory, (F){0}, __builtin_ia32_cvtd2mask512(m)),
+      __builtin_ia32_storeups512_mask((f32*)memory, *(F*)vector, __builtin_ia32_cvtd2mask512(m)))
 #endif
 #if defined(TIR_MASKS_BY_HAND) && defined(__AVX512BW__) && defined(__AVX512VL__)
   /* These compilers do not evaluate cvtb2mask, so the mask is never a constant. */

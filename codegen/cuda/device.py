@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from tir.codegen.c.scalars import Code, Names, computed_as
+from tir.codegen.c.code import Code
+from tir.codegen.c.names import Names
 from tir.codegen.c.statements import Statements, braced
 from tir.codegen.cuda.nodes import Across, Atomic, Barrier, Shuffle
 from tir.codegen.cuda.passes.memory import size_in_bytes
@@ -168,7 +169,7 @@ class Device(Statements):
 
     def combiner(self, store: Atomic | Across) -> str:
         """The store's reducer, as a lambda of two values."""
-        dtype = computed_as(store.target.dtype)
+        dtype = store.target.dtype.computed_as
         operands = Code("tir_a", dtype), Code("tir_b", dtype)
         combined = self.scalars({}).code(Op(REDUCERS[store.reducer or ""], operands, dtype))
         return f"[]({dtype} tir_a, {dtype} tir_b) -> {dtype} {{ return {combined.text}; }}"

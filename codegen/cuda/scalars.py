@@ -3,16 +3,20 @@
 import re
 from collections.abc import Collection, Mapping
 
-from tir.codegen.c.scalars import ATOM, UNARY, Code, Names, Scalars, call
+from tir.codegen.c.code import ATOM, Code, c_cast, call, conditional
+from tir.codegen.c.names import Names
+from tir.codegen.c.scalars import Scalars
 from tir.ir.arith import Ranges, interval
-from tir.ir.dtypes import DType, f32, index
+from tir.ir.dtypes import DType, f32, index, u16, u32, u64
 from tir.ir.expr import Expr, Load, Op
+from tir.ir.operators import OPERATORS, REDUCERS
 
-KEYWORDS = (
-    "threadIdx blockIdx blockDim gridDim warpSize TensorMap NULL NOMINMAX RESOURCE_ABI_BYTES STD"
-    " THROWBADALLOC".split()
-)
+KEYWORDS = """
+    threadIdx blockIdx blockDim gridDim warpSize TensorMap
+    NULL NOMINMAX RESOURCE_ABI_BYTES STD THROWBADALLOC
+""".split()
 MACROS = re.compile(r"cuda[A-Z]|CUDA(RT|_)|CU_|NV_")  # NVRTC defines hundreds
+OVERFLOWING = ("+", "-", "*", "neg")  # the operators whose overflow C++ leaves undefined
 
 
 class CudaNames(Names):
@@ -25,12 +29,9 @@ class CudaNames(Names):
     def __getitem__(self, name: str) -> str:
         if "." not in name:
             return super().__getitem__(f"_{name}" if MACROS.match(name) else name)
-        return (
-            name if name.endswith(".slot") else "tir_" + name.removeprefix("tir_").replace(".", "_")
-        )
-
-    def halves(self, lanes: int) -> None:
-        """They are always declared."""
+        if name.endswith(".slot"):  # a member of a ring
+            return name
+        return "tir_" + name.removeprefix("tir_").replace(".", "_")
 
 
 def fits_32_bits(expr: Expr, ranges: Ranges) -> bool:
@@ -53,76 +54,65 @@ class CudaScalars(Scalars):
         self.swizzles = swizzles
 
     def element(self, load: Load) -> str:
-        if not (span := self.swizzles.get(load.buffer)):
+        span = self.swizzles.get(load.buffer)
+        if not span:
             return super().element(load)
-        return (
-            f"{self.names[load.buffer]}[tir_swizzle<{span},"
-            f" {load.dtype.bytes}>({self.code(load.indices[0]).text})]"
-        )
+        place = self.code(load.indices[0]).text
+        return f"{self.names[load.buffer]}[tir_swizzle<{span}, {load.dtype.bytes}>({place})]"
 
     def stored(self, value: Expr, dtype: DType) -> Code:
-        """A value that has been rounded to 16 bits is not widened only to be rounded again."""
-        if dtype.is_half and isinstance(value, Op) and value.dtype is dtype:
-            if value.name == "select" and any(isinstance(arm, Op) for arm in value.args[1:]):
-                then, otherwise = (self.stored(arm, dtype).within(1) for arm in value.args[1:])
-                return Code(
-                    f"{self.code(value.args[0]).within(1)} ? {then} : {otherwise}", dtype, 0
-                )
-            if (code := self.code(value)).level == ATOM and (
-                found := re.fullmatch(rf"{dtype}_widen\((.*)\)", code.text)
-            ):
-                return Code(found[1], dtype)
+        """A result that is rounded to a small float is not widened only to be rounded again."""
+        if not (dtype.is_small_float and isinstance(value, Op) and value.dtype is dtype):
+            return super().stored(value, dtype)
+        if value.name == "select":
+            test, *arms = value.args
+            if not any(isinstance(arm, Op) for arm in arms):
+                return super().stored(value, dtype)
+            then, otherwise = (self.stored(arm, dtype) for arm in arms)
+            return conditional(self.code(test), then, otherwise, dtype)
+        if value.name != "bitcast":
+            code = self.code(value)
+            widening = re.fullmatch(rf"{dtype}_widen\((.*)\)", code.text)
+            if widening and code.level == ATOM:
+                return Code(widening[1], dtype)
         return super().stored(value, dtype)
 
     def assignment(self, target: Load, value: Expr, reducer: str | None) -> str:
-        if reducer in ("sum", "prod") and target.dtype.kind == "i":
-            value, reducer = (
-                Op("+" if reducer == "sum" else "*", (target, value), target.dtype),
-                None,
-            )
-        if (
-            reducer == "max" and target.dtype is f32
-        ):  # one instruction; a reduction's zeros have no order to keep
-            value, reducer = (
-                call("tir_greater", f32, self.code(target), self.converted(value, f32)),
-                None,
-            )
+        if reducer in ("sum", "prod") and target.dtype.kind == "i":  # `+=` could overflow
+            total = Op(REDUCERS[reducer], (target, value), target.dtype)
+            return super().assignment(target, total, None)
+        if reducer == "max" and target.dtype is f32:
+            # This is one instruction. It prefers 0.0 to -0.0, which a reduction may.
+            greater = call("tir_greater", f32, self.code(target), self.converted(value, f32))
+            return super().assignment(target, greater, None)
         return super().assignment(target, value, reducer)
 
     def _unfused(self, product: Code) -> Code:
+        """The functions that multiply are never fused."""
         return product
 
     def _float(self, expr: Op, args: list[Code], dtype: DType) -> Code:
-        if expr.name == "*":
-            return call(f"{dtype}_mul", dtype, *args)
-        if expr.name == "exp2" and dtype is f32:
-            return call("tir_exp2", f32, *args)
-        return super()._float(expr, args, dtype)
-
-    def _half(self, dtype: DType) -> DType:
-        return dtype
+        function = OPERATORS[expr.name].cuda.get(dtype)
+        if function is None:
+            return super()._float(expr, args, dtype)
+        return call(function, dtype, *args)
 
     def _integer(self, expr: Op, args: list[Code], dtype: DType) -> Code:
-        if expr.name not in ("+", "-", "*", "neg"):
+        if expr.name not in OVERFLOWING:
             return super()._integer(expr, args, dtype)
-        first = args[0].within(UNARY)
+        first, *others = args
         if dtype is index:
-            if not fits_32_bits(expr, self.ranges) and not any(
-                self._is_wide(arg) for arg in expr.args
-            ):
-                args = [Code(f"(i64){first}", dtype, UNARY), *args[1:]]
-        elif dtype.kind == "i" and dtype.bytes >= 4 or dtype.name == "u16":
-            unsigned = super()._integer(
-                expr, [Code(f"(u{max(dtype.bytes, 4) * 8}){first}", dtype, UNARY), *args[1:]], dtype
-            )
-            return Code(f"({dtype}){unsigned.within(UNARY)}", dtype, UNARY)
-        return super()._integer(expr, args, dtype)
+            if not fits_32_bits(expr, self.ranges) and not any(map(self._is_wide, expr.args)):
+                first = c_cast(first, index)
+        elif (dtype.kind == "i" and dtype.bytes >= 4) or dtype is u16:
+            # C++ computes a u16 as an int, which the product of two can overflow.
+            unsigned = c_cast(first, u64 if dtype.bytes == 8 else u32)
+            return c_cast(super()._integer(expr, [unsigned, *others], dtype), dtype)
+        return super()._integer(expr, [first, *others], dtype)
 
     def _is_wide(self, expr: Expr) -> bool:
         """Whether C++ surely computes an index in 64 bits."""
-        is_arithmetic = not isinstance(expr, Op) or expr.name in ("+", "-", "*", "neg")
-        return (
-            is_arithmetic
-            and not fits_32_bits(expr, self.ranges)
-            and "." not in getattr(expr, "name", "")
-        )
+        if isinstance(expr, Op) and expr.name not in OVERFLOWING:
+            return False
+        is_compilers_own = "." in getattr(expr, "name", "")  # such a variable may be an int
+        return not is_compilers_own and not fits_32_bits(expr, self.ranges)

@@ -3,7 +3,8 @@
 import re
 
 from tir.analysis.facts import context
-from tir.codegen.c.scalars import UNARY, Scalars
+from tir.codegen.c.code import UNARY
+from tir.codegen.c.scalars import Scalars
 from tir.codegen.c.statements import braced
 from tir.codegen.cuda.arrays import ALIGNMENT
 from tir.codegen.cuda.scalars import CudaNames

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tir.ir.arith import Interval, Ranges
+from tir.ir.arith import Ranges
 from tir.ir.dtypes import index, real
 from tir.ir.expr import Expr, Op, Size, Var, cast, const, op
-from tir.ir.magnitudes import bounds, loop_range, magnitude
+from tir.ir.intervals import Interval, magnitude
+from tir.ir.magnitudes import bounds, loop_range
 from tir.ir.stack import recursive
 
 Monomial = tuple[str, ...]  # sizes, sorted, each as often as it is a factor

@@ -49,7 +49,7 @@ from tir.ir.expr import (
     op,
     select,
 )
-from tir.ir.magnitudes import is_within
+from tir.ir.intervals import is_within
 from tir.ir.nodes import Stmt
 from tir.ir.operators import COMPARISONS, working_type
 from tir.ir.program import Program

@@ -9,7 +9,8 @@ from tir.analysis.contraction import contraction_of
 from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.errors import ScheduleError
-from tir.ir.arith import Interval, interval
+from tir.ir.arith import interval
+from tir.ir.intervals import Interval
 from tir.ir.expr import Expr, Load
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program

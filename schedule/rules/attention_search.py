@@ -18,6 +18,7 @@ WIDEST_HEAD = 256  # past this, two products around a norm are a model's layers,
 # Blocks that the search follows back from an operand. A residual connection would otherwise lead it
 # through every earlier layer.
 MOST_SOURCES = 32
+EXPONENTIALS = ("exp", "exp2", "sigmoid")  # what makes weights of scores
 
 # The product that makes the scores, the reductions that normalise them, and the second product.
 AttentionBlocks = tuple[Block, ...]
@@ -84,7 +85,7 @@ class _Search:
         readers = [self.blocks[position] for position in positions]
         normalisers = [block for block in readers if block.over and len(block.axes) == rank]
 
-        has_exponential = any(node.name in ("exp", "exp2") for node in find([output, *between], Op))
+        has_exponential = any(node.name in EXPONENTIALS for node in find([output, *between], Op))
         if has_exponential or (normalisers and self._depth(scores[0]) <= WIDEST_HEAD):
             return scores[0], *normalisers, output
         return None

@@ -15,6 +15,7 @@ from tir.ir.program import Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.ir.tree import reads, touched, written
+from tir.schedule.rules.attention_search import EXPONENTIALS
 
 MOST_UNGROUPED = 48  # blocks in a program that the rules see whole
 LONGEST = 32  # nests in a group, if there is a place to cut it
@@ -85,7 +86,7 @@ def _inside_attention(program: Program) -> set[int]:
             inputs, output = touched(reads(block)), block.target.buffer
             product = max((product_of.get(name, -1) for name in inputs), default=-1)
             scores = max((exponentiated.get(name, -1) for name in inputs), default=-1)
-            if any(node.name in ("exp", "exp2") for node in find(block.value, Op)):
+            if any(node.name in EXPONENTIALS for node in find(block.value, Op)):
                 scores = product
             if _is_product(block):
                 if scores >= 0 and at - scores <= LONGEST:

@@ -167,7 +167,7 @@ def _magnitude(expr: Expr, finite: Sequence[str]) -> float:
         return math.nan
     bounds = [_magnitude(arg, finite) for arg in expr.args]
     match expr.name:
-        case "tanh" | "erf":
+        case "tanh" | "erf" | "sigmoid":
             bound = math.nan if math.isnan(bounds[0]) else 1
         case "cast" | "rounded" | "neg" | "abs":
             bound = bounds[0]

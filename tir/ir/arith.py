@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
+from tir.ir import intervals
 from tir.ir.dtypes import index
 from tir.ir.expr import FALSE, TRUE, Const, Expr, Load, Op, Size, Var, dtype_of, op
+from tir.ir.intervals import ANYTHING, Interval
 from tir.ir.nodes import memoized
 from tir.ir.operators import COMPARISONS, LOGIC
 from tir.ir.stack import recursive
 from tir.ir.traversal import find, rebuild, variables
 
 T = TypeVar("T")
-Interval: TypeAlias = tuple[Any, Any]  # the least and the greatest value; either may be infinite
-Ranges: TypeAlias = Mapping[str, Interval]
+Ranges: TypeAlias = Mapping[str, Interval]  # by the name of a variable
 NO_RANGES: Ranges = MappingProxyType({})
-ANYTHING = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,34 +33,38 @@ class Linear:
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * scale
-        return Linear(
-            {atom: factor for atom, factor in terms.items() if factor},
-            self.constant + other.constant * scale,
-        )
+        left = {atom: factor for atom, factor in terms.items() if factor}
+        return Linear(left, self.constant + other.constant * scale)
+
+    def times(self, scale: int) -> Linear:
+        return Linear({}).plus(self, scale)
 
     def expr(self) -> Expr:
-        total: Expr | None = None
+        """The sum as people write it, which starts with a positive term if there is one."""
+        if not self.terms:
+            return self.constant
+        (first, factor), *others = sorted(self.terms.items(), key=lambda term: term[1] < 0)
         constant = self.constant
-        for atom, factor in sorted(self.terms.items(), key=lambda term: term[1] < 0):
-            term = atom if abs(factor) == 1 else atom * abs(factor)
-            if total is None and factor < 0 and constant > 0:
-                total, constant = constant, 0
-            total = (
-                (term if factor > 0 else -term)
-                if total is None
-                else total + term
-                if factor > 0
-                else total - term
-            )
-        return (
-            constant
-            if total is None
-            else total + constant
-            if constant > 0
-            else total - -constant
-            if constant
-            else total
-        )
+        if factor > 0:
+            total = _multiple(first, factor)
+        elif constant > 0:
+            total, constant = constant - _multiple(first, -factor), 0
+        else:
+            total = -_multiple(first, -factor)
+        for atom, factor in others:
+            term = _multiple(atom, abs(factor))
+            total = total + term if factor > 0 else total - term
+        if constant == 0:
+            return total
+        return total + constant if constant > 0 else total - abs(constant)
+
+
+def _multiple(atom: Expr, factor: int) -> Expr:
+    return atom if factor == 1 else atom * factor
+
+
+def _are_indices(*exprs: Expr) -> bool:
+    return all(dtype_of(expr) is index for expr in exprs)
 
 
 @memoized
@@ -69,14 +73,12 @@ def linear(expr: Expr) -> Linear:
     match expr:
         case int():
             return Linear({}, expr)
-        case Op("+" | "-" as name, (a, b), dtype) if (
-            dtype is index and dtype_of(a) is dtype_of(b) is index
-        ):
+        case Op("+" | "-" as name, (a, b)) if _are_indices(expr, a, b):
             return linear(a).plus(linear(b), 1 if name == "+" else -1)
         case Op("neg", (a,)) if dtype_of(a) is index:
-            return Linear({}).plus(linear(a), -1)
+            return linear(a).times(-1)
         case Op("*", (a, int() as factor) | (int() as factor, a)) if dtype_of(a) is index:
-            return Linear({}).plus(linear(a), factor)
+            return linear(a).times(factor)
     return Linear({expr: 1})
 
 
@@ -91,11 +93,9 @@ def interval(expr: Expr, ranges: Ranges = NO_RANGES) -> Interval:
         case Var(name):
             return ranges.get(name, ANYTHING)
         case Op("select", (_, a, b), dtype) if dtype is index:
-            (a0, a1), (b0, b1) = interval(a, ranges), interval(b, ranges)
-            return min(a0, b0), max(a1, b1)
+            return intervals.union(interval(a, ranges), interval(b, ranges))
         case Op("neg", (a,), dtype) if dtype is index:
-            a0, a1 = interval(a, ranges)
-            return -a1, -a0
+            return intervals.negative(interval(a, ranges))
         case Op(name, (a, b), dtype) if dtype is index:
             return _combine(name, interval(a, ranges), interval(b, ranges))
     return ANYTHING
@@ -104,30 +104,30 @@ def interval(expr: Expr, ranges: Ranges = NO_RANGES) -> Interval:
 def _combine(name: str, a: Interval, b: Interval) -> Interval:
     match name:
         case "+":
-            return a[0] + b[0], a[1] + b[1]
+            return intervals.add(a, b)
         case "-":
-            return a[0] - b[1], a[1] - b[0]
+            return intervals.subtract(a, b)
         case "*":
-            products = [x * y if x and y else 0 for x in a for y in b]
-            return min(products), max(products)
+            return intervals.multiply(a, b)
         case "//" if b[0] == b[1] > 0:
             low, high = (x if math.isinf(x) else x // b[0] for x in a)
             return low, high
         case "//" if min(a[0], b[0]) >= 0:
             return 0, a[1]
         case "%" if b[0] >= 0:
-            return 0, max(b[1] - 1, 0)
+            return intervals.remainder(a, b)
         case "minimum":
-            return min(a[0], b[0]), min(a[1], b[1])
+            return intervals.minimum(a, b)
         case "maximum":
-            return max(a[0], b[0]), max(a[1], b[1])
+            return intervals.maximum(a, b)
     return ANYTHING
 
 
 def within(ranges: Ranges, var: str, start: Expr, stop: Expr) -> Ranges:
     """The ranges inside one more loop."""
     low = interval(start, ranges)[0]
-    return {**ranges, var: (low, max(low, interval(stop, ranges)[1] - 1))}
+    high = interval(stop, ranges)[1] - 1
+    return {**ranges, var: (low, max(low, high))}
 
 
 def simplify(root: T, ranges: Ranges = NO_RANGES) -> T:
@@ -136,81 +136,87 @@ def simplify(root: T, ranges: Ranges = NO_RANGES) -> T:
     def visit(node: Any) -> Any:
         if not isinstance(node, Op):
             return rebuild(node, visit)
-        return _simplified(
-            node,
-            tuple((name, ranges[name]) for name in sorted(variables(node)) if name in ranges)
-            if ranges
-            else (),
-        )
+        # Only the ranges of its own variables go into the key under which a result is kept.
+        names = sorted(variables(node)) if ranges else []
+        return _simplified(node, tuple((name, ranges[name]) for name in names if name in ranges))
 
-    return visit(root)  # type: ignore[no-any-return]
+    simplified: T = visit(root)
+    return simplified
 
 
 @memoized
 def _simplified(node: Op, known: tuple[tuple[str, Interval], ...]) -> Expr:
     ranges = dict(known)
     inner: Expr = rebuild(node, lambda child: simplify(child, ranges))
-    return (
-        tidy
-        if isinstance(inner, Op) and (tidy := simplify_op(inner, ranges)) is not None
-        else inner
-    )
+    tidy = simplify_op(inner, ranges) if isinstance(inner, Op) else None
+    return inner if tidy is None else tidy
 
 
 def simplify_op(node: Op, ranges: Ranges) -> Expr | None:
     """One step of `simplify`, for a node whose operands are tidy."""
-    if any(dtype_of(arg) is not index for arg in node.args):
-        return node.args[1] if node.name == "select" and node.args[1] == node.args[2] else None
+    if not _are_indices(*node.args):
+        has_equal_arms = node.name == "select" and node.args[1] == node.args[2]
+        return node.args[1] if has_equal_arms else None
     match node:
         case Op("//" | "%" as name, (a, int() as divisor)) if divisor > 0:
             quotient, remainder = _divide(linear(a), divisor, ranges)
             return quotient if name == "//" else remainder
         case Op("minimum" | "maximum" as name, (a, b)):
             low, high = interval(linear(a - b).expr(), ranges)
-            return (
-                (a if (high <= 0) == (name == "minimum") else b) if high <= 0 or low >= 0 else None
-            )
+            if high <= 0:
+                return a if name == "minimum" else b
+            if low >= 0:
+                return b if name == "minimum" else a
         case Op(name, (a, b)) if name in COMPARISONS:
             low, high = interval(linear(a - b).expr(), ranges)
-            outcomes = {
-                bool(COMPARISONS[name](sign, 0))
-                for sign in range(min(max(low, -1), 1), max(min(high, 1), -1) + 1)
-            }
-            return (TRUE if outcomes.pop() else FALSE) if len(outcomes) == 1 else None
+            signs = range(_sign(low), _sign(high) + 1)
+            outcomes = {bool(COMPARISONS[name].compute(sign, 0)) for sign in signs}
+            if len(outcomes) == 1:
+                return TRUE if outcomes.pop() else FALSE
         case Op("+" | "-" | "*" | "neg"):
             return _shortest(_rejoin(linear(node))).expr()
     return None
 
 
+def _sign(number: float) -> int:
+    return (number > 0) - (number < 0)
+
+
 @recursive
 def _divide(value: Linear, divisor: int, ranges: Ranges) -> tuple[Expr, Expr]:
     """The quotient and the remainder."""
-    whole = Linear(
-        {atom: factor // divisor for atom, factor in value.terms.items() if factor % divisor == 0}
-    )
+    # The value is whole * divisor + rest.
+    multiples = {atom: factor for atom, factor in value.terms.items() if factor % divisor == 0}
+    whole = Linear({atom: factor // divisor for atom, factor in multiples.items()})
     rest = value.plus(whole, -divisor)
+
     low, high = interval(rest.expr(), ranges)
     if math.isfinite(high - low) and low // divisor == high // divisor:
         carry = Linear({}, low // divisor)
         return whole.plus(carry).expr(), rest.plus(carry, -divisor).expr()
-    for common in sorted(
-        {math.gcd(factor, divisor) for factor in rest.terms.values()} - {1}, reverse=True
-    ):
-        upper, lower = _divide(
-            rest, common, ranges
-        )  # (8 * a + b) // 16 is a // 2, if b stays under 8
+
+    # Two steps may leave less than one: (8 * a + b) // 16 is a // 2, if b stays under 8.
+    shared_factors = {math.gcd(factor, divisor) for factor in rest.terms.values()} - {1}
+    for common in sorted(shared_factors, reverse=True):
+        upper, lower = _divide(rest, common, ranges)
         if not any(isinstance(atom, Op) and atom.name == "%" for atom in linear(lower).terms):
             quotient, remainder = _divide(linear(upper), divisor // common, ranges)
             return whole.plus(linear(quotient)).expr(), linear(remainder * common + lower).expr()
+
+    quotient = rest.expr() // divisor
     remainder = Linear(rest.terms, rest.constant % divisor).expr() % divisor
     match list(rest.terms.items()):
         case [(Op("%", (inner, int() as first)), 1)] if first > 0 and first % divisor == 0:
             remainder = linear(inner + rest.constant % divisor).expr() % divisor
         case [(Op("//", (inner, int() as first)), 1)] if first > 0:
-            return whole.plus(
-                linear(linear(inner + rest.constant * first).expr() // (first * divisor))
-            ).expr(), remainder
-    return whole.plus(linear(rest.expr() // divisor)).expr(), remainder
+            quotient = linear(inner + rest.constant * first).expr() // (first * divisor)
+    return whole.plus(linear(quotient)).expr(), remainder
+
+
+def _division_identity(dividend: Expr, divisor: int) -> Linear:
+    """`x % d + x // d * d - x`. It is 0, so any multiple of it may be added to a sum."""
+    parts = Linear({dividend % divisor: 1, dividend // divisor: divisor})
+    return parts.plus(linear(dividend), -1)
 
 
 @recursive
@@ -218,11 +224,11 @@ def _rejoin(value: Linear) -> Linear:
     """`x // d * d + x % d` is `x`."""
     for atom, factor in value.terms.items():
         match atom:
-            case Op("%", (whole, int() as divisor)) if (
-                value.terms.get(whole // divisor) == factor * divisor
-            ):
-                parts = Linear({atom: 1, whole // divisor: divisor})
-                return _rejoin(value.plus(parts, -factor).plus(linear(whole), factor))
+            case Op("%", (dividend, int() as divisor)):
+                quotient = dividend // divisor
+                if value.terms.get(quotient) == factor * divisor:
+                    others = value.plus(Linear({atom: 1, quotient: divisor}), -factor)
+                    return _rejoin(others.plus(linear(dividend), factor))
     return value
 
 
@@ -231,27 +237,36 @@ def _shortest(value: Linear) -> Linear:
 
     Such terms must cancel, as they index registers.
     """
-    opened = value
+    respelled = _with_remainders(_without_remainders(value))
+    return respelled if len(respelled.terms) < len(value.terms) else value
+
+
+def _without_remainders(value: Linear) -> Linear:
+    """The same sum, with `x % d` and `(x + 1) // 2` in terms of `x` and its quotient."""
+    result = value
     for atom, factor in value.terms.items():
         match atom:
-            case Op("%", (whole, int() as divisor)) if divisor > 0:
-                opened = opened.plus(
-                    Linear({atom: 1, whole // divisor: divisor}).plus(linear(whole), -1), -factor
-                )
-            case Op("//", (whole, 2)) if linear(whole).constant == 1:
-                less = Linear(linear(whole).terms)
-                opened = opened.plus(Linear({atom: 1, less.expr() // 2: 1}).plus(less, -1), -factor)
-    for atom in list(opened.terms):
+            case Op("%", (dividend, int() as divisor)) if divisor > 0:
+                result = result.plus(_division_identity(dividend, divisor), -factor)
+            case Op("//", (dividend, 2)) if linear(dividend).constant == 1:
+                x = Linear(linear(dividend).terms)
+                halves = Linear({atom: 1, x.expr() // 2: 1})  # they add up to x
+                result = result.plus(halves.plus(x, -1), -factor)
+    return result
+
+
+def _with_remainders(value: Linear) -> Linear:
+    """The same sum, with `x % d` for `x - x // d * d` wherever that leaves fewer terms."""
+    for atom in list(value.terms):
         match atom:
-            case Op("//", (whole, int() as divisor)) if divisor > 0 and linear(whole).terms:
-                first, scale = next(iter(linear(whole).terms.items()))
-                if (count := opened.terms.get(first, 0)) % scale == 0 and count:
-                    closed = opened.plus(
-                        Linear({whole % divisor: 1, atom: divisor}).plus(linear(whole), -1),
-                        count // scale,
-                    )
-                    opened = closed if len(closed.terms) < len(opened.terms) else opened
-    return opened if len(opened.terms) < len(value.terms) else value
+            case Op("//", (dividend, int() as divisor)) if divisor > 0 and linear(dividend).terms:
+                first, scale = next(iter(linear(dividend).terms.items()))
+                count = value.terms.get(first, 0)
+                if count and count % scale == 0:
+                    closed = value.plus(_division_identity(dividend, divisor), count // scale)
+                    if len(closed.terms) < len(value.terms):
+                        value = closed
+    return value
 
 
 def ceil_div(value: Expr, divisor: int) -> Expr:
@@ -295,74 +310,78 @@ def stride(expr: Expr, var: str) -> int | None:
 def slack(test: Expr) -> Expr | None:
     """An index that is 0 or more just when this inequality holds."""
     match test:
-        case Op("<" | "<=" | ">" | ">=" as name, (a, b)) if dtype_of(a) is dtype_of(b) is index:
-            return linear((b - a if name[0] == "<" else a - b) - int(name in ("<", ">"))).expr()
+        case Op("<" | "<=" | ">" | ">=" as name, (a, b)) if _are_indices(a, b):
+            difference = b - a if name in ("<", "<=") else a - b
+            least = 1 if name in ("<", ">") else 0
+            return linear(difference - least).expr()
     return None
 
 
 def sides(value: Expr) -> tuple[Expr, Expr]:
     """The equation `value == 0`, with what varies on the left."""
     form = linear(value)
-    moving = Linear(
-        {atom: factor for atom, factor in form.terms.items() if not is_invariant(atom)}
-        or form.terms
-    )
-    sign = 1 if any(factor > 0 for factor in moving.terms.values()) else -1
-    return Linear({}).plus(moving, sign).expr(), Linear({}).plus(moving.plus(form, -1), sign).expr()
+    varying = {atom: factor for atom, factor in form.terms.items() if not is_invariant(atom)}
+    left = Linear(varying or form.terms)
+    right = left.plus(form, -1)
+    sign = 1 if any(factor > 0 for factor in left.terms.values()) else -1
+    return left.times(sign).expr(), right.times(sign).expr()
 
 
 def at_least_zero(value: Expr) -> Expr:
     """`value >= 0` as people write it: what varies on the left, and `<` rather than `<=`."""
     left, right = sides(value)
-    return (
-        op(">=", left, right)
-        if linear(left - right) == linear(value)
-        else op("<", left, linear(right + 1).expr())
-    )
+    if linear(left - right) == linear(value):
+        return op(">=", left, right)
+    return op("<", left, linear(right + 1).expr())
 
 
 def solve(test: Expr, var: str) -> tuple[bool, Expr] | None:
-    """An inequality as `(True, stop)`, meaning `var < stop`, or as `(False, start)`, meaning `var
-    >= start`.
+    """An inequality as a bound on a variable.
+
+    `(True, stop)` means `var < stop`, and `(False, start)` means `var >= start`.
     """
-    if (room := slack(test)) is None or not (factor := stride(room, var)):
+    room = slack(test)
+    if room is None:
+        return None
+    factor = stride(room, var)
+    if not factor:
         return None
     rest = simplify(room - Var(var) * factor)
-    return (
-        (False, simplify(-(rest // factor)))
-        if factor > 0
-        else (True, simplify((rest - factor) // -factor))
-    )
+    if factor > 0:
+        return False, simplify(-(rest // factor))
+    return True, simplify((rest - factor) // -factor)
 
 
 @recursive
 def extreme(expr: Expr, var: str, start: Expr, stop: Expr, greatest: bool) -> Expr | None:
     """A bound on an index while `var` runs through its range, or None if there is no plain one."""
-    total: Expr = (form := linear(expr)).constant
+    form = linear(expr)
+    total: Expr = form.constant
     for atom, factor in form.terms.items():
-        upwards = greatest == (factor > 0)
-        match atom:
-            case _ if var not in variables(atom):
-                parts: list[Expr | None] = [atom]
-            case Var():
-                parts = [stop - 1 if upwards else start]
-            case Op("%", (_, int() as divisor)) if divisor > 0:
-                parts = [divisor - 1 if upwards else 0]
-            case Op(name, args) if name in ("minimum", "maximum") or (
-                name == "//" and interval(args[1])[0] > 0
-            ):
-                found = [
-                    bound
-                    for arg in args
-                    if (bound := extreme(arg, var, start, stop, upwards)) is not None
-                ]
-                parts = [op(name, *found) if len(found) == 2 else None]
-            case _:
-                return None
-        if parts[0] is None:
+        bound = _extreme_of_atom(atom, var, start, stop, greatest == (factor > 0))
+        if bound is None:
             return None
-        total = total + parts[0] * factor
+        total = total + bound * factor
     return simplify(total)
+
+
+def _extreme_of_atom(atom: Expr, var: str, start: Expr, stop: Expr, greatest: bool) -> Expr | None:
+    if var not in variables(atom):
+        return atom
+    match atom:
+        case Var():
+            return stop - 1 if greatest else start
+        case Op("%", (_, int() as divisor)) if divisor > 0:
+            return divisor - 1 if greatest else 0
+        case Op("minimum" | "maximum" | "//" as name, (a, b)):
+            # A quotient grows with its dividend, but not with its divisor.
+            if name == "//" and (interval(b)[0] <= 0 or var in variables(b)):
+                return None
+            first = extreme(a, var, start, stop, greatest)
+            second = extreme(b, var, start, stop, greatest)
+            if first is not None and second is not None:
+                return op(name, first, second)
+    return None
 
 
 def is_invariant(expr: Expr) -> bool:
@@ -380,21 +399,24 @@ def is_affine(expr: Expr) -> bool:
         case Const(dtype=dtype):
             return dtype.kind == "b"
         case Op(name, args) if name in COMPARISONS:
-            return all(dtype_of(arg) is index and is_affine(arg) for arg in args)
+            return _are_affine_indices(*args)
         case Op(name, args) if name in LOGIC or (name in ("&", "|") and expr.dtype.kind == "b"):
             return all(map(is_affine, args))
         case Op(dtype=dtype) if dtype is not index:
             return False
-        case Op("select", (test, *args)) if is_affine(test):
-            pass
+        case Op("select", (test, *arms)) if is_affine(test):
+            return _are_affine_indices(*arms)
         case Op("+" | "-" | "neg" | "abs" | "minimum" | "maximum", args):
-            pass
+            return _are_affine_indices(*args)
         case Op("*", (a, int()) | (int(), a)):
-            args = [a]
+            return _are_affine_indices(a)
         case Op("//" | "%", (a, int() as divisor)) if divisor > 0:
-            args = [a]
+            return _are_affine_indices(a)
         case Op("<<" | ">>", (a, int() as shift)) if 0 <= shift < 63:
-            args = [a]
-        case _:
-            return dtype_of(expr) is index and is_invariant(expr)
-    return all(dtype_of(arg) is index and is_affine(arg) for arg in args)
+            return _are_affine_indices(a)
+    # isl takes any other index that keeps one value through the call for a parameter.
+    return dtype_of(expr) is index and is_invariant(expr)
+
+
+def _are_affine_indices(*exprs: Expr) -> bool:
+    return all(dtype_of(expr) is index and is_affine(expr) for expr in exprs)

@@ -1,11 +1,14 @@
-"""Expressions. A plain `int` is the weak integer literal; `op` and `cast` make every other
-compound.
+"""Expressions.
+
+A plain `int` is the weak integer literal. Compounds are made by `op`, `select`, `cast` and
+`bitcast`, which type them and fold their constants.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -15,16 +18,19 @@ import numpy as np
 from tir.errors import ProgramError
 from tir.ir import integers, operators
 from tir.ir.deferred import CAST
-from tir.ir.dtypes import DType, boolean, from_numpy, index, promote, real, truth
+from tir.ir.dtypes import DType, from_numpy, index, promote, real, truth
 from tir.ir.nodes import Node, memoized, remembered_hash
 from tir.ir.stack import recursive
 
+MOST_BITS = 1000  # of a constant integer
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Value, Operand], Expr]:
-    def method(self: Value, other: Operand) -> Expr:
-        return op(name, as_expr(other), self) if reflected else op(name, self, as_expr(other))
 
-    return method
+def _binary(name: str) -> Callable[[Value, Operand], Expr]:
+    return lambda self, other: op(name, self, as_expr(other))
+
+
+def _reflected(name: str) -> Callable[[Value, Operand], Expr]:
+    return lambda self, other: op(name, as_expr(other), self)
 
 
 class Value(Node):
@@ -36,18 +42,18 @@ class Value(Node):
     __slots__ = ()
     __array_ufunc__ = None  # so that `np.int64(2) * N` comes to `__rmul__`
 
-    __add__, __radd__ = _binary("+"), _binary("+", True)
-    __sub__, __rsub__ = _binary("-"), _binary("-", True)
-    __mul__, __rmul__ = _binary("*"), _binary("*", True)
-    __truediv__, __rtruediv__ = _binary("/"), _binary("/", True)
-    __floordiv__, __rfloordiv__ = _binary("//"), _binary("//", True)
-    __mod__, __rmod__ = _binary("%"), _binary("%", True)
-    __pow__, __rpow__ = _binary("**"), _binary("**", True)
-    __and__, __rand__ = _binary("&"), _binary("&", True)
-    __or__, __ror__ = _binary("|"), _binary("|", True)
-    __xor__, __rxor__ = _binary("^"), _binary("^", True)
-    __lshift__, __rlshift__ = _binary("<<"), _binary("<<", True)
-    __rshift__, __rrshift__ = _binary(">>"), _binary(">>", True)
+    __add__, __radd__ = _binary("+"), _reflected("+")
+    __sub__, __rsub__ = _binary("-"), _reflected("-")
+    __mul__, __rmul__ = _binary("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _binary("/"), _reflected("/")
+    __floordiv__, __rfloordiv__ = _binary("//"), _reflected("//")
+    __mod__, __rmod__ = _binary("%"), _reflected("%")
+    __pow__, __rpow__ = _binary("**"), _reflected("**")
+    __and__, __rand__ = _binary("&"), _reflected("&")
+    __or__, __ror__ = _binary("|"), _reflected("|")
+    __xor__, __rxor__ = _binary("^"), _reflected("^")
+    __lshift__, __rlshift__ = _binary("<<"), _reflected("<<")
+    __rshift__, __rrshift__ = _binary(">>"), _reflected(">>")
     __lt__, __le__, __gt__, __ge__ = _binary("<"), _binary("<="), _binary(">"), _binary(">=")
 
     def __neg__(self) -> Expr:
@@ -74,7 +80,7 @@ Operand: TypeAlias = Value | int | float | np.generic
 class Const(Value):
     value: Any = field(compare=False)
     dtype: DType
-    # compared instead of the value, which would confuse 0.0 with -0.0 and tell NaN from itself
+    # It is compared instead of the value, which would confuse 0.0 with -0.0, and tell NaN from NaN.
     text: str
 
 
@@ -111,11 +117,8 @@ class Load(Value):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Load):
             return NotImplemented
-        return (
-            self.buffer == other.buffer
-            and self.dtype is other.dtype
-            and _are_equal(self.indices, other.indices)
-        )
+        is_alike = self.buffer == other.buffer and self.dtype is other.dtype
+        return is_alike and _are_equal(self.indices, other.indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_rows, (_as_rows(self),)
@@ -123,7 +126,7 @@ class Load(Value):
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Op(Value):
-    """An operator of `operators`, "cast", "rounded", or "select" (condition, then, else)."""
+    """A row of `operators.OPERATORS`, "cast", "bitcast", or "select" (condition, then, else)."""
 
     name: str
     args: tuple[Expr, ...]
@@ -134,11 +137,8 @@ class Op(Value):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Op):
             return NotImplemented
-        return (
-            self.name == other.name
-            and self.dtype is other.dtype
-            and _are_equal(self.args, other.args)
-        )
+        is_alike = self.name == other.name and self.dtype is other.dtype
+        return is_alike and _are_equal(self.args, other.args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_rows, (_as_rows(self),)
@@ -194,8 +194,10 @@ def const(value: Any, dtype: DType) -> Expr:
         value = integers.exactly(value)
     with np.errstate(all="ignore"):
         stored = operators.convert(value, dtype)
-    number: Any = float(stored) if dtype.is_float else np.asarray(stored).item()
-    return number if dtype is index else Const(number, dtype, repr(number))
+    held: Any = float(stored) if dtype.is_float else np.asarray(stored).item()
+    if dtype.is_float and math.isnan(held):
+        held = math.nan  # text has one NaN, so a constant keeps no sign or payload
+    return held if dtype is index else Const(held, dtype, repr(held))
 
 
 TRUE, FALSE = Const(True, truth, "True"), Const(False, truth, "False")
@@ -221,7 +223,7 @@ def as_expr(value: object) -> Expr:
 
 def literal(value: object) -> Expr:
     """A number from text or JSON, where an integer can be longer than any float."""
-    if isinstance(value, int) and value.bit_length() > 1000:
+    if isinstance(value, int) and value.bit_length() > MOST_BITS:
         raise ProgramError("this constant is too large")
     return as_expr(value)
 
@@ -246,13 +248,38 @@ def _called(dtype: DType, value: Operand) -> Expr:
     return cast(as_expr(value), dtype)
 
 
+def bitcast(expr: Expr, dtype: DType) -> Expr:
+    """The number of another type that has the same bits."""
+    source = dtype_of(expr)
+    if source.weak or dtype.weak:
+        raise ProgramError(
+            "a Python number has no width, so tir.bitcast cannot take or give one; name both types,"
+            " as in tir.bitcast(u32(x), f32)"
+        )
+    if "b" in (source.kind, dtype.kind):
+        raise ProgramError(f"tir.bitcast cannot take or give a boolean; write {dtype}(x)")
+    if source.bytes != dtype.bytes:
+        raise ProgramError(
+            f"tir.bitcast needs types of one width, but {source} has {8 * source.bytes} bits and"
+            f" {dtype} has {8 * dtype.bytes}"
+        )
+    if not source.is_float and not dtype.is_float or source is dtype:
+        return cast(expr, dtype)
+    if is_const(expr):
+        folded = const(operators.reinterpret(to_numpy(expr), dtype), dtype)
+        if not math.isnan(number(folded)):  # a constant would lose the bits of a NaN
+            return folded
+    return Op("bitcast", (expr,), dtype)
+
+
 def condition(expr: Expr) -> Expr:
     """The truth of any value."""
     return expr if dtype_of(expr).kind == "b" else op("!=", expr, 0)
 
 
 def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
-    test, dtype = condition(test), promote(dtype_of(then), dtype_of(otherwise))
+    test = condition(test)
+    dtype = promote(dtype_of(then), dtype_of(otherwise))
     if isinstance(then, int) and then == otherwise:
         return then
     if is_const(test):
@@ -260,14 +287,20 @@ def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
     return Op("select", (test, then, otherwise), dtype)
 
 
+def is_square(expr: Op) -> bool:
+    return expr.name == "**" and is_const(expr.args[1]) and number(expr.args[1]) == 2
+
+
 def factors_of(expr: Expr) -> tuple[Expr, Expr] | None:
     """The factors of a product that could be fused with an addition.
 
-    Python's floats and those of 16 bits never are.
+    Python's floats and small floats never are.
     """
-    if not isinstance(expr, Op) or not expr.dtype.is_float or expr.dtype.weak or expr.dtype.is_half:
+    if not isinstance(expr, Op) or not expr.dtype.is_float:
         return None
-    if expr.name == "**" and is_const(expr.args[1]) and number(expr.args[1]) == 2:
+    if expr.dtype.weak or expr.dtype.is_small_float:
+        return None
+    if is_square(expr):
         return expr.args[0], expr.args[0]
     return (expr.args[0], expr.args[1]) if expr.name == "*" else None
 
@@ -316,6 +349,7 @@ def settled(expr: Expr) -> Expr:
 
 @recursive
 def _is_lasting_product(expr: Expr) -> bool:
+    """Whether it stays a product, or becomes an exact one, when its variables become known."""
     if isinstance(expr, Op) and expr.name == "neg":
         return _is_lasting_product(expr.args[0])
     return any(map(_is_data_or_zero, factors_of(expr) or ()))
@@ -323,15 +357,10 @@ def _is_lasting_product(expr: Expr) -> bool:
 
 @recursive
 def _is_data_or_zero(factor: Expr) -> bool:
-    """A product with 0, as at a padded border, is exact: whether it is fused makes no
-    difference.
-    """
-    if (
-        isinstance(factor, Op)
-        and factor.name == "select"
-        and all(map(_is_data_or_zero, factor.args[1:]))
-    ):
-        return True
+    """A product with 0, as at a padded border, is exact: fusing it makes no difference."""
+    match factor:
+        case Op("select", (_, *arms)) if all(map(_is_data_or_zero, arms)):
+            return True
     return number(factor) == 0 if is_const(factor) else _needs_data(factor)
 
 
@@ -359,14 +388,6 @@ def unrounded(expr: Expr) -> Expr:
     return args[0] if expr.name == "rounded" else Op(expr.name, args, expr.dtype)
 
 
-def _folded(name: str, args: tuple[Expr, ...]) -> int:
-    """Python's integers have no width, so they fold without NumPy."""
-    with contextlib.suppress(OverflowError):
-        if (exact := integers.EXACT[name](*args)).bit_length() <= 1000:
-            return exact
-    raise ProgramError("this constant is too large")
-
-
 @memoized
 def op(name: str, *args: Expr) -> Expr:
     """Types an operator, and folds it if its operands are constant.
@@ -377,27 +398,43 @@ def op(name: str, *args: Expr) -> Expr:
         return select(*args)
     if name == "rounded":
         return rounded(*args)
-    if name in operators.LOGIC:
+    row = operators.OPERATORS[name]
+    if row.family == "logic":
         return _logic(name, tuple(map(condition, args)))
-    if name == "**" and dtype_of(args[0]) is index and isinstance(args[1], int) and args[1] < 0:
-        args = cast(args[0], real), args[1]
-    if name == "~" and dtype_of(args[0]) is truth:  # Python's ~True is -2
-        args = (cast(args[0], index),)
-    types = tuple(map(dtype_of, args))
-    if name in operators.ROUNDING and not types[0].is_float:
+    if row.family == "rounding" and not dtype_of(args[0]).is_float:
         return args[0]
-    if name in integers.EXACT and all(isinstance(arg, int) for arg in args):
-        return _folded(name, args)
-    dtype = operators.working_type(name, types)
-    if name in operators.COMPARISONS:
-        dtype = truth if all(operand.weak for operand in types) else boolean
-    else:
-        args = tuple(as_operand(arg, name, dtype) for arg in args)
-        types = tuple(map(dtype_of, args))
-    if all(map(is_const, args)):
-        with np.errstate(all="ignore"):
-            return const(operators.apply(name, [to_numpy(arg) for arg in args], types), dtype)
-    return Op(name, args, dtype)
+    args = _as_python_takes(name, args)
+    if row.exact is not None and all(isinstance(arg, int) for arg in args):
+        return _folded(row.exact, args)
+    types = tuple(map(dtype_of, args))
+    dtype = operators.result_type(name, types)
+    if row.family != "comparison":
+        working = operators.working_type(name, types)
+        args = tuple(as_operand(arg, name, working) for arg in args)
+    if not all(map(is_const, args)):
+        return Op(name, args, dtype)
+    with np.errstate(all="ignore"):
+        value = operators.apply(name, list(map(to_numpy, args)), tuple(map(dtype_of, args)))
+    return const(value, dtype)
+
+
+def _as_python_takes(name: str, args: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """The operands, converted where Python's own numbers do not follow the rules of promotion."""
+    match name, args:
+        case "**", (base, int() as exponent) if dtype_of(base) is index and exponent < 0:
+            return cast(base, real), exponent
+        case "~", (operand,) if dtype_of(operand) is truth:  # ~True is -2
+            return (cast(operand, index),)
+    return args
+
+
+def _folded(function: Callable[..., int], args: tuple[Expr, ...]) -> int:
+    """Python's integers have no width, so they fold without NumPy."""
+    with contextlib.suppress(OverflowError):
+        value = function(*args)
+        if value.bit_length() <= MOST_BITS:
+            return value
+    raise ProgramError("this constant is too large")
 
 
 # A Python int that is too large for the other operand of these has a plain meaning, which wrapping
@@ -406,23 +443,24 @@ SATURATING = ("minimum", "maximum", "//", "%")
 
 
 def as_operand(arg: Expr, name: str, working: DType) -> Expr:
-    """Spells out the cast of a Python int that an operator wraps, where text without it would be
-    refused or not wrap it.
+    """Spells out the cast of a Python int that an operator wraps.
+
+    Printed without it, the operator would be refused, or would not wrap the number.
     """
     if dtype_of(arg) is not index or working.weak or not working.is_integer:
         return arg
-    is_plain = (
-        is_held_by(arg, working)
-        if isinstance(arg, int)
-        else name not in SATURATING or working.bytes >= 4
-    )
-    return arg if is_plain else cast(arg, working)
+    if isinstance(arg, int):
+        needs_cast = not is_held_by(arg, working)
+    else:
+        needs_cast = name in SATURATING and working.bytes < 4
+    return cast(arg, working) if needs_cast else arg
 
 
 def is_held_by(constant: Expr, dtype: DType) -> bool:
     """Whether a cast leaves a constant's value as it is."""
     value = number(constant)
-    return bool(number(cast(constant, dtype)) == value or (value != value and dtype.is_float))
+    is_nan = value != value
+    return bool(number(cast(constant, dtype)) == value or (is_nan and dtype.is_float))
 
 
 def to_numpy(constant: Expr) -> operators.Array:
@@ -435,9 +473,10 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr:
     dtype = functools.reduce(promote, map(dtype_of, args))
     if name == "not":
         return const(not number(args[0]), dtype) if is_const(args[0]) else Op(name, args, dtype)
+    neutral = name == "and"
     for one, other in (args, args[::-1]):
         if is_const(one):
-            return cast(other if number(one) == (name == "and") else one, dtype)
+            return cast(other if number(one) == neutral else one, dtype)
     return Op(name, args, dtype)
 
 
@@ -451,18 +490,16 @@ def negate(test: Expr) -> Expr:
             return inner
         case Op("and" | "or" as name, args):
             return op("or" if name == "and" else "and", *map(negate, args))
-        case Op(name, args) if name in _OPPOSITE and not any(
-            dtype_of(arg).is_float for arg in args
-        ):
-            return op(_OPPOSITE[name], *args)
+        case Op(name, args) if name in _OPPOSITE:
+            may_be_nan = any(dtype_of(arg).is_float for arg in args)
+            if not may_be_nan:
+                return op(_OPPOSITE[name], *args)
     return op("not", test)
 
 
 @recursive
 def conjuncts(*tests: Expr) -> tuple[Expr, ...]:
-    """The conditions with every `and` opened, in order, less repeats and those that are plainly
-    true.
-    """
+    """The conditions in order, with every `and` opened, less repeats and constant truths."""
     found: list[Expr] = []
     for test in tests:
         if isinstance(test, Op) and test.name == "and":

@@ -4,7 +4,6 @@ import base64
 import json
 import math
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from tir.ir.arith import interval, is_affine
 from tir.ir.deferred import TEXT_OF
@@ -24,29 +23,32 @@ from tir.ir.expr import (
     is_held_by,
 )
 from tir.ir.nodes import Stmt
-from tir.ir.operators import COMPARISONS, LOGIC, REDUCERS
+from tir.ir.operators import COMPARISONS, LOGIC, OPERATORS, REDUCERS, Precedence
 from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, Body, For, Unravel, plain_axes
 from tir.ir.traversal import variables
 from tir.ir.tree import fresh, touched
 
-_LEVELS = [("select",), ("or",), ("and",), ("not",), tuple(COMPARISONS), ("|",), ("^",), ("&",),
-           ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"), ("neg", "~"), ("**",)]  # fmt: skip
-PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in names}
-ATOM = len(_LEVELS)
+# Of what is not written as a call. Lowering adds operators of its own, which are shown as calls.
+PRECEDENCE = {row.name: row.precedence for row in OPERATORS.values() if row.precedence is not None}
+PRECEDENCE["select"] = Precedence.CONDITIONAL
+_PREFIXES = {"neg": "-", "~": "~", "not": "not "}
+LOOSEST, ATOM = Precedence.CONDITIONAL, Precedence.ATOM
+ABOVE_CONDITIONAL = Precedence.OR
 
 
-def expression(expr: Expr, least: int = 0) -> str:
+def expression(expr: Expr, least: int = LOOSEST) -> str:
     """The text, in parentheses if it binds less tightly than `least`."""
     return _bare(expr, least) if dtype_of(expr).kind == "b" else _operand(expr, least)
 
 
-def _operand(expr: Expr, least: int = 0) -> str:
+def _operand(expr: Expr, least: int = LOOSEST) -> str:
+    """The text for a place where the expression's type matters."""
     return f"{dtype_of(expr)}({_bare(expr)})" if _needs_cast(expr) else _bare(expr, least)
 
 
-def _stored(expr: Expr, least: int = 0) -> str:
+def _stored(expr: Expr, least: int = LOOSEST) -> str:
     """A store does not care which type a number has, so long as that holds it."""
     return _bare(expr, least) if _only_literals_differ(expr) else expression(expr, least)
 
@@ -60,51 +62,66 @@ def _needs_cast(expr: Expr) -> bool:
             return not (is_absorbing and _only_literals_differ(expr))
         case Op("**", (_, exponent), dtype) if dtype is index:
             return bool(interval(exponent)[0] < 0)
-        case Op("not" | "and" | "or" as name, args, dtype) if dtype is boolean:
-            return name == "not" or any(
-                dtype_of(arg) is not boolean or _needs_cast(arg) for arg in args
-            )
+        case Op("not", _, dtype):
+            return dtype is boolean
+        case Op("and" | "or", args, dtype) if dtype is boolean:
+            return any(dtype_of(arg) is not boolean or _needs_cast(arg) for arg in args)
     return False
 
 
 def _only_literals_differ(expr: Expr) -> bool:
-    """Whether this is a selection whose arms have its type, or are Python's constants that its type
-    holds.
-    """
+    """Whether it is a selection whose type is that of one arm, and holds the other's literal."""
     if not isinstance(expr, Op) or expr.name != "select":
         return False
     others = [arm for arm in expr.args[1:] if dtype_of(arm) is not expr.dtype]
-    return len(others) < 2 and all(
+    if len(others) == 2:
+        return False
+    return all(
         is_const(arm) and dtype_of(arm).weak and is_held_by(arm, expr.dtype) for arm in others
     )
 
 
 @recursive
-def _bare(expr: Expr, least: int = 0) -> str:
-    level, inner = (
-        ATOM,
-        expression if isinstance(expr, Op) and expr.name in (*LOGIC, "cast") else _operand,
-    )
+def _bare(expr: Expr, least: int = LOOSEST) -> str:
+    """The text, with no cast around it."""
+    text, precedence = _text_and_precedence(expr)
+    return f"({text})" if precedence < least else text
+
+
+def _text_and_precedence(expr: Expr) -> tuple[str, int]:
     match expr:
         case int() | Const():
             text = _constant(expr)
-            level = PRECEDENCE["neg"] if text.startswith("-") else ATOM
+            return text, Precedence.UNARY if text.startswith("-") else ATOM
         case Var(name) | Size(name) | Scalar(name):
-            text = name
+            return name, ATOM
         case Load(buffer, indices):
-            text = f"{buffer}[{_indices(indices) or '()'}]"
+            return f"{buffer}[{_indices(indices) or '()'}]", ATOM
         case Op("select", (test, then, otherwise)):
-            text, level = f"{inner(then, 1)} if {expression(test, 1)} else {inner(otherwise)}", 0
-        case Op("neg" | "~" | "not" as name, (operand,)):
-            level = PRECEDENCE[name]
-            text = {"neg": "-", "~": "~", "not": "not "}[name] + inner(operand, level)
-        case Op(name, (left, right)) if name in PRECEDENCE:
-            level = PRECEDENCE[name]
-            first, second = level + (name == "**" or name in COMPARISONS), level + (name != "**")
-            text = f"{inner(left, first)} {name} {inner(right, second)}"
-        case Op(name, args, dtype):
-            text = f"{dtype if name == 'cast' else name if name == 'abs' else f'tir.{name}'}({', '.join(map(inner, args))})"
-    return f"({text})" if level < least else text
+            first = _operand(then, ABOVE_CONDITIONAL)
+            condition = expression(test, ABOVE_CONDITIONAL)
+            return f"{first} if {condition} else {_operand(otherwise)}", Precedence.CONDITIONAL
+        case Op("cast", (operand,), dtype):
+            return f"{dtype}({expression(operand)})", ATOM
+        case Op("bitcast", (operand,), dtype):
+            # A buffer may be named as the type is, and would hide the bare name here.
+            return f"tir.bitcast({_operand(operand)}, tir.{dtype})", ATOM
+    assert isinstance(expr, Op)
+    return _operator(expr.name, expr.args)
+
+
+def _operator(name: str, args: tuple[Expr, ...]) -> tuple[str, int]:
+    precedence = PRECEDENCE.get(name)
+    if precedence is None:
+        function = name if name == "abs" else f"tir.{name}"
+        return f"{function}({', '.join(map(_operand, args))})", ATOM
+    text_of = expression if name in LOGIC else _operand
+    if len(args) == 1:
+        return _PREFIXES[name] + text_of(args[0], precedence), precedence
+    # Comparisons would form a chain, and ** groups from the right. All others group from the left.
+    left = text_of(args[0], precedence + 1 if name == "**" or name in COMPARISONS else precedence)
+    right = text_of(args[1], precedence if name == "**" else precedence + 1)
+    return f"{left} {name} {right}", precedence
 
 
 def _constant(constant: Const | int) -> str:
@@ -113,26 +130,28 @@ def _constant(constant: Const | int) -> str:
     value, dtype, text = constant.value, constant.dtype, constant.text
     if dtype.is_float and not math.isfinite(value):
         text = 'float("nan")' if math.isnan(value) else text.replace("inf", "tir.inf")
-    elif dtype.is_float and const(short := float(str(dtype.dtype.type(value))), dtype) == constant:
-        text = repr(short)
+    elif dtype.is_float:
+        shortest = float(str(dtype.dtype.type(value)))
+        if const(shortest, dtype) == constant:
+            text = repr(shortest)
     return text if dtype.weak else f"{dtype}({text})"
 
 
 def _indices(indices: Iterable[Expr]) -> str:
+    return ", ".join(map(_index, indices))
+
+
+def _index(expr: Expr) -> str:
     """Where an integer is due, its cast to an index goes without saying."""
-    bare = [
-        (
-            one.args[0]
-            if isinstance(one, Op) and one.name == "cast" and dtype_of(one.args[0]).is_integer
-            else one
-        )
-        for one in indices
-    ]
-    return ", ".join(map(expression, bare))
+    match expr:
+        case Op("cast", (operand,)) if dtype_of(operand).is_integer:
+            return expression(operand)
+    return expression(expr)
 
 
 def _tuple(items: Collection[object]) -> str:
-    return f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
+    text = ", ".join(map(str, items))
+    return f"({text},)" if len(items) == 1 else f"({text})"
 
 
 def _type(of: Buffer | Scalar) -> str:
@@ -146,15 +165,13 @@ def _type(of: Buffer | Scalar) -> str:
 
 
 def layout_text(layout: IndexMap) -> str:
-    return (
-        f'"{layout.xla}"'
-        if layout.xla
-        else f"lambda {', '.join(layout.vars)}: {_tuple(layout.indices)}"
-    )
+    if layout.xla:
+        return f'"{layout.xla}"'
+    return f"lambda {', '.join(layout.vars)}: {_tuple(layout.indices)}"
 
 
 def _all(tests: Iterable[Expr]) -> str:
-    return " and ".join(expression(test, PRECEDENCE["and"] + 1) for test in tests)
+    return " and ".join(expression(test, Precedence.AND + 1) for test in tests)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -162,11 +179,10 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _under(tests: tuple[Expr, ...], lines: list[str]) -> list[str]:
-    return (
-        [f"if {_all(tests) if len(tests) > 1 else tests[0]}:", *_indented(lines)]
-        if tests
-        else lines
-    )
+    if not tests:
+        return lines
+    condition = _all(tests) if len(tests) > 1 else tests[0]
+    return [f"if {condition}:", *_indented(lines)]
 
 
 class _Printer:
@@ -182,129 +198,150 @@ class _Printer:
         match stmt:
             case Block():
                 lines = self.block(stmt, names, [])
-            case For() if found := self.generator(stmt, names):
-                lines = self.block(found[0], names, found[1])
             case For():
-                lines = self.loop(stmt, names)
+                found = self.generator(stmt, names)
+                lines = self.block(found[0], names, found[1]) if found else self.loop(stmt, names)
             case Unravel(pieces, own, extents, body):
-                inner = self.body(body, (*(name for name in names if name not in pieces), *own))
-                lines = [
-                    f"for {', '.join(own)} in tir.unravel({_tuple(pieces)}, {_tuple(extents)}):",
-                    *_indented(inner),
-                ]
+                kept = [name for name in names if name not in pieces]
+                head = f"for {', '.join(own)} in tir.unravel({_tuple(pieces)}, {_tuple(extents)}):"
+                lines = [head, *_indented(self.body(body, (*kept, *own)))]
             case _:
                 lines = [object.__repr__(stmt)]
-        return [f"{lines[0]}  # <--", *lines[1:]] if id(stmt) in self.marked else lines
+        if id(stmt) in self.marked:
+            return [f"{lines[0]}  # <--", *lines[1:]]
+        return lines
 
-    def is_plain(self, loop: Stmt) -> bool:
-        return (
-            isinstance(loop, For)
-            and loop.kind == "serial"
-            and not _annotations(loop)
-            and id(loop) not in self.marked
-        )
+    def is_plain(self, loop: For) -> bool:
+        return loop.kind == "serial" and not _annotations(loop) and id(loop) not in self.marked
 
     def chain(self, loop: For) -> list[For]:
         """The plain loops that stand directly in one another, from this one on."""
-        loops: list[Any] = [loop] if self.is_plain(loop) else []
-        while loops and len(loops[-1].body) == 1 and self.is_plain(loops[-1].body[0]):
-            loops.append(loops[-1].body[0])
+        loops: list[For] = []
+        body: Body = (loop,)
+        while len(body) == 1 and isinstance(body[0], For) and self.is_plain(body[0]):
+            loops.append(body[0])
+            body = body[0].body
         return loops
 
     def generator(self, loop: For, names: tuple[str, ...]) -> tuple[Block, list[For]] | None:
-        """The block and its loops, if they can be written as one reduction."""
+        """The block and its loops, if they can be written as one reduction over a generator."""
         loops = self.chain(loop)
-        own = tuple(one.var for one in loops)
-        match loops and loops[-1].body:
-            case [Block() as block] if (
-                block.over == own
-                and block.axes == plain_axes((*names, *own))
-                and id(block) not in self.marked
-            ):
-                reads = touched((block.value, block.when, [(one.start, one.stop) for one in loops]))
-                is_plain = (
-                    block.target.buffer not in reads
-                    and not touched(block.target.indices)
-                    and not set(block.when) & set(block.where)
-                )
-                if (
-                    is_plain
-                    and all(map(is_affine, block.where))
-                    and not variables(block.where) & set(own)
-                ):
+        match loops[-1].body if loops else ():
+            case [Block() as block] if id(block) not in self.marked:
+                if _is_generator(block, loops, names):
                     return block, loops
         return None
 
-    def loop(self, loop: For, names: tuple[str, ...]) -> list[str]:
-        grid: list[For] = []
+    def grid(self, loop: For, names: tuple[str, ...]) -> list[For]:
+        """The loops, from this one on, that one `tir.grid` can stand for."""
+        loops: list[For] = []
         for one in self.chain(loop):
-            own = tuple(outer.var for outer in grid)
-            if (
-                one.start != 0
-                or variables(one.stop) & set(own)
-                or self.generator(one, (*names, *own))
-            ):
+            outer = tuple(other.var for other in loops)
+            is_rectangular = one.start == 0 and not variables(one.stop) & set(outer)
+            if not is_rectangular or self.generator(one, (*names, *outer)):
                 break
-            grid.append(one)
-        own = tuple(one.var for one in grid) if len(grid) > 1 else (loop.var,)
-        over = f"tir.grid({_indices(one.stop for one in grid)})" if len(grid) > 1 else _range(loop)
-        body = self.body((grid or [loop])[-1].body, (*names, *own))
-        return [f"for {', '.join(own)} in {over}:", *_indented(_annotations(loop) + body)]
+            loops.append(one)
+        return loops
+
+    def loop(self, loop: For, names: tuple[str, ...]) -> list[str]:
+        loops = self.grid(loop, names) or [loop]
+        own = tuple(one.var for one in loops)
+        over = _range(loop)
+        if len(loops) > 1:
+            over = f"tir.grid({_indices(one.stop for one in loops)})"
+        body = _annotations(loop) + self.body(loops[-1].body, (*names, *own))
+        return [f"for {', '.join(own)} in {over}:", *_indented(body)]
 
     def block(self, block: Block, names: tuple[str, ...], reduction: list[For]) -> list[str]:
-        is_named = block.name != fresh(block.target.buffer, self.blocks)
+        """`reduction` has the loops that become its generator, if it is written with one."""
+        has_default_name = block.name == fresh(block.target.buffer, self.blocks)
         self.blocks.add(block.name)
-        opening, target = (
-            f"with tir.block({json.dumps(block.name, ensure_ascii=False)}",
-            block.target,
-        )
+        name = json.dumps(block.name, ensure_ascii=False)
         if reduction:
-            clauses = "".join(f" for {loop.var} in {_range(loop)}" for loop in reduction) + (
-                f" if {_all(block.when)}" if block.when else ""
-            )
-            line = f"{target} = tir.{block.reducer}({_stored(block.value, 1)}{clauses})"
-        elif block.over:
-            over = block.over[0] if len(block.over) == 1 else _tuple(block.over)
-            line = f"{target} = tir.{block.reducer}({_stored(block.value)}, over={over})"
-        elif block.reducer in ("max", "min"):
-            line = f"{target} = tir.{REDUCERS[block.reducer]}({target}, {_stored(block.value)})"
-        elif block.reducer:
-            line = f"{target} {REDUCERS[block.reducer]}= {_stored(block.value)}"
-        else:  # a store to the value's own type is all the cast that it needs
-            line = (
-                f"{target} ="
-                f" {_bare(block.value) if dtype_of(block.value) is target.dtype else _stored(block.value)}"
-            )
-        # Written bare, a block gets the loops as its axes, and its guards are sorted by whether
-        # they are affine.
-        is_bare = (
-            not block.over
-            and block.axes == plain_axes(names)
-            and all(map(is_affine, block.where))
-            and not any(map(is_affine, block.when))
-        )
-        if reduction or is_bare:
-            return _under(
-                block.where + (() if reduction else block.when),
-                [f"{opening}):", f"    {line}"] if is_named else [line],
-            )
-        axes = ", ".join(f"{axis.name}={axis.value}" for axis in block.axes) or "()"
-        return _under(block.where, [f"{opening}, {axes}):", *_indented(_under(block.when, [line]))])
+            line, guards = _reduction(block, reduction), block.where
+        elif _is_bare(block, names):
+            line, guards = _assignment(block), block.where + block.when
+        else:
+            axes = ", ".join(f"{axis.name}={axis.value}" for axis in block.axes) or "()"
+            inside = _under(block.when, [_assignment(block)])
+            return _under(block.where, [f"with tir.block({name}, {axes}):", *_indented(inside)])
+        if has_default_name:
+            return _under(guards, [line])
+        return _under(guards, [f"with tir.block({name}):", *_indented([line])])
+
+
+def _is_generator(block: Block, loops: list[For], names: tuple[str, ...]) -> bool:
+    """Whether a reduction over a generator would read back as this block in these loops."""
+    own = tuple(loop.var for loop in loops)
+    if block.over != own or block.axes != plain_axes((*names, *own)):
+        return False
+    read = touched((block.value, block.when, [(loop.start, loop.stop) for loop in loops]))
+    if block.target.buffer in read or touched(block.target.indices):
+        return False
+    # `where` goes around the statement, and `when` into the generator.
+    if set(block.when) & set(block.where) or variables(block.where) & set(own):
+        return False
+    return all(map(is_affine, block.where))
+
+
+def _is_bare(block: Block, names: tuple[str, ...]) -> bool:
+    """Whether a block would read back from its assignment alone.
+
+    The parser gives such a block the loops as its axes, and puts just its affine guards in `where`.
+    """
+    has_plain_axes = not block.over and block.axes == plain_axes(names)
+    has_sorted_guards = all(map(is_affine, block.where)) and not any(map(is_affine, block.when))
+    return has_plain_axes and has_sorted_guards
+
+
+def _reduction(block: Block, loops: list[For]) -> str:
+    parts = [_stored(block.value, ABOVE_CONDITIONAL)]
+    parts += [f"for {loop.var} in {_range(loop)}" for loop in loops]
+    if block.when:
+        parts.append(f"if {_all(block.when)}")
+    return f"{block.target} = tir.{block.reducer}({' '.join(parts)})"
+
+
+def _assignment(block: Block) -> str:
+    target, value = block.target, block.value
+    if block.over:
+        over = block.over[0] if len(block.over) == 1 else _tuple(block.over)
+        return f"{target} = tir.{block.reducer}({_stored(value)}, over={over})"
+    if block.reducer in ("max", "min"):
+        return f"{target} = tir.{REDUCERS[block.reducer]}({target}, {_stored(value)})"
+    if block.reducer:
+        return f"{target} {REDUCERS[block.reducer]}= {_stored(value)}"
+    if dtype_of(value) is target.dtype:  # the store is all the cast that the value needs
+        return f"{target} = {_bare(value)}"
+    return f"{target} = {_stored(value)}"
 
 
 def _annotations(loop: For) -> list[str]:
-    lines = [f'tir.bind("{loop.kind}")'] * bool(loop.axis) + [
-        f"tir.pipeline(stages={loop.stages})"
-    ] * (loop.stages > 1)
-    lines += [f"tir.prefetch({buffer}, ahead={ahead})" for buffer, ahead in loop.prefetches]
-    return lines + [f'tir.tensorize("{loop.intrinsic}")'] * bool(loop.intrinsic)
+    lines = []
+    if loop.axis:
+        lines.append(f'tir.bind("{loop.kind}")')
+    if loop.stages > 1:
+        lines.append(f"tir.pipeline(stages={loop.stages})")
+    for buffer, ahead in loop.prefetches:
+        lines.append(f"tir.prefetch({buffer}, ahead={ahead})")
+    if loop.intrinsic:
+        lines.append(f'tir.tensorize("{loop.intrinsic}")')
+    return lines
 
 
 def _range(loop: For) -> str:
     bounds = _indices([loop.stop] if loop.start == 0 else [loop.start, loop.stop])
-    return (
-        f"range({bounds})" if loop.kind == "serial" or loop.axis else f"tir.{loop.kind}({bounds})"
-    )
+    function = "range" if loop.kind == "serial" or loop.axis else f"tir.{loop.kind}"
+    return f"{function}({bounds})"
+
+
+def _allocation(buffer: Buffer) -> str:
+    args = [_type(buffer)]
+    if buffer.scope != "global":
+        args.append(f'"{buffer.scope}"')
+    keywords = {"real": buffer.real, "align": buffer.align, "swizzle": buffer.swizzle}
+    args += [f"{key}={value}" for key, value in keywords.items() if value]
+    return f"{buffer.name} = tir.alloc({', '.join(args)})"
 
 
 def statement(stmt: Stmt) -> str:
@@ -316,24 +353,13 @@ def program(of: Program, marked: Collection[Stmt] | None = None) -> str:
 
     With `marked`, it is for a reader: an arrow is beside each of those, and constants are left out.
     """
-    lines = [f"assert {test}" for test in of.assumptions] + [
-        f"tir.assume_finite({', '.join(of.finite)})"
-    ] * bool(of.finite)
+    lines = [f"assert {test}" for test in of.assumptions]
+    if of.finite:
+        lines.append(f"tir.assume_finite({', '.join(of.finite)})")
     for buffer in of.constants:
         data = f'"{base64.b64encode(buffer.data).decode()}"' if marked is None else "..."
         lines.append(f"{buffer.name} = tir.constant({_type(buffer)}, {data})")
-    for buffer in of.temporaries:
-        scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
-        storage = "".join(
-            f", {key}={value}"
-            for key, value in (
-                ("real", buffer.real),
-                ("align", buffer.align),
-                ("swizzle", buffer.swizzle),
-            )
-            if value
-        )
-        lines.append(f"{buffer.name} = tir.alloc({_type(buffer)}{scope}{storage})")
+    lines += map(_allocation, of.temporaries)
     lines += _Printer(marked or ()).body(of.body, ())
     signature = ", ".join(f"{param.name}: {_type(param)}" for param in of.params)
     return "\n".join([f"def {of.name}({signature}):", *_indented(lines or ["pass"])])

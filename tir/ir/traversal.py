@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tir.ir.expr import Expr, Op, Size, Value, Var, cast, op
+from tir.ir.expr import Expr, Op, Size, Value, Var, bitcast, cast, op
 from tir.ir.nodes import Node, Stmt, memoized, remembered_hash
 from tir.ir.stack import recursive
 
@@ -110,6 +110,8 @@ def remake(node: Op, args: tuple[Expr, ...]) -> Expr:
     """The same operator on other operands."""
     if node.name == "cast":
         return cast(args[0], node.dtype)
+    if node.name == "bitcast":
+        return bitcast(args[0], node.dtype)
     return replace(node, args=args) if node.name == "check" else op(node.name, *args)
 
 

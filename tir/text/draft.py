@@ -12,7 +12,7 @@ import numpy as np
 from tir.analysis.limits import proof_budget
 from tir.analysis.promises import MOST_LOOPS
 from tir.errors import ProgramError
-from tir.ir.arith import Interval, Ranges, is_affine
+from tir.ir.arith import Ranges, is_affine
 from tir.ir.dtypes import DType, from_numpy, index
 from tir.ir.expr import (
     Expr,
@@ -31,6 +31,7 @@ from tir.ir.expr import (
     number,
     select,
 )
+from tir.ir.intervals import Interval
 from tir.ir.layouts import BufferType
 from tir.ir.limits import MOST_BLOCKS, MOST_REDUCTIONS, check_size
 from tir.ir.magnitudes import MOST_SIZE, loop_range

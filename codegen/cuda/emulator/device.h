@@ -21,10 +21,15 @@
 
 #define TIR_UNARY(name) extern "C" f64 name(f64) noexcept; extern "C" f32 name##f(f32) noexcept;
 #define TIR_BINARY(name) extern "C" f64 name(f64, f64) noexcept; extern "C" f32 name##f(f32, f32) noexcept;
-TIR_UNARY(exp) TIR_UNARY(exp2) TIR_UNARY(expm1) TIR_UNARY(log) TIR_UNARY(log2) TIR_UNARY(log1p) TIR_UNARY(sqrt) TIR_UNARY(erf)
-TIR_UNARY(sin) TIR_UNARY(cos) TIR_UNARY(tan) TIR_UNARY(tanh) TIR_UNARY(fabs)
-TIR_UNARY(floor) TIR_UNARY(ceil) TIR_UNARY(trunc) TIR_UNARY(rint) TIR_UNARY(nearbyint)
-TIR_BINARY(pow) TIR_BINARY(fmod) TIR_BINARY(copysign) TIR_BINARY(fmax) TIR_BINARY(fmin)
+// These are all of C99's functions from floats to a float, so that any of them can be an operator.
+TIR_UNARY(exp) TIR_UNARY(exp2) TIR_UNARY(expm1) TIR_UNARY(sqrt) TIR_UNARY(cbrt) TIR_UNARY(fabs)
+TIR_UNARY(log) TIR_UNARY(log2) TIR_UNARY(log10) TIR_UNARY(log1p) TIR_UNARY(logb)
+TIR_UNARY(sin) TIR_UNARY(cos) TIR_UNARY(tan) TIR_UNARY(asin) TIR_UNARY(acos) TIR_UNARY(atan)
+TIR_UNARY(sinh) TIR_UNARY(cosh) TIR_UNARY(tanh) TIR_UNARY(asinh) TIR_UNARY(acosh) TIR_UNARY(atanh)
+TIR_UNARY(erf) TIR_UNARY(erfc) TIR_UNARY(lgamma) TIR_UNARY(tgamma) TIR_UNARY(floor) TIR_UNARY(ceil)
+TIR_UNARY(trunc) TIR_UNARY(round) TIR_UNARY(rint) TIR_UNARY(nearbyint)
+TIR_BINARY(pow) TIR_BINARY(fmod) TIR_BINARY(remainder) TIR_BINARY(atan2) TIR_BINARY(hypot)
+TIR_BINARY(copysign) TIR_BINARY(nextafter) TIR_BINARY(fmax) TIR_BINARY(fmin) TIR_BINARY(fdim)
 extern "C" f64 fma(f64, f64, f64) noexcept;
 extern "C" f32 fmaf(f32, f32, f32) noexcept;
 static inline f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }

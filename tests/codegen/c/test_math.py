@@ -5,9 +5,10 @@ import pytest
 from plain_python import schedule
 
 from tir.codegen import build
+from tir.ir.dtypes import f32
 from tir.ir.operators import MATH
 
-NAMES = ("exp2", "log", "tanh", "erf", "sqrt", "rsqrt")
+NAMES = tuple(name for name, row in MATH.items() if f32 in row.vectors and row.operands == 1)
 TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -29,7 +30,7 @@ def vector_kernel(dtype):
 def assert_within(ulps, kernel, x):
     with np.errstate(all="ignore"):
         for name, got in zip(NAMES, kernel(x), strict=True):
-            exact = MATH[name](x.astype(np.float64))
+            exact = MATH[name].compute(x.astype(np.float64))
             rounded = exact.astype(x.dtype)
             is_special = ~np.isfinite(rounded) | (exact == 0)
             np.testing.assert_array_equal(got[is_special], rounded[is_special], err_msg=name)

@@ -325,6 +325,16 @@ def test_functions_of_floats(dtype, rtol):
             lax.log1p,
             lax.expm1,
             lax.logistic,
+            lax.asin,
+            lax.acos,
+            lax.atan,
+            lax.sinh,
+            lax.cosh,
+            lax.asinh,
+            lax.acosh,
+            lax.atanh,
+            jnp.log2,
+            jnp.log10,
             lax.sqrt,
             lax.rsqrt,
             lax.sign,
@@ -347,6 +357,8 @@ def test_functions_of_floats(dtype, rtol):
             x**2.5,
             lax.rem(x[:, None], x[None]),
             jnp.maximum(x[:, None], x),
+            jnp.arctan2(x[:, None], x),
+            jnp.copysign(x[:, None], x),
             lax.clamp(dtype(-1), x, dtype(2)),
             jnp.tan(jnp.clip(x, -9, 9)),
             [x.astype(to) for to in ("i1", "u1", "i4", "u4", bool, jnp.bfloat16)],
@@ -378,6 +390,7 @@ def test_functions_of_integers(dtype):
         return (
             [f(a, b) for f in binary],
             lax.sign(x),
+            lax.population_count(x),
             abs(x),
             -x,
             ~x,
@@ -590,7 +603,6 @@ def test_bitcasts(dtype, bits):
         np.concatenate([top << 16, (top << 16) - 1, top * 65521]) if bits is np.int32 else top
     ).astype(bits)
     floats = patterns.view(dtype)
-    is_nan = np.isnan(floats.astype(np.float32))
     program = tir.from_jax(
         lambda x, n: (lax.bitcast_convert_type(x, bits), lax.bitcast_convert_type(n, dtype)),
         floats,
@@ -599,5 +611,4 @@ def test_bitcasts(dtype, bits):
     for run in functools.partial(tir.interpret, program), build(auto_schedule(program).program):
         as_bits, as_floats = run(floats, patterns)
         for got in as_bits, as_floats.view(bits):
-            np.testing.assert_array_equal(got[~is_nan], patterns[~is_nan])
-            assert np.isnan(got.view(dtype)[is_nan].astype(np.float32)).all()
+            np.testing.assert_array_equal(got, patterns)

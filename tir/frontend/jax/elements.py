@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from tir.errors import ProgramError
-from tir.frontend.jax.bits import reinterpreted
 from tir.frontend.jax.graph import Node
 from tir.ir.arith import Ranges, interval, is_affine, simplify
-from tir.ir.dtypes import STRONG, DType, f32, f64, index, promote, truth
+from tir.ir.dtypes import DType, f32, f64, index, promote, truth
 from tir.ir.expr import (
     FALSE,
     TRUE,
     Expr,
     Op,
+    bitcast,
     cast,
     condition,
     const,
@@ -29,6 +29,7 @@ from tir.ir.expr import (
     op,
     select,
 )
+from tir.ir.operators import MATH, ROUNDING
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 ARITHMETIC = {
@@ -41,10 +42,12 @@ ARITHMETIC = {
     "min": "minimum",
 }
 BITWISE = {"and": "&", "or": "|", "xor": "^", "not": "~", "shift_left": "<<"}
-SAME_NAME = ("exp", "exp2", "log", "tanh", "erf", "sqrt", "rsqrt", "sin", "cos", "floor", "ceil")
+ON_FLOATS = {row.jax or row.name: row.name for row in (MATH | ROUNDING).values()}
+ON_FLOATS |= {"abs": "abs", "div": "/"}
 MOST_FACTORS = 8  # of a power that is written as a product
-# erfc(z) * exp(z * z) / t as a polynomial in t = 2 / (2 + z), for z from 0 to 10, highest power
-# first
+MOST_WEAK = 2**62  # an integer past this keeps its type, so that 64 bits hold any sum of two
+# erfc(z) * exp(z * z) / t as a polynomial in t = 2 / (2 + z), for z from 0 to 10. The highest power
+# comes first.
 ERFC = (
     -0.060107943,
     0.2894429,
@@ -62,32 +65,32 @@ def literal(value: object, dtype: DType) -> Expr:
     typed = const(value, dtype)
     if dtype.kind == "b":
         return TRUE if number(typed) else FALSE
-    return number(typed) if dtype.is_integer and abs(number(typed)) < 2**62 else typed
+    is_weak = dtype.is_integer and abs(number(typed)) < MOST_WEAK
+    return number(typed) if is_weak else typed
 
 
 def _fits(value: Expr, dtype: DType, ranges: Ranges) -> bool:
-    (low, high), (least, greatest) = interval(value, ranges), dtype.limits
-    return bool(max(least, -(2**62)) <= low and high <= min(greatest, 2**62))
+    low, high = interval(value, ranges)
+    least, greatest = dtype.limits
+    return bool(max(least, -MOST_WEAK) <= low and high <= min(greatest, MOST_WEAK))
 
 
 def fitted(value: Expr, dtype: DType, ranges: Ranges) -> Expr:
     """An integer as an element of this type."""
-    if is_const(value := simplify(value, ranges)):
+    value = simplify(value, ranges)
+    if is_const(value):
         return literal(number(value), dtype)
     return value if is_affine(value) and _fits(value, dtype, ranges) else cast(value, dtype)
 
 
 def element(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
     """One element of a node, from those of its inputs."""
-    varying = [arg for arg in args if not is_const(arg)]
-    match varying:
+    match [arg for arg in args if not is_const(arg)]:
         # A mask kept as numbers, such as `tril(ones(...)) == 0`, is worked out for both of its
         # values.
         case [Op("select", (test, *arms)) as mask] if is_affine(test) and all(map(is_const, arms)):
-            then, otherwise = (
-                element(node, [arm if arg is mask else arg for arg in args], ranges) for arm in arms
-            )
-            return _choose(test, then, otherwise)
+            then, otherwise = ([arm if arg is mask else arg for arg in args] for arm in arms)
+            return _choose(test, element(node, then, ranges), element(node, otherwise, ranges))
     value = _apply(node, args, ranges)
     if node.dtype.is_integer:
         return fitted(value, node.dtype, ranges)
@@ -95,36 +98,33 @@ def element(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
 
 
 def _apply(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
-    name, dtype, given = (
-        node.primitive,
-        node.dtype,
-        (node.inputs[-1] if node.inputs else node).dtype,
-    )
+    name, dtype = node.primitive, node.dtype
+    given = node.inputs[-1].dtype if node.inputs else dtype
     match name, args:
         case "convert_element_type", [x]:
             return convert(x, dtype)
         case "select_n", [which, *cases]:
-            if node.inputs[0].dtype.kind == "b":
-                return _choose(which, cases[-1], cases[0])
-            chosen = cases[0]
-            for at in range(1, len(cases)):
-                first = node.params["first_case"] + at * node.params["cases_per_input"]
-                chosen = _choose(op(">=", which, first), cases[at], chosen)
-            return chosen
+            return _select_n(node, which, cases)
         case "bitcast_convert_type", [x]:
-            return reinterpreted(cast(x, given), dtype)
+            if given.bytes != dtype.bytes:
+                raise ProgramError(
+                    f"the JAX primitive {name} is not supported from {given} to {dtype}"
+                )
+            return bitcast(cast(x, given), dtype)
         case "empty", []:
             return literal(0, dtype)
         case "eq" | "ne" | "xor", [a, b] if given.kind == "b" and is_affine(a) and is_affine(b):
             return _choose(a, b, negate(b)) if name == "eq" else _choose(a, negate(b), b)
         case _ if name in COMPARISONS:
             return op(COMPARISONS[name], *args)
-        case "and" | "min" | "mul" | "or" | "max" | "add", _ if dtype.kind == "b":
-            return op("and" if name in ("and", "min", "mul") else "or", *args)
+        case "and" | "min" | "mul", _ if dtype.kind == "b":
+            return op("and", *args)
+        case "or" | "max" | "add", _ if dtype.kind == "b":
+            return op("or", *args)
         case "not", [x] if dtype.kind == "b":
             return negate(x)
-        case "max", [a, b] if (lowest := const(-math.inf, dtype)) in args and dtype.is_float:
-            return b if a == lowest else a
+        case "max", [a, b] if dtype.is_float and const(-math.inf, dtype) in args:
+            return b if a == const(-math.inf, dtype) else a
         case "mul", _ if given is not dtype:
             return op("*", *(convert(arg, dtype) for arg in args))
         case _ if name in ARITHMETIC:
@@ -143,37 +143,60 @@ def _apply(node: Node, args: Sequence[Expr], ranges: Ranges) -> Expr:
             return _power(x, node.params["y"], dtype)
         case "is_finite", [x]:
             return op("<", abs(x), const(math.inf, given))
-        case "round", [x]:
-            nearest, half = op("round", x), const(0.5, dtype)
-            away = select(
-                op("==", abs(x - nearest), half), select(op("<", x, 0), x - half, x + half), nearest
-            )
-            return nearest if node.params["rounding_method"].name == "TO_NEAREST_EVEN" else away
+        case "round", [x] if node.params["rounding_method"].name != "TO_NEAREST_EVEN":
+            return _round_away_from_zero(x, dtype)
     if dtype.is_integer:
         return _on_integers(name, args, dtype, ranges)
-    if name in SAME_NAME or name in ("abs", "div"):
-        return op("/" if name == "div" else name, *args)
-    return cast(_FORMULAS[name](*(cast(arg, promote(dtype, f32)) for arg in args)), dtype)
+    if name in ON_FLOATS:
+        return op(ON_FLOATS[name], *args)
+    return cast(_FORMULAS[name](*(cast(arg, dtype.computed_as) for arg in args)), dtype)
+
+
+def _select_n(node: Node, which: Expr, cases: Sequence[Expr]) -> Expr:
+    if node.inputs[0].dtype.kind == "b":
+        return _choose(which, cases[-1], cases[0])
+    chosen = cases[0]
+    for at in range(1, len(cases)):
+        first = node.params["first_case"] + at * node.params["cases_per_input"]
+        chosen = _choose(op(">=", which, first), cases[at], chosen)
+    return chosen
+
+
+def _round_away_from_zero(x: Expr, dtype: DType) -> Expr:
+    nearest, half = op("round", x), const(0.5, dtype)
+    is_tie = op("==", abs(x - nearest), half)
+    away = select(op("<", x, 0), x - half, x + half)
+    return select(is_tie, away, nearest)
 
 
 def convert(x: Expr, dtype: DType) -> Expr:
-    """JAX's cast: a float saturates, and NaN becomes 0."""
+    """JAX's cast."""
     given = dtype_of(x)
     if dtype.kind == "b":
         return condition(x)
     if given is truth and is_affine(x):
         return select(x, literal(1, dtype), literal(0, dtype))
     if dtype.is_integer and given.is_float:
-        x, (least, greatest) = cast(x, wide := promote(given, f32)), dtype.limits
-        inside = select(op("==", x, x), cast(x, dtype), const(0, dtype))
-        inside = select(op("<=", x, const(least, wide)), const(least, dtype), inside)
-        return select(op(">=", x, const(greatest + 1, wide)), const(greatest, dtype), inside)
+        return _saturated(x, dtype)
     return x if given is index and dtype.is_integer else cast(x, dtype)
 
 
+def _saturated(x: Expr, dtype: DType) -> Expr:
+    """A float as an integer. One that is out of range becomes the nearest, and NaN becomes 0."""
+    wide = promote(dtype_of(x), f32)
+    x = cast(x, wide)
+    least, greatest = dtype.limits
+    result = select(op("==", x, x), cast(x, dtype), const(0, dtype))
+    result = select(op("<=", x, const(least, wide)), const(least, dtype), result)
+    return select(op(">=", x, const(greatest + 1, wide)), const(greatest, dtype), result)
+
+
 def _choose(test: Expr, then: Expr, otherwise: Expr) -> Expr:
-    if then == otherwise or is_const(test):
-        return then if then == otherwise or number(test) else otherwise
+    """A selection. One between conditions is written in `and` and `or` if that keeps it affine."""
+    if then == otherwise:
+        return then
+    if is_const(test):
+        return then if number(test) else otherwise
     if dtype_of(then).kind != "b":
         return select(test, then, otherwise)
     if is_const(then):
@@ -203,29 +226,32 @@ def _on_integers(name: str, args: Sequence[Expr], dtype: DType, ranges: Ranges) 
             return op("minimum", x if dtype.kind == "u" else op("maximum", x, -1), 1)
         case "div" | "rem", [a, b] if isinstance(b, int) and b > 0 and dtype_of(a) is index:
             divide = functools.partial(op, "//" if name == "div" else "%")
-            return (
-                divide(a, b)
-                if interval(a, ranges)[0] >= 0
-                else select(op("<", a, 0), -divide(-a, b), divide(a, b))
-            )
-        case (
-            "div" | "rem",
-            _,
-        ):  # the quotient is rounded towards 0, and has every bit set if the divisor is 0
-            a, b = (cast(arg, dtype) for arg in args)
-            too_low = (
-                op("and", op("!=", a % b, 0), op("!=", op("<", a, 0), op("<", b, 0)))
-                if dtype.kind == "i"
-                else FALSE
-            )
-            if name == "div":
-                return select(op("==", b, 0), const(-1, dtype), select(too_low, a // b + 1, a // b))
-            return select(op("==", b, 0), a, select(too_low, a % b - b, a % b))
-        case "shift_right_logical" | "shift_right_arithmetic", _:
-            kind = "u" if name.endswith("logical") else "i"
-            shifted = next(one for one in STRONG if (one.kind, one.bytes) == (kind, dtype.bytes))
-            return op(">>", *(cast(arg, shifted) for arg in args))
+            if interval(a, ranges)[0] >= 0:
+                return divide(a, b)
+            return select(op("<", a, 0), -divide(-a, b), divide(a, b))
+        case "div" | "rem", [a, b]:
+            return _truncating_division(name, cast(a, dtype), cast(b, dtype))
+        case "shift_right_logical", _:
+            return op(">>", *(cast(arg, dtype.unsigned) for arg in args))
+        case "shift_right_arithmetic", _:
+            return op(">>", *(cast(arg, dtype.signed) for arg in args))
+        case "population_count", [x]:  # JAX counts the bits of a two's complement
+            return op("popcount", cast(x, dtype.unsigned))
     raise ProgramError(f"the JAX primitive {name} is not supported on {dtype}")
+
+
+def _truncating_division(name: str, a: Expr, b: Expr) -> Expr:
+    """JAX's quotient is rounded towards 0, and has every bit set if the divisor is 0."""
+    dtype = dtype_of(a)
+    is_floor_too_low: Expr = FALSE
+    if dtype.kind == "i":
+        signs_differ = op("!=", op("<", a, 0), op("<", b, 0))
+        is_floor_too_low = op("and", op("!=", a % b, 0), signs_differ)
+    if name == "div":
+        quotient = select(is_floor_too_low, a // b + 1, a // b)
+        return select(op("==", b, 0), const(-1, dtype), quotient)
+    remainder = select(is_floor_too_low, a % b - b, a % b)
+    return select(op("==", b, 0), a, remainder)
 
 
 def _erfc(x: Expr) -> Expr:
@@ -233,28 +259,12 @@ def _erfc(x: Expr) -> Expr:
     if dtype_of(x) is f64:
         raise ProgramError("the JAX primitive erfc is not supported on f64; use erf")
     t = op("/", 2, 2 + abs(x))
-    series = functools.reduce(
-        lambda total, term: total * t + term, (const(term, f32) for term in ERFC)
-    )
+    series = const(ERFC[0], f32)
+    for factor in ERFC[1:]:
+        series = series * t + const(factor, f32)
     tail = op("exp", -(x * x)) * t * series
-    return abs(
-        select(op("<", x, 0), const(2, f32), 0) - tail
-    )  # `2 - tail` or `tail`, with the tail written once
-
-
-def _log1p(x: Expr) -> Expr:
-    """The quotient makes up for the rounding of `1 + x`."""
-    is_itself = op("or", op("==", 1 + x, 1), op("==", x, const(math.inf, dtype_of(x))))
-    return select(is_itself, x, op("log", 1 + x) * op("/", x, 1 + x - 1))
-
-
-def _log2(x: Expr) -> Expr:
-    """It is exact for a power of 2. For f32, rounding the result from f64 sees to that."""
-    close = op("log", cast(x, f64)) * const(1 / math.log(2), f64)
-    if dtype_of(x) is not f64:
-        return close
-    whole = op("round", close)
-    return select(op("==", op("**", const(2, f64), whole), x), whole, close)
+    # This is `2 - tail` or `tail`, with the tail written once.
+    return abs(select(op("<", x, 0), const(2, f32), 0) - tail)
 
 
 def _sinpi(x: Expr) -> Expr:
@@ -268,11 +278,6 @@ def _cospi(x: Expr) -> Expr:
     return op("sin", (0.5 - abs(within_a_turn)) * math.pi)
 
 
-def _expm1(x: Expr) -> Expr:
-    t = op("tanh", op("/", x, 2))
-    return select(op("<", abs(x), 1), op("/", 2 * t, 1 - t), op("exp", x) - 1)
-
-
 def _remainder(a: Expr, b: Expr) -> Expr:
     """It has the sign of `a`, even of a zero."""
     return abs(a) % abs(b) * _sign(a)
@@ -284,14 +289,15 @@ def _sign(x: Expr) -> Expr:
 
 # Functions of floats that take several operators, and so work in 32 bits at least.
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    "logistic": lambda x: op("/", 1, 1 + op("exp", -x)),
-    "tan": lambda x: op("/", op("sin", x), op("cos", x)),
     "pow": lambda x, y: op("**", x, y),
-    "erfc": _erfc, "log1p": _log1p, "expm1": _expm1, "rem": _remainder, "sign": _sign,
-    "log2": _log2, "sinpi": _sinpi, "cospi": _cospi,
-}  # fmt: skip
-ELEMENTWISE = {
-    *COMPARISONS, *ARITHMETIC, *BITWISE, *SAME_NAME, *_FORMULAS, "convert_element_type", "select_n", "clamp", "square",
-    "integer_pow", "is_finite", "round", "abs", "div", "shift_right_logical", "shift_right_arithmetic", "one_minus_square",
-    "bitcast_convert_type", "empty",
-}  # fmt: skip
+    "erfc": _erfc,
+    "rem": _remainder,
+    "sign": _sign,
+    "sinpi": _sinpi,
+    "cospi": _cospi,
+}
+_SPECIAL_CASES = """
+    convert_element_type bitcast_convert_type select_n empty clamp square one_minus_square
+    integer_pow is_finite shift_right_logical shift_right_arithmetic population_count
+""".split()
+ELEMENTWISE = {*COMPARISONS, *ARITHMETIC, *BITWISE, *ON_FLOATS, *_FORMULAS, *_SPECIAL_CASES}

@@ -22,7 +22,7 @@ _TYPES = {dtype.name: dtype for dtype in STRONG}
 _BUILTINS = ("range", "len", "abs", "int", "float", "bool", "min", "max", "sum", "any", "all")
 # The names that text can use without defining them.
 _PREDEFINED = {
-    "tir": SimpleNamespace(**WORDS, **_TYPES),
+    "tir": SimpleNamespace(**WORDS),
     **_TYPES,
     **{name: getattr(builtins, name) for name in _BUILTINS},
 }

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import math
 import numbers
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Set
@@ -44,7 +43,7 @@ from tir.ir.stack import recursive
 from tir.ir.stmt import For
 from tir.text import reductions
 from tir.text.draft import Draft
-from tir.text.language import REDUCTIONS, WORDS, Form, Function
+from tir.text.language import NAMESAKES, REDUCTIONS, BitCast, Form, Function
 from tir.text.parser import arithmetic
 from tir.text.parser.loops import LOOP_FORMS, open_range, ranges_of
 from tir.text.parser.mixed import (
@@ -71,25 +70,10 @@ UNARY = {ast.USub: "neg", ast.Invert: "~", ast.Not: "not"}
 BUFFER_ATTRIBUTES = ("shape", "dtype")
 
 
-def _namesakes() -> dict[Any, Function]:
-    """The functions of NumPy and `math` that are named as ours are, and mean the same."""
-    found = {}
-    for name, word in WORDS.items():
-        if not isinstance(word, Function):
-            continue
-        if hasattr(np, name):
-            found[getattr(np, name)] = word
-        if hasattr(math, name) and name not in ("floor", "ceil"):  # those two return integers
-            found[getattr(math, name)] = word
-    return found
-
-
 # Python's and NumPy's own functions that have a plain meaning here.
 KNOWN: dict[Any, Any] = {
     range: Form("range"),
     len: Form("len"),
-    abs: Function("abs"),
-    np.abs: Function("abs"),
     int: index,
     float: real,
     bool: truth,
@@ -98,7 +82,7 @@ KNOWN: dict[Any, Any] = {
     sum: Form("sum"),
     any: Form("any"),
     all: Form("all"),
-    **_namesakes(),
+    **NAMESAKES,
 }
 # What Python's `min` and `max` are of a generator, and of several numbers.
 BUILTIN_REDUCERS = {"least": "min", "greatest": "max"}
@@ -386,6 +370,9 @@ class Reader:
                 return const(float(text), function)
             case DType(), [value]:
                 return convert(as_number(value), function)
+            case BitCast(), _ if not node.keywords:
+                value, dtype = function.operands(args)
+                return arithmetic.reinterpret(as_number(value), dtype)
             case Function(name), _ if not node.keywords:
                 function.check_count(args)
                 return self.apply(name, *map(as_number, args))
@@ -444,7 +431,7 @@ def as_indices(found: Any) -> Any:
 
 def _attribute(base: Any, name: str) -> Any:
     """Text reads the attributes of modules and of the user's objects, but not the parser's own."""
-    is_internal = isinstance(base, Value | Mixed | int | str | tuple | Form | Function | DType)
+    is_internal = isinstance(base, Value | Mixed | int | str | tuple | Form | Function | BitCast | DType)
     is_named_tuple = hasattr(base, "_fields")
     if (is_internal and not is_named_tuple) or name.startswith("__"):
         raise ProgramError(f"there is no attribute {name} here")

@@ -7,18 +7,20 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tir.ir.arith import ANYTHING, Interval, Ranges
-from tir.ir.dtypes import DType, bf16, f16, f32, f64, i64, index, promote
+from tir.ir.arith import Ranges
+from tir.ir.dtypes import DType, i64, index, promote
 from tir.ir.expr import Expr, Op, const, dtype_of, is_const, is_held_by, number
-from tir.ir.magnitudes import bounds, is_within, magnitude, union
+from tir.ir.intervals import ANYTHING, Interval, is_within, magnitude, union
+from tir.ir.magnitudes import bounds
 from tir.ir.stack import recursive
 
-MOST_LITERALS = 8  # that are told apart
-DIGITS = {f16: 11, bf16: 8, f32: 24, f64: 53}  # binary
+MOST_LITERALS = 8  # of a number that may be one of more, only the type and the bounds are kept
 
 
 @dataclass(frozen=True)
 class Kind:
+    """A type, and what is known of the values that a number of it takes."""
+
     dtype: DType
     bounds: Interval = ANYTHING  # of an integer or a boolean
     literals: frozenset[Expr] | None = None  # of a Python number, if it is surely one of these
@@ -32,41 +34,38 @@ class Kind:
 
     @staticmethod
     def any(dtype: DType) -> Kind:
+        """That of a number which may have any value of a type."""
+        if dtype.is_float:
+            return Kind(dtype)
         least, greatest = dtype.limits
-        return Kind(dtype, ANYTHING if dtype.is_float else (int(least), int(greatest)))
+        return Kind(dtype, (int(least), int(greatest)))
 
     def union(self, other: Kind) -> Kind:
         """With another of the same type."""
-        return Kind(
-            self.dtype, union(self.bounds, other.bounds), _both(self.literals, other.literals)
-        )
+        literals = _either(self.literals, other.literals)
+        return Kind(self.dtype, union(self.bounds, other.bounds), literals)
 
     def fits(self, dtype: DType) -> bool:
         """Whether a type holds the number exactly."""
         if dtype is self.dtype or self.dtype.kind == "b":
             return True
         if not dtype.is_float:
-            return (
-                dtype.is_integer
-                and self.dtype.is_integer
-                and (dtype is index or is_within(self.bounds, dtype.limits))
-            )
+            are_integers = dtype.is_integer and self.dtype.is_integer
+            return are_integers and (dtype is index or is_within(self.bounds, dtype.limits))
         if self.literals is not None:
             return all(is_held_by(one, dtype) for one in self.literals)
         if self.dtype.is_float:
             return promote(self.dtype.strong, dtype.strong) is dtype.strong
-        return bool(magnitude(self.bounds) <= 2 ** DIGITS[dtype.strong])
+        return bool(magnitude(self.bounds) <= 2**dtype.strong.digits)
 
     def rounds_to(self, dtype: DType) -> bool:
-        """Whether a type holds the number, if need be as a float holds any Python number: to within
-        a rounding.
-        """
+        """Whether a type holds the number, or is a float that only rounds this Python number."""
         if self.fits(dtype):
             return True
         if not self.dtype.weak or not dtype.is_float:
             return False
         if self.literals is None:
-            return not dtype.is_half
+            return not dtype.is_small_float  # it may overflow
         return all(
             math.isclose(number(const(number(one), dtype)), number(one), rel_tol=2**-7)
             for one in self.literals
@@ -76,12 +75,14 @@ class Kind:
 @recursive
 def _literals(expr: Expr) -> frozenset[Expr] | None:
     if isinstance(expr, Op) and expr.name == "select":
-        return _both(_literals(expr.args[1]), _literals(expr.args[2]))
+        return _either(_literals(expr.args[1]), _literals(expr.args[2]))
     return frozenset([expr]) if is_const(expr) else None
 
 
-def _both(one: frozenset[Expr] | None, other: frozenset[Expr] | None) -> frozenset[Expr] | None:
-    return None if one is None or other is None or len(one | other) > MOST_LITERALS else one | other
+def _either(one: frozenset[Expr] | None, other: frozenset[Expr] | None) -> frozenset[Expr] | None:
+    if one is None or other is None or len(one | other) > MOST_LITERALS:
+        return None
+    return one | other
 
 
 def promoted(kinds: Iterable[Kind]) -> DType:
@@ -89,8 +90,11 @@ def promoted(kinds: Iterable[Kind]) -> DType:
 
 
 def absorbing(kinds: Collection[Kind]) -> DType | None:
-    """The one NumPy type among these, if it is a float or i64. A Python number that it holds can be
-    taken for one of its own.
+    """The one NumPy type among these, if it is a float or i64.
+
+    A Python number that it holds can be taken for one of its own.
     """
-    types = list({kind.dtype for kind in kinds if not kind.dtype.weak})
-    return types[0] if len(types) == 1 and (types[0].is_float or types[0] is i64) else None
+    match list({kind.dtype for kind in kinds if not kind.dtype.weak}):
+        case [only] if only.is_float or only is i64:
+            return only
+    return None

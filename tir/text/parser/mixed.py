@@ -40,8 +40,9 @@ def lazy(make: Lazy) -> Lazy:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Its parts are made only if they are needed, since a variable must then keep a record of its
-    type.
+    """A number on the paths where it has one type.
+
+    Its parts are made only if they are needed, as a variable must then keep a record of its type.
     """
 
     kind: Kind
@@ -65,22 +66,26 @@ class Mixed:
     @property
     def exact(self) -> Expr | None:
         """`plain`, if it has rounded nothing."""
-        plain = self.plain
-        return (
-            plain
-            if plain is not None and all(case.kind.fits(dtype_of(plain)) for case in self.cases)
-            else None
-        )
+        if self.plain is None:
+            return None
+        dtype = dtype_of(self.plain)
+        return self.plain if all(case.kind.fits(dtype) for case in self.cases) else None
 
     def __repr__(self) -> str:
-        return (
-            " or ".join(str(case.dtype) for case in self.cases)
-            if self.plain is None
-            else repr(self.plain)
-        )
+        if self.plain is None:
+            return " or ".join(str(case.dtype) for case in self.cases)
+        return repr(self.plain)
 
 
 Number: TypeAlias = Expr | Mixed
+
+
+def plain_of(number: Number) -> Expr | None:
+    return number.plain if isinstance(number, Mixed) else number
+
+
+def exact_of(number: Number) -> Expr | None:
+    return number.exact if isinstance(number, Mixed) else number
 
 
 def cases_of(number: Number, ranges: Ranges) -> tuple[Case, ...]:
@@ -93,15 +98,18 @@ def from_cases(
     cases: Sequence[Case], plain: Expr | None = None, as_cast: Expr | None = None
 ) -> Number:
     """The number that has these cases. Several may be of one type."""
-    if host := absorbing([case.kind for case in cases]):
+    host = absorbing([case.kind for case in cases])
+    if host is not None:
         cases = [_retyped(case, host) if case.kind.fits(host) else case for case in cases]
     groups: dict[DType, list[Case]] = {}
     for case in cases:
         groups.setdefault(case.dtype, []).append(case)
     merged = tuple(_merged(group, plain) for group in groups.values())
-    if plain is None and (carrier := _carrier([case.kind for case in merged])):
-        plain = by_case(merged, carrier)
-    as_cast = plain if as_cast is None else as_cast
+    if plain is None:
+        carrier = _carrier([case.kind for case in merged])
+        plain = None if carrier is None else by_case(merged, carrier)
+    if as_cast is None:
+        as_cast = plain
     if plain is not None and list(groups) == [dtype_of(plain)] and as_cast == plain:
         return plain
     return Mixed(merged, plain, as_cast)
@@ -112,6 +120,7 @@ def _retyped(case: Case, dtype: DType) -> Case:
 
 
 def _merged(cases: Sequence[Case], plain: Expr | None) -> Case:
+    """One case for several of one type."""
     kind = functools.reduce(Kind.union, (case.kind for case in cases))
 
     def value() -> Expr:
@@ -132,18 +141,24 @@ def by_case(cases: Sequence[Case], dtype: DType) -> Expr:
     return result
 
 
-def _carrier(kinds: Sequence[Kind], *preferred: DType) -> DType | None:
-    """A type that holds all these numbers: the one to which they promote, or failing that, the
-    narrowest.
+def _carrier(kinds: Sequence[Kind], preferred: DType | None = None) -> DType | None:
+    """A type that holds all these numbers.
+
+    It is the NumPy type to which they promote, or else the preferred one, or else the narrowest.
     """
+
+    def holds_all(dtype: DType) -> bool:
+        return all(kind.fits(dtype) for kind in kinds)
+
     common = promoted(kinds)
-    is_enough = all(kind.rounds_to(common) for kind in kinds)
-    if is_enough and not common.weak:
+    is_common_enough = all(kind.rounds_to(common) for kind in kinds)
+    if is_common_enough and not common.weak:
         return common
-    for dtype in (*preferred, *([common] if is_enough else [i16, i32, i64, index, f32, f64])):
-        if dtype is common and is_enough or all(kind.fits(dtype) for kind in kinds):
-            return dtype
-    return None
+    if preferred is not None and holds_all(preferred):
+        return preferred
+    if is_common_enough:
+        return common
+    return next(filter(holds_all, (i16, i32, i64, index, f32, f64)), None)
 
 
 def python_bool(test: Expr) -> Number:
@@ -158,25 +173,25 @@ def choose(
 
     `join` makes the same choice between expressions whose common type holds both.
     """
-    if (
-        not isinstance(then, Mixed)
-        and not isinstance(otherwise, Mixed)
-        and dtype_of(then) is dtype_of(otherwise)
-    ):
-        return join(then, otherwise)
+    if not isinstance(then, Mixed) and not isinstance(otherwise, Mixed):
+        if dtype_of(then) is dtype_of(otherwise):
+            return join(then, otherwise)
     cases = [case.under(test) for case in cases_of(then, ranges)]
     cases += [case.under(lambda: negate(test())) for case in cases_of(otherwise, ranges)]
-    first, second = (one.exact if isinstance(one, Mixed) else one for one in (then, otherwise))
-    common = [] if first is None or second is None else [promote(dtype_of(first), dtype_of(second))]
-    if (carrier := _carrier([case.kind for case in cases], *common)) is None:
+    first, second = exact_of(then), exact_of(otherwise)
+    common = None
+    if first is not None and second is not None:
+        common = promote(dtype_of(first), dtype_of(second))
+    carrier = _carrier([case.kind for case in cases], common)
+    if carrier is None:
         return from_cases(cases)
-    if first is None or second is None or common != [carrier]:
+    if first is None or second is None or common is not carrier:
         first, second = convert(then, carrier), convert(otherwise, carrier)
     return from_cases(cases, join(first, second))
 
 
 def convert(number: Number, dtype: DType) -> Expr:
-    """A cast."""
+    """The number after a cast."""
     return cast(for_store(number, dtype), dtype)
 
 
@@ -197,7 +212,7 @@ def truth_of(number: Number) -> Expr:
 
 
 def as_index(number: Number) -> Expr:
-    """Where only an integer will do.
+    """The number for a place where only an integer will do.
 
     Python raises on the paths where it is a float, so those do not count.
     """
@@ -226,7 +241,6 @@ def rounded_once(number: Number) -> Number:
 
     if not isinstance(number, Mixed):
         return stored(number)
-    plain, as_cast = (
-        None if whole is None else stored(whole) for whole in (number.plain, number.as_cast)
-    )
+    plain = None if number.plain is None else stored(number.plain)
+    as_cast = None if number.as_cast is None else stored(number.as_cast)
     return Mixed(tuple(map(own, number.cases)), plain, as_cast)
