@@ -169,6 +169,7 @@ def run_as_python(text, args, sizes):
     budget, choices = iter(range(MOST_ACCESSES)), Choices()
     words = vars(WORDS) | {
         "alloc": lambda of: Buffer(np.zeros(of.shape, of.dtype), budget),
+        "bitcast": lambda x, to: x.view(to.dtype),
         "maximum": of_python_numbers(max, np.maximum),
         "minimum": of_python_numbers(min, np.minimum),
     }

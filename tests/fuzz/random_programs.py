@@ -213,6 +213,9 @@ class Writer:
             "({a} + {hash})",
             "({a} * -3)",
             "({a} // -2)",
+            "tir.copysign({a}, -1)",
+            "tir.popcount(i16({a} > 0) * 11 - 5)",
+            "tir.bitcast(tir.bitcast(f64({a}), u64) ^ 2**63, f64)",
         ]
         chosen = self.rng.choice(literals if self.chance(0.12) else options)
         self.params |= {"s": self.main_type} if "* s" in chosen else {}

@@ -6,11 +6,30 @@ Every pair of types meets every extent from 1 to 19, so a lane too many falls on
 
 import contextlib
 
-from random_programs import ALL_TYPES, REDUCERS, edge_of, hashed, random_extent
+from random_programs import ALL_TYPES, FLOATS, REDUCERS, edge_of, hashed, random_extent
 
 import tir
 from tir.ir.stmt import Block
 from tir.ir.traversal import find
+
+UNARY_FUNCTIONS = """
+    exp exp2 expm1 log log2 log10 log1p sigmoid erf sqrt rsqrt
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+""".split()
+
+
+def random_call(rng, dtype, columns):
+    """A function of elements of A. Its last bits may differ, so nothing may amplify them."""
+    x, y = rng.sample(["A[i, j]", "A[i, j]", f"A[i, {columns} - 1 - j]"], 2)
+    calls = [f"tir.{name}({x})" for name in rng.sample(UNARY_FUNCTIONS, 4)]
+    calls += [f"tir.atan2({x}, {y})", f"tir.copysign({x}, {y})"]
+    if dtype not in FLOATS:
+        calls.append(f"tir.popcount({x})")
+    width = dtype.lstrip("biuf")
+    same_width = [other for other in ALL_TYPES if other.lstrip("biuf") == width]
+    if dtype != "boolean":
+        calls.append(f"tir.bitcast({x}, {rng.choice(same_width)})")
+    return rng.choice(calls)
 
 
 def random_tail(rng):
@@ -74,7 +93,7 @@ def random_tail(rng):
             f" range({rng.choice(ranges)}){clause})"
         )
 
-    match rng.choice(["elements", "literal", "rows", "columns"]):
+    match rng.choice(["elements", "literal", "function", "rows", "columns"]):
         case "elements":
             shape, head, guard = (
                 f"{rows}, {columns}",
@@ -82,6 +101,11 @@ def random_tail(rng):
                 test("i", "j"),
             )
             store = f"B[i, j] {rng.choice(['=', '=', '+='])} {term('i', 'j')}"
+        case "function":
+            target = rng.choice(FLOATS)
+            shape, head = f"{rows}, {columns}", f"i, j in tir.grid({rows}, {columns})"
+            guard = test("i", "j")
+            store = f"B[i, j] = {random_call(rng, source, columns)}"
         case "literal":
             shape, head, guard = (
                 f"{rows}, {columns}",

@@ -52,8 +52,13 @@ ON_INTEGERS = [
     "a ** 3",
     "a * 0.5",
 ]
+ON_INTEGERS += ["tir.popcount(a)", "tir.popcount(a ^ b) * 40"]
 ON_INTEGERS += ["(a + b) // 2", "(a * b) >> 1", "a + b < a", "a < 300", "a > -1", "-a // 2"]
-MATH = [f"tir.{name}(a)" for name in "exp exp2 log tanh erf sqrt rsqrt sin cos".split()]
+UNARY_MATH = """
+    exp exp2 expm1 log log2 log10 log1p sigmoid erf sqrt rsqrt
+    sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+""".split()
+MATH = [*(f"tir.{name}(a)" for name in UNARY_MATH), "tir.atan2(a, b)", "1 / tir.copysign(a, b)"]
 
 
 def awkward(name):
@@ -141,6 +146,16 @@ def test_math(name):
     check(MATH, *pairs(name, name), ulps=1 if "16" in name else 4)
 
 
+@pytest.mark.parametrize("names", ["i8 u8", "u16 i16", "boolean i32"])
+def test_a_function_of_integers_works_in_the_narrowest_float(names):
+    functions = ["tir.atan2(a, b)", "tir.copysign(b, -1)", "tir.copysign(a, -1.0)", "tir.log1p(b)"]
+    a, b = pairs(*names.split())
+    check(functions, a, b, ulps=4)
+    operands = {"a": getattr(tir, name_of(a))(1), "b": getattr(tir, name_of(b))(1), "tir": tir}
+    for one in functions:
+        assert eval(one, operands).dtype.dtype == eval(one, namespace(a=a[1], b=b[1])).dtype
+
+
 def test_booleans():
     check(
         [
@@ -153,6 +168,7 @@ def test_booleans():
             "a + 1",
             "a * 0.5",
             "a / b",
+            "tir.popcount(a)",
             *COMPARISONS,
         ],
         *pairs("boolean", "boolean"),
@@ -177,13 +193,13 @@ def test_casts_follow_astype(name):
 
 
 def test_a_float_that_no_integer_holds_becomes_the_least():
-    a = np.array([np.nan, np.inf, -np.inf, 1e30, -2.75], np.float32)
-    check(
-        ["i32(a)", "i64(a)"],
-        a,
-        a,
-        expected=[np.array([least] * 4 + [-2]) for least in (-(2**31), -(2**63))],
-    )
+    a = np.array([np.nan, np.inf, -np.inf, 1e30, -2.75, 3 * 2.0**62], np.float32)
+    least = -(2**63)
+    as_i32 = np.array([-(2**31)] * 4 + [-2, -(2**31)])
+    as_i64 = np.array([least] * 4 + [-2, least])
+    as_u64 = np.array([least] * 4 + [-2, -(2**62)])  # its bits, as an i64
+    casts = [f"{to}({operand})" for operand in "ab" for to in ("i32", "i64", "u64")]
+    check(casts, a, a.astype(np.float64), expected=[as_i32, as_i64, as_u64] * 2)
 
 
 def test_a_negative_power_of_an_integer_rounds_towards_zero():
@@ -206,7 +222,7 @@ def test_f64_narrows_to_f16_in_one_rounding():
     a = np.array(
         [1 + 2.0**-11 + 2.0**-40, 1 + 3 * 2.0**-11 - 2.0**-40, 65519.999999, 2.0**-25 + 2.0**-70]
     )
-    check(["f16(a)"], a, a)
+    check(["f16(a)", "f16(-a)"], a, a)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,11 @@ import shutil
 
 import numpy as np
 import pytest
-from plain_python import schedule
+from plain_python import WORDS, schedule
 
 from tir.codegen import build
-from tir.ir.dtypes import f32
-from tir.ir.operators import MATH
 
-NAMES = tuple(name for name, row in MATH.items() if f32 in row.vectors and row.operands == 1)
+NAMES = "exp2 log2 expm1 log log1p sigmoid tanh erf sqrt rsqrt".split()
 TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -30,7 +28,7 @@ def vector_kernel(dtype):
 def assert_within(ulps, kernel, x):
     with np.errstate(all="ignore"):
         for name, got in zip(NAMES, kernel(x), strict=True):
-            exact = MATH[name].compute(x.astype(np.float64))
+            exact = getattr(WORDS, name)(x.astype(np.float64))
             rounded = exact.astype(x.dtype)
             is_special = ~np.isfinite(rounded) | (exact == 0)
             np.testing.assert_array_equal(got[is_special], rounded[is_special], err_msg=name)
@@ -50,7 +48,25 @@ def test_vector_functions_are_within_4_ulp(monkeypatch, command):
         pytest.skip(f"there is no {command}")
     monkeypatch.setenv("CC", command)
     edges = np.array(
-        [0, 1e-45, TINY, 0.5**0.5, 1, 4, 10, 126, 127.5, 128, 149, 2**22, 3.4e38, np.inf],
+        [
+            0,
+            1e-45,
+            TINY,
+            0.5**0.5,
+            1,
+            4,
+            10,
+            20,
+            88.72284,
+            89,
+            126,
+            127.5,
+            128,
+            149,
+            2**22,
+            3.4e38,
+            np.inf,
+        ],
         np.float32,
     ).view(np.int32)
     near = (edges[:, None] + np.arange(-40, 41, dtype=np.int32)).ravel().view(np.float32)
@@ -63,6 +79,8 @@ def test_vector_functions_are_within_4_ulp(monkeypatch, command):
     )
     whole = np.arange(-126, 128, dtype=np.float32)
     assert np.array_equal(kernel(whole)[0], 2 ** whole.astype(np.float64))
+    exponents = np.arange(-149, 128)
+    assert np.array_equal(kernel(np.ldexp(np.float32(1), exponents))[1], exponents)
 
 
 def test_vector_functions_on_every_f16():
