@@ -201,7 +201,8 @@ class Vectors:
 
     def _lane_of(self, vector: Code, lane: str, dtype: DType) -> Code:
         text = f"{self._name(vector).text}[{lane}]"
-        return Code(f"({text} != 0)" if dtype.kind == "b" else text, dtype)
+        # GCC 12 may vectorize `!= 0` on a mask's lanes back into the mask, and so give -1 for 1.
+        return Code(f"({text} & 1)" if dtype.kind == "b" else text, dtype)
 
     def _own_lane(self, expr: Expr, mask: Mask | None) -> Code:
         """Inside `_each_lane`, that lane of a value which is computed for all at once."""

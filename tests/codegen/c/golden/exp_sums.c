@@ -4,7 +4,7 @@ TIR_TYPE(f32, 8)
 TIR_VECTOR(f32, i32, 8)
 TIR_FUSING(f32, 8)
 TIR_VECTOR(i32, i32, 8)
-TIR_EXP_f32(8)
+TIR_FUNCTIONS_f32(8)
 
 static int exp_sums_kernel(const f32* __restrict A, f32* __restrict S, i64 M, i64 N, char* tir_scratch) {
   #pragma omp parallel for schedule(dynamic, tir_chunk(M)) if (M > 1)
