@@ -13,9 +13,9 @@ from typing import TypeAlias
 
 from tir.analysis.facts import Facts, context
 from tir.ir.arith import Ranges, interval, is_affine, within
-from tir.ir.intervals import ANYTHING, Interval
 from tir.ir.expr import Expr, Load, Scalar, op
 from tir.ir.forms import Corners, Form, form_of
+from tir.ir.intervals import ANYTHING, Interval
 from tir.ir.nodes import Stmt, per_node
 from tir.ir.program import Buffer, Program
 from tir.ir.renaming import moved
