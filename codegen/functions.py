@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from tir.analysis.dataflow import needs_initial_value
 from tir.analysis.facts import context
 from tir.analysis.groups import Group, Windows, equal_groups, group_at, possible_cuts
+from tir.analysis.initial_values import needs_initial_value
 from tir.analysis.promises import is_valid_alone
 from tir.codegen.nodes import Function, Invoke, allocating, stored_to
 from tir.codegen.passes.flatten import flatten_indices

@@ -54,9 +54,8 @@ class Store(Stmt):
     value: Expr
     reducer: str | None = None
     guards: tuple[Expr, ...] = ()
-    same_along: tuple[
-        str, ...
-    ] = ()  # the thread loops around it whose iterations all store the same
+    # The thread loops around it whose iterations all store the same.
+    same_along: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +89,7 @@ class Raw(Stmt):
     parts: tuple[str | Expr | TensorMap, ...]
     writes: tuple[str, ...] = ()
     support: str = ""  # for the top of the file
-    # whether an address is where a swizzle puts the element, as is not what instructions want
+    # Whether its addresses have the swizzle applied. Instructions that swizzle want them without.
     swizzles: bool = False
 
 
@@ -156,10 +155,11 @@ def allocated(root: object) -> dict[str, Buffer]:
 
 
 def under(tests: Iterable[Expr], body: Body) -> Body:
+    """The body, to run only if all the tests hold."""
     test = all_of(tests)
-    return (
-        () if not body else (body if number(test) else ()) if is_const(test) else (If(test, body),)
-    )
+    if is_const(test):
+        return body if number(test) else ()
+    return (If(test, body),) if body else ()
 
 
 def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Body:
@@ -173,25 +173,38 @@ def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body
 
     match stmt:
         case If(test, body, otherwise):
-            body, otherwise = (
-                each(body, facts.given([test])),
-                each(otherwise, facts.given([negate(test)])),
-            )
+            body = each(body, facts.given([test]))
+            otherwise = each(otherwise, facts.given([negate(test)]))
             return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
         case For() | Let() | Alloc():
-            if isinstance(stmt, Let) and is_affine(stmt.value):
-                facts = Facts(
-                    facts.given([op("==", Var(stmt.var), stmt.value)]).formula,
-                    {**facts.ranges, stmt.var: interval(stmt.value, facts.ranges)},
-                )
-            body = each(stmt.body, facts.inside(stmt) if isinstance(stmt, For) else facts)
+            body = each(stmt.body, _known_inside(stmt, facts))
             return (replace(stmt, body=body),) if body else ()
     return (stmt,)
 
 
+def _known_inside(stmt: For | Let | Alloc, facts: Facts) -> Facts:
+    if isinstance(stmt, For):
+        return facts.inside(stmt)
+    if isinstance(stmt, Let) and is_affine(stmt.value):
+        named = facts.given([op("==", Var(stmt.var), stmt.value)])
+        return Facts(named.formula, {**facts.ranges, stmt.var: interval(stmt.value, facts.ranges)})
+    return facts
+
+
 def transform(program: Program, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Program:
+    """Applies `visit` to the outermost statements. It goes further in by calling `descend`."""
     facts = Facts.of(program)
     return replace(program, body=rebuild(program.body, lambda stmt: visit(stmt, facts)))
+
+
+def head_of(stmt: Stmt) -> tuple[Expr, ...]:
+    """What a statement computes before its body runs."""
+    match stmt:
+        case For(start=start, stop=stop):
+            return start, stop
+        case If(test=head) | Let(value=head):
+            return (head,)
+    return ()
 
 
 def bound_inside(root: object) -> set[str]:
@@ -217,16 +230,15 @@ def settle(stmt: Stmt, facts: Facts) -> Body:
             for guard in stmt.guards:
                 guards += conjuncts(facts.decide(guard))
                 facts = facts.given([guard])
-            return (
-                ()
-                if FALSE in guards
-                else (replace(facts.decide(replace(stmt, guards=())), guards=tuple(guards)),)
-            )
+            if FALSE in guards:
+                return ()
+            store = facts.decide(replace(stmt, guards=()))
+            return (replace(store, guards=tuple(guards)),)
         case If(_, body, otherwise):
-            if is_const(test := facts.decide(stmt.test)):
-                return rebuild(
-                    body if number(test) else otherwise, lambda child: settle(child, facts)
-                )
+            test = facts.decide(stmt.test)
+            if is_const(test):
+                taken = body if number(test) else otherwise
+                return rebuild(taken, lambda child: settle(child, facts))
             stmt = replace(stmt, test=test)
         case For(_, start, stop):
             stmt = replace(stmt, start=facts.decide(start), stop=facts.decide(stop))

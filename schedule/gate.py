@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from tir.analysis.bounds import out_of_bounds
-from tir.analysis.dataflow import newly_unwritten_read, unsteady_instance
+from tir.analysis.dataflow import unsteady_instance
 from tir.analysis.groups import Group
+from tir.analysis.initial_values import newly_unwritten_read
 from tir.analysis.origins import changed_sites
-from tir.analysis.promises import broken_promise, layout_fault, malformation, too_many_blocks
+from tir.analysis.promises import broken_promise
 from tir.analysis.regrouping import regrouping_fault
+from tir.analysis.storage import layout_fault
+from tir.analysis.structure import malformation, too_many_blocks
 from tir.errors import ScheduleError
 from tir.ir.expr import Scalar
 from tir.ir.program import Buffer, Program

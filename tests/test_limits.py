@@ -205,7 +205,7 @@ def test_inlining_stops_doubling():
 
 
 def test_steps_stop_adding_blocks(monkeypatch):
-    monkeypatch.setattr("tir.analysis.promises.MOST_BLOCKS", 100)
+    monkeypatch.setattr("tir.analysis.structure.MOST_BLOCKS", 100)
     sch = schedule(HEAD + "B[i] = 1\n  " * 2)
     with pytest.raises(tir.ScheduleError, match="more than 100 blocks"):
         sch.loop_partition(sch.split(sch.get_loops("B")[0], [None, 64])[1], [1] * 64)

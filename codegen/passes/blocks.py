@@ -1,5 +1,6 @@
-"""Turns blocks into stores on the storage that `plan_storage` chose, with checks on the indices
-that no proof covers.
+"""Turns blocks into stores on the storage that `plan_storage` chose.
+
+An index that no proof keeps in bounds gets a check.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -9,9 +10,9 @@ from typing import Any, TypeVar
 from tir.analysis.bounds import unproved_accesses
 from tir.analysis.facts import Facts, context
 from tir.analysis.matching import Match
-from tir.analysis.promises import is_same_throughout
 from tir.analysis.regions import image
 from tir.analysis.sites import element_vars, sites
+from tir.analysis.structure import is_same_throughout
 from tir.codegen.nodes import Call, Let, Prefetch, Store, allocating, under
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.errors import TargetLimit
@@ -42,45 +43,33 @@ Scope = Mapping[str, Storage]
 def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
     """A failed check reports the position of its buffer in `program.buffers`, counted from 1."""
     opener = _Opener(program, matches)
-    params = {
-        param.name: whole(param)
-        for param in (*program.params, *program.constants)
-        if isinstance(param, Buffer)
-    }
-    holes = tuple(
-        stmt
-        for name in params
-        if name in written(program.body)
-        for stmt in _fill_holes(program, params[name], opener.taken)
-    )
-    body = (*holes, *opener.body(program.body, None, params, {}))
-    stored = tuple(
-        params[param.name].stored if param.name in params else param for param in program.params
-    )
-    return replace(program, params=stored, temporaries=(), body=body, assumptions=context(program))
+    given = [one for one in (*program.params, *program.constants) if isinstance(one, Buffer)]
+    scope = {buffer.name: whole(buffer) for buffer in given}
+    outputs = written(program.body)
+    body: Body = ()
+    for name, storage in scope.items():
+        if name in outputs:
+            body += _fill_holes(program, storage, opener.taken)
+    body += opener.body(program.body, None, scope, {})
+    params = tuple(scope[one.name].stored if one.name in scope else one for one in program.params)
+    return replace(program, params=params, temporaries=(), body=body, assumptions=context(program))
 
 
 class _Opener:
     def __init__(self, program: Program, matches: Mapping[int, Match]) -> None:
-        self.matches = matches
-        self.same_along = {
-            block.name: tuple(
-                loop.var
-                for loop in path
-                if isinstance(loop, For) and loop.axis and is_same_throughout(loop, block, path)
-            )
-            for block, path in paths(program.body)
-            if isinstance(block, Block)
-        }
-        self.program, self.plan, self.unproved = (
-            program,
-            plan_storage(program),
-            unproved_accesses(program),
-        )
-        self.taken = all_names(program) | {
-            storage.stored.name for group in self.plan.values() for storage in group
-        }
+        self.program, self.matches = program, matches
+        self.plan = plan_storage(program)
+        self.unproved = unproved_accesses(program)
+        self.numbers = {name: number for number, name in enumerate(program.buffers, 1)}
+        self.taken = all_names(program)
+        self.taken.update(storage.name for group in self.plan.values() for storage in group)
         self.extents: dict[str, Expr] = {}  # of the enclosing loops
+        self.same_along: dict[str, tuple[str, ...]] = {}  # as in `Store`, by block
+        for block, path in paths(program.body):
+            if isinstance(block, Block):
+                bound = [loop for loop in path if isinstance(loop, For) and loop.axis]
+                same = [loop.var for loop in bound if is_same_throughout(loop, block, path)]
+                self.same_along[block.name] = tuple(same)
 
     def body(
         self, body: Body, loop_id: int | None, scope: Scope, named: Mapping[Expr, Expr]
@@ -98,158 +87,122 @@ class _Opener:
             case Unravel(pieces, names, extents, body):
                 position = row_major(map(Var, pieces), [self.extents[piece] for piece in pieces])
                 result = self.body(body, stmt.id, scope, named)
-                for name, value in reversed(
-                    list(zip(names, unravelled(position, extents), strict=True))
-                ):
+                values = list(zip(names, unravelled(position, extents), strict=True))
+                for name, value in reversed(values):
                     result = (Let(name, value, result),)
                 return under([op("<", position, product(extents))], result)
         assert isinstance(stmt, For)
-        if match := self.matches.get(stmt.id):
-            init = swap((replace(stmt, id=new_id()),), block_named(stmt, match.block.name), ())
-            return *rebuild(init, lambda one: self.statement(one, scope, named)), self.call(
-                match, scope
-            )
-        return self.loop(stmt, scope, named)
+        match = self.matches.get(stmt.id)
+        if match is None:
+            return self.loop(stmt, scope, named)
+        # Besides the intrinsic's block, its nest may hold that block's init.
+        untensorized = replace(stmt, id=new_id())
+        init = swap((untensorized,), block_named(stmt, match.block.name), ())
+        lowered_init = rebuild(init, lambda one: self.statement(one, scope, named))
+        return *lowered_init, self.call(match, scope)
 
     def call(self, match: Match, scope: Scope) -> Call:
-        name, ranges = (
-            match.intrinsic.name,
-            {var: (0, extent - 1) for var, extent in match.tile.items()},
-        )
-        if self.unproved[match.block.name]:
+        intrinsic, block = match.intrinsic, match.block
+        if self.unproved[block.name]:
             raise TargetLimit(
-                f"{name} cannot check indices, and those of block {match.block.name} are not proved"
-                " in bounds"
+                f"{intrinsic.name} cannot check indices, and those of block {block.name} are not"
+                " proved in bounds"
             )
+        places = []
         limits: tuple[Expr, ...] = ()
         for role, load in match.operands.items():
-            if match.intrinsic.operand(role).zero_filled:
-                storage, limits = scope[load.buffer], self.program.buffers[load.buffer].shape
-                if (
-                    storage.buffer.layout
-                    or any(start != 0 for start in storage.origin)
-                    or len(storage.stored.shape) != len(limits)
-                ):
+            storage = scope[load.buffer]
+            place = storage.element(load.indices)
+            if intrinsic.operand(role).zero_filled:
+                if not storage.is_whole_by_rows:
                     raise TargetLimit(
-                        f"{name} needs {load.buffer} stored whole and row by row, to know where it"
-                        " ends"
+                        f"{intrinsic.name} needs {load.buffer} stored whole and row by row, to know"
+                        " where it ends"
                     )
-        places = {
-            role: scope[load.buffer].element(load.indices) for role, load in match.operands.items()
-        }
-        for role, load in match.operands.items():
-            if match.intrinsic.operand(
-                role
-            ).zero_filled:  # it may run past an extent of 1, so no index may be taken for 0
-                places[role] = replace(places[role], indices=load.indices)
-        target, *sources = simplify(tuple(places.values()), ranges)
-        along, roles, tile = (
-            self.same_along[match.block.name],
-            tuple(match.operands),
-            tuple(match.tile.items()),
-        )
+                # It may run past an extent of 1, so no index may be taken for 0.
+                place, limits = replace(place, indices=load.indices), storage.buffer.shape
+            places.append(place)
+        ranges = {var: (0, extent - 1) for var, extent in match.tile.items()}
+        target, *sources = simplify(tuple(places), ranges)
         return Call(
             target,
-            0,
-            match.block.reducer,
-            match.guards,
-            along,
-            name,
-            roles,
-            tuple(sources),
-            tile,
-            limits,
+            value=0,
+            reducer=block.reducer,
+            guards=match.guards,
+            same_along=self.same_along[block.name],
+            intrinsic=intrinsic.name,
+            roles=tuple(match.operands),
+            sources=tuple(sources),
+            tile=tuple(match.tile.items()),
+            limits=limits,
         )
 
     def loop(self, loop: For, scope: Scope, outer: Mapping[Expr, Expr]) -> Body:
-        parts = dict.fromkeys(
-            part
-            for bound in (loop.start, loop.stop)
-            for part in _not_affine(_renamed(bound, outer))
-        )
+        """Each part of its bounds that is not affine is computed first, into a variable."""
+        bounds = _renamed(loop.start, outer), _renamed(loop.stop, outer)
+        parts = dict.fromkeys(part for bound in bounds for part in _not_affine(bound))
         own = {part: Var(claim(f"{loop.var}_bound", self.taken)) for part in parts}
         named = {**outer, **own}
         self.extents[loop.var] = loop.stop
         body = (*self.prefetches(loop, scope), *self.body(loop.body, loop.id, scope, named))
-        result: Body = (
-            replace(
-                loop, start=_renamed(loop.start, named), stop=_renamed(loop.stop, named), body=body
-            ),
-        )
+        start, stop = _renamed(loop.start, named), _renamed(loop.stop, named)
+        result: Body = (replace(loop, start=start, stop=stop, body=body),)
         for part, var in own.items():
-            result = (Let(var.name, self.lowered(part, {}, scope, list(find(part, Load))), result),)
+            result = (Let(var.name, self.all_checked(part, scope), result),)
         tests = _renamed(entry_guards(loop), outer) if own else ()
-        return under(self.lowered(tests, {}, scope, list(find(tests, Load))), result)
+        return under(self.all_checked(tests, scope), result)
 
     def store(self, block: Block, scope: Scope, named: Mapping[Expr, Expr]) -> Store:
-        unproved, where = self.unproved[block.name], _renamed(block.where, named)
-        indices, when = (
-            self.lowered(part, block.bindings, scope, unproved)
-            for part in (block.target.indices, block.when)
-        )
+        unproved, buffer = self.unproved[block.name], block.target.buffer
+        indices = self.lowered(block.target.indices, block.bindings, scope, unproved)
+        when = self.lowered(block.when, block.bindings, scope, unproved)
         value = self.lowered(block.value, block.bindings, scope, unproved)
-        checks = self.checks(block.target.buffer, indices) if block.target in unproved else []
-        guards = conjuncts(*self.lowered(where, {}, scope, list(find(where, Load))), *when, *checks)
-        return Store(
-            scope[block.target.buffer].element(indices),
-            value,
-            block.reducer,
-            guards,
-            self.same_along[block.name],
-        )
+        where = self.all_checked(_renamed(block.where, named), scope)
+        checks = self.checks(buffer, indices) if block.target in unproved else []
+        guards, target = conjuncts(*where, *when, *checks), scope[buffer].element(indices)
+        return Store(target, value, block.reducer, guards, self.same_along[block.name])
+
+    def all_checked(self, root: T, scope: Scope) -> T:
+        """Lowers what is written in the loops' variables, with a check on every load."""
+        return self.lowered(root, {}, scope, list(find(root, Load)))
 
     def lowered(
         self, root: T, bindings: Mapping[str, Expr], scope: Scope, unproved: Collection[Load]
     ) -> T:
+        """Puts in the axes' values and the storage. A load that fails its check gives 0."""
+
         def visit(node: Any) -> Any:
+            if isinstance(node, Var):
+                return bindings.get(node.name, node)
             new = rebuild(node, visit)
-            if isinstance(node, Load):
-                element = scope[node.buffer].element(new.indices)
-                return (
-                    select(
-                        all_of(self.checks(node.buffer, new.indices)), element, const(0, node.dtype)
-                    )
-                    if node in unproved
-                    else element
-                )
-            return bindings.get(node.name, node) if isinstance(node, Var) else new
+            if not isinstance(node, Load):
+                return new
+            element = scope[node.buffer].element(new.indices)
+            if node not in unproved:
+                return element
+            in_bounds = all_of(self.checks(node.buffer, new.indices))
+            return select(in_bounds, element, const(0, node.dtype))
 
         opened: T = visit(root)
         return simplify(opened)
 
     def checks(self, name: str, indices: tuple[Expr, ...]) -> list[Expr]:
-        buffers = self.program.buffers
-        return [
-            Op("check", (one, extent, list(buffers).index(name) + 1), truth)
-            for one, extent in zip(indices, buffers[name].shape, strict=True)
-        ]
+        axes = zip(indices, self.program.buffers[name].shape, strict=True)
+        return [Op("check", (place, extent, self.numbers[name]), truth) for place, extent in axes]
 
     def prefetches(self, loop: For, scope: Scope) -> Iterator[Prefetch]:
-        inside = (
-            [
-                (site, depth)
-                for site in sites(self.program, loop.id)
-                if (depth := site.depth_of(loop.id)) is not None
-            ]
-            if loop.prefetches
-            else []
-        )
         for name, ahead in loop.prefetches:
-            accesses = [
-                access for site, _ in inside for access in site.accesses(name) if access.exact
-            ]
-            if (
-                accesses and name in scope
-            ):  # otherwise data decides, or the storage is the iteration's own
-                windows = stored_windows(
-                    scope[name].buffer, accesses, inside[0][0].model.vars[: inside[0][1] + 1]
-                )
-                later = substitute(
-                    tuple(start for start, _ in windows), {loop.var: Var(loop.var) + ahead}
-                )
-                yield Prefetch(
-                    scope[name].at(later), scope[name].box(tuple(extent for _, extent in windows))
-                )
+            in_nest = sites(self.program, loop.id)
+            inside = [site for site in in_nest if site.depth_of(loop.id) is not None]
+            accesses = [one for site in inside for one in site.accesses(name) if one.exact]
+            if not accesses or name not in scope:
+                continue  # data decides what is accessed, or the storage is the iteration's own
+            storage, variables = scope[name], inside[0].model.vars
+            outer = variables[: (inside[0].depth_of(loop.id) or 0) + 1]
+            windows = stored_windows(storage.buffer, accesses, outer)
+            starts = tuple(start for start, _ in windows)
+            later = substitute(starts, {loop.var: Var(loop.var) + ahead})
+            yield Prefetch(storage.at(later), storage.box(tuple(extent for _, extent in windows)))
 
 
 @recursive
@@ -257,12 +210,8 @@ def _not_affine(expr: Expr) -> list[Expr]:
     """The smallest indices in an index that keep it from being affine."""
     if is_affine(expr):
         return []
-    if (
-        isinstance(expr, Op)
-        and all(dtype_of(arg) is index for arg in expr.args)
-        and (parts := [part for arg in expr.args for part in _not_affine(arg)])
-    ):
-        return parts
+    if isinstance(expr, Op) and all(dtype_of(arg) is index for arg in expr.args):
+        return [part for arg in expr.args for part in _not_affine(arg)] or [expr]
     return [expr]
 
 
@@ -271,6 +220,7 @@ def _renamed(root: T, named: Mapping[Expr, Expr]) -> T:
 
 
 def _fill_holes(program: Program, storage: Storage, taken: set[str]) -> Body:
+    """Stores the pad value wherever an output's layout puts no element."""
     layout, facts = storage.buffer.layout, Facts.of(program)
     if layout is None or layout.pad_value is None:
         return ()

@@ -1,5 +1,4 @@
-"""Keeps the elements that every iteration of a loop writes in variables, and stores them once,
-after it.
+"""Keeps in variables the elements that every iteration of a loop writes, and stores them after it.
 
 A C compiler does this only when it can tell the addresses apart, and never for a reduction across
 lanes.
@@ -20,6 +19,7 @@ from tir.codegen.nodes import (
     allocating,
     bound_inside,
     descend,
+    head_of,
     lowered_names,
     transform,
     under,
@@ -30,7 +30,7 @@ from tir.ir.nodes import Stmt
 from tir.ir.operators import identity
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rebuild, rewrite, variables
+from tir.ir.traversal import find, rebuild, rewrite, statements_in, variables
 from tir.ir.tree import claim, touched
 
 MOST_SLOTS = 64
@@ -38,8 +38,9 @@ MOST_SLOTS = 64
 
 @dataclass(frozen=True)
 class Slot:
-    """One element, or with `lanes`, a vector: of neighbours, or with a `reducer`, of partial
-    results for one element.
+    """What one variable holds: an element, or with a `lane`, a vector.
+
+    A vector holds neighbouring elements, or with a `reducer`, partial results for one element.
     """
 
     element: Load
@@ -48,11 +49,9 @@ class Slot:
     reducer: str | None = None
 
     def buffer(self, name: str) -> Buffer:
-        return (
-            Buffer(name, self.element.dtype, (self.lanes,), "register")
-            if self.lane
-            else Buffer(name, self.element.dtype, ())
-        )
+        if self.lane:
+            return Buffer(name, self.element.dtype, (self.lanes,), "register")
+        return Buffer(name, self.element.dtype, ())
 
     def held_in(self, buffer: Buffer) -> Load:
         return buffer[(Var(self.lane),) if self.lane else ()]
@@ -119,81 +118,75 @@ class _Promoter:
 
 
 def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:
-    if vector is None or (vector.var not in variables(load) and not reducer):
-        return Slot(load)
-    return Slot(
-        load, vector.var, int(vector.stop), None if vector.var in variables(load) else reducer
-    )
+    """`vector` is the vectorized loop around the access, and `reducer` that of a store to it."""
+    if vector is not None and vector.var in variables(load):
+        return Slot(load, vector.var, int(vector.stop))
+    if vector is not None and reducer:
+        return Slot(load, vector.var, int(vector.stop), reducer)
+    return Slot(load)
+
+
+def _vector_inside(stmt: Stmt, around: For | None) -> For | None:
+    return stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else around
 
 
 def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot, bool]]:
     """Each access, and whether it is a write that happens whenever the statement runs."""
     if isinstance(stmt, Store):
         yield _slot(stmt.target, vector, stmt.reducer), is_sure and not stmt.guards
-        yield from (
-            (_slot(load, vector, None), False)
-            for load in find((stmt.target.indices, stmt.value, stmt.guards), Load)
-        )
-    elif not isinstance(stmt, Prefetch):
-        heads = [getattr(stmt, name, ()) for name in ("start", "stop", "test", "value")]
-        yield from ((Slot(load), False) for load in find(heads, Load))
-        runs = isinstance(stmt, Alloc) or (
-            isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0
-        )
-        for child in (*getattr(stmt, "body", ()), *getattr(stmt, "otherwise", ())):
-            yield from _uses(
-                child,
-                stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector,
-                is_sure and runs,
-            )
+        for load in find((stmt.target.indices, stmt.value, stmt.guards), Load):
+            yield _slot(load, vector, None), False
+        return
+    for load in find(head_of(stmt), Load):
+        yield Slot(load), False
+    has_iterations = isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0
+    body_is_sure = is_sure and (has_iterations or isinstance(stmt, Alloc))
+    for child in statements_in(stmt):
+        yield from _uses(child, _vector_inside(stmt, vector), body_is_sure)
 
 
 def _slots(scope: For | Alloc, name: str) -> list[Slot]:
-    """All that a statement touches of a buffer, if that is a few places that stay put and do not
-    overlap.
+    """All that a statement touches of a buffer, if that is a few fixed places that are apart.
 
     A loop must surely write each, or the load before it and the store after it might stray.
     """
-    uses = [
-        (slot, is_written)
-        for stmt in scope.body
-        for slot, is_written in _uses(stmt, None, True)
-        if slot.element.buffer == name
-    ]
-    slots, inner = list(dict.fromkeys(slot for slot, _ in uses)), bound_inside(scope)
-    if len(slots) > MOST_SLOTS or any(one.kind == "parallel" for one in find(scope, For)):
+    uses = [use for stmt in scope.body for use in _uses(stmt, None, True)]
+    slots = list(dict.fromkeys(slot for slot, _ in uses if slot.element.buffer == name))
+    if len(slots) > MOST_SLOTS or any(loop.kind == "parallel" for loop in find(scope, For)):
         return []
-    for slot in slots:
-        indices = slot.element.indices
-        if (
-            (isinstance(scope, For) and (slot, True) not in uses)
-            or touched(indices)
-            or variables(indices) & (inner - {slot.lane})
-        ):
-            return []
-        if (
-            slot.lane
-            and not slot.reducer
-            and (stride(indices[-1], slot.lane) != 1 or slot.lane in variables(indices[:-1]))
-        ):
-            return []
+    surely_written = {slot for slot, is_written in uses if is_written}
+    if isinstance(scope, For) and not surely_written.issuperset(slots):
+        return []
+    inner = bound_inside(scope)
+    if not all(_is_fixed(slot, inner) for slot in slots):
+        return []
     return slots if all(_are_apart(a, b) for a, b in itertools.combinations(slots, 2)) else []
 
 
+def _is_fixed(slot: Slot, inner_vars: set[str]) -> bool:
+    """Whether it is the same element, or the same run of neighbours, in all iterations."""
+    indices = slot.element.indices
+    if touched(indices) or variables(indices) & (inner_vars - {slot.lane}):
+        return False
+    if slot.lane and not slot.reducer:
+        return stride(indices[-1], slot.lane) == 1 and slot.lane not in variables(indices[:-1])
+    return True
+
+
 def _are_apart(first: Slot, second: Slot) -> bool:
-    gaps = [
-        simplify(a - b) for a, b in zip(first.element.indices, second.element.indices, strict=True)
-    ]
-    widths = [
-        *[1] * (len(gaps) - 1),
-        max(1 if slot.reducer else slot.lanes for slot in (first, second)),
-    ]
-    return any(
-        isinstance(gap, int) and abs(gap) >= width for gap, width in zip(gaps, widths, strict=False)
-    )
+    """Whether they are a constant distance apart on some axis: a whole vector, on the last."""
+    axes = list(zip(first.element.indices, second.element.indices, strict=True))
+    vector_width = max(1 if slot.reducer else slot.lanes for slot in (first, second))
+    for axis, (a, b) in enumerate(axes):
+        gap, width = simplify(a - b), vector_width if axis == len(axes) - 1 else 1
+        if isinstance(gap, int) and abs(gap) >= width:
+            return True
+    return False
 
 
 def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
+    """The statement with the variables in place of the slots that they hold."""
+
     def register(load: Load, reducer: str | None = None) -> Load:
         slot = _slot(load, vector, reducer)
         return slot.held_in(held[slot]) if slot in held else load
@@ -202,12 +195,10 @@ def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
         return rewrite(replace(stmt, target=register(stmt.target, stmt.reducer)), register, Load)
     if isinstance(stmt, Prefetch):
         return () if any(slot.element.buffer == stmt.corner.buffer for slot in held) else stmt
-    inner = stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else vector
-    return rebuild(
-        stmt,
-        lambda child: (
-            _rerouted(child, inner, held)
-            if isinstance(child, Stmt)
-            else rewrite(child, register, Load)
-        ),
-    )
+
+    def visit(child: Any) -> Any:
+        if isinstance(child, Stmt):
+            return _rerouted(child, _vector_inside(stmt, vector), held)
+        return rewrite(child, register, Load)
+
+    return rebuild(stmt, visit)

@@ -1,6 +1,4 @@
-"""Fixes which products are fused, so that every copy of a statement that later passes make rounds
-alike.
-"""
+"""Fixes which products are fused, so that all later copies of a statement round alike."""
 
 from tir.ir.expr import Op, settled
 from tir.ir.program import Program

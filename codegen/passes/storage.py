@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tir.analysis.dataflow import is_private
 from tir.analysis.regions import footprint
-from tir.analysis.sites import Access, element_vars, sites
+from tir.analysis.sites import Access, Site, element_vars, sites
 from tir.ir.arith import ceil_div, product, row_major, simplify
 from tir.ir.expr import Expr, Load, Var
 from tir.ir.layouts import stored_shape
@@ -28,38 +29,40 @@ class Storage:
 
     @functools.cached_property
     def stored(self) -> Buffer:
-        shape = self._aligned(self.extents, self.extents)[1]
-        return Buffer(
-            self.name, self.buffer.dtype, shape, self.buffer.scope, swizzle=self.buffer.swizzle
-        )
+        """The buffer of the lowered program."""
+        buffer, (_, shape) = self.buffer, self._aligned(self.extents, self.extents)
+        return Buffer(self.name, buffer.dtype, shape, buffer.scope, swizzle=buffer.swizzle)
+
+    @property
+    def is_whole_by_rows(self) -> bool:
+        """Whether an element has the same indices here as in the buffer."""
+        is_moved = self.buffer.layout or any(start != 0 for start in self.origin)
+        return not is_moved and len(self.stored.shape) == len(self.buffer.shape)
 
     def _aligned(
         self, indices: tuple[Expr, ...], shape: tuple[Expr, ...]
     ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
         """The dimensions inside an aligned axis become one, with a gap at its end."""
         for axis, factor, offset in sorted(self.buffer.align, reverse=True):
-            length = simplify(
-                ceil_div(product(shape[axis + 1 :]) - offset, factor) * factor + offset
-            )
+            dense = product(shape[axis + 1 :])
+            length = simplify(ceil_div(dense - offset, factor) * factor + offset)
             indices = (*indices[: axis + 1], row_major(indices[axis + 1 :], shape[axis + 1 :]))
             shape = (*shape[: axis + 1], length)
         return indices, shape
 
     def at(self, place: Sequence[Expr]) -> Load:
-        # A guard may be all that keeps an index at 0, and storage of one element becomes a
-        # variable, which takes no offset.
-        windows = zip(place, self.origin, self.extents, strict=True)
-        indices = tuple(
-            0 if extent == 1 else simplify(index - start) for index, start, extent in windows
-        )
-        return self.stored[self._aligned(indices, self.extents)[0]]
+        """The element at some indices of the whole buffer's storage."""
+        indices: list[Expr] = []
+        for index, start, extent in zip(place, self.origin, self.extents, strict=True):
+            # A guard may be all that keeps an index at 0, and storage of one element becomes a
+            # variable, which takes no offset.
+            indices.append(0 if extent == 1 else simplify(index - start))
+        return self.stored[self._aligned(tuple(indices), self.extents)[0]]
 
     def box(self, extents: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """The extents in `stored` of a box with these extents."""
-        return tuple(
-            simplify(last + 1)
-            for last in self._aligned(tuple(extent - 1 for extent in extents), self.extents)[0]
-        )
+        last_indices, _ = self._aligned(tuple(extent - 1 for extent in extents), self.extents)
+        return tuple(simplify(last + 1) for last in last_indices)
 
     def element(self, indices: Sequence[Expr]) -> Load:
         return self.at(laid_out(self.buffer, indices))
@@ -74,12 +77,9 @@ def laid_out(buffer: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
 def stored_windows(
     buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str]
 ) -> list[tuple[Expr, Expr]]:
-    """A start and an extent in each dimension of the storage, around what one iteration of the
-    outer loops touches.
-    """
-    mapped = (
-        laid_out(buffer, list(map(Var, element_vars(len(buffer.shape))))) if buffer.layout else None
-    )
+    """For each axis of the storage, a start and an extent around what one iteration touches."""
+    element = list(map(Var, element_vars(len(buffer.shape))))
+    mapped = laid_out(buffer, element) if buffer.layout else None
     region = footprint(accesses, outer, mapped)
     return list(map(region.window, region.names))
 
@@ -90,54 +90,58 @@ def whole(buffer: Buffer) -> Storage:
 
 
 def plan_storage(program: Program) -> dict[int | None, list[Storage]]:
-    """The storage that each iteration of a loop gets, by the loop's id; None stands for the whole
-    call.
+    """The storage that each iteration of a loop gets, by its id. None stands for the whole call.
 
     An access uses the copy of the innermost loop to whose iterations its temporary is private.
     """
     plan: dict[int | None, list[Storage]] = {}
     taken = all_names(program)
-    tensorized = {
-        inner.id for loop in find(program.body, For) if loop.intrinsic for inner in find(loop, For)
-    }
+    tensorized = [loop for loop in find(program.body, For) if loop.intrinsic]
+    in_intrinsics = {loop.id for loop in find(tensorized, For)}
     for buffer in program.temporaries:
         users = [site for site in sites(program, buffer.name) if site.accesses(buffer.name)]
-        private = {
-            loop_id
-            for loop_id in {loop.id for site in users for loop in site.loops} - tensorized
-            if is_private(program, buffer.name, loop_id)
-        }
-        groups: dict[int | None, tuple[list[str], list[Access]]] = {}
-        for site in users:
-            # A negative id marks an outer loop of an Unravel, which has no body of its own.
-            depth = max(
-                (
-                    at + 1
-                    for at, loop in enumerate(site.loops)
-                    if loop.id in private and loop.id >= 0
-                ),
-                default=0,
-            )
-            _, accesses = groups.setdefault(
-                site.loops[depth - 1].id if depth else None, (site.model.vars[:depth], [])
-            )
-            accesses += [
-                access
-                for access in site.accesses(buffer.name)
-                if access.kind != "read" or not access.exact
-            ]
-        for number, (loop_id, (outer, accesses)) in enumerate(groups.items()):
-            windows = stored_windows(
-                buffer,
-                accesses or [one for site in users for one in site.accesses(buffer.name)],
-                outer,
-            )
-            windows = [
-                window if of_sizes(window[1]) else (0, extent)
-                for window, extent in zip(windows, stored_shape(buffer), strict=True)
-            ]
+        everything = [access for site in users for access in site.accesses(buffer.name)]
+        homes = _homes(program, buffer.name, users, in_intrinsics)
+        for number, (loop_id, home) in enumerate(homes.items()):
+            origin, extents = _box(buffer, home.accesses or everything, home.outer)
             name = claim(buffer.name, taken) if number else buffer.name
-            plan.setdefault(loop_id, []).append(
-                Storage(buffer, name, *(tuple(window[at] for window in windows) for at in (0, 1)))
-            )
+            plan.setdefault(loop_id, []).append(Storage(buffer, name, origin, extents))
     return plan
+
+
+class _Home(NamedTuple):
+    """Where one copy of a temporary lives."""
+
+    outer: list[str]  # the variables of the loops around it
+    accesses: list[Access]  # those that decide its size
+
+
+def _homes(
+    program: Program, buffer: str, users: list[Site], excluded: set[int]
+) -> dict[int | None, _Home]:
+    """By the id of the loop. No copy lives in one of the `excluded` loops."""
+    # A negative id marks an outer loop of an Unravel, which has no body of its own.
+    around = {loop.id for site in users for loop in site.loops if loop.id >= 0} - excluded
+    private = {loop_id for loop_id in around if is_private(program, buffer, loop_id)}
+    homes: dict[int | None, _Home] = {}
+    for site in users:
+        depths = [depth for depth, loop in enumerate(site.loops, 1) if loop.id in private]
+        depth = max(depths, default=0)
+        loop_id = site.loops[depth - 1].id if depth else None
+        home = homes.setdefault(loop_id, _Home(site.model.vars[:depth], []))
+        for access in site.accesses(buffer):
+            if access.kind != "read" or not access.exact:  # an exact read is of what is written
+                home.accesses.append(access)
+    return homes
+
+
+def _box(
+    buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str]
+) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    """An origin and extents. An axis stays whole if its window's extent varies with the loops."""
+    origin, extents = [], []
+    windows = stored_windows(buffer, accesses, outer)
+    for (start, extent), full in zip(windows, stored_shape(buffer), strict=True):
+        origin.append(start if of_sizes(extent) else 0)
+        extents.append(extent if of_sizes(extent) else full)
+    return tuple(origin), tuple(extents)

@@ -20,13 +20,10 @@ def unroll_loops(program: Program, most: float = math.inf) -> Program:
 
 def _visit(stmt: Stmt, facts: Facts, most: float) -> Body:
     if isinstance(stmt, For) and stmt.kind != "vectorized" and not stmt.axis:
-        if isinstance(extent := facts.decide(stmt.extent), int) and (
-            extent <= 1 or (stmt.kind == "unrolled" and extent <= most)
-        ):
-            copies = tuple(
-                one
-                for step in range(extent)
-                for one in simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
-            )
-            return rebuild(copies, lambda one: _visit(one, facts, most))
+        extent, most_copies = facts.decide(stmt.extent), most if stmt.kind == "unrolled" else 1
+        if isinstance(extent, int) and extent <= most_copies:
+            copies: list[Stmt] = []
+            for step in range(extent):
+                copies += simplify(substitute(stmt.body, {stmt.var: stmt.start + step}))
+            return rebuild(tuple(copies), lambda copy: _visit(copy, facts, most))
     return descend(stmt, facts, functools.partial(_visit, most=most))

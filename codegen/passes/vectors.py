@@ -1,10 +1,11 @@
-"""Cuts vectorized loops to the machine's width and sinks them, until each is `for lane in
-range(lanes)` around one store.
+"""Cuts vectorized loops to the machine's width, and sinks them.
+
+In the end each is `for lane in range(lanes)` around one store.
 """
 
 from dataclasses import replace
 
-from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, lowered_names
+from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, head_of, lowered_names
 from tir.ir.arith import ceil_div, simplify
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of, op
 from tir.ir.nodes import Stmt
@@ -31,14 +32,8 @@ def split_vectors(program: Program, vector_bytes: int) -> Program:
         chunks, offset = ceil_div(extent, lanes), Var(loop.var) * lanes + Var(lane)
         body = simplify(substitute(loop.body, {loop.var: loop.start + offset}))
         tail = None if simplify(extent % lanes) == 0 else op("<", offset, extent)
-        is_short = isinstance(chunks, int) and chunks <= MOST_UNROLLED
-        return For(
-            loop.var,
-            0,
-            chunks,
-            _sunk(body, lane, lanes, tail),
-            "unrolled" if is_short else "serial",
-        )
+        kind = "unrolled" if isinstance(chunks, int) and chunks <= MOST_UNROLLED else "serial"
+        return For(loop.var, 0, chunks, _sunk(body, lane, lanes, tail), kind)
 
     return rewrite(program, rule, For)
 
@@ -53,34 +48,25 @@ def _widest(loop: For) -> int:
 
 
 def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
-    """The lanes do not depend on each other, so each statement can run for all of them before the
-    next.
+    """No lane depends on another, so each statement can run for all of them before the next.
+
+    `tail` tells the lanes that exist in the last vector.
     """
 
     def visit(stmt: Stmt) -> Stmt | Body:
         match stmt:
             case Store():
-                return For(
-                    lane,
-                    0,
-                    lanes,
-                    (stmt if tail is None else replace(stmt, guards=(tail, *stmt.guards)),),
-                    "vectorized",
-                )
+                masked = stmt if tail is None else replace(stmt, guards=(tail, *stmt.guards))
+                return For(lane, 0, lanes, (masked,), "vectorized")
             case Prefetch():
                 return simplify(substitute(stmt, {lane: 0}))
             case Alloc():
                 widened = _for_each_lane(stmt, lane, lanes)
                 return replace(widened, body=rebuild(widened.body, visit))
-            case (
-                For(start=first, stop=last) | If(test=first as last) | Let(value=first as last)
-            ) if lane not in variables((first, last)):
-                return rebuild(
-                    stmt, lambda child: visit(child) if isinstance(child, Stmt) else child
-                )
-        return For(
-            lane, 0, lanes, (stmt,) if tail is None else (If(tail, (stmt,)),)
-        )  # the lanes take paths of their own
+            case For() | If() | Let() if lane not in variables(head_of(stmt)):
+                return rebuild(stmt, lambda part: visit(part) if isinstance(part, Stmt) else part)
+        # The lanes take paths of their own, so they run one after the other.
+        return For(lane, 0, lanes, (stmt,) if tail is None else (If(tail, (stmt,)),))
 
     return rebuild(body, visit)
 

@@ -10,8 +10,8 @@ from tir.analysis.limits import proof_budget
 from tir.analysis.order import race
 from tir.errors import ScheduleError
 from tir.ir.arith import interval
-from tir.ir.intervals import Interval
 from tir.ir.expr import Expr, Load
+from tir.ir.intervals import Interval
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Block, For, Unravel

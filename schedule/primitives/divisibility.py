@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tir.analysis.dataflow import is_private, needs_initial_value
+from tir.analysis.dataflow import is_private
 from tir.analysis.dimensions import Dimension, dimension_of
 from tir.analysis.facts import Facts
 from tir.analysis.fills import (
@@ -17,6 +17,7 @@ from tir.analysis.fills import (
     writers,
 )
 from tir.analysis.folding import is_identity
+from tir.analysis.initial_values import needs_initial_value
 from tir.analysis.padding import choose_fills
 from tir.analysis.sites import Site, sites
 from tir.errors import ScheduleError

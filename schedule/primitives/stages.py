@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tir.analysis.bounds import out_of_bounds
 from tir.analysis.order import staging_depth
-from tir.analysis.promises import malformation
 from tir.analysis.regions import Region, writes_once
 from tir.analysis.sites import element_vars, site_of
+from tir.analysis.structure import malformation
 from tir.analysis.unravel import visible_vars
 from tir.ir.expr import Expr, Load, Var
 from tir.ir.inits import init_name, init_of

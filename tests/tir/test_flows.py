@@ -40,4 +40,4 @@ def test_a_missed_write_would_be_noticed(monkeypatch):
     program = tir.parse(OVERWRITES.replace("tir.grid(3", "tir.grid(2"))
     with pytest.raises(AssertionError, match="isl's flows of B lack"):
         assert_flows_agree(program, defaultdict(lambda: 7))
-    flows._flows.cache_clear()
+    flows._answers.cache_clear()

@@ -13,12 +13,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from tir.analysis.dataflow import Sources, add_source, describe_source, differing_sources, party
+from tir.analysis.executions import changed_executions
 from tir.analysis.extras import Real, harmful_extra, unsafe_extra, without_extras
 from tir.analysis.facts import Facts
 from tir.analysis.flows import Flow, flows
 from tir.analysis.folding import is_identity
 from tir.analysis.formula import Formula, Relation, holds, relation
-from tir.analysis.origins import Origins, Pairing, changed_executions, paired
+from tir.analysis.origins import Origins, Pairing, paired
 from tir.analysis.rearrangement import disturbed_buffers
 from tir.analysis.sites import Site, element_values, sites
 from tir.analysis.statements import changed_statement, same_value

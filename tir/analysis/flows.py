@@ -1,5 +1,6 @@
-"""Where each read gets its value: from the last plain write of its element, and from all the
-updates since.
+"""Where each read gets its value.
+
+That is the last plain write of its element, and all the updates of the element since then.
 """
 
 from __future__ import annotations
@@ -7,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
@@ -30,7 +31,28 @@ from tir.ir.program import Program
 # it last.
 ENTRY, EXIT = "(entry)", "(exit)"
 Users = tuple[tuple[Model, tuple[int, ...]], ...]  # each with its position
+Use = tuple[Site, Access]
 Found = tuple[str, str, Relation]  # a reader, a writer, and the pairs
+
+
+class _Question(NamedTuple):
+    """All that the flows through one buffer depend on."""
+
+    buffer: str
+    shape: tuple[Expr, ...]
+    known: tuple[Expr, ...]  # of the sizes
+    is_read_at_exit: bool
+    is_mixed: bool  # whether its updates have several reducers, so that their order matters
+    users: Users
+
+
+class _Answer(NamedTuple):
+    """A flow between statements that go by their names."""
+
+    reader: str
+    writer: str
+    pairs: Relation
+    spans: dict[int, bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +69,10 @@ class Flow:
     spans: dict[int, bool]  # what `stays_within` has found, for as long as the pairs are cached
 
     def stays_within(self, depth: int) -> bool:
-        """Whether each value is read in the iteration of the outermost `depth` loops that
-        wrote it.
-        """
+        """Whether no value leaves its iteration of the outermost `depth` loops."""
         if depth not in self.spans:
-            self.spans[depth] = bool(
-                self.pairs.is_subset(
-                    same_iteration(isl.Map.universe(self.pairs.get_space()), depth)
-                )
-            )
+            within = same_iteration(isl.Map.universe(self.pairs.get_space()), depth)
+            self.spans[depth] = bool(self.pairs.is_subset(within))
         return self.spans[depth]
 
 
@@ -69,27 +86,20 @@ def flows(
     not in which order.
     """
     users = {site.name: site for site in sites(program, buffer) if buffer in site.model.shapes}
-    placed = tuple(
-        (site.model, position)
-        for site, position in zip(
-            users.values(), _ranks([s.position for s in users.values()]), strict=True
-        )
-    )
-    reducers = {
-        site.model.block.reducer
-        for site in users.values()
-        if site.model.block.target.buffer == buffer
-    } - {None}
-    is_argument, is_mixed = (
-        is_observed or not program.is_temporary(buffer),
-        len(reducers) > 1 and not updates_commute,
-    )
-    found = _flows(
-        buffer, program.buffers[buffer].shape, context(program), is_argument, is_mixed, placed
+    models = [site.model for site in users.values()]
+    positions = _ranks([site.position for site in users.values()])
+    reducers = {model.block.reducer for model in models if model.block.target.buffer == buffer}
+    question = _Question(
+        buffer,
+        program.buffers[buffer].shape,
+        context(program),
+        is_read_at_exit=is_observed or not program.is_temporary(buffer),
+        is_mixed=len(reducers - {None}) > 1 and not updates_commute,
+        users=tuple(zip(models, positions, strict=True)),
     )
     return [
         Flow(buffer, users.get(reader), users.get(writer), pairs, spans)
-        for reader, writer, pairs, spans in found
+        for reader, writer, pairs, spans in _answers(question)
     ]
 
 
@@ -107,160 +117,140 @@ def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=512)
-def _flows(
-    buffer: str,
-    shape: tuple[Expr, ...],
-    known: tuple[Expr, ...],
-    is_argument: bool,
-    is_mixed: bool,
-    users: Users,
-) -> list[tuple[str, str, Relation, dict[int, bool]]]:
+def _answers(question: _Question) -> list[_Answer]:
     # Where data decides which iterations of a loop run, each runs whole. That settles the flows
     # that stay inside one.
-    if not is_argument and (depth := _depth_on_data(users)):
-        whole_iterations = tuple(
-            (model.taking_as_given(depth), position) for model, position in users
-        )
-        inner = _all_flows(buffer, shape, known, False, is_mixed, whole_iterations)
-        if all(
-            writer != ENTRY and pairs.is_subset(same_iteration(pairs, depth))
-            for _, writer, pairs, _ in inner
-        ):
+    depth = 0 if question.is_read_at_exit else _depth_on_data(question.users)
+    if depth:
+        users = tuple((model.taking_as_given(depth), place) for model, place in question.users)
+        inner = _all_flows(question._replace(users=users))
+        if all(_is_inside_iteration(flow, depth) for flow in inner):
             return inner
-    return _all_flows(buffer, shape, known, is_argument, is_mixed, users)
+    return _all_flows(question)
+
+
+def _is_inside_iteration(flow: _Answer, depth: int) -> bool:
+    return flow.writer != ENTRY and flow.pairs.is_subset(same_iteration(flow.pairs, depth))
 
 
 def _depth_on_data(users: Users) -> int:
-    """The depth inside the innermost loop that is around all these blocks, and whose bounds are not
-    affine.
-    """
+    """The depth inside the innermost loop around all these blocks whose bounds are not affine."""
+    if not users:
+        return 0
     placed = [Site(model, (), position) for model, position in users]
-    shared = users[0][0].ranges[: min(map(placed[0].shared_loops, placed))] if users else ()
-    return max(
-        (depth for depth, (_, *bounds) in enumerate(shared, 1) if not all(map(is_affine, bounds))),
-        default=0,
-    )
+    shared = placed[0].model.ranges[: min(map(placed[0].shared_loops, placed))]
+    depth = 0
+    for inside, loop in enumerate(shared, 1):
+        if not is_affine(loop.start) or not is_affine(loop.stop):
+            depth = inside
+    return depth
 
 
-def _all_flows(
-    buffer: str,
-    shape: tuple[Expr, ...],
-    known: tuple[Expr, ...],
-    is_argument: bool,
-    is_mixed: bool,
-    users: Users,
-) -> list[tuple[str, str, Relation, dict[int, bool]]]:
-    names, own = element_vars(len(shape)), [f"#{at}" for at in range(len(shape))]
-    whole = relation(
-        all_hold([*known, *box(names, shape), *equal(own, map(Var, names))]), own, names
-    )
-    uses = [
-        (site, access)
-        for model, position in users
-        for site in [Site(model, (), position)]
-        for access in site.accesses(buffer)
-    ]
-    found = None if is_mixed else _written_once(uses, whole, is_argument)
+def _all_flows(question: _Question) -> list[_Answer]:
+    rank = len(question.shape)
+    names, own = element_vars(rank), [f"#{at}" for at in range(rank)]
+    each_element = [*question.known, *box(names, question.shape), *equal(own, map(Var, names))]
+    callers = relation(all_hold(each_element), own, names)  # the elements that the caller accesses
+    placed = [Site(model, (), position) for model, position in question.users]
+    uses = [(site, access) for site in placed for access in site.accesses(question.buffer)]
+
+    found = None if question.is_mixed else _written_once(uses, callers, question.is_read_at_exit)
+    if found is None:
+        found = _any_writes(uses, callers, question)
     joined: dict[tuple[str, str], Relation] = {}
-    for reader, writer, pairs in (
-        _any_writes(uses, whole, is_argument, is_mixed) if found is None else found
-    ):
+    for reader, writer, pairs in found:
         if not pairs.is_empty():
-            joined[reader, writer] = (
-                joined[reader, writer].union(pairs) if (reader, writer) in joined else pairs
-            )
-    return [(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
+            key = reader, writer
+            joined[key] = joined[key].union(pairs) if key in joined else pairs
+    return [_Answer(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
 
 
-def _written_once(
-    uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool
-) -> list[Found] | None:
-    """The usual case, ten times faster: an element gets one plain write at most, then its updates,
-    then its reads.
+def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> list[Found] | None:
+    """The usual case, which is ten times faster, or None if it is not this case.
+
+    Each element gets one plain write at most, then its updates, and then its reads.
     """
-    writes, updates, reads = (
-        [use for use in uses if use[1].kind == kind] for kind in ("write", "update", "read")
-    )
+    writes = [use for use in uses if use[1].kind == "write"]
+    updates = [use for use in uses if use[1].kind == "update"]
+    reads = [use for use in uses if use[1].kind == "read"]
     if len(writes) > 1:
         return None
     if any(not access.exact or not access.elements.is_injective() for _, access in writes):
         return None
+
     found: list[Found] = []
     for writer, write in (*writes, *updates):
-        for reader, read in reads + updates * (write.kind == "write"):
-            if not (pairs := conflicts(read, write)).is_subset(
-                runs_before(writer, reader).reverse()
-            ):
+        must_follow = reads + updates if write.kind == "write" else reads
+        for reader, read in must_follow:
+            pairs = conflicts(read, write)
+            if not pairs.is_subset(runs_before(writer, reader).reverse()):
                 return None
-            found += [(reader.name, writer.name, pairs)] * (read.kind == "read")
-        found += [(EXIT, writer.name, whole.apply_range(write.elements.reverse()))] * is_argument
-    for name, elements in [(site.name, access.elements) for site, access in reads] + [
-        (EXIT, whole)
-    ] * is_argument:
-        found.append(
-            (
-                name,
-                ENTRY,
-                elements.subtract_range(writes[0][1].elements.range()) if writes else elements,
-            )
-        )
+            if read.kind == "read":
+                found.append((reader.name, writer.name, pairs))
+        if is_read_at_exit:
+            found.append((EXIT, writer.name, callers.apply_range(write.elements.reverse())))
+
+    # What no plain write reaches comes from the caller.
+    readers = [(site.name, access.elements) for site, access in reads]
+    if is_read_at_exit:
+        readers.append((EXIT, callers))
+    for name, elements in readers:
+        for _, write in writes:
+            elements = elements.subtract_range(write.elements.range())
+        found.append((name, ENTRY, elements))
     return found
 
 
-def _any_writes(
-    uses: list[tuple[Site, Access]], whole: Relation, is_argument: bool, is_mixed: bool
-) -> list[Found]:
-    reads, writes, updates = (
-        [whole.set_tuple_name(IN, EXIT)] * is_argument,
-        [whole.set_tuple_name(IN, ENTRY)],
-        [],
-    )
+def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list[Found]:
+    """The general case, by isl's search for the last write."""
+    reads = [callers.set_tuple_name(IN, EXIT)] if question.is_read_at_exit else []
+    writes, updates = [callers.set_tuple_name(IN, ENTRY)], []
     for site, access in uses:
         # Left to find the equalities itself, isl's search for the last write can miss one, or fail.
         elements = access.elements.detect_equalities().set_tuple_name(IN, site.name)
-        if access.kind == "update" and not is_mixed:
+        if access.kind == "update" and not question.is_mixed:
             updates.append(elements)
-        # a write that may not happen is a read of the old value and a write of that or of the new
-        # one
-        else:
-            reads += [elements] if access.kind != "write" or not access.exact else []
-            writes += [elements] if access.kind != "read" else []
-    length = 2 * max((len(site.position) for site, _ in uses), default=1)
-    times = [
-        _time(ENTRY, whole.dim(IN), [-1], length),
-        _time(EXIT, whole.dim(IN), [len(uses) + 2**30], length),
-    ]
-    for site in dict.fromkeys(site for site, _ in uses):
-        steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")][:-1]
-        times.append(_time(site.name, len(site.model.vars), steps, length))
-    must, may, schedule = _union(writes), _union(updates), _union(times)
+            continue
+        # A write that may not happen reads the old value, and writes either that or the new one.
+        if access.kind != "write" or not access.exact:
+            reads.append(elements)
+        if access.kind != "read":
+            writes.append(elements)
+
+    must, may, schedule = _union(writes), _union(updates), _schedule(uses, callers.dim(IN))
     found: list[Relation] = []
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
     # the source of one.
     for read in reads:
-        info = (
-            isl.UnionAccessInfo.from_sink(_union([read])).set_must_source(must).set_may_source(may)
-        )
-        info.set_schedule_map(schedule).compute_flow().get_may_dependence().foreach_map(
-            found.append
-        )
+        info = isl.UnionAccessInfo.from_sink(_union([read]))
+        info = info.set_must_source(must).set_may_source(may).set_schedule_map(schedule)
+        info.compute_flow().get_may_dependence().foreach_map(found.append)
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found
     ]
 
 
+def _schedule(uses: list[Use], rank: int) -> Any:
+    """Gives each execution a time: its block's positions, with its loops' variables in between."""
+    length = 2 * max((len(site.position) for site, _ in uses), default=1)
+    times = [_time(ENTRY, rank, [-1], length), _time(EXIT, rank, [len(uses) + 2**30], length)]
+    for site in dict.fromkeys(site for site, _ in uses):
+        steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")]
+        times.append(_time(site.name, len(site.model.vars), steps[:-1], length))
+    return _union(times)
+
+
 def _time(name: str, rank: int, steps: Sequence[object], length: int) -> Relation:
-    own, padded = (
-        ", ".join(f"x{at}" for at in range(rank)),
-        ", ".join(map(str, (*steps, *[0] * length)[:length])),
-    )
+    own = ", ".join(f"x{at}" for at in range(rank))
+    padded = ", ".join(map(str, [*steps, *[0] * (length - len(steps))]))
     return isl.Map(f"{{ [{own}] -> [{padded}] }}").set_tuple_name(IN, name)
 
 
 def _union(parts: Iterable[Relation]) -> Any:
-    return functools.reduce(
-        lambda union, part: union.union(isl.UnionMap.from_map(part)), parts, isl.UnionMap("{}")
-    )
+    union = isl.UnionMap("{}")
+    for part in parts:
+        union = union.union(isl.UnionMap.from_map(part))
+    return union
 
 
 def _bare(pairs: Relation) -> Relation:

@@ -4,9 +4,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tir.analysis.dataflow import changed_dataflow, new_instance, unsteady_instance, unwritten_read
+from tir.analysis.dataflow import changed_dataflow, new_instance, unsteady_instance
+from tir.analysis.executions import changed_executions
+from tir.analysis.initial_values import unwritten_read
 from tir.analysis.order import changed_order, keeps_order
-from tir.analysis.origins import Origins, Pairing, changed_executions, changed_sites, paired
+from tir.analysis.origins import Origins, Pairing, changed_sites, paired
 from tir.analysis.statements import changed_statement, keeps_instances, same_statement
 from tir.analysis.witness import WORST
 from tir.ir.program import Program

@@ -7,8 +7,8 @@ cannot tell the difference.
 
 from collections.abc import Sequence
 
-from tir.analysis.dataflow import initial_elements, newly_unwritten_read
 from tir.analysis.groups import Group, lifetimes
+from tir.analysis.initial_values import initial_elements, newly_unwritten_read
 from tir.analysis.matching import matches
 from tir.analysis.promises import broken_promise
 from tir.analysis.skipping import finite_arguments

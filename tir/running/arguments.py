@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tir.analysis.dataflow import needs_initial_value
 from tir.analysis.facts import context
+from tir.analysis.initial_values import needs_initial_value
 from tir.errors import CallError, unknown, warn
 from tir.ir.arith import linear, simplify
 from tir.ir.dtypes import from_numpy

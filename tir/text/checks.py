@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from tir.analysis.dataflow import is_private, may_read_unwritten
+from tir.analysis.dataflow import is_private
+from tir.analysis.initial_values import may_read_unwritten
 from tir.analysis.promises import verify
 from tir.errors import ProgramError
 from tir.ir.expr import Load

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from tir.analysis.limits import proof_budget
-from tir.analysis.promises import MOST_LOOPS
+from tir.analysis.structure import MOST_LOOPS
 from tir.errors import ProgramError
 from tir.ir.arith import Ranges, is_affine
 from tir.ir.dtypes import DType, from_numpy, index

@@ -431,7 +431,9 @@ def as_indices(found: Any) -> Any:
 
 def _attribute(base: Any, name: str) -> Any:
     """Text reads the attributes of modules and of the user's objects, but not the parser's own."""
-    is_internal = isinstance(base, Value | Mixed | int | str | tuple | Form | Function | BitCast | DType)
+    is_internal = isinstance(
+        base, Value | Mixed | int | str | tuple | Form | Function | BitCast | DType
+    )
     is_named_tuple = hasattr(base, "_fields")
     if (is_internal and not is_named_tuple) or name.startswith("__"):
         raise ProgramError(f"there is no attribute {name} here")

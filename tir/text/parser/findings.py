@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tir.ir.dtypes import DType, index
-from tir.ir.magnitudes import is_within, magnitude
+from tir.ir.intervals import is_within, magnitude
 from tir.text.parser.kinds import Kind
 
 # One assignment may widen what is known of a variable this often. Then it counts as endless.

@@ -10,7 +10,7 @@ from typing import Any
 from tir.errors import ProgramError
 from tir.ir.dtypes import DType, f32, f64, i16, i32, i64, index, u8, u64
 from tir.ir.expr import TRUE, Expr, Load, Op, cast, const, dtype_of, negate, op, select
-from tir.ir.intervals import is_within, magnitude
+from tir.ir.intervals import is_within
 from tir.ir.magnitudes import bounds
 from tir.ir.stack import recursive
 from tir.ir.tree import touched
