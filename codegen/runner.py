@@ -23,7 +23,8 @@ import numpy as np
 from tir.codegen.nodes import BAD_SIZES, TOO_LARGE
 from tir.errors import BuildError, CallError
 from tir.ir.program import Buffer, Program
-from tir.running.arguments import Array, Signature, evaluate
+from tir.running.arguments import Signature, evaluate
+from tir.running.arrays import Array
 from tir.targets.target import Target
 
 UNUSUAL, NO_MEMORY = -1, -2  # statuses, as in c/call.c

@@ -37,7 +37,8 @@ from tir.ir.tree import (
     touched,
     written,
 )
-from tir.running.arguments import Array, Signature, evaluate
+from tir.running.arguments import Signature, evaluate
+from tir.running.arrays import Array
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.rules import auto_schedule
 

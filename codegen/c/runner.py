@@ -17,7 +17,8 @@ from tir.codegen.lower import lower
 from tir.codegen.runner import MOST_SHAPES_KEPT, UNUSUAL, Repeatable, Runner, load, words
 from tir.ir.dtypes import f32, f64, i32, i64
 from tir.ir.program import Buffer, Program
-from tir.running.arguments import Array, Signature
+from tir.running.arguments import Signature
+from tir.running.arrays import Array
 from tir.targets.target import Target
 
 # The kinds of argument, as in call.c. It converts only these Python numbers to these types.

@@ -12,7 +12,7 @@ import numpy as np
 
 from tir.errors import CallError
 from tir.ir.dtypes import bf16
-from tir.running.arguments import Array
+from tir.running.arrays import Array
 
 ALIGNMENT = 16  # of every buffer, as kernels assume
 ON_CARD = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged

@@ -10,7 +10,7 @@ from typing import Any
 
 from tir.codegen.cuda import driver
 from tir.errors import CallError
-from tir.running.arguments import Array
+from tir.running.arrays import Array
 
 ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a load only moves bits
 SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}

@@ -17,7 +17,8 @@ from tir.codegen.cuda.transfers import Transfers
 from tir.codegen.runner import MOST_SHAPES_KEPT, Repeatable, Runner
 from tir.errors import CallError
 from tir.ir.program import Buffer, Program
-from tir.running.arguments import Array, Signature
+from tir.running.arguments import Signature
+from tir.running.arrays import Array
 from tir.targets.machines import gpu
 from tir.targets.target import Target
 

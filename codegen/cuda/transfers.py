@@ -12,7 +12,7 @@ import numpy as np
 from tir.codegen.cuda.arrays import ALIGNMENT, NO_WAIT, DeviceArray, Jax, exported, library_of
 from tir.codegen.cuda.launcher import Launcher
 from tir.errors import CallError
-from tir.running.arguments import Array
+from tir.running.arrays import Array
 
 
 class Transfers:

@@ -12,7 +12,8 @@ from tir.ir.program import Program
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import bound_by, paths, touched
-from tir.running.arguments import Array, evaluate
+from tir.running.arguments import evaluate
+from tir.running.arrays import Array
 
 ULPS = 8  # for one result that is no long sum: two implementations of exp may each be 4 off
 # An absolute error that is always allowed. Denormal results in f32 and f64 may be flushed to 0.

@@ -10,7 +10,8 @@ from tir.errors import ValidationError
 from tir.ir.dtypes import DType
 from tir.ir.layouts import stored_shape
 from tir.ir.program import Buffer, Program
-from tir.running.arguments import Array, Signature, evaluate
+from tir.running.arguments import Signature, evaluate
+from tir.running.arrays import Array
 from tir.running.interpreter import placement
 
 Arrays = dict[str, Array]

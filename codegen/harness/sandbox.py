@@ -13,7 +13,7 @@ from tir.codegen.c.toolchain import compile_executable
 from tir.codegen.kernel import Kernel
 from tir.codegen.runner import words
 from tir.errors import ValidationError
-from tir.running.arguments import Array
+from tir.running.arrays import Array
 
 STRAYED = 3  # the exit status after a kernel has touched memory that it must not
 STATUS_BYTES = 8

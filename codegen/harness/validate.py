@@ -26,7 +26,8 @@ from tir.codegen.kernel import Kernel
 from tir.codegen.targets import as_target, runs_here
 from tir.errors import CallError, ValidationError, unknown
 from tir.ir.program import Program
-from tir.running.arguments import Array, Signature
+from tir.running.arguments import Signature
+from tir.running.arrays import Array
 from tir.targets.target import Target
 
 SECOND_OPINIONS = 4  # runs of the reference on nudged inputs, before a result counts as wrong

@@ -6,11 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.analysis.formula import in_range
 from tir.analysis.origins import origins_in
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
-from tir.ir.arith import ceil_div, is_affine, is_invariant, product, row_major, simplify, unravelled
+from tir.ir.arith import (
+    ceil_div,
+    in_range,
+    is_affine,
+    is_invariant,
+    product,
+    row_major,
+    simplify,
+    unravelled,
+)
 from tir.ir.expr import Expr, Var, op
 from tir.ir.inits import reduction_vars
 from tir.ir.program import Program

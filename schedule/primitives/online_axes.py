@@ -10,13 +10,12 @@ from tir.analysis.definitions import opened, upstream
 from tir.analysis.factors import Tests
 from tir.analysis.facts import Facts
 from tir.analysis.fills import writers
-from tir.analysis.formula import in_range
 from tir.analysis.online import unfinished_in
 from tir.analysis.regions import footprint, inverse, writes_once
 from tir.analysis.sites import element_values, site_of, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
-from tir.ir.arith import is_affine, is_invariant, simplify
+from tir.ir.arith import in_range, is_affine, is_invariant, simplify
 from tir.ir.expr import Expr, Load, Var, all_of
 from tir.ir.inits import init_name
 from tir.ir.program import Program

@@ -23,7 +23,8 @@ from tir.errors import BuildError, CallError, Error, ValidationError
 from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import find
-from tir.running.arguments import Array, Signature
+from tir.running.arguments import Signature
+from tir.running.arrays import Array
 from tir.schedule.choices import Choice, Decisions
 from tir.schedule.rules import apply_rules
 from tir.schedule.schedule import Schedule

@@ -9,7 +9,7 @@ import numpy as np
 from tir.codegen.benchmark import BATCH_SECONDS
 from tir.codegen.kernel import Kernel
 from tir.ir.program import Buffer
-from tir.running.arguments import Array
+from tir.running.arrays import Array
 
 
 def seconds_per_call(

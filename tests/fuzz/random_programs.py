@@ -30,10 +30,12 @@ def random_extent(rng):
 def edge_of(rng, dtype):
     """A literal that is negative, or at or past the edge of a type."""
     if dtype in FLOATS:
-        return f"({rng.choice([-1, -0.5, -0.0, 65504.0, 70000, 2**24 + 1, -3e38, 1e39, 1e300, -(2**62)])})"
+        edges = [-1, -0.5, -0.0, 65504.0, 70000, 2**24 + 1, -3e38, 1e39, 1e300, -(2**62)]
+        return f"({rng.choice(edges)})"
     bits = 8 if dtype == "boolean" else int(dtype[1:])
     greatest = 2 ** (bits - dtype.startswith("i")) - 1
-    return f"({rng.choice([-1, -3, greatest, greatest, greatest - 1, greatest // 2 + 1, -greatest - 1, rng.choice(HUGE)])})"
+    edges = [-1, -3, greatest, greatest, greatest - 1, greatest // 2 + 1, -greatest - 1]
+    return f"({rng.choice([*edges, rng.choice(HUGE)])})"
 
 
 def hashed(rng, var, extent):
@@ -146,7 +148,8 @@ class Writer:
 
     def element(self, name, loops):
         used = []
-        return f"{name}[{', '.join(self.index(extent, loops, used) for extent in self.buffers[name]) or '()'}]"
+        indices = ", ".join(self.index(extent, loops, used) for extent in self.buffers[name])
+        return f"{name}[{indices or '()'}]"
 
     def load(self, loops, readable):
         temporaries = [name for name in readable if name[0] == "T"]
@@ -248,7 +251,8 @@ class Writer:
             return self.expression(loops, readable)
         inner, clauses = list(loops), ""
         for var in "kr"[: 1 + self.chance(0.25)]:
-            clauses += f" {self.header(loop := Loop(var, self.rng.choice(self.extents), self.is_regular), inner)}"
+            loop = Loop(var, self.rng.choice(self.extents), self.is_regular)
+            clauses += f" {self.header(loop, inner)}"
             inner.append(loop)
         clauses += f" if {self.condition(inner, readable)}" if self.chance(0.15) else ""
         reducer = self.rng.choice(REDUCERS[: 5 if self.chance(0.6) else None])

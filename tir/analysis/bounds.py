@@ -2,10 +2,10 @@
 
 import functools
 
-from tir.analysis.formula import Formula, holds, in_range, is_opaque
+from tir.analysis.formula import Formula, holds, is_opaque
 from tir.analysis.sites import Access, sites
 from tir.analysis.witness import VERBS, Witness, element
-from tir.ir.arith import is_affine
+from tir.ir.arith import in_range, is_affine
 from tir.ir.expr import Expr, Load, Op, Size, Var, all_of
 from tir.ir.program import Program
 from tir.ir.stack import recursive

@@ -95,8 +95,8 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) 
         read = set(old[reader].model.shapes) if reader in old else {reader.strip("()")}
         names, users = read.intersection(changing), (*old.values(), *new.values())
         involved = [access for site in users for name in names for access in site.accesses(name)]
-        fault = describe_source(wrong, new.get(reader), old.get(writer), key, is_lost)
-        return fault + caveat(*involved)
+        source = describe_source(wrong, new.get(reader), old.get(writer), key, is_lost)
+        return source + caveat(*involved)
 
     for flow in new_flows:
         if fault := _repeated_update(flow):

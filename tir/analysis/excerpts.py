@@ -4,10 +4,9 @@ around it.
 
 from dataclasses import replace
 
-from tir.analysis.formula import in_range
 from tir.analysis.origins import changed_span
 from tir.analysis.unravel import original_loops
-from tir.ir.arith import is_affine
+from tir.ir.arith import in_range, is_affine
 from tir.ir.expr import Expr, Var
 from tir.ir.inits import expand
 from tir.ir.program import Program

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tir.analysis.formula import Formula, Relation, all_hold, equal, in_range, isl, named, relation
+from tir.analysis.formula import Formula, Relation, all_hold, equal, isl, named, relation
 from tir.analysis.origins import Pairing, primed_names
 from tir.analysis.sites import Model, Site
 from tir.analysis.witness import WORST, Witness
-from tir.ir.arith import is_affine, simplify
+from tir.ir.arith import in_range, is_affine, simplify
 from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Op, Var, dtype_of, op
 from tir.ir.stack import recursive

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, in_range, relation, sample
-from tir.ir.arith import Ranges, is_affine, simplify, simplify_op, within
+from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, relation, sample
+from tir.ir.arith import Ranges, in_range, is_affine, simplify, simplify_op, within
 from tir.ir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op
 from tir.ir.nodes import per_node
 from tir.ir.operators import COMPARISONS

@@ -170,10 +170,6 @@ def all_hold(tests: Iterable[Expr], given: Formula = ALWAYS) -> Formula:
     return given
 
 
-def in_range(value: Expr, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
-    return op(">=", value, start), op("<", value, stop)
-
-
 def equal(names: Iterable[str], values: Iterable[Expr]) -> list[Expr]:
     return [op("==", Var(name), value) for name, value in zip(names, values, strict=True)]
 

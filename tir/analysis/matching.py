@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tir.analysis.facts import Facts
-from tir.analysis.formula import in_range
 from tir.analysis.order import race
 from tir.errors import ProgramError
-from tir.ir.arith import is_affine, simplify
+from tir.ir.arith import in_range, is_affine, simplify
 from tir.ir.dtypes import index as index_type
 from tir.ir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op, unrounded
 from tir.ir.inits import init_of

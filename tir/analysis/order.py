@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from tir.analysis.dataflow import is_private
-from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, in_range, isl, relation
+from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
 from tir.analysis.origins import Pairing
 from tir.analysis.sites import (
     Access,
@@ -23,6 +23,7 @@ from tir.analysis.sites import (
 )
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.analysis.witness import Witness, caveat
+from tir.ir.arith import in_range
 from tir.ir.expr import Expr, Var
 from tir.ir.program import Program
 from tir.ir.stmt import Block, For

@@ -19,13 +19,12 @@ from tir.analysis.formula import (
     Relation,
     all_hold,
     equal,
-    in_range,
     is_opaque,
     isl,
     relation,
 )
 from tir.analysis.unravel import original_loops, unravel_id
-from tir.ir.arith import is_affine
+from tir.ir.arith import in_range, is_affine
 from tir.ir.expr import Expr, Load, Op, Var, negate
 from tir.ir.inits import expand, init_name
 from tir.ir.nodes import Stmt, per_node

@@ -269,6 +269,10 @@ def _with_remainders(value: Linear) -> Linear:
     return value
 
 
+def in_range(value: Expr, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+    return op(">=", value, start), op("<", value, stop)
+
+
 def ceil_div(value: Expr, divisor: int) -> Expr:
     return simplify((value + (divisor - 1)) // divisor)
 

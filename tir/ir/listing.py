@@ -74,7 +74,8 @@ class Listing:
 
     def folded(self, title: str) -> str:
         """HTML that shows only the title until it is clicked."""
-        return f"<details><summary><code>{html.escape(title)}</code></summary>{self._repr_html_()}</details>"
+        summary = f"<summary><code>{html.escape(title)}</code></summary>"
+        return f"<details>{summary}{self._repr_html_()}</details>"
 
     def _repr_html_(self) -> str:
         """Styles are inline, and add only colour, because some viewers strip them."""

@@ -38,7 +38,8 @@ def statements_in(node: object) -> tuple[Stmt, ...]:
 def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
     found: list[N] = []
     for item in items:
-        if type(item).__hash__ is remembered_hash:  # so it is cheap to look up
+        how_hashed: object = type(item).__hash__
+        if how_hashed is remembered_hash:  # so it is cheap to look up
             found += _found_once(item, kind)  # type: ignore[arg-type]
         elif isinstance(item, (tuple, list)):
             found += _found_in(item, kind)

@@ -14,7 +14,8 @@ from tir.codegen.cuda.module import Module
 from tir.codegen.runner import NO_MEMORY, Runner, aligned_empty
 from tir.errors import CallError
 from tir.ir.program import Program
-from tir.running.arguments import Array, Signature
+from tir.running.arguments import Signature
+from tir.running.arrays import Array
 from tir.targets.machines import gpu
 from tir.targets.target import Target
 

@@ -70,12 +70,12 @@ def place_barriers(kernel: Body, hazards: Hazards, shared: Collection[str]) -> B
     def inserted(body: Body, position: Position) -> Body:
         result: list[Stmt] = []
         for at, stmt in enumerate(body):
-            stmt = (
-                replace(stmt, body=inserted(inner, (*position, at)))
-                if (inner := getattr(stmt, "body", ()))
-                else stmt
-            )  # type: ignore[type-var]
-            result += [stmt, *[Barrier()] * (at + 0.5 in barriers[position])]
+            if inner := getattr(stmt, "body", ()):
+                with_barriers = inserted(inner, (*position, at))
+                stmt = replace(stmt, body=with_barriers)  # type: ignore[type-var]
+            result.append(stmt)
+            if at + 0.5 in barriers[position]:
+                result.append(Barrier())
         return tuple(result)
 
     return _in_lockstep(inserted(kernel, ()), hazards.extents, {})

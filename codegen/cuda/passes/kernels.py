@@ -159,9 +159,9 @@ def _producer_part(body: Body) -> Body:
                     f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}"
                 )
             return substitute(inner, {stmt.var: stmt.start})
-        return (
-            inner if not inner or isinstance(stmt, Producer | Alloc) else replace(stmt, body=inner)
-        )  # type: ignore[type-var]
+        if not inner or isinstance(stmt, Producer | Alloc):
+            return inner
+        return replace(stmt, body=inner)  # type: ignore[type-var]
 
     return rebuild(body, lambda stmt: visit(stmt, False))
 

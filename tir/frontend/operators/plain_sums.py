@@ -133,4 +133,4 @@ def _joined(writers: list[Sum], total: Sum) -> Sum | None:
 
 def _is_never_negative(extent: Expr) -> bool:
     least, _ = interval(extent)
-    return least >= 0
+    return bool(least >= 0)

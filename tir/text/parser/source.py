@@ -171,7 +171,7 @@ def _functions_by_first_line(text: str) -> dict[int, list[ast.FunctionDef | ast.
     found: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = min([node.lineno, *(part.lineno for part in node.decorator_list)])
             found.setdefault(first_line, []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault(node.lineno, []).append(node)

@@ -210,7 +210,8 @@ class Variables:
 
         place = storage.places.get(kind.dtype)
         if place is None:
-            (only_value,) = kind.literals or ()
+            assert kind.literals is not None
+            (only_value,) = kind.literals
             return Case(kind, when, lambda: only_value)
         # An int that may have wrapped is known only as what its temporary holds.
         known = kind if kind.fits(place.dtype) else Kind.any(kind.dtype)
