@@ -8,7 +8,7 @@ import numpy as np
 import tir
 from tir import show
 from tir.codegen import build, validate
-from tir.pytest_plugin.target import Target
+from tir.pytest_plugin.target import TargetFixture
 from tir.schedule import Schedule, find_attention, shard, tune
 
 ROW_SUMS = """
@@ -110,5 +110,5 @@ RESULTS = {
     "trial": (lambda: tuned().trials[0], "status decisions seconds message elapsed"),
     "listing": (lambda: show.code(program()), "print"),
     "picture": (lambda: show.space(program()), "print save figure"),
-    "target_fixture": (lambda: Target("c"), "validate check build place seed sanitize"),
+    "target_fixture": (lambda: TargetFixture("c"), "validate check build place seed sanitize"),
 }
