@@ -121,29 +121,38 @@ def sources(found, who, element, mixed):
     return seen if who else [current[element]]
 
 
-def replay(fault, before, after=None, loop=None):
+def replay(fault, before, after=None, loop=None, origins={}):
     """Asserts that what a refusal says is so.
 
-    It gives False if that assumes the worst, names no execution or is too large.
+    It gives False if that assumes the worst, names no execution or is too large. A block of
+    `after` counts as the old one that `origins` gives it, as text may number its blocks anew.
     """
     if "assumes the worst" in fault or OF_TEXT.match(fault):
         return False
     stated = re.search(r"with (\w+=\d+, )+", fault)
     given = dict(re.findall(r"(\w+)=(\d+), ", stated[0])) if stated else {}
-    sizes = {name: int(given.get(name, 1)) for name in size_names(before.params)}
+    sizes = {
+        name: int(given.get(name, 1)) for name in size_names((before.params, before.assumptions))
+    }
     old = all_executions(before, sizes)
     new = all_executions(after, sizes) if after else []
     if old is None or new is None:
         return False
+
+    def old_name(name):
+        return origins[name].block if name in origins else name
+
+    new = [one._replace(who=(old_name(one.who[0]), one.who[1])) for one in new]
     if found := DEPENDENCE.search(fault):
         _replay_dependence(found, old, new, loop)
     elif found := SOURCE.search(fault):
         _replay_source(found, old, new, _buffers_with_several_reducers(before))
     elif found := TWICE.search(fault):
-        assert _runs(new, found[1], found[2]) > 1, "it runs once"
+        assert _runs(new, old_name(found[1]), found[2]) > 1, "it runs once"
     elif found := EXTRA.search(fault):
         name, axes, change = found.groups()
         is_lost = change == "no longer run"
+        name = name if is_lost else old_name(name)
         ran, runs = _runs(old, name, axes) > 0, _runs(new, name, axes) > 0
         assert (ran, runs) == (is_lost, not is_lost), "it runs as before"
     else:

@@ -61,7 +61,7 @@ def _by_isl(program, buffer, sizes):
 
 def assert_flows_agree(program, sizes):
     """Gives the number of buffers compared: the written ones whose accesses isl knows exactly."""
-    sizes = {name: sizes[name] for name in size_names(program.params)}
+    sizes = {name: sizes[name] for name in size_names((program.params, program.assumptions))}
     found = all_executions(program, sizes)
     if found is None or all_hold([*program.assumptions, *_at(sizes)]).is_empty():
         return 0

@@ -83,7 +83,9 @@ def recording_refusals(refusals):
             prove(before, proposal)
         except gate.Counterexample as refusal:
             if isinstance(proposal, Reordered | Recomputed | Rolled):
-                refusals.append((str(refusal), {"before": before, "after": proposal.program}))
+                programs = {"before": before, "after": proposal.program}
+                origins = proposal.origins if isinstance(proposal, Reordered) else {}
+                refusals.append((str(refusal), {**programs, "origins": origins}))
             elif isinstance(proposal, Inlined) and DEPENDENCE.search(str(refusal)):
                 refusals.append((str(refusal), {"before": before}))
             raise
