@@ -1,5 +1,6 @@
 """From a scheduled program to loops, tests and stores on flat arrays."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tir.analysis.matching import matches
@@ -20,29 +21,41 @@ from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import rewrite
 
+# It is told the name of each pass that changes the program, and given the result.
+Watcher = Callable[[str, Program], None]
 
-def lower(program: Program, vector_bytes: int) -> Program:
+
+def lower(program: Program, vector_bytes: int, watch: Watcher | None = None) -> Program:
     check_intrinsics(program, "c")
-    return lower_to_functions(program, lambda group: _lower_function(group, vector_bytes))
+    return lower_to_functions(program, lambda group: _lower_function(group, vector_bytes, watch))
 
 
-def _lower_function(program: Program, vector_bytes: int) -> Program:
-    program = settle_rounding(program)  # before any pass that simplifies
-    program = rewrite(program, _unbound, For)
+def _lower_function(program: Program, vector_bytes: int, watch: Watcher | None) -> Program:
+    def run(lowering_pass: Callable[..., Program], *args: object) -> None:
+        nonlocal program
+        before, program = program, lowering_pass(program, *args)
+        if watch and program.body != before.body:
+            watch(lowering_pass.__name__, program)
+
+    run(settle_rounding)  # before any pass that simplifies
+    run(unbind_loops)
+    tensorized = matches(program)
+    run(place_inits)
     # This is the last pass that sees blocks, and so the last that can ask about dataflow.
-    program = open_blocks(place_inits(program), matches(program))
+    run(open_blocks, tensorized)
     # A vector's tail is one more guard for hoist_guards and separate_full_tiles.
-    program = split_vectors(program, vector_bytes)
-    program = limit_unrolling(program)
-    program = hoist_guards(program)
-    program = separate_full_tiles(program)
-    program = unroll_loops(program)
-    program = promote_to_registers(program)  # unrolling has made a tile's indices constant
-    program = spell_calls(program)
-    program = flatten_indices(program)
-    return make_integers_exact(program)
+    run(split_vectors, vector_bytes)
+    run(limit_unrolling)
+    run(hoist_guards)
+    run(separate_full_tiles)
+    run(unroll_loops)
+    run(promote_to_registers)  # unrolling has made a tile's indices constant
+    run(spell_calls)
+    run(flatten_indices)
+    run(make_integers_exact)  # last, as algebra would undo it
+    return program
 
 
-def _unbound(loop: For) -> For | None:
+def unbind_loops(program: Program) -> Program:
     """On a CPU, a loop that is bound to a GPU's axis runs in order."""
-    return replace(loop, kind="serial") if loop.axis else None
+    return rewrite(program, lambda loop: replace(loop, kind="serial") if loop.axis else None, For)
