@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
@@ -20,6 +22,7 @@ from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find
 from tir.ir.tree import Identity, changed_nests, claim, holding, path_to, touched
+from tir.schedule import primitives
 from tir.schedule.arguments import (
     Given,
     Parameters,
@@ -35,24 +38,7 @@ from tir.schedule.explanation.text import explanation
 from tir.schedule.gate import Counterexample, Primitive, primitive, prove_regrouped
 from tir.schedule.groups import groups_named, with_copies
 from tir.schedule.handles import BlockHandle, LoopHandle, loops_among
-from tir.schedule.primitives import (
-    caches,
-    divisibility,
-    edits,
-    execution,
-    inline,
-    loops,
-    masks,
-    online,
-    padding,
-    placement,
-    ranges,
-    reductions,
-    reindex,
-    rolling,
-    skipping,
-    storage,
-)
+from tir.schedule.primitives import loops
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
 from tir.schedule.trace import END_OF_GROUP, GROUP, STEP_NAMES, Step, Trace
@@ -319,44 +305,18 @@ class Schedule:
         self._trace = Trace((*self._traced([found]), step))
         return int(size)
 
-    split = method_for(loops.split)
-    fuse = method_for(loops.fuse)
-    rewrite = method_for(edits.rewrite)
-    reorder = method_for(loops.reorder)
-    loop_partition = method_for(ranges.loop_partition)
-    merge = method_for(ranges.merge)
-    fission = method_for(ranges.fission)
-    skew = method_for(ranges.skew)
-    reverse = method_for(ranges.reverse)
-    add_unit_loop = method_for(loops.add_unit_loop)
-    parallel = method_for(execution.parallel)
-    vectorize = method_for(execution.vectorize)
-    unroll = method_for(execution.unroll)
-    bind = method_for(execution.bind)
-    pipeline = method_for(execution.pipeline)
-    tensorize = method_for(execution.tensorize)
-    prefetch = method_for(execution.prefetch)
-    cache_read = method_for(caches.cache_read)
-    cache_write = method_for(caches.cache_write)
-    reindex = method_for(reindex.reindex)
-    compute_at = method_for(placement.compute_at)
-    reverse_compute_at = method_for(placement.reverse_compute_at)
-    compute_inline = method_for(inline.compute_inline)
-    reverse_compute_inline = method_for(inline.reverse_compute_inline)
-    decompose_reduction = method_for(reductions.decompose_reduction)
-    rfactor = method_for(reductions.rfactor)
-    fuse_reductions = method_for(online.fuse_reductions)
-    skip_neutral = method_for(skipping.skip_neutral)
-    rewrite_mask = method_for(masks.rewrite_mask)
-    transform_layout = method_for(storage.transform_layout)
-    storage_align = method_for(storage.storage_align)
-    swizzle = method_for(storage.swizzle)
-    rolling_buffer = method_for(rolling.rolling_buffer)
-    set_scope = method_for(storage.set_scope)
-    pad_einsum = method_for(padding.pad_einsum)
-    pad_for_divisibility = method_for(divisibility.pad_for_divisibility)
-    ensure_padding = method_for(divisibility.ensure_padding)
-    decompose_padding = method_for(padding.decompose_padding)
+    if TYPE_CHECKING:
+        # The primitives become methods below the class. Editors and mypy know those that are
+        # spelled out here; one that is left out works all the same.
+        _method: Any = ...
+        split = fuse = reorder = add_unit_loop = rewrite = _method
+        loop_partition = merge = fission = skew = reverse = _method
+        parallel = vectorize = unroll = bind = pipeline = tensorize = prefetch = _method
+        cache_read = cache_write = reindex = compute_at = reverse_compute_at = _method
+        compute_inline = reverse_compute_inline = decompose_reduction = rfactor = _method
+        fuse_reductions = skip_neutral = rewrite_mask = _method
+        transform_layout = storage_align = swizzle = rolling_buffer = set_scope = _method
+        pad_einsum = pad_for_divisibility = ensure_padding = decompose_padding = _method
 
     def _decided(self, choice: Choice, name: str, decision: Any) -> tuple[str, Any]:
         """A choice's name, with a suffix if it is taken, and its value."""
@@ -482,6 +442,20 @@ class Schedule:
                 block = next(find(loop, Block)).name
                 steps += (Step("get_loops", (block,), (), tuple(self.get_loops(block))),)
         return steps
+
+
+def _add_primitives() -> None:
+    """Makes a method of every primitive that a file of `primitives/` declares."""
+    for family in pkgutil.iter_modules(primitives.__path__):
+        module = importlib.import_module(f"{primitives.__name__}.{family.name}")
+        for name, value in vars(module).items():
+            if isinstance(value, Primitive) and value.propose.__module__ == module.__name__:
+                if hasattr(Schedule, name):
+                    raise TypeError(f"{module.__name__} declares {name}, which Schedule has")
+                setattr(Schedule, name, method_for(value))
+
+
+_add_primitives()
 
 
 def _identities(body: Body) -> set[int | str]:

@@ -1,4 +1,4 @@
-"""A primitive needs its function and one line on Schedule. The rest comes from its signature."""
+"""A primitive needs only its function. The rest comes from its signature."""
 
 from dataclasses import replace
 
