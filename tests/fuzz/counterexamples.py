@@ -121,7 +121,7 @@ def sources(found, who, element, mixed):
     return seen if who else [current[element]]
 
 
-def replay(fault, before, after=None, loop=None, origins={}):
+def replay(fault, before, after=None, loop=None, origins=()):
     """Asserts that what a refusal says is so.
 
     It gives False if that assumes the worst, names no execution or is too large. A block of
