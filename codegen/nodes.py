@@ -70,7 +70,12 @@ class Call(Store):
     sources: tuple[Load, ...] = ()
     tile: tuple[tuple[str, int], ...] = ()  # each variable, and its extent
     limits: tuple[Expr, ...] = ()  # the shape outside which a zero-filled source reads as 0
-    ring: str = ""  # of a TMA load
+    ring: str = ""  # the pipeline's ring of slots that a TMA load fills, or that a wgmma reads
+
+    @property
+    def operands(self) -> dict[str, Load]:
+        """The target and the sources, by their roles."""
+        return dict(zip(self.roles, (self.target, *self.sources), strict=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +165,11 @@ def under(tests: Iterable[Expr], body: Body) -> Body:
     if is_const(test):
         return body if number(test) else ()
     return (If(test, body),) if body else ()
+
+
+def with_children(stmt: Stmt, visit: Callable[[Stmt], Stmt | Body]) -> Stmt:
+    """A statement with `visit` applied to the statements directly in it."""
+    return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
 
 
 def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body]) -> Body:

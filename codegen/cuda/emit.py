@@ -1,6 +1,6 @@
 """A lowered program as its kernels and the host code that launches them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tir.codegen.c.entry import Entry
 from tir.codegen.c.scratch import Request
@@ -19,17 +19,11 @@ from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, For
 
 def emit(program: Program, sizes: Collection[str], architecture: str) -> Module:
     host = _Host(program, sizes, architecture)
-    text = host.file()
-    sections = [
-        ['#include "tir.cuh"', *host.support],
-        *(device.lines for device in host.kernels.values()),
-    ]
-    return Module(
-        "\n\n".join("\n".join(section) for section in sections) + "\n",
-        text,
-        tuple(host.kernels),
-        architecture,
-    )
+    host_text = host.file()  # which also collects the kernels
+    sections = [['#include "tir.cuh"', *host.support]]
+    sections += [device.lines for device in host.kernels.values()]
+    device_text = "\n\n".join("\n".join(section) for section in sections) + "\n"
+    return Module(device_text, host_text, tuple(host.kernels), architecture)
 
 
 class _Host(Entry):
@@ -66,11 +60,9 @@ class _Host(Entry):
         ]
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
-        return (
-            self.launch(stmt, ranges)
-            if isinstance(stmt, For) and stmt.axis
-            else super().statement(stmt, ranges)
-        )
+        if isinstance(stmt, For) and stmt.axis:
+            return self.launch(stmt, ranges)
+        return super().statement(stmt, ranges)
 
     def head(self, loop: For, ranges: Ranges, can_break: bool) -> tuple[list[str], str]:
         """The host learns of a failed check only at the end."""
@@ -87,66 +79,55 @@ class _Host(Entry):
                 f"a block would need {device.shared_bytes} bytes of shared memory ({parts}, and"
                 f" {SHARED_ALIGNMENT} to align); the limit on {self.architecture} is {most}"
             )
-        lines = [
-            line
-            for one, variable in device.maps.items()
-            for line in self.tensor_map(one, variable, ranges)
-        ]
+        lines = []
+        for tensor_map, variable in device.maps.items():
+            lines += self.tensor_map(tensor_map, variable, ranges)
         counts = {axis: scalars.code(device.extents[axis]).text for axis in BLOCK_AXES}
-        grid = [
-            (
-                f"tir_min(({counts[axis]}) - {first_block(axis)}, {MOST_BLOCKS[axis]})"
-                if axis in device.chunked
-                else counts[axis]
-            )
-            for axis in BLOCK_AXES
-        ]
-        block = ", ".join(str(device.extents[axis]) for axis in THREAD_AXES)
-        launch = [
-            f"const i64 tir_grid[] = {{{', '.join(grid)}}}, tir_block[] = {{{block}}};",
-            (
-                "void* tir_args[] ="
-                f" {{{', '.join(f'(void*)&{one}' for one in device.arguments) or 0}}};"
-            ),
-            f"tir_launch({number}, tir_grid, tir_block, {device.shared_bytes}, tir_args);",
-        ]
-        for axis in device.chunked:
-            first = first_block(axis)
-            launch = braced(
-                f"for (i64 {first} = 0; {first} < ({counts[axis]}); {first} +="
-                f" {MOST_BLOCKS[axis]})",
-                launch,
-            )
-        tests = [
-            simplify(op(">", device.extents[axis], 0), ranges)
-            for axis in BLOCK_AXES
-            if axis not in device.chunked
-        ]
-        return self.guarded(
-            [test for test in tests if str(test) != "True"], braced("", lines + launch), ranges
-        )
+        lines += _launches(device, number, counts)
+
+        # CUDA refuses an empty grid. A loop over chunks then has no iteration, and needs no test.
+        whole = [axis for axis in BLOCK_AXES if axis not in device.chunked]
+        tests = [simplify(op(">", device.extents[axis], 0), ranges) for axis in whole]
+        open_tests = [test for test in tests if str(test) != "True"]
+        return self.guarded(open_tests, braced("", lines), ranges)
 
     def tensor_map(self, of: TensorMap, variable: str, ranges: Ranges) -> list[str]:
         buffer, scalars = of.buffer, self.scalars(ranges)
-        strides = [
-            product([buffer.dtype.bytes, *buffer.shape[axis + 1 :]])
-            for axis in range(len(buffer.shape))
-        ]
+        rank, element_bytes = len(buffer.shape), buffer.dtype.bytes
+        strides = [product([element_bytes, *buffer.shape[axis + 1 :]]) for axis in range(rank)]
+        arrays: dict[str, Sequence[Expr]] = {
+            f"{variable}_extents": of.extents,
+            f"{variable}_strides": strides,
+            f"{variable}_box": of.box,
+        }
 
-        def array(name: str, values: Collection[Expr]) -> str:
-            return (
-                f"{variable}_{name}[] ="
-                f" {{{', '.join(scalars.code(one).text for one in reversed(list(values)))}}}"
-            )
+        def definition(name: str) -> str:
+            """TMA takes the innermost dimension first."""
+            values = ", ".join(scalars.code(one).text for one in reversed(arrays[name]))
+            return f"{name}[] = {{{values}}}"
 
-        arrays = {"extents": of.extents, "strides": strides, "box": of.box}
-        passed = (
-            f"{self.names[buffer.name]}, {buffer.dtype.bytes}, {len(strides)},"
-            f" {', '.join(f'{variable}_{one}' for one in arrays)}"
-        )
-        declared = ", ".join(array(name, values) for name, values in arrays.items())
+        passed = f"{self.names[buffer.name]}, {element_bytes}, {rank}, {', '.join(arrays)}"
         return [
             f"TensorMap {variable};",
-            f"const i64 {declared};",
+            f"const i64 {', '.join(map(definition, arrays))};",
             f"tir_tensor_map(&{variable}, {passed}, 128);",
         ]
+
+
+def _launches(device: Device, number: int, counts: dict[str, str]) -> list[str]:
+    """Launches a grid of `counts` blocks, in chunks along the axes that may pass CUDA's limits."""
+    grid = dict(counts)
+    for axis in device.chunked:
+        grid[axis] = f"tir_min(({counts[axis]}) - {first_block(axis)}, {MOST_BLOCKS[axis]})"
+    block = ", ".join(str(device.extents[axis]) for axis in THREAD_AXES)
+    addresses = ", ".join(f"(void*)&{one}" for one in device.arguments) or "0"
+    lines = [
+        f"const i64 tir_grid[] = {{{', '.join(grid.values())}}}, tir_block[] = {{{block}}};",
+        f"void* tir_args[] = {{{addresses}}};",
+        f"tir_launch({number}, tir_grid, tir_block, {device.shared_bytes}, tir_args);",
+    ]
+    for axis in device.chunked:
+        first = first_block(axis)
+        head = f"for (i64 {first} = 0; {first} < ({counts[axis]}); {first} += {MOST_BLOCKS[axis]})"
+        lines = braced(head, lines)
+    return lines

@@ -28,22 +28,14 @@ from tir.ir.traversal import find, rewrite
 def lower(program: Program, architecture: str) -> Program:
     check_intrinsics(program, f"cuda:{architecture}")
     program = settle_rounding(program)  # before any pass that simplifies
-    program = rewrite(
-        program,
-        lambda loop: replace(loop, prefetches=(), kind=loop.kind.replace("parallel", "serial")),
-        For,
-    )
+    program = rewrite(program, _without_cpu_annotations, For)
     blocks = replace(program, body=expand(program.body))
     program = open_blocks(blocks, matches(program))
     program = fold_unit_variables(program)
     # Before guards change its loops.
     program = spread_fragments(program, lambda loop: not race(blocks, loop, updates_commute=True))
-    varying = derived_from(
-        program.body, {loop.var for loop in find(program.body, For) if runs_on_threads(loop)}
-    )
-    program = hoist_guards(
-        program, avoid=varying
-    )  # only the guards that may come to stand around a barrier
+    # For now, only the guards that all threads agree on, as a barrier may come to stand in them.
+    program = hoist_guards(program, avoid=_varying_among_threads(program))
     program = place_pipelines(program)
     program = split_kernels(program, pieces(blocks.body))
     program = hoist_guards(program)  # the rest, as far as the barriers let them
@@ -54,3 +46,12 @@ def lower(program: Program, architecture: str) -> Program:
     program = spell_calls(program)
     program = flatten_indices(program)
     return make_integers_exact(program)
+
+
+def _without_cpu_annotations(loop: For) -> For:
+    return replace(loop, prefetches=(), kind="serial" if loop.kind == "parallel" else loop.kind)
+
+
+def _varying_among_threads(program: Program) -> set[str]:
+    loops = {loop.var for loop in find(program.body, For) if runs_on_threads(loop)}
+    return derived_from(program.body, loops)

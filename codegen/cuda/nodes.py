@@ -15,6 +15,7 @@ from tir.ir.traversal import find, variables
 
 AXES = (*BLOCK_AXES[::-1], *THREAD_AXES[::-1])
 LANE = "lane"  # the kind of a loop over the threads that share a fragment or an intrinsic
+Position = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,7 @@ class Across(Store):
     """
 
     axes: tuple[str, ...] = ()
-    writers: tuple[Expr, ...] = ()  # what holds of a thread that does
+    writers: tuple[Expr, ...] = ()  # the tests that pick that thread
     threads: int = 0  # as for a Barrier
 
 
@@ -74,12 +75,13 @@ def derived_from(root: object, names: set[str]) -> set[str]:
     return found
 
 
-def leaves(
-    body: Body, path: tuple[Stmt, ...] = (), position: tuple[int, ...] = ()
-) -> Iterator[tuple[Stmt, tuple[Stmt, ...], tuple[int, ...]]]:
-    """Every statement, with the statements around it and its place among the siblings at each
-    depth.
+def located(
+    body: Body, path: Body = (), position: Position = ()
+) -> Iterator[tuple[Stmt, Body, Position]]:
+    """Every statement, with its path and its position.
+
+    The path has the statements around it, and the position its number in the body at each depth.
     """
     for at, stmt in enumerate(body):
         yield stmt, path, (*position, at)
-        yield from leaves(getattr(stmt, "body", ()), (*path, stmt), (*position, at))
+        yield from located(getattr(stmt, "body", ()), (*path, stmt), (*position, at))

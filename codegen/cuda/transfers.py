@@ -1,6 +1,4 @@
-"""Brings one call's arguments to the card in the form that kernels assume, and their results
-back.
-"""
+"""Brings a call's arguments to the card in the form that kernels assume, and the results back."""
 
 from __future__ import annotations
 
@@ -30,9 +28,8 @@ class Transfers:
     def view(self, name: str, arg: Any) -> DeviceArray:
         is_in_order = library_of(arg) is self.library and self.library.has_streams
         self.must_wait |= not is_in_order
-        self.held.append(
-            view := exported(name, arg, NO_WAIT if is_in_order else self.launcher.stream)
-        )
+        view = exported(name, arg, NO_WAIT if is_in_order else self.launcher.stream)
+        self.held.append(view)
         return view
 
     def new(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray | None:
@@ -45,14 +42,10 @@ class Transfers:
         return None if array is None else self.view(name, array)
 
     def scratch(self, size: int) -> int:
-        """A library's own allocator is faster than the driver's, and may hold all the memory that
-        is free.
-        """
-        view = (
-            self.new("the temporaries", (size,), np.dtype(np.uint8))
-            if size and self.library.has_streams
-            else None
-        )
+        """A library's allocator is faster than the driver's, and may hold all the free memory."""
+        view = None
+        if size and self.library.has_streams:
+            view = self.new("the temporaries", (size,), np.dtype(np.uint8))
         return view.address if view else self.launcher.allocate(size)
 
     def from_card(self, name: str, view: DeviceArray, is_written: bool) -> int:
@@ -84,12 +77,14 @@ class Transfers:
                 self.launcher.wait()
                 array[...] = dense
 
-        self.returns += [bring_back] * is_written
+        if is_written:
+            self.returns.append(bring_back)
         return address
 
     def output(self, name: str, on_host: Array, is_all_written: bool) -> tuple[int, Any]:
-        """The address of an output that was left out, and its array on the card, or None if it
-        comes back to `on_host`.
+        """The address of an output that was left out, and its array on the card.
+
+        The array is None if the result comes back to `on_host` instead.
         """
         if (view := self.new(name, on_host.shape, on_host.dtype)) is None:
             return self.from_host(on_host, is_needed=not is_all_written, is_written=True), None

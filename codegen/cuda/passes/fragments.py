@@ -1,7 +1,6 @@
-"""Keeps temporaries in fragments, and spreads the stores that use them over the threads that hold
-them.
-"""
+"""Keeps temporaries in fragments, and runs each store that uses one on the threads that hold it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from tir.codegen.cuda.passes.spreads import (
     perfect_nest,
     spread_of,
 )
-from tir.codegen.nodes import Alloc, Call, Let, Store, lowered_names
+from tir.codegen.nodes import Alloc, Call, If, Let, Store, lowered_names, with_children
 from tir.ir.arith import ceil_div, interval, simplify
 from tir.ir.expr import Expr, Load, Var, const, op
 from tir.ir.nodes import Stmt
@@ -31,36 +30,36 @@ MOST_REGISTERS = 1024
 
 
 def spread_fragments(program: Program, is_independent: Callable[[For], bool]) -> Program:
-    """A local temporary that turns out to have a use that fragments do not allow stays in
-    memory.
-    """
+    """A local temporary stays in memory if it has a use that fragments do not allow."""
     excluded: set[str] = set()
     while True:
         spreads = find_spreads(program, excluded)
+        spreader = _Spreader(program, spreads, is_independent)
         try:
-            return replace(
-                program,
-                body=rebuild(program.body, _Spreader(program, spreads, is_independent).visit),
-            )
+            return replace(program, body=rebuild(program.body, spreader.visit))
         except Misfit as misfit:
-            if find_spreads(program, excluded := excluded | misfit.buffers) == spreads:
+            excluded |= misfit.buffers
+            if find_spreads(program, excluded) == spreads:
                 raise
 
 
 class _Spreader:
+    """A thread is a `lane` of its fragment, and its registers come in `pair`s of two `half`s.
+
+    The pairs alternate between the two rows of which the thread holds a part.
+    """
+
     def __init__(
         self, program: Program, spreads: Mapping[str, Spread], is_independent: Callable[[For], bool]
     ) -> None:
-        self.spreads, self.is_independent, self.taken = (
-            spreads,
-            is_independent,
-            lowered_names(program),
-        )
-        self.lane, self.pair, self.half = (
-            claim(name, self.taken) for name in ("lane", "pair", "half")
-        )
+        self.spreads, self.is_independent = spreads, is_independent
+        self.taken = lowered_names(program)
+        self.lane = claim("lane", self.taken)
+        self.pair = claim("pair", self.taken)
+        self.half = claim("half", self.taken)
 
     def held(self, root: object) -> set[str]:
+        """The buffers in use here that are held in fragments."""
         return touched(root) & self.spreads.keys()
 
     def visit(self, stmt: Stmt) -> Stmt:
@@ -68,64 +67,56 @@ class _Spreader:
             return stmt
         if isinstance(stmt, Call):
             return self.call(stmt)
-        if (found := perfect_nest(stmt)) and (
-            along := loops_along(found[1], found[0], self.spreads)
-        ):
-            (loops, store), names = found, {loop.var for loop in along[1]}
-            if (
-                loops[0].var in names
-                and not variables([(loop.start, loop.stop) for loop in loops]) & names
-            ):
-                return self.spread(store, loops, *along)
-        if held := self.held(
-            stmt
-            if isinstance(stmt, Store)
-            else stmt.value
-            if isinstance(stmt, Let)
-            else getattr(stmt, "test", ())
-        ):
+        if spread := self.spread_nest(stmt):
+            return spread
+        if held := self.held(_outside_body(stmt)):
             raise Misfit(
                 f"{min(held)} is held in fragments, so a block that uses it needs loops of its own"
                 " over their rows and columns",
                 held,
             )
-        new = rebuild(stmt, lambda child: self.visit(child) if isinstance(child, Stmt) else child)
+        new = with_children(stmt, self.visit)
         if isinstance(new, Alloc):
-            buffers = list(new.buffers)
-            for at, buffer in enumerate(buffers):
-                if spread := self.spreads.get(buffer.name):
-                    shape = _shape(buffer, new.body, spread)
-                    buffers[at] = replace(buffer, shape=shape, scope="fragment")
-            return replace(new, buffers=tuple(buffers))
+            return replace(new, buffers=tuple(self.stored(one, new.body) for one in new.buffers))
         if isinstance(new, For) and new.kind == "serial":
-            if any(
-                load.buffer in self.spreads and new.var in variables(load)
-                for load in find(new, Load)
-            ):
+            registers = [load for load in find(new, Load) if load.buffer in self.spreads]
+            if new.var in variables(registers):  # a register's index must be constant
                 return replace(new, kind="unrolled")
         return new
 
+    def stored(self, buffer: Buffer, body: Body) -> Buffer:
+        if spread := self.spreads.get(buffer.name):
+            return replace(buffer, shape=_shape(buffer, body, spread), scope="fragment")
+        return buffer
+
     def call(self, stmt: Call) -> Stmt:
         def first_register(load: Load) -> Load | None:
-            corner = simplify(substitute(load.indices, dict.fromkeys(dict(stmt.tile), 0)))
-            return (
-                self.spreads[load.buffer].element(load, corner, 0)
-                if load.buffer in self.spreads
-                else None
-            )
+            if load.buffer not in self.spreads:
+                return None
+            corner = simplify(substitute(load.indices, {name: 0 for name, _ in stmt.tile}))
+            return self.spreads[load.buffer].element(load, corner, 0)
 
-        return For(
-            self.lane,
-            0,
-            intrinsic_named(stmt.intrinsic).threads,
-            (rewrite(stmt, first_register, Load),),
-            LANE,
-        )
+        threads = intrinsic_named(stmt.intrinsic).threads
+        return For(self.lane, 0, threads, (rewrite(stmt, first_register, Load),), LANE)
+
+    def spread_nest(self, stmt: Stmt) -> Stmt | None:
+        """It is None unless this is a nest of one store, whose first loop runs along a fragment."""
+        if not (found := perfect_nest(stmt)):
+            return None
+        loops, store = found
+        if not (along := loops_along(store, loops, self.spreads)):
+            return None
+        fragment, own = along
+        names = {loop.var for loop in own}
+        in_bounds = variables([(loop.start, loop.stop) for loop in loops])
+        if loops[0].var not in names or names & in_bounds:
+            return None
+        return self.spread(store, loops, fragment, own)
 
     def spread(self, store: Store, loops: list[For], fragment: Fragment, own: list[For]) -> Stmt:
         """`own` are the loops along the rows and perhaps the columns.
 
-        They become loops over whole fragments.
+        They become loops over whole fragments, around loops over a thread's registers.
         """
         held, lane, pair = self.held(store), Var(self.lane), Var(self.pair)
         if not all(map(self.is_independent, own)):
@@ -134,63 +125,57 @@ class _Spreader:
                 " on each other",
                 held,
             )
-        inner = [
-            For(self.pair, 0, fragment.registers // 2, (), "unrolled"),
-            For(self.half, 0, 2, (), "vectorized"),
-        ]
-        register = pair * 2 + Var(self.half)
-        if len(own) == 1:
-            inner, register = [replace(inner[0], stop=2)], pair * 2
+        inner, register = self.register_loops(fragment, has_columns=len(own) == 2)
+
+        # By each loop's variable: its value at a fragment's corner, and at the thread's element.
         corner, place, tiles = {}, {}, {}
-        for loop, extent, offset in zip(
-            own, fragment.shape, fragment.element(lane, register), strict=False
-        ):
-            corner[loop.var], place[loop.var] = (
-                Var(loop.var) * extent,
-                Var(loop.var) * extent + offset,
-            )
-            tiles[loop.var] = replace(
-                loop, stop=ceil_div(int(interval(loop.stop)[1]), extent), kind="unrolled"
-            )
-            if loop.stop != tiles[loop.var].stop * extent:  # it ends inside a fragment
+        offsets = fragment.element(lane, register)
+        for loop, extent, offset in zip(own, fragment.shape, offsets, strict=False):
+            corner[loop.var] = Var(loop.var) * extent
+            place[loop.var] = corner[loop.var] + offset
+            count = ceil_div(int(interval(loop.stop)[1]), extent)
+            tiles[loop.var] = replace(loop, stop=count, kind="unrolled")
+            if loop.stop != count * extent:  # it ends inside a fragment
                 store = replace(store, guards=(op("<", Var(loop.var), loop.stop), *store.guards))
 
-        def moved(node: Any) -> Any:
-            if isinstance(node, Load) and (mine := self.spreads.get(node.buffer)):
-                if mine != spread_of(node, fragment, own):
-                    raise Misfit(
-                        f"one block uses elements of {' and '.join(sorted(held))} that different"
-                        " threads hold",
-                        held,
-                    )
-                return mine.element(
-                    node,
-                    simplify(substitute(node.indices, corner)),
-                    register if mine.axes[1:] else pair % 2,
+        def in_registers(node: Any) -> Any:
+            if isinstance(node, Var):
+                return place.get(node.name, node)
+            if not isinstance(node, Load) or node.buffer not in self.spreads:
+                return rebuild(node, in_registers)
+            spread = self.spreads[node.buffer]
+            if spread != spread_of(node, fragment, own):
+                names = " and ".join(sorted(held))
+                raise Misfit(
+                    f"one block uses elements of {names} that different threads hold", held
                 )
-            return place.get(node.name, node) if isinstance(node, Var) else rebuild(node, moved)
+            start = simplify(substitute(node.indices, corner))
+            return spread.element(node, start, register if len(spread.axes) == 2 else pair % 2)
 
-        target, outer = (
-            self.spreads.get(store.target.buffer),
-            [tiles.get(loop.var, loop) for loop in loops],
-        )
+        target = self.spreads.get(store.target.buffer)
         if len(own) == 1 and not target:  # one of a row's threads is enough
             store = replace(store, guards=(op("==", lane % fragment.row_threads, 0), *store.guards))
-        new = simplify(moved(store), {loop.var: (0, int(loop.stop) - 1) for loop in inner})
-        if target and len(target.axes) < len(own):
-            if not store.reducer or store.target.buffer in touched((store.value, store.guards)):
-                raise Misfit(
-                    f"the threads of a row would store different values to {store.target.buffer}",
-                    held,
-                )
+        new = simplify(in_registers(store), {loop.var: (0, int(loop.stop) - 1) for loop in inner})
+
+        outer = [tiles.get(loop.var, loop) for loop in loops]
+        if target and len(target.axes) < len(own):  # all columns of a row store to one element
+            name = store.target.buffer
+            if not store.reducer or name in touched((store.value, store.guards)):
+                raise Misfit(f"the threads of a row would store different values to {name}", held)
             columns = tiles[own[1].var]
-            body = nest(
-                [loop for loop in outer if loop is not columns],
-                self.along_rows(new, [columns, *inner], fragment),
-            )
+            outer = [loop for loop in outer if loop is not columns]
+            body = nest(outer, self.along_rows(new, [columns, *inner], fragment))
         else:
             body = nest([*outer, *inner], (new,))
         return For(self.lane, 0, fragment.threads, body, LANE)
+
+    def register_loops(self, fragment: Fragment, has_columns: bool) -> tuple[list[For], Expr]:
+        """Loops over a thread's registers, or over the first in each row, and their index."""
+        first = Var(self.pair) * 2
+        if not has_columns:
+            return [For(self.pair, 0, 2, (), "unrolled")], first
+        pairs = For(self.pair, 0, fragment.registers // 2, (), "unrolled")
+        return [pairs, For(self.half, 0, 2, (), "vectorized")], first + Var(self.half)
 
     def along_rows(self, update: Store, loops: list[For], fragment: Fragment) -> Body:
         """Each thread reduces its part of its two rows.
@@ -201,46 +186,45 @@ class _Spreader:
         dtype, pair = update.target.dtype, Var(self.pair)
         part = Buffer(claim(f"{update.target.buffer}_part", self.taken), dtype, (2,), "fragment")
         # All threads must shuffle, so only the guards that they share hold for the whole of this.
-        guards = tuple(
-            test
-            for test in update.guards
-            if not variables(test) & {self.lane, *(loop.var for loop in loops)}
-        )
+        varying = {self.lane, *(loop.var for loop in loops)}
+        guards = tuple(test for test in update.guards if not variables(test) & varying)
+
         start = Store(part[pair], const(identity(update.reducer, dtype), dtype), None, guards)
-        distances = [1 << bit for bit in range(fragment.row_threads.bit_length() - 1)]
-        shuffles = (
-            Shuffle(part[pair], part[pair], update.reducer, guards, distance=distance)
-            for distance in distances
-        )
-        has_terms = (op("!=", part[pair], start.value),) * (
-            guards != update.guards
-        )  # with none, the target may not exist
-        end = replace(update, value=part[pair], guards=(*guards, *has_terms))
-        rows = For(self.pair, 0, 2, (), "unrolled")
         terms = nest(loops, (replace(update, target=part[pair % 2]),))
-        return (
-            Alloc(
-                (part,),
-                (replace(rows, body=(start,)), *terms, replace(rows, body=(*shuffles, end))),
-            ),
-        )
+        shuffles = [
+            Shuffle(part[pair], part[pair], update.reducer, guards, distance=1 << bit)
+            for bit in range(fragment.row_threads.bit_length() - 1)
+        ]
+        if guards != update.guards:  # a row may have no terms, and then its target may not exist
+            guards += (op("!=", part[pair], start.value),)
+        end = replace(update, value=part[pair], guards=guards)
+
+        rows = For(self.pair, 0, 2, (), "unrolled")
+        body = replace(rows, body=(start,)), *terms, replace(rows, body=(*shuffles, end))
+        return (Alloc((part,), body),)
+
+
+def _outside_body(stmt: Stmt) -> object:
+    """The part of a statement that may use buffers, other than its body."""
+    match stmt:
+        case Store():
+            return stmt
+        case Let(value=head) | If(test=head):
+            return head
+    return ()
 
 
 def _shape(buffer: Buffer, body: Body, spread: Spread) -> tuple[Expr, ...]:
-    name, shape, count = buffer.name, buffer.shape, spread.registers
-    tiles = (
-        ceil_div(shape[axis], extent)
-        for axis, extent in zip(spread.axes, spread.fragment.shape, strict=False)
-    )
-    shape = (*spread.others(shape), *tiles)
-    for extent in shape:
-        count *= extent if isinstance(extent, int) else MOST_REGISTERS
-    if count > MOST_REGISTERS or any(
-        loop.axis and name in touched(loop) for loop in find(body, For)
-    ):
+    """That of one thread's part of a buffer."""
+    sides = zip(spread.axes, spread.fragment.shape, strict=False)
+    tiles = [ceil_div(buffer.shape[axis], extent) for axis, extent in sides]
+    shape = (*spread.others(buffer.shape), *tiles, spread.registers)
+    registers = math.prod(one if isinstance(one, int) else MOST_REGISTERS for one in shape)
+    crosses_threads = any(loop.axis and buffer.name in touched(loop) for loop in find(body, For))
+    if registers > MOST_REGISTERS or crosses_threads:
         raise Misfit(
-            f"{name} must fit in the registers of one warp or warpgroup; move its blocks inside"
-            " that loop",
-            [name],
+            f"{buffer.name} must fit in the registers of one warp or warpgroup; move its blocks"
+            " inside that loop",
+            [buffer.name],
         )
-    return (*shape, spread.registers)
+    return shape

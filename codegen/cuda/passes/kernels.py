@@ -1,5 +1,6 @@
-"""Cuts a program into kernels, each starting at an outermost bound loop, and the host's loops
-around them.
+"""Cuts a program into kernels, and the host's loops around them.
+
+Each outermost bound loop starts a kernel.
 """
 
 import math
@@ -46,36 +47,34 @@ def split_kernels(program: Program, pieces: set[str]) -> Program:
         result: Body = ()
         for group in _grouped(body):
             match group:
-                case [For() | Let() | If() | Alloc() as stmt] if not getattr(
-                    stmt, "axis", None
-                ) and _has_bound_loop(stmt):
-                    if touched([getattr(stmt, name, ()) for name in ("value", "test")]):
-                        raise TargetLimit(
-                            "the loops outside every bound loop run on the host, so their bounds"
-                            " cannot be read from data"
-                        )
-                    if isinstance(stmt, Alloc):
-                        stmt = replace(stmt, buffers=tuple(map(_between_kernels, stmt.buffers)))
-                    inner = (
-                        facts.inside(stmt)
-                        if isinstance(stmt, For)
-                        else facts.given([stmt.test] if isinstance(stmt, If) else [])
-                    )
-                    result += (
-                        replace(
-                            stmt,
-                            body=visit(
-                                stmt.body, (*loops, stmt) if isinstance(stmt, For) else loops, inner
-                            ),
-                        ),
-                    )
+                case [For() | Let() | If() | Alloc() as stmt] if _is_around_kernels(stmt):
+                    result += (on_host(stmt, loops, facts),)
                 case _:
                     result += _kernel(group, loops, facts, pieces, scratch, taken)
         return result
 
+    def on_host(stmt: For | Let | If | Alloc, loops: tuple[For, ...], facts: Facts) -> Stmt:
+        match stmt:
+            case Let(value=head) | If(test=head) if touched(head):
+                raise TargetLimit(
+                    "the loops outside every bound loop run on the host, so their bounds"
+                    " cannot be read from data"
+                )
+            case Alloc(buffers):
+                stmt = replace(stmt, buffers=tuple(map(_between_kernels, buffers)))
+            case For():
+                loops, facts = (*loops, stmt), facts.inside(stmt)
+            case If(test):
+                facts = facts.given([test])
+        return replace(stmt, body=visit(stmt.body, loops, facts))
+
     body = visit(program.body, (), Facts.of(program))
-    body = allocating(scratch, body)
-    return replace(program, body=body)
+    return replace(program, body=allocating(scratch, body))
+
+
+def _is_around_kernels(stmt: Stmt) -> bool:
+    is_bound = isinstance(stmt, For) and stmt.axis
+    return not is_bound and _has_bound_loop(stmt)
 
 
 def _between_kernels(buffer: Buffer) -> Buffer:
@@ -119,16 +118,22 @@ def _kernel(
     body = combine_across_threads(as_one_thread(body), hazards, taken)
     body = place_barriers(body, hazards, {buffer.name for buffer in shared})
 
-    read_async = touched(
-        [
-            call.sources
-            for call in find(body, Call)
-            if intrinsic_named(call.intrinsic).completion == "wgmma"
-        ]
-    )
-    body = rewrite(body, lambda barrier: Barrier(fence=bool(read_async & stored_to(body))), Barrier)
+    needs_fence = bool(touched([call.sources for call in _wgmmas(body)]) & stored_to(body))
+    body = rewrite(body, lambda _: Barrier(fence=needs_fence), Barrier)
     if producers:
         body, extents = _with_producer(body, producer, producers, extents)
+    _check_threads(extents)
+    body = allocating(shared, body)
+    body = substitute(body, {axis: 0 for axis in AXES if extents[axis] == 1})
+    return settle(nest([For(axis, 0, extents[axis], (), axis) for axis in AXES], body)[0], facts)
+
+
+def _wgmmas(body: Body) -> list[Call]:
+    calls = find(body, Call)
+    return [call for call in calls if intrinsic_named(call.intrinsic).completion == "wgmma"]
+
+
+def _check_threads(extents: dict[str, Expr]) -> None:
     counts = [int(extents[axis]) for axis in THREAD_AXES]
     if math.prod(counts) > MOST_THREADS or counts[2] > MOST_ALONG_Z:
         shape = " x ".join(map(str, counts))
@@ -136,9 +141,6 @@ def _kernel(
             f"a block would have {shape} = {math.prod(counts)} threads; the limit is"
             f" {MOST_THREADS}, and {MOST_ALONG_Z} along z"
         )
-    body = allocating(shared, body)
-    body = substitute(body, {axis: 0 for axis in AXES if extents[axis] == 1})
-    return settle(nest([For(axis, 0, extents[axis], (), axis) for axis in AXES], body)[0], facts)
 
 
 def _producer_part(body: Body) -> Body:
@@ -147,14 +149,11 @@ def _producer_part(body: Body) -> Body:
     def visit(stmt: Stmt, is_inside: bool) -> Stmt | Body:
         if isinstance(stmt, Store | Raw | Barrier):
             return stmt if is_inside else ()
-        inner = rebuild(
-            getattr(stmt, "body", ()),
-            lambda child: visit(child, is_inside or isinstance(stmt, Producer)),
-        )
+        holds_loads = is_inside or isinstance(stmt, Producer)
+        inner = rebuild(getattr(stmt, "body", ()), lambda child: visit(child, holds_loads))
         if isinstance(stmt, For) and runs_on_threads(stmt):
-            if stmt.var in variables(inner) and (
-                is_inside or not all(stmt.var in call.same_along for call in find(inner, Call))
-            ):
+            are_alike = all(stmt.var in call.same_along for call in find(inner, Call))
+            if stmt.var in variables(inner) and (is_inside or not are_alike):
                 raise TargetLimit(
                     f"one thread issues all TMA loads, so they cannot differ along loop {stmt.var}"
                 )
@@ -177,38 +176,20 @@ def _with_producer(
         raise TargetLimit(
             f"TMA loads run ahead of the rest of their kernel, which writes {min(changed)}"
         )
-    body = rewrite(
-        body,
-        lambda stmt: replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None,
-        Stmt,
-    )
-    issuer = If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES))
-    last: Body = (issuer,)
-    if threads == 2 * WARPGROUP and any(
-        intrinsic_named(call.intrinsic).completion == "wgmma" for call in find(body, Call)
-    ):
-        # Equal shares, 168 a thread, leave too few beside the widest accumulator. These add up to
-        # the same.
-        body, last = (
-            (Raw(("tir_claim_registers<224>();",)), *body),
-            (Raw(("tir_release_registers<56>();",)), issuer),
-        )
-    body = (Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), body, last))
+
+    def without_producer(stmt: Stmt) -> Stmt | None:
+        return replace(stmt, threads=threads) if isinstance(stmt, Barrier | Across) else None
+
+    consumers = rewrite(body, without_producer, Stmt)
+    issuer: Body = (If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES)),)
+    if threads == 2 * WARPGROUP and _wgmmas(consumers):
+        # Equal shares of the registers, 168 a thread, leave too few beside the widest accumulator.
+        # These shares add up to the same.
+        consumers = Raw(("tir_claim_registers<224>();",)), *consumers
+        issuer = Raw(("tir_release_registers<56>();",)), *issuer
+    body = Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), consumers, issuer)
     for ring in reversed(rings):
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
-        body = (
-            Alloc(
-                (barriers,),
-                (
-                    Raw(
-                        (
-                            f"tir_ring<{ring.stages}> {ring.ring}(",
-                            barriers[0],
-                            f", {threads // 32});",
-                        )
-                    ),
-                    *body,
-                ),
-            ),
-        )
+        declared = f"tir_ring<{ring.stages}> {ring.ring}(", barriers[0], f", {threads // 32});"
+        body = (Alloc((barriers,), (Raw(declared), *body)),)
     return body, {**extents, X: threads + WARPGROUP}

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from tir.codegen.cuda.nodes import leaves, runs_on_threads
-from tir.codegen.nodes import Alloc, Let, Store, allocating
+from tir.codegen.cuda.nodes import located, runs_on_threads
+from tir.codegen.nodes import Alloc, Let, Store, allocating, with_children
 from tir.errors import TargetLimit
 from tir.ir.arith import interval, simplify
 from tir.ir.expr import Expr, Load, Var
@@ -15,15 +15,12 @@ from tir.ir.traversal import find, rebuild, rewrite
 from tir.ir.tree import hull, touched
 from tir.text.draft import of_sizes
 
-MOST_LOCAL, MOST_SHARED = (
-    512 << 10,
-    8 << 10,
-)  # bytes: a thread's limit, and what a temporary gets of either without asking
+MOST_LOCAL = 512 << 10  # bytes of local memory that a thread can have
+MOST_UNASKED = 8 << 10  # bytes of a temporary that goes to local or shared memory without a scope
 
 
 def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[Buffer]]:
-    """The kernel with only its threads' own temporaries left in it, and the others, with their
-    scopes.
+    """The kernel with just its threads' own temporaries, and the others, each with its scope.
 
     In each store, `same_along` is cut down to the loops for all of whose threads it runs just once.
     """
@@ -31,20 +28,15 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
     common: dict[str, tuple[str, ...]] = {}
 
     def move(buffer: Buffer, body: Body, loops: tuple[For, ...]) -> Body:
-        """Takes a temporary to shared or global memory, with a copy for each thread that
-        needs one.
-        """
+        """Takes a temporary to shared or global memory. Threads that differ in it get copies."""
         common[buffer.name] = _common_along(buffer, body, loops)
-        copies = [
-            loop
-            for loop in loops
-            if loop.axis in THREAD_AXES and loop.var not in common[buffer.name]
-        ]
+        thread_loops = [loop for loop in loops if loop.axis in THREAD_AXES]
+        copies = [loop for loop in thread_loops if loop.var not in common[buffer.name]]
         new = _copied(buffer, copies, loops)
         crosses_blocks = any(loop.axis in BLOCK_AXES for loop in _inner_loops(buffer.name, body))
         if buffer.scope == "shared" and (crosses_blocks or math.isinf(size_in_bytes(new))):
             raise not_shared(buffer)
-        if buffer.scope == "shared" or (not crosses_blocks and size_in_bytes(new) <= MOST_SHARED):
+        if buffer.scope == "shared" or (not crosses_blocks and size_in_bytes(new) <= MOST_UNASKED):
             moved.append(replace(new, scope="shared"))
         else:
             copies = [loop for loop in loops if loop.axis in BLOCK_AXES] + copies
@@ -71,13 +63,11 @@ def place_temporaries(kernel: Body, host: tuple[For, ...]) -> tuple[Body, list[B
                     body = move(buffer, body, loops)
             return allocating(kept, rebuild(body, lambda child: visit(child, loops)))
         inside = (*loops, stmt) if isinstance(stmt, For) else loops
-        return rebuild(
-            stmt, lambda child: visit(child, inside) if isinstance(child, Stmt) else child
-        )
+        return with_children(stmt, lambda child: visit(child, inside))
 
-    return rebuild(kernel, lambda stmt: visit(stmt, host)), list(
-        dict.fromkeys(moved)
-    )  # a pipeline repeats its copies
+    kernel = rebuild(kernel, lambda stmt: visit(stmt, host))
+    # A pipeline repeats its copying statements, and with them their temporaries.
+    return kernel, list(dict.fromkeys(moved))
 
 
 def not_shared(buffer: Buffer) -> TargetLimit:
@@ -89,26 +79,23 @@ def not_shared(buffer: Buffer) -> TargetLimit:
 
 
 def size_in_bytes(buffer: Buffer) -> float:
-    return (
-        math.prod(
-            max(extent, 1) if isinstance(extent, int) else math.inf for extent in buffer.shape
-        )
-        * buffer.dtype.bytes
-    )
+    """It is infinite if the shape is not constant."""
+    extents = [max(extent, 1) if isinstance(extent, int) else math.inf for extent in buffer.shape]
+    return math.prod(extents) * buffer.dtype.bytes
 
 
 def _fits_one_thread(buffer: Buffer, body: Body) -> bool:
     if buffer.scope == "shared" or _inner_loops(buffer.name, body):
         return False
-    return size_in_bytes(buffer) <= (MOST_LOCAL if buffer.scope == "local" else MOST_SHARED)
+    return size_in_bytes(buffer) <= (MOST_LOCAL if buffer.scope == "local" else MOST_UNASKED)
 
 
 def _inner_loops(name: str, body: Body) -> list[For]:
     """The bound loops that a temporary's values cross."""
-    users = [*(loop for loop in find(body, For) if name in touched(loop))]
-    users += [
-        loop for let in find(body, Let) if name in touched(let.value) for loop in find(let, For)
-    ]
+    users = [loop for loop in find(body, For) if name in touched(loop)]
+    for let in find(body, Let):
+        if name in touched(let.value):
+            users += find(let, For)
     return [loop for loop in users if loop.axis or runs_on_threads(loop)]
 
 
@@ -116,18 +103,17 @@ def _common_along(buffer: Buffer, body: Body, around: tuple[For, ...]) -> tuple[
     """The thread loops whose iterations all fill a temporary alike, and so can share one."""
     writers = [
         (stmt, path)
-        for stmt, path, _ in leaves(body)
+        for stmt, path, _ in located(body)
         if isinstance(stmt, Store) and stmt.target.buffer == buffer.name
     ]
     rebound = {loop.axis for _, path in writers for loop in path if isinstance(loop, For)}
     found = []
     for at, loop in enumerate(around):
         if loop.axis in THREAD_AXES and (buffer.scope == "shared" or loop.axis in rebound):
+            is_innermost = all(other.axis != loop.axis for other in around[at + 1 :])
             if all(loop.var in store.same_along for store, _ in writers):
                 found.append(loop.var)
-            elif loop.axis in rebound and all(
-                other.axis != loop.axis for other in around[at + 1 :]
-            ):
+            elif loop.axis in rebound and is_innermost:
                 raise TargetLimit(
                     f"all threads fill {buffer.name} together, but another block fills it for"
                     f" each {loop.var} apart"
@@ -136,15 +122,15 @@ def _common_along(buffer: Buffer, body: Body, around: tuple[For, ...]) -> tuple[
 
 
 def _copied(buffer: Buffer, copies: list[For], loops: tuple[For, ...]) -> Buffer:
+    """The buffer with a first dimension more for each of `copies`, which are among `loops`."""
     counts: list[Expr] = []
+    names = [loop.var for loop in loops]
     for loop in copies:
-        most = hull(loop.extent, loops[: [one.var for one in loops].index(loop.var)], greatest=True)
-        if (
-            most is not None
-            and loop.axis in THREAD_AXES
-            and math.isfinite(bound := interval(most)[1])
-        ):
-            most = bound
+        outer = loops[: names.index(loop.var)]
+        most = hull(loop.extent, outer, greatest=True)
+        if most is not None and loop.axis in THREAD_AXES:
+            _, bound = interval(most)
+            most = bound if math.isfinite(bound) else most
         if most is None or not of_sizes(most):
             raise TargetLimit(
                 f"each iteration of loop {loop.var} needs its own {buffer.name}, but their number"

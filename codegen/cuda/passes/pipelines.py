@@ -4,7 +4,17 @@ import itertools
 from dataclasses import replace
 
 from tir.codegen.cuda.nodes import Barrier, Producer
-from tir.codegen.nodes import Alloc, Call, Raw, Store, allocated, allocating, stored_to, under
+from tir.codegen.nodes import (
+    Alloc,
+    Call,
+    Raw,
+    Store,
+    allocated,
+    allocating,
+    stored_to,
+    under,
+    with_children,
+)
 from tir.errors import TargetLimit
 from tir.ir.arith import simplify
 from tir.ir.expr import Expr, Load, Var, op
@@ -34,24 +44,16 @@ def place_pipelines(program: Program) -> Program:
             allocs, copies, rest = parts
             filled = stored_to(copies)
             if _completions(copies) == ["tma"]:
-                overlaps = _completions(rest) == ["wgmma"]
-                body = _with_tma(
-                    stmt,
-                    next(rings),
-                    copies,
-                    rest if overlaps else rebuild(rest, visit),
-                    filled,
-                    overlaps,
-                )
+                ring, overlaps = next(rings), _completions(rest) == ["wgmma"]
+                if not overlaps:
+                    rest = rebuild(rest, visit)
+                body = _with_tma(stmt, ring, copies, rest, filled, overlaps)
             else:
                 body = _with_threads(stmt, copies, rebuild(rest, visit), filled)
-            staged = [
-                replace(buffer, shape=(stmt.stages, *buffer.shape))
-                for buffer in allocs
-                if buffer.name in filled
-            ]
-            return allocating(staged, body)
-        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+            staged = [buffer for buffer in allocs if buffer.name in filled]
+            slots = [replace(buffer, shape=(stmt.stages, *buffer.shape)) for buffer in staged]
+            return allocating(slots, body)
+        return with_children(stmt, visit)
 
     return replace(program, body=rebuild(program.body, visit))
 
@@ -64,31 +66,25 @@ def await_products(program: Program) -> Program:
     """
 
     def visit(stmt: Stmt) -> Stmt | Body:
-        if (
-            isinstance(stmt, For | Call)
-            and _completions(stmt) == ["wgmma"]
-            and not any(call.ring for call in find(stmt, Call))
-        ):
-            return *_issued((stmt,)), *_awaited((stmt,))
-        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+        if isinstance(stmt, For | Call) and _completions(stmt) == ["wgmma"]:
+            if not any(call.ring for call in find(stmt, Call)):
+                return *_issued((stmt,)), *_awaited((stmt,))
+        return with_children(stmt, visit)
 
     return replace(program, body=rebuild(program.body, visit))
 
 
 def _completions(root: object) -> list[str | None]:
-    """The ways in which the stores in a statement are waited for."""
-    return list(
-        {
-            intrinsic_named(store.intrinsic).completion if isinstance(store, Call) else None
-            for store in find(root, Store)
-        }
-    )
+    """The distinct ways in which the stores in a statement are waited for. None needs no wait."""
+    return list(set(map(_completion, find(root, Store))))
+
+
+def _completion(store: Store) -> str | None:
+    return intrinsic_named(store.intrinsic).completion if isinstance(store, Call) else None
 
 
 def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
-    """The temporaries of an iteration, the statements at its start that can run ahead, and the
-    rest.
-    """
+    """An iteration's temporaries, its first statements that can run ahead, and the rest."""
     allocs: list[Buffer] = []
     body = loop.body
     while len(body) == 1 and isinstance(body[0], Alloc):
@@ -96,16 +92,15 @@ def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
     shared = {buffer.name for buffer in allocs if buffer.scope == "shared"}
 
     def runs_ahead(at: int) -> bool:
-        own = set(allocated(body[at]))
-        is_alike = all(
-            ("tma" in _completions(one)) == (_completions(body[0]) == ["tma"])
-            for one in body[: at + 1]
-        )
-        waits = "wgmma" in _completions(body[at]) or (
-            len(_completions(body[at])) > 1 and any(_completions(body[at]))
-        )
-        is_free = not touched(body[at]) & stored_to((body[:at], body[at + 1 :]))
-        return stored_to(body[at]) - own <= shared and is_free and is_alike and not waits
+        stmt, others = body[at], (body[:at], body[at + 1 :])
+        fills_only_shared = stored_to(stmt) - set(allocated(stmt)) <= shared
+        is_free = not touched(stmt) & stored_to(others)
+        # Either all the copies are TMA loads, or none is.
+        by_tma = _completions(body[0]) == ["tma"]
+        is_alike = all(("tma" in _completions(one)) == by_tma for one in body[: at + 1])
+        completions = _completions(stmt)
+        waits_inside = "wgmma" in completions or len(completions) > 1
+        return fills_only_shared and is_free and is_alike and not waits_inside
 
     count = next(at for at in range(len(body)) if at == len(body) - 1 or not runs_ahead(at))
     filled = stored_to(body[:count])
@@ -114,13 +109,10 @@ def _taken_apart(loop: For) -> tuple[list[Buffer], Body, Body] | None:
 
 
 def _in_slot(body: Body, filled: set[str], slot: Expr) -> Body:
-    return rewrite(
-        body,
-        lambda load: (
-            replace(load, indices=(slot, *load.indices)) if load.buffer in filled else None
-        ),
-        Load,
-    )
+    def in_slot(load: Load) -> Load | None:
+        return replace(load, indices=(slot, *load.indices)) if load.buffer in filled else None
+
+    return rewrite(body, in_slot, Load)
 
 
 def _with_threads(loop: For, copies: Body, rest: Body, filled: set[str]) -> Body:
@@ -128,19 +120,18 @@ def _with_threads(loop: For, copies: Body, rest: Body, filled: set[str]) -> Body
 
     The barrier says both that one slot is full and that the one before is free.
     """
-    step, ahead, is_async = Var(loop.var), loop.stages - 1, "copy" in _completions(copies)
-    copies, rest = (
-        _in_slot(part, filled, simplify((step - loop.start) % loop.stages))
-        for part in (copies, rest)
-    )
+    step, ahead = Var(loop.var), loop.stages - 1
+    slot = simplify((step - loop.start) % loop.stages)
+    copies, rest = _in_slot(copies, filled, slot), _in_slot(rest, filled, slot)
+    commit: Body = ()
+    wait: Body = ()
+    if "copy" in _completions(copies):
+        commit, wait = (COMMIT,), (Raw((f"tir_cp_wait<{ahead - 1}>();",)),)
 
     def issued(at: Expr) -> Body:
-        return (
-            *under([op("<", at, loop.stop)], simplify(substitute(copies, {loop.var: at}))),
-            *[COMMIT] * is_async,
-        )
+        for_iteration = simplify(substitute(copies, {loop.var: at}))
+        return *under([op("<", at, loop.stop)], for_iteration), *commit
 
-    wait = [Raw((f"tir_cp_wait<{ahead - 1}>();",))] * is_async
     first = For(loop.var, 0, ahead, issued(simplify(loop.start + step)), "unrolled")
     return first, replace(loop, body=(*wait, Barrier(), *issued(step + ahead), *rest), stages=1)
 
@@ -149,29 +140,32 @@ def _with_tma(
     loop: For, ring: str, copies: Body, rest: Body, filled: set[str], overlaps: bool
 ) -> Body:
     """If `overlaps`, the rest is all wgmma, which runs on while the next slot's is issued."""
-    copies, rest = (_in_slot(part, filled, Var(f"{ring}.slot")) for part in (copies, rest))
-    copies = rewrite(copies, lambda call: replace(call, ring=ring), Call)
-    producer = Producer(
-        ring, loop.stages, (Raw((f"{ring}.acquire();",)), *copies, Raw((f"{ring}.publish();",)))
-    )
-    release = Raw((f"{ring}.release();",))
+
+    def ring_call(method: str) -> Raw:
+        return Raw((f"{ring}.{method}();",))
+
+    def on_ring(body: Body) -> Body:
+        return rewrite(body, lambda call: replace(call, ring=ring), Call)
+
+    slot = Var(f"{ring}.slot")
+    copies, rest = on_ring(_in_slot(copies, filled, slot)), _in_slot(rest, filled, slot)
+    producer = Producer(ring, loop.stages, (ring_call("acquire"), *copies, ring_call("publish")))
+    advance, release = ring_call("advance"), ring_call("release")
     after: Body = ()
-    if overlaps:
-        rest, after = (
-            rewrite(rest, lambda call: replace(call, ring=ring), Call),
-            (*_awaited(rest), release),
-        )
-        rest = *_issued(rest), Raw(("tir_wgmma_wait<1>();",)), release, Raw((f"{ring}.advance();",))
+    if overlaps:  # an iteration releases the slot of the one before, once that one's wgmma is done
+        after = *_awaited(rest), release
+        rest = *_issued(on_ring(rest)), Raw(("tir_wgmma_wait<1>();",)), release, advance
     else:
-        rest = *rest, Raw((f"{ring}.advance();",)), release
-    return replace(loop, body=(producer, Raw((f"{ring}.wait();",)), *rest), stages=1), *after
+        rest = *rest, advance, release
+    return replace(loop, body=(producer, ring_call("wait"), *rest), stages=1), *after
 
 
 def _pinned(body: Body) -> Body:
+    """Keeps the compiler from moving uses of the products' fragments across a fence or a wait."""
     held = {
         load.buffer
         for call in find(body, Call)
-        for role, load in zip(call.roles, (call.target, *call.sources), strict=True)
+        for role, load in call.operands.items()
         if intrinsic_named(call.intrinsic).operand(role).fragment
     }
     return tuple(Raw(("tir_pin(", Var(name), ");")) for name in sorted(held - set(allocated(body))))

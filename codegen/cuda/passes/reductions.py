@@ -1,10 +1,8 @@
-"""Updates that several threads make to one element become a tree over those threads, or else
-atomic.
-"""
+"""Combines the updates that several threads make to one element: by a tree, or else atomically."""
 
 from dataclasses import replace
 
-from tir.codegen.cuda.nodes import Across, Atomic, derived_from
+from tir.codegen.cuda.nodes import Across, Atomic, Position, derived_from
 from tir.codegen.cuda.passes.hazards import Access, Hazards, accesses
 from tir.codegen.nodes import Alloc, Call, Store, bound_inside
 from tir.errors import TargetLimit
@@ -21,12 +19,9 @@ from tir.ir.tree import claim, touched
 def combine_across_threads(kernel: Body, hazards: Hazards, taken: set[str]) -> Body:
     for access in accesses(kernel):
         store = access.stmt
-        if (
-            not access.is_write
-            or not isinstance(store, Store)
-            or not store.reducer
-            or isinstance(store, Across | Atomic)
-        ):
+        if not access.is_write or not isinstance(store, Store):
+            continue
+        if not store.reducer or isinstance(store, Across | Atomic):
             continue
         if hazards.exists(access, access, None, THREAD_AXES, BLOCK_AXES):
             if isinstance(store, Call):
@@ -34,9 +29,9 @@ def combine_across_threads(kernel: Body, hazards: Hazards, taken: set[str]) -> B
                     f"several threads would update {store.target.buffer} with {store.intrinsic} at"
                     " once; use rfactor"
                 )
-            return combine_across_threads(
-                _combined(kernel, access, store, hazards, taken), hazards, taken
-            )
+            # Positions have changed, so the search starts again.
+            combined = _combined(kernel, access, store, hazards, taken)
+            return combine_across_threads(combined, hazards, taken)
     return kernel
 
 
@@ -45,54 +40,46 @@ def _combined(
 ) -> Body:
     assert store.reducer is not None
     target, path = store.target, access.path
+    # The threads along these axes all update the same element.
     axes = tuple(
         axis
         for axis in THREAD_AXES
         if hazards.extents[axis] != 1 and not derived_from(path, {axis}) & variables(target)
     )
-    if (
-        not axes
-        or touched(target.indices)
-        or hazards.exists(access, access, None, set(THREAD_AXES) - set(axes), BLOCK_AXES)
-    ):
-        return _replaced(
-            kernel, access.position, Atomic(target, store.value, store.reducer, store.guards)
-        )
-    # Each thread first reduces by itself, through all the loops in which nothing else uses the
-    # buffer.
+    other_axes = set(THREAD_AXES) - set(axes)
+    is_regular = axes and not touched(target.indices)
+    if not is_regular or hazards.exists(access, access, None, other_axes, BLOCK_AXES):
+        atomic = Atomic(target, store.value, store.reducer, store.guards)
+        return _replaced(kernel, access.position, atomic)
+
+    # Each thread first reduces by itself, through as many of the statements around it as it can.
     depth = len(path)
-    while (
-        depth
-        and getattr(path[depth - 1], "var", None) not in variables(target)
-        and _uses(path[depth - 1], target.buffer) == 1
-    ):
+    while depth and _only_accumulates(path[depth - 1], target):
         depth -= 1
+    outermost = (*path, store)[depth]
     partial = Buffer(claim(f"{target.buffer}_partial", taken), target.dtype, (), "local")
-    anchor = (*path, store)[depth]
-    inner = _replaced(
-        (anchor,), (0, *access.position[depth + 1 :]), replace(store, target=partial[()])
-    )
-    varying = derived_from(path, set(axes)) | bound_inside(anchor)
-    writers = (
-        *(op("==", Var(axis), 0) for axis in axes),
-        *(test for test in store.guards if is_affine(test) and not variables(test) & varying),
-    )
     start = Store(partial[()], const(identity(store.reducer, target.dtype), target.dtype))
-    total = Across(target, partial[()], store.reducer, axes=axes, writers=writers)
-    return _replaced(
-        kernel, access.position[: depth + 1], Alloc((partial,), (start, *inner, total))
-    )
+    update = replace(store, target=partial[()])
+    terms = _replaced((outermost,), (0, *access.position[depth + 1 :]), update)
+
+    varying = derived_from(path, set(axes)) | bound_inside(outermost)
+    writers = [op("==", Var(axis), 0) for axis in axes]
+    writers += [test for test in store.guards if is_affine(test) and not variables(test) & varying]
+    total = Across(target, partial[()], store.reducer, axes=axes, writers=tuple(writers))
+    reduction = Alloc((partial,), (start, *terms, total))
+    return _replaced(kernel, access.position[: depth + 1], reduction)
 
 
-def _uses(stmt: Stmt, buffer: str) -> int:
-    return sum(load.buffer == buffer for load in find(stmt, Load))
+def _only_accumulates(stmt: Stmt, target: Load) -> bool:
+    """Whether the target is one element all through a statement, and its buffer's only use."""
+    if getattr(stmt, "var", None) in variables(target):
+        return False
+    return sum(load.buffer == target.buffer for load in find(stmt, Load)) == 1
 
 
-def _replaced(body: Body, position: tuple[int, ...], new: Stmt) -> Body:
-    at, *rest = position
-    old: For = body[at]  # type: ignore[assignment]
-    return (
-        *body[:at],
-        replace(old, body=_replaced(old.body, tuple(rest), new)) if rest else new,
-        *body[at + 1 :],
-    )
+def _replaced(body: Body, position: Position, new: Stmt) -> Body:
+    at, *deeper = position
+    if deeper:
+        around: For = body[at]  # type: ignore[assignment]
+        new = replace(around, body=_replaced(around.body, tuple(deeper), new))
+    return *body[:at], new, *body[at + 1 :]

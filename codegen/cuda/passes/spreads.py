@@ -1,5 +1,6 @@
-"""Which temporaries are held in fragments: those that intrinsics want so, and the local ones that
-are used in step with them.
+"""Decides which temporaries are held in fragments.
+
+They are the operands that intrinsics want so, and the local ones that are used in step with those.
 """
 
 import math
@@ -28,12 +29,10 @@ class Misfit(TargetLimit):
 
 @dataclass(frozen=True)
 class Spread:
-    """The dimensions of a buffer along a fragment's rows and columns.
+    """The dimensions of a buffer that run along a fragment's rows and columns.
 
-    Cut into fragments, they go last, before the register.
-
-    A buffer with just the first has a value for each row, of which every thread that holds a part
-    of the row has a copy.
+    Cut into fragments, they go last, before the register. A buffer with just the first has a value
+    for each row, of which every thread that holds a part of the row has a copy.
     """
 
     fragment: Fragment
@@ -73,66 +72,69 @@ def perfect_nest(stmt: Stmt) -> tuple[list[For], Store] | None:
 def loops_along(
     store: Store, loops: list[For], spreads: Mapping[str, Spread]
 ) -> tuple[Fragment, list[For]] | None:
-    """The fragments that a store uses, the loop along their rows, and unless it uses only whole
-    rows, that along the columns.
+    """The fragment that a store uses, and the loops along its rows and its columns.
+
+    There is no loop along the columns if the store uses only values of whole rows.
     """
     held = [load for load in find(store, Load) if load.buffer in spreads]
-    if (load := max(held, key=lambda load: len(spreads[load.buffer].axes), default=None)) is None:
+    if not held:
         return None
+    load = max(held, key=lambda load: len(spreads[load.buffer].axes))
     spread = spreads[load.buffer]
-    fitting = [loop for loop in loops if loop.start == 0 and math.isfinite(interval(loop.stop)[1])]
-    own = [
-        loop
-        for axis in spread.axes
-        for loop in [one for one in fitting if stride(load.indices[axis], one.var) == 1][:1]
-    ]
-    return (spread.fragment, own) if len({loop.var for loop in own}) == len(spread.axes) else None
+    bounded = [loop for loop in loops if loop.start == 0 and math.isfinite(interval(loop.stop)[1])]
+    own = []
+    for axis in spread.axes:
+        along = [loop for loop in bounded if stride(load.indices[axis], loop.var) == 1]
+        if not along:
+            return None
+        own.append(along[0])
+    return (spread.fragment, own) if len({loop.var for loop in own}) == len(own) else None
 
 
 def spread_of(load: Load, fragment: Fragment, own: Sequence[For]) -> Spread | None:
-    """How a buffer must be spread for each thread to hold what it accesses in these loops, if there
-    is a way.
-    """
-    steps = [
-        {
-            axis: step
-            for axis, one in enumerate(load.indices)
-            if (step := stride(one, loop.var)) != 0
-        }
-        for loop in own
-    ]
-    if not steps[-1] or len(steps) == 1:
-        steps = steps[:1] * bool(fragment.row_threads)
-    axes = tuple(axis for step in steps for axis in step)
-    is_plain = all(list(step.values()) == [1] for step in steps) and len(set(axes)) == len(axes)
-    return Spread(fragment, axes) if axes and is_plain else None
+    """The spread under which each thread holds what it accesses in these loops, if there is one."""
+    strides = [_strides(load, loop.var) for loop in own]
+    if len(strides) == 1 or not strides[-1]:  # it has one value for each row
+        if not fragment.row_threads:
+            return None
+        strides = strides[:1]
+    axes = tuple(axis for by_axis in strides for axis in by_axis)
+    are_units = all(list(by_axis.values()) == [1] for by_axis in strides)
+    return Spread(fragment, axes) if are_units and len(set(axes)) == len(axes) else None
+
+
+def _strides(load: Load, var: str) -> dict[int, int | None]:
+    """For each dimension whose index depends on a variable, its step. None is an uneven one."""
+    steps = enumerate(stride(index, var) for index in load.indices)
+    return {axis: step for axis, step in steps if step != 0}
 
 
 def find_spreads(program: Program, excluded: Collection[str]) -> dict[str, Spread]:
-    """Those of the intrinsics' operands, and of as many local temporaries as follow from them, but
-    for the `excluded`.
+    """The spreads of the intrinsics' operands, and of the local temporaries that follow from those.
+
+    The `excluded` temporaries get none, unless they are operands.
     """
     spreads = _of_operands(program)
-    local = {
-        name for name, buffer in allocated(program.body).items() if buffer.scope == "local"
-    } - set(excluded)
-    local -= {
-        load.buffer for call in find(program.body, Call) for load in (call.target, *call.sources)
-    }
+    operands = {load.buffer for call in find(program.body, Call) for load in call.operands.values()}
+    local = {name for name, buffer in allocated(program.body).items() if buffer.scope == "local"}
+    candidates = local - operands - set(excluded)
     nests = list(filter(None, map(perfect_nest, find(program.body, For))))
 
-    def more(rank: int) -> dict[str, Spread]:
-        return {
-            load.buffer: spread
-            for loops, store in nests
-            if (along := loops_along(store, loops, spreads)) and len(along[1]) == rank
-            for load in find(store, Load)
-            if load.buffer in local - spreads.keys() and (spread := spread_of(load, *along))
-        }
+    def implied(rank: int) -> dict[str, Spread]:
+        """New spreads, from the nests that have `rank` loops along a fragment."""
+        found = {}
+        for loops, store in nests:
+            along = loops_along(store, loops, spreads)
+            if not along or len(along[1]) != rank:
+                continue
+            for load in find(store, Load):
+                is_open = load.buffer in candidates and load.buffer not in spreads
+                if is_open and (spread := spread_of(load, *along)):
+                    found[load.buffer] = spread
+        return found
 
-    while new := more(2) or more(
-        1
-    ):  # beside a value for each row, a whole tile would pass for many of those
+    # Nests over whole tiles come first: in a nest over rows, a tile looks like many row values.
+    while new := implied(2) or implied(1):
         spreads |= new
     return spreads
 
@@ -142,31 +144,22 @@ def _of_operands(program: Program) -> dict[str, Spread]:
     uses = [
         (call, role, load, intrinsic_named(call.intrinsic).operand(role))
         for call in find(program.body, Call)
-        for role, load in zip(call.roles, (call.target, *call.sources), strict=True)
+        for role, load in call.operands.items()
     ]
     for call, role, load, needs in uses:
-        if needs.fragment:
-            own = next(
-                one
-                for one in find(intrinsic_named(call.intrinsic).block, Load)
-                if one.buffer == role
+        if not needs.fragment:
+            continue
+        axes = _tile_axes(call, role)
+        if load.buffer in program.buffers or len(axes) != 2:
+            raise TargetLimit(
+                f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no"
+                " layout; see cache_read"
             )
-            axes = tuple(
-                axis
-                for index in own.indices
-                for axis, mine in enumerate(load.indices)
-                if stride(mine, f"{index} (tile)") == 1
+        spread = Spread(needs.fragment, axes[::-1] if needs.transposed else axes)
+        if spreads.setdefault(load.buffer, spread) != spread:
+            raise TargetLimit(
+                f"two intrinsics want {load.buffer} spread over their threads in different ways"
             )
-            if load.buffer in program.buffers or len(axes) != 2:
-                raise TargetLimit(
-                    f"{call.intrinsic} needs {load.buffer} in registers: a temporary with no"
-                    " layout; see cache_read"
-                )
-            spread = Spread(needs.fragment, axes[::-1] if needs.transposed else axes)
-            if spreads.setdefault(load.buffer, spread) != spread:
-                raise TargetLimit(
-                    f"two intrinsics want {load.buffer} spread over their threads in different ways"
-                )
     for call, _, load, needs in uses:
         if load.buffer in spreads and not needs.fragment:
             raise TargetLimit(
@@ -174,3 +167,15 @@ def _of_operands(program: Program) -> dict[str, Spread]:
                 " registers"
             )
     return spreads
+
+
+def _tile_axes(call: Call, role: str) -> tuple[int, ...]:
+    """The dimensions of an operand that stand for those in the description, in their order."""
+    loads = find(intrinsic_named(call.intrinsic).block, Load)
+    described = next(load for load in loads if load.buffer == role)
+    return tuple(
+        axis
+        for var in described.indices
+        for axis, index in enumerate(call.operands[role].indices)
+        if stride(index, f"{var} (tile)") == 1
+    )

@@ -1,10 +1,8 @@
-"""Gives a nest that fills fragments a second version, for the tiles in which none of its tests on
-indices can fail.
-"""
+"""Gives a nest that fills fragments a version with no tests on indices, for full tiles."""
 
 from dataclasses import replace
 
-from tir.codegen.nodes import Store, allocated
+from tir.codegen.nodes import Store, allocated, with_children
 from tir.codegen.passes.tiles import separate_full_tiles
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
@@ -24,6 +22,6 @@ def separate_full_fragments(program: Program) -> Program:
     def visit(stmt: Stmt) -> Stmt | Body:
         if is_plain(stmt):
             return separate_full_tiles(replace(program, body=(stmt,))).body
-        return rebuild(stmt, lambda child: visit(child) if isinstance(child, Stmt) else child)
+        return with_children(stmt, visit)
 
     return replace(program, body=rebuild(program.body, visit)) if held else program

@@ -1,5 +1,6 @@
-"""Replaces each variable that has one value by it, so that no register's index seems to depend on
-the thread or the block.
+"""Replaces each variable that has just one value by that value.
+
+Otherwise a register's index could seem to depend on the thread or the block.
 """
 
 from dataclasses import replace
