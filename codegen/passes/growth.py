@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,12 +33,12 @@ class Polynomial:
         return Polynomial({(): float(value)} if value > 0 else {})
 
     def __add__(self, other: Polynomial) -> Polynomial:
-        return Polynomial(
-            {
-                one: self.terms.get(one, 0) + other.terms.get(one, 0)
-                for one in {**self.terms, **other.terms}
-            }
-        )
+        return self._termwise(operator.add, other)
+
+    def _termwise(self, combine: Callable[[float, float], float], other: Polynomial) -> Polynomial:
+        mine, theirs = self.terms, other.terms
+        monomials = {**mine, **theirs}
+        return Polynomial({one: combine(mine.get(one, 0), theirs.get(one, 0)) for one in monomials})
 
     def __mul__(self, other: Polynomial) -> Polynomial:
         terms: dict[Monomial, float] = {}
@@ -57,12 +58,7 @@ class Polynomial:
 
     def union(self, other: Polynomial) -> Polynomial:
         """One that is never less than either."""
-        return Polynomial(
-            {
-                one: max(self.terms.get(one, 0), other.terms.get(one, 0))
-                for one in {**self.terms, **other.terms}
-            }
-        )
+        return self._termwise(max, other)
 
     def at(self, size: float) -> float:
         """Its value if all sizes are the same."""
@@ -86,6 +82,7 @@ ZERO, ONE = Polynomial.constant(0), Polynomial.constant(1)
 
 
 def divides(monomial: Monomial, multiples: Iterable[Monomial]) -> bool:
+    """Whether it divides one of them."""
     return any(Counter(monomial) <= Counter(one) for one in multiples)
 
 
@@ -110,9 +107,7 @@ def _lesser(one: Polynomial, other: Polynomial) -> Polynomial:
 
 @dataclass(frozen=True)
 class Scope:
-    """The variables at one place in a program: their bounds at any sizes, and how they grow with
-    the sizes.
-    """
+    """The variables at one place: their bounds at any sizes, and how they grow with the sizes."""
 
     ranges: Ranges = field(default_factory=dict)
     growths: Mapping[str, Growth] = field(default_factory=dict)
@@ -123,15 +118,13 @@ class Scope:
 
     def over(self, var: str, start: Expr, stop: Expr) -> Scope:
         growth = Growth(self.growth(start).below, self.growth(stop).above)
-        return Scope(
-            {**self.ranges, var: loop_range(start, stop, self.ranges)},
-            {**self.growths, var: growth},
-        )
+        return self._with(var, loop_range(start, stop, self.ranges), growth)
 
     def naming(self, var: str, value: Expr) -> Scope:
-        return Scope(
-            {**self.ranges, var: self.bounds(value)}, {**self.growths, var: self.growth(value)}
-        )
+        return self._with(var, self.bounds(value), self.growth(value))
+
+    def _with(self, var: str, interval: Interval, growth: Growth) -> Scope:
+        return Scope({**self.ranges, var: interval}, {**self.growths, var: growth})
 
     def limited(self, names: Iterable[str], most: int) -> Scope:
         """The scope in which these variables or scalars are no further from zero than this."""
@@ -166,7 +159,7 @@ class Scope:
 
 
 def _of_operator(name: str, last: Expr, a: Growth, b: Growth | None = None) -> Growth | None:
-    """`last` is the last operand itself."""
+    """From the growths of the operands. Some rules need the `last` operand's own expression."""
     if b is None:
         return Growth(ZERO, a.magnitude) if name == "abs" else Growth(a.above + ONE, a.below)
     match name, last:
