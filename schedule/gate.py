@@ -1,6 +1,4 @@
-"""The gate. A primitive only proposes programs, and a schedule takes none that has not been proved
-here.
-"""
+"""The gate: primitives only propose programs, and a schedule takes none until it is proved here."""
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
@@ -25,8 +23,8 @@ from tir.ir.tree import changed_nests, holding, touched
 from tir.schedule.proposals import Proposal
 
 T = TypeVar("T")
-# What a primitive is: it yields each proposal and gets its program back once that is proved, and
-# returns what it made.
+# A primitive is a generator. It yields each proposal, gets that program back once it is proved, and
+# in the end returns the loops or blocks that it made.
 Proposing: TypeAlias = Generator[Proposal, Program, T]
 
 
@@ -83,9 +81,7 @@ def primitive(*kinds: type[Proposal]) -> Callable[[Callable[..., Proposing[Any]]
 
 
 def prove(before: Program, proposal: Proposal) -> None:
-    """Raises a ScheduleError unless the proposed program is valid, and gives the result that
-    `before` does.
-    """
+    """Raises a ScheduleError unless the proposed program is valid, and has the old one's result."""
     after = proposal.program
     if fault := _declaration_fault(before, proposal) or _naming_fault(before, after):
         raise ScheduleError(fault)
@@ -180,8 +176,8 @@ def _access_fault(before: Program, after: Program, resized: list[str]) -> str | 
     if keys and (fault := out_of_bounds(after, *keys)):
         return f"after it, {fault}"
 
-    # An update whose result nothing reads is in no flow, but it must still have something to
-    # update.
+    # An update whose result nothing reads is in no flow, but its element must still be written
+    # before it. So the targets of moved updates are checked too.
     moved = [site.model.block for site in changed_sites(before, after)[1]]
     used = touched(added + removed) | {block.target.buffer for block in moved if block.reducer}
     for name in sorted(filter(after.is_temporary, used)):

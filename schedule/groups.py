@@ -139,7 +139,8 @@ class _Namer:
     def names_in(
         self, group: Group, first: Group, temporaries: Iterable[Buffer], blocks: Iterable[str]
     ) -> Names:
-        """What the first group had keeps this group's name for it. The rest is named after that:
+        """What the first group had keeps this group's name for it, and the rest is named after it.
+
         `X0_pad` in the first group is `X7_pad` in the one that has `X7` for `X0`.
         """
         data_names = dict(zip(first.names, group.names, strict=True))

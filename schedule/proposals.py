@@ -31,10 +31,10 @@ class Proposal(ABC):
     program: Program
 
     # Whether the proof shows that just the old accesses happen, in an order that keeps their
-    # sources. If it does not, the gate
-    # checks that the new ones are in bounds and read nothing unwritten.
+    # sources. If not, the gate checks that the new ones are in bounds and read nothing unwritten.
     keeps_accesses: ClassVar[bool] = False
-    may_assume: ClassVar[bool] = False  # that more arguments are finite
+    # Whether the step may assume that more arguments are finite.
+    may_assume: ClassVar[bool] = False
 
     @abstractmethod
     def fault(self, before: Program) -> str | None:
@@ -59,12 +59,9 @@ class Annotated(Proposal):
             return replace(loop, kind="serial", prefetches=(), stages=1, intrinsic=None)
 
         old, new = changed_span(before, self.program)
-        nests = before.body[old.start : old.stop], self.program.body[new.start : new.stop]
-        return (
-            None
-            if rewrite(nests[0], bare, For) == rewrite(nests[1], bare, For)
-            else "more than annotations would change."
-        )
+        old_nests = rewrite(before.body[old.start : old.stop], bare, For)
+        new_nests = rewrite(self.program.body[new.start : new.stop], bare, For)
+        return None if old_nests == new_nests else "more than annotations would change."
 
 
 @dataclass(frozen=True)
@@ -137,9 +134,8 @@ class Uncopied(Proposal):
 
     def fault(self, before: Program) -> str | None:
         copied, plain = differing_parts(before, self.program)
-        return copying_fault(
-            plain, copied, self.meanings, {}, observed=self.program.buffers, is_new=False
-        )
+        observed = self.program.buffers
+        return copying_fault(plain, copied, self.meanings, {}, observed=observed, is_new=False)
 
 
 @dataclass(frozen=True)
@@ -154,15 +150,12 @@ class Padded(Proposal):
 
     def fault(self, before: Program) -> str | None:
         old, new = spelled_out(before), spelled_out(self.program)
-        if self.real and (
-            fault := harmful_extra(old, self.real)
-            or harmful_extra(new, self.real)
-            or unsafe_extra(new, self.real)
-        ):
-            return fault
-        return copying_fault(
-            without_extras(old, self.real), without_extras(new, self.real), self.meanings, {}
-        )
+        if self.real:
+            fault = harmful_extra(old, self.real) or harmful_extra(new, self.real)
+            if fault := fault or unsafe_extra(new, self.real):
+                return fault
+        old, new = without_extras(old, self.real), without_extras(new, self.real)
+        return copying_fault(old, new, self.meanings, {})
 
     def resized(self) -> Collection[str]:
         return [buffer.name for buffer in self.program.temporaries if buffer.real]
@@ -194,8 +187,9 @@ class FusedOnline(Proposal):
 
 @dataclass(frozen=True)
 class Skipped(Proposal):
-    """Iterations of a loop no longer run, as they would only combine identities, given that the
-    `finite` buffers are.
+    """Iterations of a loop no longer run, as they would only combine identities.
+
+    That rests on the `finite` buffers' holding no inf or NaN.
     """
 
     loop_id: int

@@ -18,7 +18,9 @@ from tir.text.language import identifier
 
 FORMAT, VERSION = "tir-trace", 1
 MOST_NESTED = 100  # lists and objects; a printed trace must stay within what Python reads
+MOST_QUOTED = 80  # characters of the input in a message
 Fields = tuple[str, tuple[Any, ...], tuple[tuple[str, Any], ...], Any]  # of a Step
+# The operators that an index map may use, and how many operands each takes.
 OPERANDS = {"neg": 1, "abs": 1, "not": 1, "select": 3} | dict.fromkeys(
     "+ - * // % << >> < <= > >= == != and or & | minimum maximum".split(), 2
 )
@@ -37,20 +39,14 @@ def encode(steps: list[Fields]) -> str:
                 return {"float": str(value)}
         return list(map(plain, value)) if isinstance(value, tuple) else value
 
-    rows = [
-        json.dumps(
-            {
-                "step": name,
-                "args": plain(args),
-                "keywords": {key: plain(one) for key, one in keywords},
-                "loops": plain(made),
-            }
-        )
-        for name, args, keywords, made in steps
-    ]
-    return (
-        f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [\n' + ",\n".join(rows) + "\n]}\n"
-    )
+    rows = []
+    for name, args, keywords, made in steps:
+        row = {"step": name, "args": plain(args)}
+        row["keywords"] = {key: plain(one) for key, one in keywords}
+        row["loops"] = plain(made)
+        rows.append(json.dumps(row))
+    lines = ",\n".join(rows)  # a step on each
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [\n{lines}\n]}}\n'
 
 
 @recursive
@@ -65,15 +61,18 @@ def _index_to_json(index: Expr) -> Any:
 
 def decode(text: str | bytes, names: frozenset[str]) -> list[Fields]:
     """`names` are those that a step may have."""
+    if isinstance(text, str):
+        text = text.removeprefix("\ufeff")  # the byte order mark that some editors write
     try:
-        return _decode(
-            json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text), names
-        )
+        rows = _rows_of(json.loads(text))
+        _check_depth(rows)
+        reader = _Reader(names)
+        return [reader.step(number, row) for number, row in enumerate(rows, 1)]
     except (ValueError, TypeError, RecursionError, ProgramError) as error:
         raise ScheduleError(f"this is not a trace: {error}") from None
 
 
-def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
+def _rows_of(document: Any) -> list[Any]:
     match document:
         case {"format": "tir-trace", "version": int(version)} if version != VERSION:
             raise ScheduleError(
@@ -81,29 +80,56 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
                 f" {VERSION}; upgrade it"
             )
         case {"format": "tir-trace", "version": int(), "steps": list(rows)}:
-            pass
-        case _:
-            raise ValueError(
-                f'it must be an object with "format": "{FORMAT}", a "version" and "steps"'
-            )
+            return rows
+    raise ValueError(f'it must be an object with "format": "{FORMAT}", a "version" and "steps"')
+
+
+def _check_depth(rows: list[Any]) -> None:
     level = rows
     for _ in range(MOST_NESTED):
-        level = [
-            one
-            for item in level
-            if isinstance(item, list | dict)
-            for one in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = [child for item in level for child in _children(item)]
     if level:
         raise ValueError(f"it nests more than {MOST_NESTED} deep")
-    loops: dict[int, LoopHandle] = {}
 
-    def value(item: Any, is_made: bool = False) -> Any:
+
+def _children(item: Any) -> Iterable[Any]:
+    if isinstance(item, dict):
+        return item.values()
+    return item if isinstance(item, list) else ()
+
+
+def _excerpt(item: Any) -> str:
+    return json.dumps(item)[:MOST_QUOTED]
+
+
+class _Reader:
+    """Reads steps in order, as a later one refers by number to the loops that earlier ones gave."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+        self.loops: dict[int, LoopHandle] = {}
+
+    def step(self, number: int, row: Any) -> Fields:
+        match row:
+            case {"step": str(name)} if name not in self.names:
+                advice = suggestion(name, sorted(self.names))
+                quoted = repr(name[:MOST_QUOTED])
+                raise ValueError(f"step {number} is not a primitive: {quoted}{advice}")
+            case {"step": str(name), "args": list(args), "keywords": dict(named), "loops": made}:
+                positional = self.value(args)
+                keywords = tuple(zip(_distinct(named), self.value([*named.values()]), strict=True))
+                if isinstance(made, list) and any(isinstance(one, list) for one in made):
+                    raise ValueError(f"step {number} gives a list of lists")
+                return name, positional, keywords, self.value(made, is_made=True)
+        raise ValueError(f"step {number} is not a primitive with its arguments: {_excerpt(row)}")
+
+    def value(self, item: Any, is_made: bool = False) -> Any:
+        """With `is_made`, it is what a step gives: only loops, which may be new."""
         match item:
-            case {"loop": int(number), "name": name} if is_made or number in loops:
-                return loops.setdefault(number, LoopHandle(identifier(name), new_id()))
+            case {"loop": int(number), "name": name} if is_made or number in self.loops:
+                return self.loops.setdefault(number, LoopHandle(identifier(name), new_id()))
             case list():
-                return tuple(value(one, is_made) for one in item)
+                return tuple(self.value(one, is_made) for one in item)
             case _ if is_made:
                 pass
             case {"vars": list(own), "indices": list(indices)}:
@@ -112,34 +138,7 @@ def _decode(document: Any, names: frozenset[str]) -> list[Fields]:
                 return float(spelled)
             case None | int() | float() | str():
                 return item
-        raise ValueError(
-            f"{json.dumps(item)[:80]} is no value, or a loop that no earlier step gives"
-        )
-
-    steps = []
-    for number, row in enumerate(rows, 1):
-        match row:
-            case {
-                "step": str(name),
-                "args": list(args),
-                "keywords": dict(keywords),
-                "loops": made,
-            } if name in names:
-                given = (
-                    value(args),
-                    tuple(zip(_distinct(keywords), map(value, keywords.values()), strict=True)),
-                )
-                if isinstance(made, list) and any(isinstance(one, list) for one in made):
-                    raise ValueError(f"step {number} gives a list of lists")
-                steps.append((name, *given, value(made, is_made=True)))
-            case {"step": str(name)} if name not in names:
-                advice = suggestion(name, sorted(names))
-                raise ValueError(f"step {number} is not a primitive: {name[:80]!r}{advice}")
-            case _:
-                raise ValueError(
-                    f"step {number} is not a primitive with its arguments: {json.dumps(row)[:80]}"
-                )
-    return steps
+        raise ValueError(f"{_excerpt(item)} is no value, or a loop that no earlier step gives")
 
 
 def _distinct(given: Iterable[Any]) -> tuple[str, ...]:
@@ -160,4 +159,4 @@ def _index_from_json(item: Any) -> Expr:
             return Size(identifier(name))
         case [str(name), *args] if OPERANDS.get(name) == len(args):
             return op(name, *map(_index_from_json, args))
-    raise ValueError(f"{json.dumps(item)[:80]} is no index")
+    raise ValueError(f"{_excerpt(item)} is no index")
