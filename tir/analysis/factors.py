@@ -163,7 +163,7 @@ class Factors:
             case Op("exp" | "exp2" as name, (power,), dtype) if self.extreme:
                 match self._definition(power) if isinstance(power, Load) else power:
                     case Op("select", (test, real, fill)) if is_number(fill, -math.inf):
-                        # Padding selects the exponent, which is to select the weight against 0.
+                        # Padding makes the exponent -inf, which is the same as making the weight 0.
                         masked = select(test, op(name, real), const(0, dtype))
                         return self.running_part(masked, tests)
                 return self._weight(expr, self.extreme, tests)
@@ -212,7 +212,7 @@ class Factors:
         return is_number(self._given(extreme.term, tests), -extreme.sign * math.inf)
 
     def _given(self, expr: Expr, tests: Tests) -> Expr:
-        """An expression in a form for comparing, with the selections that the tests decide made."""
+        """An expression in a form for comparing. A selection that the tests decide is its arm."""
         known = conjuncts(*map(self._opened, tests))
         facts = self.facts.given(known)
 
@@ -235,7 +235,7 @@ class Factors:
         return rewrite(self._opened(expr), rule, Op)
 
     def _opened(self, expr: Expr) -> Expr:
-        """An expression with the definitions of its temporaries, but for the row's own values."""
+        """Puts in the definitions of temporaries, except of those that have one value a row."""
 
         def is_wanted(load: Load) -> bool:
             if self._is_of_row(load):

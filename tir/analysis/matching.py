@@ -102,11 +102,7 @@ def _box(top: For) -> tuple[For, ...]:
     path = next(path for stmt, path in paths((top,)) if isinstance(stmt, Block))
     loops = []
     for loop in path:
-        if (
-            not isinstance(loop, For)
-            or not isinstance(loop.extent, int)
-            or variables(loop.start) & set(bound_by(path))
-        ):
+        if not isinstance(loop, For) or not _is_side_of_box(loop, path):
             raise ProgramError("the extents of its loops are not all constant")
         if loop.kind != "serial":
             raise ProgramError(f"loop {loop.var} is {loop.kind}")
@@ -114,6 +110,11 @@ def _box(top: For) -> tuple[For, ...]:
             raise ProgramError(f"loop {loop.var} is tensorized")
         loops.append(loop)
     return tuple(loops)
+
+
+def _is_side_of_box(loop: For, nest: Path) -> bool:
+    """Whether a loop has a constant extent, and starts at one place all through its nest."""
+    return isinstance(loop.extent, int) and not variables(loop.start) & set(bound_by(nest))
 
 
 def _require_same_kind(block: Block, described: Block, around: Path, loops: Path) -> None:

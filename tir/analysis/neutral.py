@@ -47,7 +47,7 @@ class Neutrality:
     live: Tests
     # Any other iteration changes nothing if, at its start, each test holds all over its region.
     checks: list[tuple[Expr, Region]]
-    # For a refusal: a term with a fill in it that is not neutral all the same. Empty if none is.
+    # For a refusal's text: a term that has a mask's fill in it, but is not neutral. It may be "".
     doubt: str
 
 
@@ -106,7 +106,8 @@ class _Terms:
         self, program: Program, loop: For, state: set[str], finite: Collection[str]
     ) -> None:
         self.program, self.state = program, state
-        # What is computed from the state may be from any time, unless this iteration computed it.
+        # A temporary that is computed from the state may hold a stale value, unless this iteration
+        # wrote it. So its definition cannot stand in for it.
         private = written(loop) - state
         self.left_closed = {*finite, *(downstream(program, state) - private)}
         self.is_steady = functools.cache(self._is_steady)

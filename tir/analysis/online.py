@@ -202,16 +202,13 @@ class _Proof:
         updated = footprint([leader.model.accesses[-1]], outer).formula
         summed = footprint([adding.model.accesses[-1]], []).formula
         repaired = only(write.formula, [*outer, *element])
-        if (
-            not updated.intersect(summed).is_subset(repaired)
-            or not writes_once(self.after, site.name, depth)
-            or site.position > adding.position
-        ):
-            return (
-                f"block {site.name} would not repair each total once in an iteration, before its"
-                " terms."
-            )
-        return None
+        repairs_all = updated.intersect(summed).is_subset(repaired)
+        is_before_terms = site.position <= adding.position
+        if repairs_all and is_before_terms and writes_once(self.after, site.name, depth):
+            return None
+        return (
+            f"block {site.name} would not repair each total once in an iteration, before its terms."
+        )
 
     def _start_fault(self, total: str) -> str | None:
         """A total is set once, before its updates. The gate checks that none finds it unset."""

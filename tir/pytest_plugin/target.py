@@ -64,8 +64,9 @@ class TargetFixture(str):
         return self._explained(test, sch)
 
     def check(self, sch: Schedule | Program, test: Callable[[Kernel], object]) -> Kernel:
-        """Gives the kernel to a function that raises if it is wrong, and reports a failure as
-        `validate` does.
+        """Gives the kernel to a function that raises if it is wrong.
+
+        A failure is reported as one of `validate` is.
         """
         __tracebackhide__ = True
 

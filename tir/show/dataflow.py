@@ -54,7 +54,7 @@ def dependences(executions: Sequence[Execution]) -> Iterator[Dependence]:
 
 
 def padding_executions(program: Program, executions: Sequence[Execution]) -> set[int]:
-    """Those that get only fills in place of data, and those whose results reach no argument."""
+    """The executions that read only fills in place of data, or whose results reach no argument."""
     return _fed_by_fills(program, executions) | _dead(program, executions)
 
 

@@ -37,12 +37,8 @@ def define_intrinsic(
         raise ProgramError(
             f"an intrinsic's name is an identifier that no shipped one has, not {name!r}"
         )
-    if (
-        not isinstance(program, Program)
-        or not isinstance(code, str)
-        or not isinstance(target, str)
-        or not re.fullmatch(r"c|cuda(:sm_\d+a?)?", target)
-    ):
+    is_target = isinstance(target, str) and re.fullmatch(r"c|cuda(:sm_\d+a?)?", target)
+    if not isinstance(program, Program) or not isinstance(code, str) or not is_target:
         raise ProgramError(
             'an intrinsic takes a program, its code as text, and the target "c" or "cuda"'
         )

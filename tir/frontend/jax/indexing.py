@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tir.errors import ProgramError
 from tir.frontend.jax.elements import literal
 from tir.frontend.jax.graph import Node, Shape
-from tir.ir.arith import Ranges, row_major, simplify
+from tir.ir.arith import Ranges, in_range, row_major, simplify
 from tir.ir.dtypes import index, u64
 from tir.ir.expr import Expr, Var, all_of, cast, dtype_of, op, select
 from tir.ir.tree import substitute
@@ -161,9 +161,9 @@ def _dynamic_update_slice(node: Node, inputs: Sequence[LazyArray], at: Indices) 
     window = node.inputs[1].shape
     corner = _window_start(starts, node.shape, window)
     offsets = [position - start for position, start in zip(at, corner, strict=True)]
-    tests = []
+    tests: list[Expr] = []
     for offset, extent in zip(offsets, window, strict=True):
-        tests += [op(">=", offset, 0), op("<", offset, extent)]
+        tests += in_range(offset, 0, extent)
     return select(all_of(tests), update[offsets], operand[at])
 
 

@@ -60,7 +60,8 @@ TEMPORARY_NAMES = {
 }
 # A longer expression is stored, since inlining can double it at each step.
 MOST_NODES = 250
-# So is a deeper one. Then one in another's index is still within the limit on brackets.
+# So is a deeper one. This leaves room under the limit on brackets for an expression that a gather
+# puts in another's index.
 MOST_LEVELS = 48
 # So is a view whose indices nest more divisions, as isl's time grows steeply with them.
 MOST_DIVISIONS = 3

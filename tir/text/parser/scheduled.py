@@ -58,12 +58,10 @@ def open_unravel(reader: Reader, target: ast.expr, call: ast.Call) -> Iterator[N
             names = plain_names(items_of(target))
         case _:
             raise ProgramError(UNRAVEL_USAGE)
-    if (
-        names is None
-        or len(names) != len(extents)
-        or not all(isinstance(piece, Var) for piece in pieces)
-        or not all(dtype_of(as_expr(extent)) is index for extent in extents)
-    ):
+    if names is None or len(names) != len(extents):
+        raise ProgramError(UNRAVEL_USAGE)
+    are_loops = all(isinstance(piece, Var) for piece in pieces)
+    if not are_loops or not all(dtype_of(as_expr(extent)) is index for extent in extents):
         raise ProgramError(UNRAVEL_USAGE)
     own_vars = tuple(map(reader.draft.var, names))
     if len(set(own_vars)) != len(own_vars):

@@ -247,16 +247,16 @@ def _type_for_all(kinds: tuple[Kind, ...]) -> DType | None:
     return next((dtype for dtype in candidates if all(kind.fits(dtype) for kind in kinds)), None)
 
 
+def _may_pass_64_bits(draft: Draft, value: Op) -> bool:
+    return value.dtype is index and not is_within(bounds(value, draft.ranges()), i64.limits)
+
+
 @recursive
 def keep_integer(draft: Draft, name: str, value: Expr) -> Expr:
     """An integer as it is here. If 64 bits may not hold it, its parts are kept instead."""
     if not touched(value):
         return value
-    if (
-        not isinstance(value, Op)
-        or value.dtype is not index
-        or is_within(bounds(value, draft.ranges()), i64.limits)
-    ):
+    if not isinstance(value, Op) or not _may_pass_64_bits(draft, value):
         return cast(draft.let(name, value), dtype_of(value))
     if value.name == "cast":
         return cast(draft.let(name, value.args[0]), index)
