@@ -2,24 +2,32 @@
 
 import inspect
 import typing
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NewType, TypeAlias
 
 import numpy as np
 
 from tir.errors import ScheduleError, unknown
-from tir.ir.expr import Size
+from tir.ir.expr import Expr, Size, Value, Var, as_expr
+from tir.ir.layouts import index_names
+from tir.ir.limits import check_size
 from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
+from tir.ir.traversal import variables
 from tir.ir.tree import holding
-from tir.schedule.handles import BlockHandle, LoopHandle
+from tir.schedule.handles import BlockHandle, LoopHandle, as_index
 from tir.targets.intrinsic import Intrinsic
 
 # For each argument of a call: its parameter's name, that parameter's annotation, and its value.
 Given: TypeAlias = list[tuple[str, Any, Any]]
 
+# For each of some blocks, its name and a function of its axes. The caller gives a dict of lambdas.
+Times = NewType("Times", tuple[tuple[str, IndexMap], ...])
+# Numbers, of which those that use loops or sizes are functions of the loops that they name.
+Extents = NewType("Extents", tuple[Any, ...])
+
 # The annotations of the parameters for which a Schedule finds what a handle or a name refers to.
-RESOLVED = (For, Block, Block | For, Buffer, IndexMap)
+RESOLVED = (For, Block, Block | For, Buffer, IndexMap, Times, Extents)
 
 
 class Parameters:
@@ -79,11 +87,74 @@ def nests_named(program: Program, values: list[Any]) -> Body:
     """The nests that hold the loops, blocks and buffers among a step's arguments, or else all."""
     loop_ids = [value.id for value in values if isinstance(value, For)]
     names = [value.name for value in values if isinstance(value, Block | Buffer)]
+    for times in values:
+        if isinstance(times, tuple):
+            names += [pair[0] for pair in times if is_time(pair)]
     return holding(program, *loop_ids, *names) or program.body
 
 
-def as_traced(value: Any, otherwise: Any) -> Any:
+def is_time(value: Any) -> bool:
+    """Whether a value is an item of `Times`."""
+    return isinstance(value, tuple) and tuple(map(type, value)) == (str, IndexMap)
+
+
+def as_times(given: Any, find_block: Callable[[Any], Block]) -> Times:
+    pairs = tuple(given.items()) if isinstance(given, Mapping) else given
+    items = pairs if isinstance(pairs, tuple | list) else [None]
+    if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+        raise ScheduleError(
+            f'the times are a dict such as {{"C": lambda i, j: (j, i)}}, not {given!r}'
+        )
+    times: dict[str, IndexMap] = {}
+    for handle, function in pairs:
+        block = find_block(handle)
+        if block.name in times:
+            raise ScheduleError(f"block {block.name} is named twice")
+        times[block.name] = _traced_time(block, function)
+    return Times(tuple(times.items()))
+
+
+def _traced_time(block: Block, function: Any) -> IndexMap:
+    axes = list(block.bindings)
+    if isinstance(function, IndexMap):
+        count = len(function.vars)
+    elif callable(function):
+        count = len(index_names(function, len(axes)))
+    else:
+        raise ScheduleError(f"the time of block {block.name} is no function, but {function!r}")
+    if count != len(axes):
+        raise ScheduleError(
+            f"block {block.name} has the axes ({', '.join(axes)}), but its time takes {count}"
+        )
+    if isinstance(function, IndexMap):
+        return function
+    return IndexMap(tuple(axes), _entries(function(*map(Var, axes))))
+
+
+def _entries(result: Any) -> tuple[Expr, ...]:
+    entries = tuple(map(as_expr, result if isinstance(result, tuple | list) else [result]))
+    check_size(*entries)
+    return entries
+
+
+def as_extents(given: Any) -> Any:
+    """What is no list, and each item that is no index, is left for the step to refuse."""
+
+    def as_extent(item: Any) -> Any:
+        if callable(item):
+            names = index_names(item, 0)
+            return IndexMap(tuple(names), _entries(item(*map(Var, names))))
+        if isinstance(item, LoopHandle | Value):
+            return IndexMap(tuple(sorted(variables(as_index(item)))), (as_index(item),))
+        return as_plain(item)
+
+    return tuple(map(as_extent, given)) if isinstance(given, tuple | list) else as_plain(given)
+
+
+def as_traced(kind: Any, value: Any, otherwise: Any) -> Any:
     """An argument as the trace holds it."""
+    if kind in (Times, Extents):
+        return value
     if isinstance(value, IndexMap):
         return str(value.xla) if value.xla else value
     return value.name if isinstance(value, Buffer) else otherwise

@@ -6,7 +6,7 @@ Besides the new program, a proposal holds hints that spare the proof a search. N
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -18,12 +18,17 @@ from tir.analysis.masks import MaskChange, mask_fault
 from tir.analysis.online import OnlineSum, online_fault
 from tir.analysis.origins import Origins, changed_span
 from tir.analysis.rearrangement import recomputing_fault, reordering_fault
+from tir.analysis.reassociation import scanned_in_blocks, written_out
+from tir.analysis.sites import element_values, sites
 from tir.analysis.skipping import skipping_fault
-from tir.ir.arith import simplify
-from tir.ir.expr import Load
+from tir.analysis.witness import WORST
+from tir.ir.arith import is_affine, simplify
+from tir.ir.expr import Expr, Load
+from tir.ir.inits import init_name
 from tir.ir.program import Program
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import rewrite
+from tir.ir.tree import block_named, loop_with_id, substitute
 
 
 @dataclass(frozen=True)
@@ -87,26 +92,38 @@ class Recomputed(Proposal):
 
 
 @dataclass(frozen=True)
-class Rolled(Proposal):
-    """As `Recomputed`, and one index of a temporary is taken modulo `extent`."""
+class Rehoused(Proposal):
+    """As `Recomputed`, and a temporary's elements have other places, which they may share in turn.
+
+    `indices` are a place, written in `element_vars`. `owners` has one more index for each block,
+    written in its axes, which goes first.
+    """
 
     buffer: str
-    axis: int
-    extent: int
+    indices: tuple[Expr, ...]
+    owners: Mapping[str, Expr] = field(default_factory=dict)
 
     def fault(self, before: Program) -> str | None:
-        return recomputing_fault(before, self.program, self._wrapped)
+        name = self.buffer
+        if not before.is_temporary(name) or not all(map(is_affine, self.indices)):
+            return f"{name} must be a temporary, and its places affine."
+        if not all(access.exact for site in sites(before, name) for access in site.accesses(name)):
+            return f"which elements of {name} are used is not known.{WORST}"
+        return recomputing_fault(before, self.program, self.moved)
 
     def resized(self) -> Collection[str]:
         return [self.buffer]
 
-    def _wrapped(self, block: Block) -> Block:
+    def moved(self, block: Block) -> Block:
+        """A block, or an init, with its accesses at the new places."""
+        name = block.name.removesuffix(init_name(""))
+        owner = (self.owners[name],) if name in self.owners else ()
+
         def rule(load: Load) -> Load | None:
             if load.buffer != self.buffer:
                 return None
-            indices = list(load.indices)
-            indices[self.axis] = simplify(indices[self.axis] % self.extent)
-            return replace(load, indices=tuple(indices))
+            place = simplify(substitute(self.indices, element_values(load.indices)))
+            return replace(load, indices=(*owner, *place))
 
         return rewrite(block, rule, Load)
 
@@ -170,6 +187,31 @@ class Inlined(Proposal):
 
     def fault(self, before: Program) -> str | None:
         return inlining_fault(before, self.program, self.producer, self.instances)
+
+
+@dataclass(frozen=True)
+class WrittenOut(Proposal):
+    """A short reduction becomes one store of all its terms."""
+
+    block: str
+
+    def fault(self, before: Program) -> str | None:
+        expected = written_out(before, block_named(before, self.block))
+        return reordering_fault(expected, self.program, {})
+
+
+@dataclass(frozen=True)
+class ScannedInBlocks(Proposal):
+    """A running sum is taken in parts, whose totals are found first."""
+
+    loop_id: int
+    size: int
+
+    def fault(self, before: Program) -> str | None:
+        expected = scanned_in_blocks(before, loop_with_id(before, self.loop_id), self.size)
+        if expected.temporaries != self.program.temporaries:
+            return "the totals of the parts need a temporary of their own."
+        return reordering_fault(expected, self.program, {})
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tir.analysis.dataflow import feeds
 from tir.analysis.limits import proof_budget
+from tir.analysis.statements import as_sum
 from tir.codegen.targets import as_target
 from tir.errors import ProgramError, ScheduleError, unknown
 from tir.ir import printer
@@ -21,13 +22,17 @@ from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find
-from tir.ir.tree import Identity, changed_nests, claim, holding, path_to, touched
+from tir.ir.tree import Identity, block_named, changed_nests, claim, holding, path_to, touched
 from tir.schedule import primitives
 from tir.schedule.arguments import (
+    Extents,
     Given,
     Parameters,
+    Times,
+    as_extents,
     as_handles,
     as_plain,
+    as_times,
     as_traced,
     by_position_and_name,
     nests_named,
@@ -35,10 +40,10 @@ from tir.schedule.arguments import (
 from tir.schedule.choices import UNSET, Choice, Decisions, tile_sizes
 from tir.schedule.explanation.notes import Notes, notes_of_refusal, notes_of_success
 from tir.schedule.explanation.text import explanation
-from tir.schedule.gate import Counterexample, Primitive, primitive, prove_regrouped
+from tir.schedule.gate import Counterexample, Primitive, Proposing, primitive, prove_regrouped
 from tir.schedule.groups import groups_named, with_copies
 from tir.schedule.handles import BlockHandle, LoopHandle, loops_among
-from tir.schedule.primitives import loops
+from tir.schedule.primitives import loops, reductions
 from tir.schedule.primitives.counts import whole_number
 from tir.schedule.proposals import Reordered
 from tir.schedule.trace import END_OF_GROUP, GROUP, STEP_NAMES, Step, Trace
@@ -64,6 +69,20 @@ def method_for(declared: Primitive) -> Callable[..., Any]:
 
     method.kinds = declared.kinds  # type: ignore[attr-defined]
     return method
+
+
+def _respelled(program: Program, nests: Body) -> Proposing[None]:
+    """What a refused step gets a second try on.
+
+    A fusion may have kept its original loops only because that is cheaper, and a subtraction's
+    terms change their order only once it is written as a sum.
+    """
+    for name in [block.name for block in find(nests, Block) if as_sum(block)]:
+        program = yield from reductions.subtraction_as_sum(program, block_named(program, name))
+    yield from loops.with_remainders(program)
+
+
+_RESPELL = primitive(Reordered)(_respelled)
 
 
 @dataclass
@@ -309,6 +328,7 @@ class Schedule:
         # The primitives become methods below the class. Editors and mypy know those that are
         # spelled out here; one that is left out works all the same.
         _method: Any = ...
+        reschedule = as_reduction = blocked_scan = fold_storage = privatize = _method
         split = fuse = reorder = add_unit_loop = rewrite = _method
         loop_partition = merge = fission = skew = reverse = _method
         parallel = vectorize = unroll = bind = pipeline = tensorize = prefetch = _method
@@ -369,16 +389,17 @@ class Schedule:
 
     def _resolve(self, kind: Any, value: Any, earlier: list[Any]) -> Any:
         if kind is IndexMap:
-            return (
-                value
-                if isinstance(value, IndexMap)
-                else trace_layout(value, earlier[-1].dtype[stored_shape(earlier[-1])], None)
-            )
+            if isinstance(value, IndexMap):
+                return value
+            buffer = earlier[-1]
+            return trace_layout(value, buffer.dtype[stored_shape(buffer)], None)
         finders: dict[Any, Any] = {
             For: self._loop,
             Block | For: self.get,
             Block: self._block,
             Buffer: self._buffer,
+            Times: lambda times: as_times(times, self._block),
+            Extents: as_extents,
         }
         return finders.get(kind, as_plain)(value)
 
@@ -389,7 +410,7 @@ class Schedule:
         try:
             for at, (_, kind, value) in enumerate(given):
                 values.append(self._resolve(kind, value, values))
-                shown[at] = as_traced(values[-1], shown[at])
+                shown[at] = as_traced(kind, values[-1], shown[at])
             with proof_budget(ScheduleError, about=nests_named(self._program, values)):
                 program, made = self._proved(declared, given, values, named)
         except (ScheduleError, ProgramError) as error:
@@ -422,17 +443,18 @@ class Schedule:
         try:
             return declared.apply(self._program, *positional, **dict(keywords))
         except (ScheduleError, ProgramError):
-            # A fusion may have kept its original loops only because that is cheaper, and the step
-            # may need the exact indices.
-            exact = self.copy()
-            exact._program, _ = primitive(Reordered)(loops.with_remainders).apply(self._program)
-            if not changed_nests(self._program, exact._program):
+            respelled = self.copy()
+            named_nests = nests_named(self._program, values)
+            respelled._program, _ = _RESPELL.apply(self._program, named_nests)
+            if not changed_nests(self._program, respelled._program):
                 raise
             again = [
-                exact._resolve(kind, value, []) if isinstance(old, Stmt) else old
-                for (_, kind, value), old in zip(given, values, strict=True)
+                respelled._current(old) if isinstance(old, For | Block) else old for old in values
             ]
-            return exact._proved(declared, given, again, named)
+            return respelled._proved(declared, given, again, named)
+
+    def _current(self, old: For | Block) -> For | Block:
+        return self.get(LoopHandle(old.var, old.id) if isinstance(old, For) else old.name)
 
     def _traced(self, used: Iterable[For]) -> tuple[Step, ...]:
         """The steps so far, and a `get_loops` for each loop that none of them gave."""

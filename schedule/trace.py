@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tir.errors import ScheduleError
+from tir.ir.expr import Op
 from tir.ir.printer import layout_text
 from tir.ir.program import IndexMap
-from tir.ir.traversal import size_names
+from tir.ir.traversal import find, size_names
 from tir.ir.tree import claim
 from tir.schedule import trace_json
 from tir.schedule.handles import LoopHandle, loops_among
@@ -65,6 +66,9 @@ def _spelled(value: Any, names: Mapping[LoopHandle, str]) -> str:
             return names.get(value, name)
         case float() if not math.isfinite(value):
             return f'float("{value}")'
+        case ((str(), IndexMap()), *_):
+            times = [f"{name!r}: {layout_text(time)}" for name, time in value]
+            return "{" + ", ".join(times) + "}"
         case tuple():
             return f"[{', '.join(_spelled(one, names) for one in value)}]"
         case IndexMap():
@@ -138,6 +142,8 @@ def _as_python(steps: tuple[Step, ...]) -> str:
     lines = []
     if sizes := size_names([step.args for step in steps]):
         lines += ["import tir", f"{', '.join(sizes)}, = tir.sizes({', '.join(map(repr, sizes))})"]
+    elif any(one.name in ("minimum", "maximum") for step in steps for one in find(step.args, Op)):
+        lines.append("import tir")
     taken = {"sch", "tir", "float", *sizes, *keyword.kwlist}
     if any(step.name == GROUP for step in steps):
         taken.add("part")

@@ -34,6 +34,17 @@ def layers(A: f32[2, 6], B: f32[2, 6]):
     for i in range(6):
         B[1, i] = A[1, i] + 1
 """,
+    "sweeps": """
+def sweeps(A: f32[7], S: f32[7]):
+    D = tir.alloc(f32[7, 3])
+    for i in range(1, 7):
+        S[i] = S[i - 1] + A[i]
+    for i, j in tir.grid(7, 3):
+        D[i, j] = D[i - 1, j] * 2 if i > 0 else A[j]
+    for i in range(3):
+        s = D[6, i] * A[i]
+        S[i] -= s * s
+""",
     "causal": """
 def causal(A: f32[6, 6], V: f32[6], B: f32[6]):
     X = tir.alloc(f32[6, 6])
@@ -93,6 +104,12 @@ sch.rewrite('''def copy(A: f32[8, 4], B: f32[8, 4]):
  for j, i in tir.grid(4, 8):
   B[i, j] = A[i, j]''')
 sch.vectorize(sch.get_loops("B")[1])""",
+    "times": """sweeps
+sch.as_reduction("S_1")
+sch.blocked_scan(sch.get_loops("S")[0], 4)
+sch.privatize("s", sch.get_loops("s")[0])
+sch.reschedule({"D": lambda i, j: (j, i // 2, i >= 3, i)})
+sch.fold_storage("D", lambda i, j: (i % 2, j))""",
     "choices": """copy
 i, j = sch.get_loops("B")
 sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])

@@ -7,6 +7,7 @@ from tir.analysis.bounds import unproved_accesses
 from tir.analysis.fills import block_facts, writers
 from tir.analysis.inlining import substituted
 from tir.analysis.origins import Origin
+from tir.analysis.reassociation import written_out
 from tir.analysis.regions import inverse, source_instance
 from tir.analysis.sites import element_values, site_of
 from tir.errors import ScheduleError
@@ -19,19 +20,23 @@ from tir.ir.tree import block_named, holding, reads, substitute, swap, touched
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import read_by_bounds, without_buffer
 from tir.schedule.primitives.stages import reads_own_target
-from tir.schedule.proposals import Inlined, Recomputed, Reordered, Uncopied
+from tir.schedule.proposals import Inlined, Recomputed, Reordered, Uncopied, WrittenOut
 
 
-@primitive(Inlined)
+@primitive(Inlined, WrittenOut)
 def compute_inline(program: Program, block: Block) -> Proposing[None]:
     """Replaces each read of a temporary by the expression that computed it.
 
-    The store's cast and rounding are kept. The block must be the only writer of a temporary, and no
-    reduction. Refused if one of its inputs changes in between.
+    The store's cast and rounding are kept. The block must be the only writer of a temporary. A
+    reduction may have 64 terms at most, in innermost loops of its own. Refused if one of its
+    inputs changes in between.
 
         T[i] = A[i] * 2; B[i] = T[i] + 1    =>    B[i] = tir.rounded(A[i] * 2) + 1
     """
-    yield _inlining(program, block)
+    if block.over:
+        _removable_result(program, block)
+        program = yield WrittenOut(written_out(program, block), block.name)
+    yield _inlining(program, block_named(program, block.name))
 
 
 def _inlining(program: Program, block: Block) -> Inlined:

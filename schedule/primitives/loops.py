@@ -58,12 +58,17 @@ LONGEST_NAME = 40
 
 
 @primitive(Reordered)
-def split(program: Program, loop: For, factors: Sequence[int | None]) -> Proposing[list[For]]:
+def split(
+    program: Program, loop: For, factors: Sequence[int | None], *, absolute: bool = False
+) -> Proposing[list[For]]:
     """Splits a loop into one loop per factor, and returns them, outermost first.
 
     One factor may be None, and is then inferred; otherwise their product must cover the extent.
     They need not divide it: a guard skips the iterations past it. The loop may not be bound or
     tensorized. The order of execution does not change.
+
+    With `absolute`, tiles start at multiples of their size and not at the loop's start, so they
+    keep a skew. The first factor must then be None.
 
         for i in range(10):           for io, ii in tir.grid(3, 4):
             B[i] = A[i]         =>        if io * 4 + ii < 10:
@@ -71,6 +76,8 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> Proposi
     """
     factors = factor_list(factors, inferred=True)
     require_reshapable(loop)
+    if absolute and factors[:1] != [None]:
+        raise ScheduleError("absolute tiles have a constant size, so the first factor must be None")
     facts = facts_around(program, loop)
     extents = _split_extents(loop, factors, facts)
     parts = _parts(program, loop, extents)
@@ -92,7 +99,7 @@ def split(program: Program, loop: For, factors: Sequence[int | None]) -> Proposi
         body = (Unravel(part_vars, (loop.var,), (loop.extent,), shifted),)
     else:
         origin = loop.start
-        if _needs_absolute_tiles(program, loop):
+        if absolute or _needs_absolute_tiles(program, loop):
             if factors[0] is not None:
                 raise ScheduleError(
                     f"the start of loop {loop.var} varies, so its first factor must be None"

@@ -6,25 +6,28 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.analysis.origins import Origin, origins_in
-from tir.analysis.unravel import is_piece
+from tir.analysis.unravel import is_piece, visible_vars
 from tir.errors import ScheduleError
-from tir.ir.arith import simplify
-from tir.ir.expr import Expr, Var, op
+from tir.ir.arith import is_affine, simplify
+from tir.ir.dtypes import index
+from tir.ir.expr import Expr, Var, dtype_of, op
 from tir.ir.inits import init_name
 from tir.ir.nodes import Stmt
-from tir.ir.program import Program
+from tir.ir.program import IndexMap, Program
 from tir.ir.stmt import Block, Body, For, Unravel, new_id
-from tir.ir.traversal import find, rewrite, variables
+from tir.ir.traversal import find, rewrite, size_names, variables
 from tir.ir.tree import (
     all_names,
     claim,
     fresh,
+    global_names,
     inner_names,
     loop_with_id,
     path_to,
     substitute,
     swap,
 )
+from tir.schedule.arguments import Extents
 from tir.schedule.gate import Counterexample, Proposing, primitive
 from tir.schedule.primitives.counts import factor_list, whole_number
 from tir.schedule.primitives.nests import (
@@ -53,13 +56,13 @@ def _require_no_piece(*loops: For) -> None:
 
 
 @primitive(Reordered)
-def loop_partition(
-    program: Program, loop: For, sizes: Sequence[int | None]
-) -> Proposing[list[For]]:
+def loop_partition(program: Program, loop: For, sizes: Extents) -> Proposing[list[For]]:
     """Cuts a loop into consecutive loops of these sizes, and returns them.
 
-    A size of None, or else one more loop, takes what is left. The sizes may not exceed a constant
-    extent. The blocks of the first part keep their names; the others are `<name>_1` and so on.
+    A size of None, or else one more loop, takes what is left. A size may be an outer loop, or an
+    affine expression of outer loops and sizes, such as `31 - ki`; parts are cut to the range.
+    Constant sizes may not exceed a constant extent. The blocks of the first part keep their names;
+    the others are `<name>_1` and so on.
 
         for i in range(10):           for i in range(8):
             B[i] = A[i]         =>        B[i] = A[i]
@@ -67,9 +70,11 @@ def loop_partition(
                                           B[i] = A[i]
     """
     _require_no_piece(loop)
-    cuts = _cuts(loop, factor_list(sizes, inferred=True), facts_around(program, loop))
-    program = yield from with_explicit_inits(program, loop, lambda reducing: loop.var in reducing)
+    checked = _checked_sizes(program, loop, sizes)
+    used = {loop.var, *variables(checked)}
+    program = yield from with_explicit_inits(program, loop, lambda reducing: bool(used & reducing))
     loop = loop_with_id(program, loop.id)
+    cuts = _cuts(loop, checked, facts_around(program, loop))
 
     taken = all_names(program)
     parts: list[For] = []
@@ -84,22 +89,42 @@ def loop_partition(
     return parts
 
 
-def _cuts(loop: For, sizes: list[int | None], facts: Facts) -> list[Expr]:
+def _checked_sizes(program: Program, loop: For, sizes: Extents) -> list[Expr | None]:
+    if not isinstance(sizes, tuple):
+        return factor_list(sizes, inferred=True)
+    factor_list([size for size in sizes if not isinstance(size, IndexMap)], inferred=True)
+    known = global_names(program), set(visible_vars(path_to(program, loop)))
+    return [_varying_size(one, *known) if isinstance(one, IndexMap) else one for one in sizes]
+
+
+def _varying_size(function: IndexMap, sizes: set[str], outer: set[str]) -> Expr:
+    match function.indices:
+        case [size] if dtype_of(size) is index and is_affine(size):
+            stray = (variables(size) - outer) | (set(size_names(size)) - sizes)
+            if not stray:
+                return size
+            raise ScheduleError(f"{min(stray)} is no loop around this one, and no size")
+    shown = ", ".join(map(str, function.indices))
+    raise ScheduleError(f"a size is affine in the outer loops and the sizes, and `{shown}` is not")
+
+
+def _cuts(loop: For, sizes: list[Expr | None], facts: Facts) -> list[Expr]:
     """Where the parts of a loop begin and end.
 
     The parts before the one that takes the rest are measured from the start, and those after it
     from the end. Where a symbolic range is too short for them, they are cut to it.
     """
-    total = sum(size or 0 for size in sizes)
+    total = sum(size for size in sizes if isinstance(size, int))
     if isinstance(loop.extent, int) and total > max(loop.extent, 0):
         raise ScheduleError(
             f"the sizes add up to {total}, but loop {loop.var} has {max(loop.extent, 0)} iterations"
         )
     if None not in sizes:
-        sizes = [*sizes[:-1], None] if total == loop.extent else [*sizes, None]
+        fills_loop = total == loop.extent and all(isinstance(size, int) for size in sizes)
+        sizes = [*sizes[:-1], None] if fills_loop else [*sizes, None]
     rest = sizes.index(None)
-    leading = [size for size in sizes[:rest] if size is not None]
-    trailing = [size for size in sizes[rest:] if size is not None]
+    leading = [op("maximum", size, 0) for size in sizes[:rest] if size is not None]
+    trailing = [op("maximum", size, 0) for size in sizes[rest:] if size is not None]
 
     cuts = [loop.start]
     end = op("maximum", loop.stop, loop.start)

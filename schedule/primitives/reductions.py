@@ -5,15 +5,18 @@ from dataclasses import replace
 
 from tir.analysis.folding import identity_term
 from tir.analysis.origins import Origin
+from tir.analysis.reassociation import scanned_in_blocks
+from tir.analysis.regions import accesses_of, footprint
 from tir.analysis.sites import element_vars
+from tir.analysis.statements import as_sum
 from tir.analysis.unravel import is_piece, visible_vars
 from tir.errors import ScheduleError
 from tir.ir.arith import simplify
 from tir.ir.expr import Expr, Load, Var, all_of, cast, select
 from tir.ir.inits import expand, init_name, init_of, reduction_vars
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import Axis, Block, For
-from tir.ir.traversal import variables
+from tir.ir.stmt import Axis, Block, Body, For
+from tir.ir.traversal import find, variables
 from tir.ir.tree import (
     all_names,
     block_named,
@@ -27,12 +30,25 @@ from tir.ir.tree import (
     path_to,
     substitute,
     swap,
+    touched,
 )
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.counts import whole_number
-from tir.schedule.primitives.nests import blocks_in, clamped, hoisted, position_of, require_around
-from tir.schedule.primitives.stages import Staging, as_whole_reduction, reduced_axes
-from tir.schedule.proposals import Copied, Reordered
+from tir.schedule.primitives.nests import (
+    blocks_in,
+    clamped,
+    hoisted,
+    position_of,
+    require_around,
+    siblings_of,
+)
+from tir.schedule.primitives.stages import (
+    Staging,
+    as_whole_reduction,
+    reads_own_target,
+    reduced_axes,
+)
+from tir.schedule.proposals import Copied, Reordered, ScannedInBlocks
 from tir.text.draft import of_sizes
 
 
@@ -42,6 +58,47 @@ def with_masked_term(block: Block, keep: Expr) -> Block:
     dtype = block.target.dtype
     term = select(keep, cast(block.value, dtype), identity_term(block.reducer, dtype))
     return replace(block, value=term)
+
+
+def subtraction_as_sum(program: Program, block: Block) -> Proposing[Program]:
+    if (summed := as_sum(block)) is None:
+        raise ScheduleError(
+            f"block {block.name} is not `{block.target} -= term` in the type of its target"
+        )
+    return (yield Reordered(swap(program, block, summed)))
+
+
+@primitive(Reordered)
+def as_reduction(program: Program, block: Block) -> Proposing[None]:
+    """Writes a subtraction from a block's own target as a sum, whose terms can change their order.
+
+    A step that is refused without it does this by itself.
+
+        C[i] -= A[i, k] * x[k]    =>    C[i] += -(A[i, k] * x[k])
+    """
+    yield from subtraction_as_sum(program, block)
+
+
+@primitive(ScannedInBlocks)
+def blocked_scan(program: Program, loop: For, size: int) -> Proposing[list[For]]:
+    """Cuts a running sum, product, maximum or minimum into parts of `size` that are independent.
+
+    It returns three loops over the parts. The first combines each part's terms, in block
+    `<buffer>_totals`. The second, which stays serial, carries those to each part's last element.
+    The third fills in the rest. The loop must hold just the one store.
+
+        for i in range(1, 9):               for io in range(2): S_totals[io] = tir.sum(...)
+            S[i] = S[i - 1] + A[i]    =>    for io in range(2): S[io*4 + 4] = S[io*4] + S_totals[io]
+                                            for io, ii in tir.grid(2, 3): S[io*4 + ii + 1] = ...
+    """
+    size = whole_number(size, "the size", 2)
+    scanned = scanned_in_blocks(program, loop, size)
+    yield ScannedInBlocks(scanned, loop.id, size)
+    (block,) = find(loop, Block)
+    last = path_to(scanned, block_named(scanned, block.name))[-2]
+    siblings = siblings_of(scanned, last)
+    at = position_of(last, siblings)
+    return [one for one in siblings[at - 2 : at + 1] if isinstance(one, For)]
 
 
 @primitive(Reordered)
@@ -109,12 +166,15 @@ def rfactor(program: Program, loop: For, factor_axis: int = 0) -> Proposing[Bloc
     The loop can then run on threads or in vectors. Just one block may reduce over it, and its range
     may not depend on data or on another reduction loop. The partial results are `<buffer>_rf`, with
     the loop as dimension `factor_axis`; that block keeps the loops, and is returned. The original
-    block's name goes to the one that combines them.
+    block's name goes to the one that combines them. An update at an index from data, as in a
+    histogram, gets a whole table for each iteration, which block `<buffer>_rf_init` clears.
 
         S[()] = tir.sum(A[a, b] for a in range(4) for b in range(8))
             =>  for a in range(4): S_rf[a] = tir.sum(A[a, b] for b in range(8))
                 S[()] = tir.sum(S_rf[a] for a in range(4))
     """
+    if scatter := _scatter_in(program, loop):
+        return (yield from _with_tables(program, scatter, loop, factor_axis))
     block = _reduction_over(program, loop)
     target = program.buffers[block.target.buffer]
     staging = Staging(program, block, [], stores=True, own=True)
@@ -147,11 +207,60 @@ def rfactor(program: Program, loop: For, factor_axis: int = 0) -> Proposing[Bloc
     spatial_loops = [one for one in inner if reducing.isdisjoint(bound_by((one,)))]
     staging.after = nest(copies((*spatial_loops, replace(loop, kind="serial"))), (combine,))
 
-    indices = [Var(name) for at, name in enumerate(element_vars(len(shape))) if at != position]
-    meanings = {partials.name: target[tuple(indices)]}
+    meanings = {partials.name: _without_dimension(target, position)}
     origins = {partials.name: Origin(block.name), block.name: Origin(None)}
     program = yield Copied(staging.finish(partial), meanings, origins)
     return block_named(program, partials.name)
+
+
+def _scatter_in(program: Program, loop: For) -> Block | None:
+    """The only update in a loop, if data decides where it goes."""
+    updates = [block for block in find(loop, Block) if block.reducer]
+    match updates:
+        case [block] if touched(block.target.indices) and not block.over:
+            return None if reads_own_target(block) else block
+    return None
+
+
+def _with_tables(program: Program, block: Block, loop: For, factor_axis: int) -> Proposing[Block]:
+    assert block.reducer is not None
+    target = program.buffers[block.target.buffer]
+    position = _checked_position(factor_axis, target)
+    first, extent = _hull_of_range(program, loop, set())
+    depth = len(path_to(program, loop))
+    staging = Staging(program, block, [], stores=True, own=True, limit=depth)
+    shape = _inserted(target.shape, position, extent)
+    tables = staging.buffer(f"{target.name}_rf", target, shape=shape)
+    part = claim("part", staging.taken)
+    region = footprint(accesses_of(program, block.name, target.name, ["update"]), staging.outer)
+
+    def element(indices: tuple[Expr, ...]) -> Load:
+        return tables[_inserted(indices, position, Var(part))]
+
+    def for_each_part(copy: Body) -> Body:
+        (inner,) = find(copy, Block)
+        with_part = replace(inner, axes=(Axis(part, Var(part)), *inner.axes))
+        return (For(part, 0, extent, swap(copy, inner, with_part)),)
+
+    nothing = identity_term(block.reducer, target.dtype)
+    init = claim(f"{tables.name}_init", staging.taken)
+    clearing = staging.copy(init, target, region, lambda at: (element(at), nothing))
+    combining = staging.copy(
+        block.name, target, region, lambda at: (target[at], element(at)), block.reducer
+    )
+    staging.before, staging.after = for_each_part(clearing), for_each_part(combining)
+    axes = (Axis(part, simplify(Var(loop.var) - first)), *block.axes)
+    partial = replace(block, name=tables.name, axes=axes, target=element(block.target.indices))
+    origins = {tables.name: Origin(block.name), block.name: Origin(None)}
+    meanings = {tables.name: _without_dimension(target, position)}
+    program = yield Copied(staging.finish(partial), meanings, origins)
+    return block_named(program, tables.name)
+
+
+def _without_dimension(target: Buffer, position: int) -> Load:
+    """What an element of the partial results stands for."""
+    names = element_vars(len(target.shape) + 1)
+    return target[tuple(Var(name) for at, name in enumerate(names) if at != position)]
 
 
 def _reduction_over(program: Program, loop: For) -> Block:

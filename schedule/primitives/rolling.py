@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from tir.analysis.fills import writers
 from tir.analysis.regions import first_runs, footprint
-from tir.analysis.sites import sites
+from tir.analysis.sites import element_vars, sites
 from tir.analysis.unravel import is_piece
 from tir.errors import ScheduleError
-from tir.ir.arith import simplify
-from tir.ir.expr import Expr, Load
+from tir.ir.expr import Expr, Var
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block
 from tir.ir.traversal import rewrite, variables
 from tir.ir.tree import path_to
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import read_by_bounds
-from tir.schedule.proposals import Rolled
+from tir.schedule.primitives.reuse import rehousing
+from tir.schedule.proposals import Rehoused
 
 
 class _Window(NamedTuple):
@@ -27,7 +27,7 @@ class _Window(NamedTuple):
     guards: dict[str, tuple[Expr, ...]]  # leave out what each writer did in earlier iterations
 
 
-@primitive(Rolled)
+@primitive(Rehoused)
 def rolling_buffer(program: Program, buffer: Buffer) -> Proposing[None]:
     """After `compute_at`, computes overlapping elements once, and keeps just the window in use.
 
@@ -49,18 +49,11 @@ def rolling_buffer(program: Program, buffer: Buffer) -> Proposing[None]:
     def guarded(block: Block) -> Block:
         return replace(block, where=(*block.where, *guards.get(block.name, ())))
 
-    def wrapped(load: Load) -> Load | None:
-        if load.buffer != name:
-            return None
-        indices = list(load.indices)
-        indices[axis] = simplify(indices[axis] % extent)
-        return replace(load, indices=tuple(indices))
-
-    body = rewrite(rewrite(program.body, guarded, Block), wrapped, Load)
+    indices: list[Expr] = list(map(Var, element_vars(len(buffer.shape))))
+    indices[axis] %= extent
     shape = (*buffer.shape[:axis], extent, *buffer.shape[axis + 1 :])
-    shrunk = replace(buffer, shape=shape, real=())
-    temporaries = tuple(shrunk if one.name == name else one for one in program.temporaries)
-    yield Rolled(replace(program, body=body, temporaries=temporaries), name, axis, extent)
+    program = replace(program, body=rewrite(program.body, guarded, Block))
+    yield rehousing(program, buffer, shape, tuple(indices))
 
 
 def _sliding_window(program: Program, name: str) -> _Window:

@@ -5,10 +5,11 @@ import contextlib
 from random_edits import edited
 
 import tir
+from tir.analysis.statements import as_sum
 from tir.ir.dtypes import STRONG
 from tir.ir.stmt import BOUND, Block
 from tir.ir.traversal import find
-from tir.ir.tree import reads
+from tir.ir.tree import reads, touched
 from tir.schedule import Schedule
 
 LAYOUTS = [
@@ -21,6 +22,13 @@ LAYOUTS = [
     lambda *i: (i[0] % 3, *i[1:]),
     "{0,1:T(2,4)(2,1)}",
     "{0:T(2,2)}",
+]
+FOLDS = [
+    lambda *i: (i[0] % 2, *i[1:]),
+    lambda *i: (*i[:-1], i[-1] % 3),
+    lambda *i: (sum(i) % 3, *i[1:]),
+    lambda *i: i[1:],
+    lambda *i: i[::-1],
 ]
 for dtype in STRONG:
     described = tir.parse(
@@ -75,6 +83,8 @@ class Steps:
 
     def split(self):
         size = self.rng.choice([1, 2, 2, 3, 4, 4, 8])
+        if self.rng.random() < 0.15:
+            return self.take("split", self._loop(), [None, size], absolute=True)
         return self.take(
             "split",
             self._loop(),
@@ -92,7 +102,51 @@ class Steps:
             "reorder", *self.rng.sample(loops, self.rng.randint(min(2, len(loops)), len(loops)))
         )
 
+    def reschedule(self):
+        """One order for all the blocks of a loop, in which their axes are matched by position."""
+        rng, loop = self.rng, self._loop()
+        blocks = list(find(self.sch.get(loop), Block))
+        rank = max(len(block.axes) for block in blocks)
+        order = list(range(rank)) if rng.random() < 0.5 else rng.sample(range(rank), rank)
+        skews = [rng.choice([0, 0, 0, 1, 2, -1]) for _ in order]
+        sizes = [rng.choice([None, None, 2, 3, 4]) for _ in order]
+        statements_at, cut = rng.randint(0, rank), rng.choice([None, None, None, 1, 3])
+
+        def time_of(number):
+            def time(*axes):
+                points = [axes[at] if at < len(axes) else 0 for at in order]
+                points[1:] = [
+                    x + skew * points[0] for x, skew in zip(points[1:], skews[1:], strict=True)
+                ]
+                tiles = [x // size for x, size in zip(points, sizes, strict=True) if size]
+                sides = [points[-1] >= cut] if cut and axes else []
+                return (*tiles, *points[:statements_at], number, *sides, *points[statements_at:])
+
+            return time
+
+        self.take("reschedule", {block.name: time_of(at) for at, block in enumerate(blocks)})
+
+    def as_reduction(self):
+        self.take("as_reduction", self._block(as_sum).name)
+
+    def blocked_scan(self):
+        block = self._block(lambda block: block.target.buffer in touched(reads(block)))
+        self.take("blocked_scan", self._loops(block)[-1], self.rng.choice([2, 3, 4]))
+
+    def privatize(self):
+        block = self._producer()
+        self.take("privatize", block.target.buffer, self._loop(block))
+
+    def fold_storage(self):
+        self.take("fold_storage", self._temporary(), self.rng.choice(FOLDS))
+
     def loop_partition(self):
+        *outer, loop = self._loops()
+        if outer and self.rng.random() < 0.4:
+            by = self.rng.choice(outer)
+            size = self.rng.choice([by, 3 - by, by // 2 * 2, by + outer[0] - 1])
+            self.take("loop_partition", loop, self.rng.choice([[size, 1, None], [None, size]]))
+            return
         self.take(
             "loop_partition",
             self._loop(),
@@ -324,7 +378,12 @@ class Steps:
         start.
         """
         other = Schedule(self.rng.choice([self.sch.program, self.original]))
-        steps = Steps(other, self.rng, self.target, lambda name, *args: getattr(other, name)(*args))
+        steps = Steps(
+            other,
+            self.rng,
+            self.target,
+            lambda name, *args, **keywords: getattr(other, name)(*args, **keywords),
+        )
         for _ in range(self.rng.randint(1, 3)):
             with contextlib.suppress(tir.ScheduleError):
                 getattr(steps, self.rng.choice(KEEPING_BLOCKS))()
@@ -348,7 +407,7 @@ COMMON = [
     "pad_einsum",
     "fuse",
 ]
-COMMON += ["rewrite"] * 3
+COMMON += ["rewrite"] * 3 + ["reschedule"] * 2
 
 
 def step_names(target):

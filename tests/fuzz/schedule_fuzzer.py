@@ -45,7 +45,7 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite, size_names
 from tir.running.arguments import Signature
 from tir.schedule import Schedule, Trace, auto_schedule, gate
-from tir.schedule.proposals import Inlined, Recomputed, Reordered, Rolled
+from tir.schedule.proposals import Inlined, Recomputed, Rehoused, Reordered
 
 Family = collections.namedtuple(
     "Family",
@@ -82,7 +82,7 @@ def recording_refusals(refusals):
         try:
             prove(before, proposal)
         except gate.Counterexample as refusal:
-            if isinstance(proposal, Reordered | Recomputed | Rolled):
+            if isinstance(proposal, Reordered | Recomputed | Rehoused):
                 programs = {"before": before, "after": proposal.program}
                 origins = proposal.origins if isinstance(proposal, Reordered) else {}
                 refusals.append((str(refusal), {**programs, "origins": origins}))

@@ -52,6 +52,19 @@ def f(A: f32[3, 5], S: f32[3]):
     for i in range(3):
         S[i] = tir.sum(E[i, j] for j in range(5))
 """,
+    "sweeps": """
+def f(A: f32[7], X: u8[7], S: f32[7], H: i32[3]):
+    D = tir.alloc(f32[7, 3])
+    for i in range(1, 7):
+        S[i] = S[i - 1] + A[i]
+    for i in range(7):
+        H[X[i] % 3] += i
+    for i, j in tir.grid(7, 3):
+        D[i, j] = D[i - 1, j] * 2 if i > 0 else A[j]
+    for i in range(3):
+        s = tir.sum(D[6, k] * A[i + k] for k in range(3))
+        S[i] -= s * s
+""",
     "causal": """
 def f(A: f32[6, 6], V: f32[6, 2], B: f32[6, 2]):
     X = tir.alloc(f32[6, 6])
@@ -83,6 +96,17 @@ CASES = [
     ),
     ("stages", "sch.fission(loops('U')[0], after='U')", "extent binding place"),
     ("product", TILED + "sch.skew(k, by=j)", "extent guard binding place"),
+    (
+        "product",
+        "sch.reschedule({'C': lambda i, j, k: (k // 4, i + j, j, k)})",
+        "extent binding place",
+    ),
+    ("sweeps", "sch.as_reduction('S_1')", "extent binding value reducer"),
+    ("sweeps", "sch.blocked_scan(loops('S')[0], 4)", "extent guard binding place value"),
+    ("sweeps", "sch.rfactor(loops('H')[0])", "extent binding place reducer"),
+    ("sweeps", "sch.fold_storage('D', lambda i, j: (i % 2, j))", "extent binding value"),
+    ("sweeps", "sch.privatize('s', loops('s')[0])", "extent binding value"),
+    ("sweeps", "sch.compute_inline('s')", "extent binding value"),
     ("product", TILED + "sch.reverse(ii)", "extent guard binding init"),
     ("product", TILED + "sch.add_unit_loop(k)", "extent guard binding init"),
     (

@@ -21,7 +21,7 @@ from tir.analysis.folding import is_identity
 from tir.analysis.formula import Formula, Relation, holds, relation
 from tir.analysis.origins import Origins, Pairing, paired
 from tir.analysis.rearrangement import disturbed_buffers
-from tir.analysis.sites import Site, element_values, sites
+from tir.analysis.sites import Site, conflicts, element_values, runs_before, sites
 from tir.analysis.statements import changed_statement, same_value
 from tir.analysis.witness import WORST, caveat
 from tir.ir.arith import is_affine, simplify
@@ -208,7 +208,7 @@ class _Copies:
         for flow in flows(self.program, buffer):
             if flow.reader is not combiner:
                 return f"only block {combiner.name} may read the partial results in {buffer}."
-            if not flow.pairs.is_injective():
+            if _is_taken_twice(flow):
                 return (
                     f"block {combiner.name} would take one of the partial results in {buffer}"
                     " twice."
@@ -253,6 +253,19 @@ class _Copies:
                     pairs = pairs.apply_domain(pairing.to_old)
                 add_source(result, (old_reader, writer), pairs)
         return result
+
+
+def _is_taken_twice(flow: Flow) -> bool:
+    """Whether two executions of a reader get one element from one execution of its writer.
+
+    A write at an index from data may reach any element, and yet reaches just one.
+    """
+    if flow.pairs.is_injective():
+        return False
+    assert flow.reader is not None
+    (read,) = flow.reader.accesses(flow.buffer)
+    twins = flow.pairs.apply_range(flow.pairs.reverse()).intersect(conflicts(read, read))
+    return not twins.intersect(runs_before(flow.reader, flow.reader)).is_empty()
 
 
 def _has_same_vars(pairing: Pairing) -> bool:

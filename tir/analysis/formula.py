@@ -218,12 +218,12 @@ def sample(formula: Formula) -> dict[Expr, int] | None:
     if point.is_void():
         return None
     return {
-        _atom(name): point.get_coordinate_val(PARAM, at).to_python()
+        atom(name): point.get_coordinate_val(PARAM, at).to_python()
         for at, name in enumerate(_names(formula))
     }
 
 
-def _atom(name: str) -> Expr:
+def atom(name: str) -> Expr:
     return _INVARIANTS[name] if name in _INVARIANTS else Var(name)
 
 
@@ -234,7 +234,7 @@ def expression(aff: Any) -> Expr:
     numerator = Linear({}, whole.get_constant_val().to_python())
     for at in range(whole.dim(PARAM)):
         if factor := whole.get_coefficient_val(PARAM, at).to_python():
-            numerator = numerator.plus(linear(_atom(whole.get_dim_name(PARAM, at))), factor)
+            numerator = numerator.plus(linear(atom(whole.get_dim_name(PARAM, at))), factor)
     for at in range(whole.dim(DIV)):
         if factor := whole.get_coefficient_val(DIV, at).to_python():
             numerator = numerator.plus(linear(expression(whole.get_div(at))), factor)

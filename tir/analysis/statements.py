@@ -1,6 +1,7 @@
 """Whether two blocks store the same thing, given that their loads see the same values."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.analysis.origins import Pairing
@@ -60,6 +61,16 @@ def same_statement(old: Block, new: Block) -> bool:
     return has_same_store and old.when == new.when and list(old.bindings) == list(new.bindings)
 
 
+def as_sum(block: Block) -> Block | None:
+    """`target = target - term` as the update `target += -term`, which rounds and wraps alike."""
+    dtype = block.target.dtype
+    match block.value:
+        case Op("-", (minuend, term)) if minuend == block.target and not block.reducer:
+            if dtype_of(block.value) is dtype and not dtype.is_half:
+                return replace(block, value=op("neg", cast(term, dtype)), reducer="sum")
+    return None
+
+
 def keeps_instances(pairing: Pairing) -> bool:
     """Whether each execution has the same axes as its origin."""
     old, new = pairing.old.model.block.bindings, pairing.new.model.block.bindings
@@ -78,6 +89,8 @@ def changed_statement(
     term may stand for an update.
     """
     old, new = pairing.old.model.block, pairing.new.model.block
+    if new.reducer:
+        old = as_sum(old) or old
     if pairing.is_unchanged or (same_statement(old, new) and keeps_instances(pairing)):
         return None
 

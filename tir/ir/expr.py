@@ -26,7 +26,12 @@ MOST_BITS = 1000  # of a constant integer
 
 
 def _binary(name: str) -> Callable[[Value, Operand], Expr]:
-    return lambda self, other: op(name, self, as_expr(other))
+    def method(self: Value, other: Operand) -> Expr:
+        if getattr(other, "stands_for_index", False):  # it has the reflected operator
+            return NotImplemented  # type: ignore[no-any-return]
+        return op(name, self, as_expr(other))
+
+    return method
 
 
 def _reflected(name: str) -> Callable[[Value, Operand], Expr]:

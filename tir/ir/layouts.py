@@ -65,7 +65,7 @@ def trace_layout(
             "a layout is a function of the indices, such as lambda i, j: (j, i), or a Layout, not"
             f" {function!r}"
         )
-    names = _index_names(function, rank)
+    names = index_names(function, rank)
     if len(names) != rank:
         raise ProgramError(
             f"the buffer has {rank} dimensions, but the layout takes {len(names)} indices"
@@ -73,7 +73,7 @@ def trace_layout(
     return index_map(names, function(*map(Var, names)), of, pad_value)
 
 
-def _index_names(function: Callable[..., Any], rank: int) -> list[str]:
+def index_names(function: Callable[..., Any], rank: int) -> list[str]:
     """The positional parameters that a function needs. A `*rest` takes as many as are left."""
     names: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
