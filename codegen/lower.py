@@ -6,6 +6,7 @@ from dataclasses import replace
 from tir.analysis.matching import matches
 from tir.codegen.functions import lower_to_functions
 from tir.codegen.passes.blocks import open_blocks
+from tir.codegen.passes.checks import lift_checks
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.guards import hoist_guards
 from tir.codegen.passes.inits import place_inits
@@ -43,6 +44,7 @@ def _lower_function(program: Program, vector_bytes: int, watch: Watcher | None) 
     run(place_inits)
     # This is the last pass that sees blocks, and so the last that can ask about dataflow.
     run(open_blocks, tensorized)
+    program = lift_checks(program)  # while each loop still has its whole range
     # A vector's tail is one more guard for hoist_guards and separate_full_tiles.
     run(split_vectors, vector_bytes)
     run(limit_unrolling)

@@ -13,6 +13,7 @@ from tir.ir.expr import (
     FALSE,
     Expr,
     Load,
+    Op,
     Scalar,
     Value,
     Var,
@@ -76,6 +77,15 @@ class Call(Store):
     def operands(self) -> dict[str, Load]:
         """The target and the sources, by their roles."""
         return dict(zip(self.roles, (self.target, *self.sources), strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Check(Stmt):
+    """Checks an index, if the guards hold. What follows runs only if the index is in bounds."""
+
+    test: Op
+    guards: tuple[Expr, ...] = ()  # all affine
+    protects: str | None = None  # the buffer, if the index is that of a store
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,9 +222,13 @@ def head_of(stmt: Stmt) -> tuple[Expr, ...]:
     match stmt:
         case For(start=start, stop=stop):
             return start, stop
-        case If(test=head) | Let(value=head):
+        case If(test=head) | Let(value=head) | Check(test=head):
             return (head,)
     return ()
+
+
+def has_check(root: object) -> bool:
+    return any(node.name == "check" for node in find(root, Op))
 
 
 def bound_inside(root: object) -> set[str]:
@@ -235,7 +249,7 @@ def stored_to(root: object) -> set[str]:
 def settle(stmt: Stmt, facts: Facts) -> Body:
     """Removes every test that the facts decide."""
     match stmt:
-        case Store():
+        case Store() | Check():
             guards: list[Expr] = []
             for guard in stmt.guards:
                 guards += conjuncts(facts.decide(guard))

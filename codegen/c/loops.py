@@ -9,9 +9,9 @@ from tir.codegen.c.names import Names
 from tir.codegen.c.scalar_loops import must_stay_scalar
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors
-from tir.codegen.nodes import Alloc, Prefetch, Store, allocated, bound_inside, stored_to
+from tir.codegen.nodes import Alloc, Check, Prefetch, Store, allocated, bound_inside, stored_to
 from tir.ir.arith import Ranges, interval, is_affine, product, within
-from tir.ir.expr import Load, Scalar
+from tir.ir.expr import Load, Scalar, all_of, negate
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import For
@@ -36,6 +36,7 @@ class Loops(Entry):
         self.stack_bytes = 0
         self.tile_prefix = tile_prefix
         self.in_tile = False
+        self.exits = 0  # the parallel loops so far that have a label for failed checks
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         match stmt:
@@ -44,13 +45,20 @@ class Loops(Entry):
                 return [f"tir_prefetch({self.names[corner.buffer]}, {offset});"]
             case Alloc() if self.is_tile(stmt, ranges):
                 return self.tile(stmt, ranges)
-            case For(lane, _, int() as lanes, [Store() as store], "vectorized"):
-                return self.vector(store, lane, lanes, within(ranges, lane, 0, lanes))
+            case Check(test, guards):
+                fails = self.scalars(ranges).code(all_of([*guards, negate(test)]))
+                return [f"if ({fails.text}) {self.abandon()}"]
+            case For(lane, _, int() as lanes, [Store() | Check() as step], "vectorized"):
+                return self.vector(step, lane, lanes, within(ranges, lane, 0, lanes))
             case For(kind="parallel") if not self.in_threads:
                 return self.parallel_loop(stmt, ranges)
             case For():
                 return self.serial_loop(stmt, ranges)
         return super().statement(stmt, ranges)
+
+    def abandon(self) -> str:
+        """What follows a failed check. A thread cannot return, so it ends its iteration."""
+        return f"goto tir_abandoned_{self.exits};" if self.in_threads else "return tir_fault;"
 
     def is_tile(self, alloc: Alloc, ranges: Ranges) -> bool:
         """Whether this is many accumulators around a long loop, which use nothing from outside but
@@ -91,11 +99,15 @@ class Loops(Entry):
         self.functions.append(braced(head, lines))
         return [f"{name}({', '.join(self.names[one] for one in types)});"]
 
-    def vector(self, store: Store, lane: str, lanes: int, ranges: Ranges) -> list[str]:
+    def vector(self, step: Store | Check, lane: str, lanes: int, ranges: Ranges) -> list[str]:
         """The guards that are the same in all lanes are tested, and the others are masks."""
-        tests = [test for test in store.guards if is_affine(test) and lane not in variables(test)]
-        masked = replace(store, guards=tuple(test for test in store.guards if test not in tests))
-        lines = Vectors(self.scalars(ranges), lane, lanes, self.registers).statement(masked)
+        tests = [test for test in step.guards if is_affine(test) and lane not in variables(test)]
+        masked = replace(step, guards=tuple(test for test in step.guards if test not in tests))
+        vectors = Vectors(self.scalars(ranges), lane, lanes, self.registers)
+        if isinstance(masked, Check):
+            lines = vectors.check(masked, self.abandon())
+        else:
+            lines = vectors.statement(masked)
         return self.guarded(tests, lines, ranges) if tests or len(lines) == 1 else braced("", lines)
 
     def serial_loop(self, loop: For, ranges: Ranges) -> list[str]:
@@ -114,6 +126,9 @@ class Loops(Entry):
         self.in_threads = True
         lines = self.protected(self.body(loops[-1].body, ranges), *loops)
         self.in_threads = False
+        if any(find(outermost, Check)):
+            lines = [*braced("", lines), f"tir_abandoned_{self.exits}:;"]
+            self.exits += 1
         for _, head in reversed(heads):
             lines = braced(head, lines)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from tir.codegen.c.code import LEVEL
 from tir.codegen.c.names import Names
 from tir.codegen.c.scalars import Scalars
-from tir.codegen.nodes import Alloc, If, Inline, Let, Raw, Store, TensorMap, stored_to
+from tir.codegen.nodes import Alloc, If, Inline, Let, Raw, Store, TensorMap, has_check, stored_to
 from tir.ir.arith import Ranges, interval, is_affine, within
 from tir.ir.expr import Expr, Load, Op, Scalar, all_of
 from tir.ir.nodes import Stmt
@@ -30,7 +30,7 @@ def _declares(stmt: Stmt, first_line: str) -> bool:
 class Statements:
     def __init__(self, program: Program, names: Names) -> None:
         self.program, self.names, self.written = program, names, stored_to(program.body)
-        self.has_checks = any(node.name == "check" for node in find(program.body, Op))
+        self.has_checks = has_check(program.body)
         self.variables: set[str] = set()  # the buffers that are plain variables
         # The indices that come from data.
         self.unbounded = {param.name for param in program.params if isinstance(param, Scalar)}

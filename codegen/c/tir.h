@@ -16,15 +16,21 @@
 
 #include "scalars.h"
 #include "vector_masks.h"
+#include "vector_extremes.h"
 #include "vectors.h"
+#include "vector_conversions.h"
+#include "vector_division.h"
+#include "vector_gathers.h"
+#include "vector_shuffles.h"
 #include "halves.h"
 #include "vector_fma.h"
 #include "vector_math.h"
 
-/* Whether an index is in bounds. If it is not, the call will end with this code. */
+/* Whether an index is in bounds. If it is not, the call will end with this code. The first failure
+ * counts, as later ones may come from the work that was skipped for it. */
 TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
   if (__builtin_expect(index >= 0 && index < extent, 1)) return 1;
-  __atomic_store_n(fault, code, __ATOMIC_RELAXED);
+  if (!__atomic_load_n(fault, __ATOMIC_RELAXED)) __atomic_store_n(fault, code, __ATOMIC_RELAXED);
   return 0;
 }
 #define tir_is_sound(fault) (!__atomic_load_n(fault, __ATOMIC_RELAXED))

@@ -12,6 +12,25 @@
 #define tir_stay_scalar() (void)0
 #endif
 
+/* Whether any lane of a mask is set. */
+TIR_INLINE int tir_any(int bytes, const void* mask) {
+#if defined(__AVX512BW__)
+  typedef char Bytes __attribute__((vector_size(64), aligned(1), may_alias));
+  if (bytes == 64) return __builtin_ia32_cvtb2mask512(*(const Bytes*)mask) != 0;
+#endif
+#if defined(__AVX2__)
+  typedef char Half __attribute__((vector_size(32), aligned(1), may_alias));
+  if (bytes == 32) return __builtin_ia32_pmovmskb256(*(const Half*)mask) != 0;
+#endif
+  u64 joined = 0;
+  TIR_UNROLL for (int at = 0; at < bytes; at += 8) {
+    u64 word = 0;
+    __builtin_memcpy(&word, (const char*)mask + at, bytes < 8 ? bytes : 8);
+    joined |= word;
+  }
+  return joined != 0;
+}
+
 /* One instruction, which takes the vector as lanes of T and the mask as lanes of I. Those must be
  * no wider than the vector's own. */
 #define TIR_MASKED(T, I, BYTES, load, store)                                \
@@ -24,11 +43,11 @@
     else *(F*)vector = load;                                                \
     return 1;                                                               \
   }
-#define TIR_MASKED_BYTES(BITS)                                                         \
-  TIR_MASKED(char, char, BITS / 8,                                                     \
-             __builtin_ia32_loaddquqi##BITS##_mask((const char*)memory, (F){0},        \
-                                                   __builtin_ia32_cvtb2mask##BITS(m)), \
-             __builtin_ia32_storedquqi##BITS##_mask((char*)memory, *(F*)vector,        \
+#define TIR_MASKED_BYTES(BITS)                                                          \
+  TIR_MASKED(char, char, BITS / 8,                                                      \
+             __builtin_ia32_loaddquqi##BITS##_mask((const char*)memory, (F){0},         \
+                                                   __builtin_ia32_cvtb2mask##BITS(m)),  \
+             __builtin_ia32_storedquqi##BITS##_mask((char*)memory, *(F*)vector,         \
                                                     __builtin_ia32_cvtb2mask##BITS(m)))
 
 /* Returns 0 if the machine has no instruction for these sizes. */

@@ -6,24 +6,9 @@
 
 #define TIR_TYPE(T, N) typedef T T##x##N __attribute__((vector_size(sizeof(T) * N)));
 
-/* `a = a > b ? a : b`, or the same with <, on vectors of f32. It is one instruction, which GCC does
- * not find. Returns 0 if the machine has none for this size. */
-TIR_INLINE int tir_chosen(int is_greater, int bytes, void* a, const void* b) {
-#if defined(__AVX__)
-  if (bytes == 32) {
-    typedef f32 F __attribute__((vector_size(32), aligned(4), may_alias));
-    const F x = *(F*)a, y = *(const F*)b;
-    *(F*)a = is_greater ? __builtin_ia32_maxps256(x, y) : __builtin_ia32_minps256(x, y);
-    return 1;
-  }
-#endif
-  (void)is_greater, (void)bytes, (void)a, (void)b;
-  return 0;
-}
-
-#define TIR_VECTOR(T, I, N)         \
-  TIR_LANES(T, N, T##x##N, I##x##N) \
-  TIR_EXTREMES(T, T##x##N, I##x##N) \
+#define TIR_VECTOR(T, I, N)            \
+  TIR_LANES(T, N, T##x##N, I##x##N)    \
+  TIR_EXTREMES(T, T##x##N, I##x##N)    \
   TIR_ACCESSES(T, N, T##x##N, I##x##N)
 
 #define TIR_LANES(T, N, V, M)                                                                      \
@@ -41,26 +26,13 @@ TIR_INLINE int tir_chosen(int is_greater, int bytes, void* a, const void* b) {
   TIR_INLINE V V##_below(i64 count) {                                                              \
     return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N));                                    \
   }                                                                                                \
-  TIR_INLINE int V##_any(V mask) {                                                                 \
-    const V none = {0};                                                                            \
-    return __builtin_memcmp(&mask, &none, sizeof(V)) != 0;                                         \
-  }                                                                                                \
+  TIR_INLINE int V##_any(V mask) { return tir_any(sizeof(V), &mask); }                             \
   /* A step of a reduction's tree: each lane swaps with the one `distance`, a power of 2, away. */ \
   TIR_INLINE V V##_swap(V value, int distance) {                                                   \
     V swapped = value;                                                                             \
     TIR_UNROLL for (int lane = 0; lane < N; ++lane) swapped[lane] = value[lane ^ distance];        \
     return swapped;                                                                                \
   }
-
-#define TIR_EXTREMES(T, V, M)                                                           \
-  TIR_INLINE V V##_extreme(int is_greater, V a, V b) {                                  \
-    const int is_f32 = sizeof(T) == 4 && (T)0.5 != 0;                                   \
-    const M is_nan = (M)(a != a); /* as a float, a lane of -1 is itself a NaN */        \
-    if (is_f32 && tir_chosen(is_greater, sizeof(V), &a, &b)) return (V)((M)a | is_nan); \
-    return V##_select(is_nan | (M)(is_greater ? a > b : a < b), a, b);                  \
-  }                                                                                     \
-  TIR_INLINE V V##_maximum(V a, V b) { return V##_extreme(1, a, b); }                   \
-  TIR_INLINE V V##_minimum(V a, V b) { return V##_extreme(0, a, b); }
 
 #define TIR_ACCESSES(T, N, V, M)                                                                 \
   typedef T V##_unaligned __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));       \

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
-from tir.codegen.c.code import LEVEL, UNARY, Code, binary, call, conditional, unary
+from tir.codegen.c.accesses import Accesses
+from tir.codegen.c.code import Code, binary, call, conditional, unary
 from tir.codegen.c.fusing import multiply_add
+from tir.codegen.c.lanes import Mask
+from tir.codegen.c.narrowing import fits_i32, narrowed
 from tir.codegen.c.scalar_loops import access_tests
-from tir.codegen.c.scalars import ZERO, Scalars, as_bits, is_moved, needs_128_bits
-from tir.codegen.nodes import Inline, Store
-from tir.ir.arith import is_affine, simplify, solve, stride
-from tir.ir.dtypes import DType, boolean, f16, f32, f64, i16, i32, i64, index, u8, u64
+from tir.codegen.c.scalars import ZERO, as_bits, is_moved, needs_128_bits
+from tir.codegen.nodes import Check, Inline, Store, has_check
+from tir.ir.arith import Linear, is_affine, linear, simplify, solve, stride
+from tir.ir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u8, u32, u64
 from tir.ir.expr import (
     Expr,
     Load,
@@ -31,51 +34,20 @@ from tir.ir.expr import (
 from tir.ir.operators import OPERATORS, REDUCERS, identity, truncation_type, working_type
 from tir.ir.stack import recursive
 from tir.ir.traversal import find, variables
-from tir.ir.tree import substitute, touched
+from tir.ir.tree import touched
 
-SUM = LEVEL["+"]
 ONE = Code("1", index)
 # The operators that vectors have for all types, in C itself or in vectors.h.
 NATIVE = ("+", "-", "*", "/", "&", "|", "^", "neg", "maximum", "minimum")
 
 
-@dataclass(frozen=True)
-class Mask:
-    """Lanes of 0 or -1, in a vector of signed integers. It is also the vector form of a boolean."""
-
-    code: Code
-    count: Code | None = None  # if it is just the lanes before this one
-
-    @property
-    def known_count(self) -> int | None:
-        if self.count is None or not self.count.text.isdigit():
-            return None
-        return int(self.count.text)
-
-
-class Vectors:
-    """Writes one store for all lanes.
-
-    A `Code` here is a vector, unless it is said to be a lane. Its dtype is that of the lanes in C:
-    f32 for a small float, and a signed integer for a boolean.
-    """
-
-    def __init__(self, scalars: Scalars, lane: str, lanes: int, registers: Collection[str]) -> None:
-        """`lane` is the loop's variable, and `registers` are the buffers that are one vector."""
-        self.scalars = scalars
-        self.names = scalars.names
-        self.lane = lane
-        self.lanes = lanes
-        self.registers = registers
-        self.lines: list[str] = []
-        self.named: dict[Code, Code] = {}  # the variables that `lines` define, by their values
+class Vectors(Accesses):
+    """Writes one store for all lanes."""
 
     def statement(self, store: Store) -> list[str]:
         """The lines for a store all of whose guards are masks."""
         target = store.target
-        mask = None
-        for guard in store.guards:
-            mask = self._both(mask, guard, target.dtype.computed_as.signed)
+        mask = self._all(store.guards, target.dtype.computed_as.signed)
         step = stride(target.indices[0], self.lane)
         if step == 0 and store.reducer:
             self._reduce(store, store.reducer, mask)
@@ -88,69 +60,18 @@ class Vectors:
             self._scatter(store, mask)
         return self.lines
 
-    # Pieces of code
-
-    def _type(self, dtype: DType) -> str:
-        return self.names.vector(dtype, self.lanes)
-
-    def _call(self, function: str, dtype: DType, *args: Code) -> Code:
-        """A function of vectors.h."""
-        return call(f"{self._type(dtype)}_{function}", dtype, *args)
-
-    def _name(self, code: Code) -> Code:
-        """A variable that holds the value."""
-        if code.text.isidentifier():
-            return code
-        if code not in self.named:
-            name = f"tir_{len(self.lines)}"
-            self.named[code] = Code(name, code.dtype)
-            self.lines.append(f"const {self._type(code.dtype)} {name} = {code.text};")
-        return self.named[code]
-
-    def _as(self, code: Code, dtype: DType) -> Code:
-        """Each lane, converted as C would."""
-        source = code.dtype
-        if source is dtype:
-            return code
-        # GCC converts lane by lane, unless a narrow integer grows in steps that double its width.
-        most_in_one_step = source.bytes if dtype.is_float else 2 * source.bytes
-        if source.is_integer and source.bytes < 4 and dtype.bytes > most_in_one_step:
-            doubled = i16 if source.bytes == 1 else i32
-            return self._as(self._as(code, doubled), dtype)
-        return Code(f"__builtin_convertvector({code.text}, {self._type(dtype)})", dtype)
-
-    def _reinterpreted(self, code: Code, dtype: DType) -> Code:
-        return Code(f"({self._type(dtype)}){code.within(UNARY)}", dtype, UNARY)
-
-    def _compare(self, left: Code, symbol: str, right: Code) -> Code:
-        return self._reinterpreted(binary(left, symbol, right, boolean), left.dtype.signed)
-
-    def _combine(self, name: str, left: Code, right: Code) -> Code:
-        """One of the `NATIVE` operators that have two operands."""
-        if name in ("maximum", "minimum"):
-            return self._call(name, left.dtype, left, right)
-        return binary(left, name, self._as(right, left.dtype), left.dtype)
-
-    def _widened(self, bits: Code, dtype: DType) -> Code:
-        return call(self.names.small_float("widen", dtype, self.lanes), f32, bits)
-
-    def _narrowed(self, single: Code, dtype: DType) -> Code:
-        return call(self.names.small_float("narrow", dtype, self.lanes), dtype.held_as, single)
-
-    def _rounded_to(self, single: Code, dtype: DType) -> Code:
-        return self._widened(self._narrowed(single, dtype), dtype)
+    def check(self, check: Check, abandon: str) -> list[str]:
+        """The lines for a check, which run the statement `abandon` if it fails in any lane."""
+        _, passed = self._checked(check.test, self._all(check.guards, i32))
+        return [*self.lines, f"if (!{passed.text}) {abandon}"]
 
     # Masks
 
-    def _mask_for(self, mask: Mask, dtype: DType) -> Code:
-        """A mask with lanes as wide as those of this type."""
-        if mask.count is not None:
-            return self._call("below", dtype.signed, mask.count)
-        return self._as(mask.code, dtype.signed)
-
-    def _blend(self, mask: Mask, inside: Code, outside: Code) -> Code:
-        dtype = inside.dtype
-        return self._call("select", dtype, self._mask_for(mask, dtype), inside, outside)
+    def _all(self, tests: Iterable[Expr], width: DType) -> Mask | None:
+        mask = None
+        for test in tests:
+            mask = self._both(mask, test, width)
+        return mask
 
     def _both(self, mask: Mask | None, test: Expr, width: DType) -> Mask:
         """The lanes of `mask` in which a test holds."""
@@ -165,44 +86,7 @@ class Vectors:
             holds = binary(self._mask_for(mask, holds.dtype), "&", holds, holds.dtype)
         return Mask(self._name(holds))
 
-    def _any(self, mask: Mask | None) -> Code | None:
-        """The scalar test whether a mask has a lane, or None if it surely has."""
-        if mask is None or mask.known_count:
-            return None
-        if mask.count is None:
-            return self._call("any", mask.code.dtype, mask.code)
-        return Code(f"{mask.count.within(SUM)} > 0", boolean, LEVEL[">"])
-
-    def _if_any(self, mask: Mask | None, line: str) -> str:
-        test = self._any(mask)
-        return line if test is None else f"if ({test.text}) {line}"
-
     # One lane after another
-
-    def _each_lane(
-        self, line: str, mask: Mask | None, has_tests: bool = False, is_slow: bool = False
-    ) -> None:
-        """Runs a scalar statement for each lane of the mask.
-
-        `has_tests` says that the statement has an access which only some lanes make. One that
-        `is_slow` is not unrolled, which would only make work for the compiler.
-        """
-        lane, lanes = self.names[self.lane], self.lanes
-        if mask is not None and mask.known_count is not None:
-            lanes, mask = min(mask.known_count, lanes), None
-        if mask is not None and mask.count is not None:
-            line = f"if ({lane} < {mask.count.within(SUM)}) {line}"
-        elif mask is not None:
-            line = f"if ({mask.code.text}[{lane}]) {line}"
-        if mask is not None or has_tests:
-            line = f"{{ tir_stay_scalar(); {line} }}"
-        loop = f"for (i64 {lane} = 0; {lane} < {lanes}; ++{lane}) {line}"
-        self.lines.append(loop if is_slow else f"TIR_UNROLL {loop}")
-
-    def _lane_of(self, vector: Code, lane: str, dtype: DType) -> Code:
-        text = f"{self._name(vector).text}[{lane}]"
-        # GCC 12 may vectorize `!= 0` on a mask's lanes back into the mask, and so give -1 for 1.
-        return Code(f"({text} & 1)" if dtype.kind == "b" else text, dtype)
 
     def _own_lane(self, expr: Expr, mask: Mask | None) -> Code:
         """Inside `_each_lane`, that lane of a value which is computed for all at once."""
@@ -243,30 +127,7 @@ class Vectors:
         args = tuple(arg if is_const(arg) else self._own_lane(arg, mask) for arg in expr.args)
         return self._lanewise(replace(expr, args=args), None, _is_slow(expr))
 
-    # Loads and stores
-
-    def _address(self, load: Load, mask: Mask | None = None) -> Code:
-        """That of the first lane's element."""
-        first = simplify(substitute(load, {self.lane: 0}))
-        if mask is None or mask.count is not None or load.buffer in self.scalars.variables:
-            return Code(f"&{self.scalars.element(first)}", index)
-        # The element may lie before the array, where C has no pointers.
-        offset = self.scalars.code(first.indices[0]).within(UNARY)
-        address = f"(u64){self.names[load.buffer]} + {offset} * {load.dtype.bytes}"
-        return Code(f"({load.dtype}*)({address})", index)
-
-    def _read(self, load: Load, mask: Mask | None) -> Code:
-        held = load.dtype.held_as
-        if load.buffer in self.registers:
-            bits = Code(self.names[load.buffer], held)
-        elif mask is None:
-            bits = self._call("load", held, self._address(load))
-        else:
-            address = self._address(load, mask)
-            bits = self._call("load_if", held, address, self._mask_for(mask, held))
-        if load.dtype.is_small_float:
-            return self._widened(bits, load.dtype)
-        return self._compare(bits, "!=", ZERO) if load.dtype is boolean else bits
+    # Stores
 
     def _stored(self, value: Expr, dtype: DType, mask: Mask | None) -> Code:
         """A value as the bits that a buffer of this type holds."""
@@ -279,29 +140,6 @@ class Vectors:
         # `converted` knows how to round a double just once.
         via = dtype if dtype_of(value).strong is f64 else f32
         return self._narrowed(self.converted(value, via, mask), dtype)
-
-    def _write(self, target: Load, bits: Code, mask: Mask | None) -> None:
-        def store(function: str, *args: Code) -> str:
-            return f"{self._call(function, bits.dtype, self._address(target, mask), *args).text};"
-
-        if target.buffer in self.registers:
-            register = Code(self.names[target.buffer], bits.dtype)
-            new = bits if mask is None else self._blend(mask, bits, register)
-            self.lines.append(f"{register.text} = {new.text};")
-        elif mask is None:
-            self.lines.append(store("store", bits))
-        elif mask.known_count is not None:
-            count = Code(str(min(mask.known_count, self.lanes)), index)
-            self.lines.append(store("store_first", bits, count))
-        elif mask.count is None:
-            named = self._name(bits)
-            self.lines.append(store("store_if", named, self._mask_for(mask, bits.dtype)))
-        else:  # a masked store is slow on some CPUs, even when it stores all lanes or none
-            named = self._name(bits)
-            masked = store("store_if", named, self._mask_for(mask, bits.dtype))
-            is_whole = f"{mask.count.within(SUM)} >= {self.lanes}"
-            self.lines.append(f"if ({is_whole}) {store('store', named)}")
-            self.lines.append(f"else {self._if_any(mask, masked)}")
 
     def _scatter(self, store: Store, mask: Mask | None) -> None:
         """The lanes store one after another, so that all updates of one element count."""
@@ -333,6 +171,47 @@ class Vectors:
         update = self.scalars.assignment(store.target, self._lane_of(total, "0", dtype), reducer)
         self.lines.append(self._if_any(mask, update))
 
+    # Indices from data
+
+    def _checked(self, check: Op, mask: Mask | None) -> tuple[Code, Code]:
+        """The lanes whose index is in bounds, and the scalar check that all of the mask's are."""
+        place, extent, status = check.args
+        # As an unsigned number, a negative index is past any extent.
+        limit = op("maximum", extent, 0)
+        dtype = u64
+        if fits_i32(place, self.scalars.ranges):
+            dtype, limit = u32, op("minimum", limit, 2**31)
+        limits = self.converted(simplify(limit), dtype, None)
+        inside = self._name(self._compare(self.converted(place, dtype, mask), "<", limits))
+        outside = unary("~", inside, inside.dtype)
+        if mask is not None:
+            outside = self._combine("&", outside, self._mask_for(mask, inside.dtype))
+        failures = self._call("any", inside.dtype, outside)
+        return inside, self.scalars.code(Op("check", (failures, 1, status), check.dtype))
+
+    def _gather(self, load: Load, mask: Mask | None) -> Code:
+        """Elements at any places.
+
+        A gather is no faster than a load for each lane, unless it saves branches on a mask, or
+        taking the lanes out of a computed index.
+        """
+        (place,) = load.indices
+        terms = linear(place).terms
+        varying = {atom: factor for atom, factor in terms.items() if self.lane in variables(atom)}
+        offset = Linear(varying).expr()
+        is_masked = mask is not None and mask.known_count is None
+        is_computed = any(not node.dtype.weak for node in find(offset, Op))
+        has_instruction = load.dtype.bytes >= 4 and fits_i32(offset, self.scalars.ranges)
+        if not has_instruction or not (is_masked or is_computed):
+            return self._lanewise(load, mask)
+        dtype, offsets = load.dtype, self.converted(offset, i32, mask)
+        base = replace(load, indices=(linear(place - offset).expr(),))
+        every_lane = self._call("splat", dtype.signed, self.scalars.code(-1))
+        chosen = every_lane if mask is None else self._mask_for(mask, dtype)
+        self._type(dtype)
+        self.names.need("TIR_GATHER", dtype, self.lanes)
+        return self._call("gather", dtype, self._any_address(base, mask), offsets, chosen)
+
     # Values
 
     @recursive
@@ -344,11 +223,18 @@ class Vectors:
         match expr:
             case Var():
                 return self._call("lanes", i64)
-            case Load(_, (place,)) if stride(place, self.lane) == 1 and not touched(place):
+            case Load(_, (place,)) if stride(place, self.lane) == 1:
                 return self._read(expr, mask)
             case Load() if dtype.is_small_float:  # all lanes are widened at once
                 return self._widened(self._lanewise(as_bits(expr), mask), dtype)
-            case Load() | Op("check") | Inline():
+            case Load():
+                return self._gather(expr, mask)
+            case Op("check"):
+                inside, passed = self._checked(expr, mask)
+                if f"{passed.text};" not in self.lines:
+                    self.lines.append(f"{passed.text};")
+                return inside
+            case Inline():
                 return self._lanewise(expr, mask)
             case Op("cast", (operand,)):
                 return self.converted(operand, dtype, mask)
@@ -381,7 +267,7 @@ class Vectors:
         """A value that is the same in all lanes."""
         dtype = dtype_of(expr)
         scalar = self.scalars.code(expr)
-        if mask is not None and (touched(expr) or _has_check(expr)):
+        if mask is not None and (touched(expr) or has_check(expr)):
             is_needed = self._any(mask)
             if is_needed is not None:
                 scalar = conditional(is_needed, scalar, ZERO, dtype)
@@ -393,6 +279,11 @@ class Vectors:
         source = dtype_of(expr)
         if self.lane not in variables(expr):
             return self.value(cast(expr, dtype), mask)
+        if isinstance(expr, Var) and dtype.computed_as is dtype and dtype.kind != "b":
+            return self._call("lanes", dtype)
+        narrow = narrowed(expr, dtype, self.lane, self.scalars.ranges)
+        if narrow is not None:
+            return self.converted(narrow, dtype, mask)
         code = self.value(expr, mask)
         if dtype.kind == "b":
             return code if source.kind == "b" else self._compare(code, "!=", ZERO)
@@ -455,6 +346,9 @@ class Vectors:
     def _operator(self, expr: Op, mask: Mask | None) -> Code:
         row = OPERATORS[expr.name]
         working = working_type(row.name, tuple(map(dtype_of, expr.args)))
+        if working is index and row.family == "comparison":
+            if all(fits_i32(arg, self.scalars.ranges) for arg in expr.args):
+                working = i32
         if not _has_vector_form(expr, working):
             return self._lanewise_operator(expr, mask)
         args = [self.converted(arg, working, mask) for arg in expr.args]
@@ -470,6 +364,11 @@ class Vectors:
 
     def _arithmetic(self, expr: Op, args: list[Code]) -> Code:
         name, dtype = expr.name, args[0].dtype
+        if name in ("//", "%"):
+            self._type(dtype.unsigned)
+            self.names.need("TIR_DIVISION", dtype, dtype.unsigned, self.lanes)
+            divisor = self.scalars.converted(expr.args[1], dtype)
+            return self._call("div" if name == "//" else "mod", dtype, args[0], divisor)
         if dtype in OPERATORS[name].vectors:
             return call(self.names.function(name, dtype, self.lanes), dtype, *args)
         if name == "neg":
@@ -494,6 +393,10 @@ def _has_vector_form(expr: Op, working: DType) -> bool:
     match row.name, expr.args:
         case "<<" | ">>", (_, by):  # C leaves a shift by the width or more undefined
             return is_const(by) and 0 <= number(by) < 8 * working.bytes
+        case "//" | "%", (_, divisor):
+            # No machine multiplies vectors of 64 bits high, so an index is best left in scalars.
+            is_shift = isinstance(divisor, int) and divisor.bit_count() == 1
+            return working.is_integer and is_const(divisor) and (is_shift or not is_affine(expr))
         case "abs", _:
             return working.kind in "fi"
     return row.name in NATIVE or is_square(expr) or working.computed_as in row.vectors
@@ -506,10 +409,6 @@ def _is_slow(expr: Op) -> bool:
     return OPERATORS[expr.name].family == "math"
 
 
-def _has_check(expr: Expr) -> bool:
-    return any(node.name == "check" for node in find(expr, Op))
-
-
 def _shields(test: Expr, arm: Expr) -> bool:
     """Whether an arm may be evaluated only where a test allows.
 
@@ -517,4 +416,4 @@ def _shields(test: Expr, arm: Expr) -> bool:
     """
     compares_indices = any(node.dtype.weak and node.dtype.kind == "b" for node in find(test, Op))
     is_on_indices = compares_indices or is_affine(test)
-    return _has_check(arm) or (bool(touched(arm)) and is_on_indices)
+    return has_check(arm) or (bool(touched(arm)) and is_on_indices)

@@ -13,6 +13,7 @@ from tir.analysis.facts import Facts
 from tir.codegen.nodes import (
     Alloc,
     Call,
+    Check,
     Prefetch,
     Store,
     allocated,
@@ -101,6 +102,8 @@ class _Promoter:
 
     def around_loop(self, loop: For, facts: Facts) -> Body:
         names = {store.target.buffer for store in find(loop, Store)} - set(allocated(loop))
+        # No element may be loaded before its index is checked.
+        names -= {check.protects for check in find(loop, Check)}
         slots = [slot for name in sorted(names - self.settled) for slot in _slots(loop, name)]
         if not slots:
             return descend(loop, facts, self.visit)
@@ -138,7 +141,7 @@ def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot,
             yield _slot(load, vector, None), False
         return
     for load in find(head_of(stmt), Load):
-        yield Slot(load), False
+        yield _slot(load, vector, None), False
     has_iterations = isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0
     body_is_sure = is_sure and (has_iterations or isinstance(stmt, Alloc))
     for child in statements_in(stmt):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.codegen.nodes import If, Store, bound_inside, descend, settle, transform
+from tir.codegen.nodes import Check, If, Store, bound_inside, descend, settle, transform
 from tir.ir.arith import at_least_zero, is_affine, slack, solve
 from tir.ir.expr import Expr, Op, all_of, conjuncts, negate, op, select
 from tir.ir.nodes import Stmt
@@ -73,7 +73,7 @@ def _usual_tests(stmt: Stmt) -> Iterator[Expr]:
     """The guards of a statement, and the tests under which its selections read memory."""
     if isinstance(stmt, If):
         yield stmt.test
-    if isinstance(stmt, Store):
+    if isinstance(stmt, Store | Check):
         yield from stmt.guards
         for node in find(stmt, Op):
             if node.name == "select":

@@ -1,11 +1,11 @@
 """Cuts vectorized loops to the machine's width, and sinks them.
 
-In the end each is `for lane in range(lanes)` around one store.
+In the end each is `for lane in range(lanes)` around one store or one check.
 """
 
 from dataclasses import replace
 
-from tir.codegen.nodes import Alloc, If, Let, Prefetch, Store, head_of, lowered_names
+from tir.codegen.nodes import Alloc, Check, If, Let, Prefetch, Store, head_of, lowered_names
 from tir.ir.arith import ceil_div, simplify
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of, op
 from tir.ir.nodes import Stmt
@@ -33,9 +33,18 @@ def split_vectors(program: Program, vector_bytes: int) -> Program:
         body = simplify(substitute(loop.body, {loop.var: loop.start + offset}))
         tail = None if simplify(extent % lanes) == 0 else op("<", offset, extent)
         kind = "unrolled" if isinstance(chunks, int) and chunks <= MOST_UNROLLED else "serial"
-        return For(loop.var, 0, chunks, _sunk(body, lane, lanes, tail), kind)
+        sunk = _sunk(body, lane, lanes, tail)
+        if tail is not None and kind == "serial" and _has_several_steps(body):
+            # With one test for all the statements, the last vector can be peeled off the loop.
+            is_whole = simplify(substitute(tail, {lane: lanes - 1}))
+            sunk = (If(is_whole, _sunk(body, lane, lanes, None), sunk),)
+        return For(loop.var, 0, chunks, sunk, kind)
 
     return rewrite(program, rule, For)
+
+
+def _has_several_steps(body: Body) -> bool:
+    return sum(isinstance(stmt, Store | Check) for stmt in find(body, Stmt)) > 1
 
 
 def _widest(loop: For) -> int:
@@ -55,7 +64,9 @@ def _sunk(body: Body, lane: str, lanes: int, tail: Expr | None) -> Body:
 
     def visit(stmt: Stmt) -> Stmt | Body:
         match stmt:
-            case Store():
+            case Check() if lane not in variables(stmt):
+                return stmt
+            case Store() | Check():
                 masked = stmt if tail is None else replace(stmt, guards=(tail, *stmt.guards))
                 return For(lane, 0, lanes, (masked,), "vectorized")
             case Prefetch():

@@ -1,0 +1,99 @@
+"""Divisions by constants, conversions, extremes and indices as data, in vectors."""
+
+import itertools
+
+import numpy as np
+import pytest
+from plain_python import TYPES
+
+import tir
+from tir.codegen import build, validate
+
+INTEGERS = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64"]
+COUNT = 256
+
+
+def rows_of(values, source, target):
+    """A program with a vectorized loop for each value, which fills a row of B."""
+    head = (
+        f"def f(A: {source}[{COUNT}], C: {source}[{COUNT}], B: {target}[{len(values)}, {COUNT}]):"
+    )
+    loops = [
+        f" for i in tir.vectorized({COUNT}):\n  B[{at}, i] = {value}"
+        for at, value in enumerate(values)
+    ]
+    return tir.parse("\n".join([head, *loops]))
+
+
+def whole_range(dtype):
+    """Inputs with both ends of the type, the numbers around 0, and all magnitudes."""
+    limits = np.iinfo(TYPES[dtype])
+
+    def draw(rng, shape, sizes):
+        values = rng.integers(limits.min, limits.max, shape, limits.dtype, endpoint=True)
+        values[:4] = limits.min, limits.min + 1, limits.max - 1, limits.max
+        values[4:34] = np.arange(-15, 15).astype(limits.dtype)
+        return rng.permutation(values)
+
+    return {"A": draw, "C": draw}
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_division_rounds_down(machine, dtype):
+    limits = np.iinfo(TYPES[dtype])
+    divisors = [0, 1, 3, 7, 8, 100, limits.max]
+    if limits.min:
+        divisors += [-1, -4, -7, limits.min]
+    values = [f"A[i] {symbol} {divisor}" for divisor in divisors for symbol in ("//", "%")]
+    program = rows_of([*values, "tir.minimum(A[i], C[i])", "tir.maximum(A[i], C[i])"], dtype, dtype)
+    validate(program, program, machine, inputs=whole_range(dtype))
+
+
+def test_a_remainder_takes_no_lane_by_itself():
+    program = rows_of(["(A[i] * (2 * i32(i) + 31) + 7) % 1009", "i % 3"], "i32", "i32")
+    source = build(program).source
+    assert "lane <" not in source
+    assert "i64x" not in source
+
+
+@pytest.mark.parametrize("source", INTEGERS)
+def test_conversions(machine, source):
+    values = [f"{via}(A[i])" for via in [*INTEGERS, "f32"] if via != source]
+    values += [f"{via}(C[i]) if A[i] < C[i] else {via}(1)" for via in ("i8", "i32")]
+    program = rows_of(values, source, "f64")
+    validate(program, program, machine, inputs=whole_range(source))
+
+
+@pytest.mark.parametrize(("source", "target"), [("u8", "u8"), ("i32", "u8"), ("i8", "i32")])
+def test_pixels(machine, source, target):
+    values = [
+        "u8((u16(A[i]) + u16(C[i]) * 2 + 2) >> 2)",
+        "abs(i32(A[i]) - i32(C[i]))",
+        "i32(A[i]) + (0 if A[i] == C[i] else 1)",
+    ]
+    program = rows_of(values, source, target)
+    validate(program, program, machine, inputs=whole_range(source))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_a_nan_goes_through_extremes(machine, dtype):
+    program = rows_of(["tir.minimum(A[i], C[i])", "tir.maximum(A[i], C[i])"], dtype, dtype)
+    pairs = np.array(list(itertools.product([np.nan, -np.inf, 1, 2], repeat=2)), TYPES[dtype])
+    first, second = (np.resize(column, COUNT) for column in pairs.T)
+    validate(program, program, machine, inputs={"A": first, "C": second})
+
+
+@pytest.mark.parametrize("target", ["u8", "i16", "i32", "f32"])
+def test_indices_as_data(machine, target):
+    values = [
+        "i",
+        "(i - 100) // 7",
+        "(100 - i) % 9",
+        "(i * 2**25) // 3",
+        "i * i * 70001",
+        "tir.minimum(i * 5, 300) >> 1",
+        "(i << 30) ^ i",
+        "i * 2**40 + 1 if i * 2**24 > 2**31 else -i",
+    ]
+    program = rows_of([f"{target}({value})" for value in values], "i32", target)
+    validate(program, program, machine)
