@@ -16,6 +16,7 @@ from tir.codegen.passes.partial_unrolling import limit_unrolling
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.rounding import settle_rounding
 from tir.codegen.passes.tiles import separate_full_tiles
+from tir.codegen.passes.transposes import transpose_in_registers
 from tir.codegen.passes.unroll import unroll_loops
 from tir.codegen.passes.vectors import split_vectors
 from tir.ir.program import Program
@@ -44,7 +45,7 @@ def _lower_function(program: Program, vector_bytes: int, watch: Watcher | None) 
     run(place_inits)
     # This is the last pass that sees blocks, and so the last that can ask about dataflow.
     run(open_blocks, tensorized)
-    program = lift_checks(program)  # while each loop still has its whole range
+    run(lift_checks)  # while each loop still has its whole range
     # A vector's tail is one more guard for hoist_guards and separate_full_tiles.
     run(split_vectors, vector_bytes)
     run(limit_unrolling)
@@ -52,6 +53,7 @@ def _lower_function(program: Program, vector_bytes: int, watch: Watcher | None) 
     run(separate_full_tiles)
     run(unroll_loops)
     run(promote_to_registers)  # unrolling has made a tile's indices constant
+    run(transpose_in_registers)
     run(spell_calls)
     run(flatten_indices)
     run(make_integers_exact)  # last, as algebra would undo it

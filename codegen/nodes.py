@@ -89,6 +89,22 @@ class Check(Stmt):
 
 
 @dataclass(frozen=True, slots=True)
+class Transpose(Stmt):
+    """In a vectorized loop, loads or stores several registers.
+
+    In each lane, the elements are neighbours in memory, in this order.
+    """
+
+    elements: tuple[Load, ...]
+    registers: tuple[Load, ...]
+    is_store: bool = False
+
+    @property
+    def targets(self) -> tuple[Load, ...]:
+        return self.elements if self.is_store else self.registers
+
+
+@dataclass(frozen=True, slots=True)
 class TensorMap(Node):
     """What TMA knows of a buffer."""
 
@@ -241,6 +257,7 @@ def lowered_names(program: Program) -> set[str]:
 
 def stored_to(root: object) -> set[str]:
     names = {store.target.buffer for store in find(root, Store)}
+    names.update(one.buffer for moved in find(root, Transpose) for one in moved.targets)
     names.update(name for raw in find(root, Raw) for name in raw.writes)
     names.update(name for call in find(root, Invoke) for name in call.writes)
     return names

@@ -52,14 +52,15 @@ class Lanes:
         """A function of vectors.h."""
         return call(f"{self._type(dtype)}_{function}", dtype, *args)
 
-    def _name(self, code: Code) -> Code:
-        """A variable that holds the value."""
+    def _name(self, code: Code, lanes: int | None = None) -> Code:
+        """A variable that holds the value. Part of a vector has its own number of `lanes`."""
         if code.text.isidentifier():
             return code
         if code not in self.named:
             name = f"tir_{len(self.lines)}"
             self.named[code] = Code(name, code.dtype)
-            self.lines.append(f"const {self._type(code.dtype)} {name} = {code.text};")
+            vector = self.names.vector(code.dtype, lanes or self.lanes)
+            self.lines.append(f"const {vector} {name} = {code.text};")
         return self.named[code]
 
     def _as(self, code: Code, dtype: DType) -> Code:

@@ -9,7 +9,16 @@ from tir.codegen.c.names import Names
 from tir.codegen.c.scalar_loops import must_stay_scalar
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors
-from tir.codegen.nodes import Alloc, Check, Prefetch, Store, allocated, bound_inside, stored_to
+from tir.codegen.nodes import (
+    Alloc,
+    Check,
+    Prefetch,
+    Store,
+    Transpose,
+    allocated,
+    bound_inside,
+    stored_to,
+)
 from tir.ir.arith import Ranges, interval, is_affine, product, within
 from tir.ir.expr import Load, Scalar, all_of, negate
 from tir.ir.nodes import Stmt
@@ -50,6 +59,9 @@ class Loops(Entry):
                 return [f"if ({fails.text}) {self.abandon()}"]
             case For(lane, _, int() as lanes, [Store() | Check() as step], "vectorized"):
                 return self.vector(step, lane, lanes, within(ranges, lane, 0, lanes))
+            case For(lane, _, int() as lanes, [Transpose() as moved], "vectorized"):
+                scalars = self.scalars(within(ranges, lane, 0, lanes))
+                return braced("", Vectors(scalars, lane, lanes, self.registers).transpose(moved))
             case For(kind="parallel") if not self.in_threads:
                 return self.parallel_loop(stmt, ranges)
             case For():

@@ -51,11 +51,12 @@ class Vectors(Accesses):
         step = stride(target.indices[0], self.lane)
         if step == 0 and store.reducer:
             self._reduce(store, store.reducer, mask)
-        elif step == 1:
+        elif step in (1, -1):
             value = store.value
             if store.reducer:
                 value = op(REDUCERS[store.reducer], target, value)
-            self._write(target, self._stored(rounded(value), target.dtype, mask), mask)
+            write = self._write if step == 1 else self._write_reversed
+            write(target, self._stored(rounded(value), target.dtype, mask), mask)
         else:
             self._scatter(store, mask)
         return self.lines
@@ -225,6 +226,8 @@ class Vectors(Accesses):
                 return self._call("lanes", i64)
             case Load(_, (place,)) if stride(place, self.lane) == 1:
                 return self._read(expr, mask)
+            case Load(_, (place,)) if self._is_short(stride(place, self.lane)):
+                return self._read_strided(expr, mask)
             case Load() if dtype.is_small_float:  # all lanes are widened at once
                 return self._widened(self._lanewise(as_bits(expr), mask), dtype)
             case Load():

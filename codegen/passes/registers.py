@@ -25,7 +25,7 @@ from tir.codegen.nodes import (
     transform,
     under,
 )
-from tir.ir.arith import simplify, stride
+from tir.codegen.passes.overlap import are_apart, has_own_elements
 from tir.ir.expr import Expr, Load, Var, const, op
 from tir.ir.nodes import Stmt
 from tir.ir.operators import identity
@@ -41,7 +41,7 @@ MOST_SLOTS = 64
 class Slot:
     """What one variable holds: an element, or with a `lane`, a vector.
 
-    A vector holds neighbouring elements, or with a `reducer`, partial results for one element.
+    A vector holds an element for each lane, or with a `reducer`, partial results for one element.
     """
 
     element: Load
@@ -167,24 +167,18 @@ def _slots(scope: For | Alloc, name: str) -> list[Slot]:
 
 
 def _is_fixed(slot: Slot, inner_vars: set[str]) -> bool:
-    """Whether it is the same element, or the same run of neighbours, in all iterations."""
+    """Whether it is the same element, or the same for each lane, in all iterations."""
     indices = slot.element.indices
     if touched(indices) or variables(indices) & (inner_vars - {slot.lane}):
         return False
     if slot.lane and not slot.reducer:
-        return stride(indices[-1], slot.lane) == 1 and slot.lane not in variables(indices[:-1])
+        return has_own_elements(slot.element, slot.lane)
     return True
 
 
 def _are_apart(first: Slot, second: Slot) -> bool:
-    """Whether they are a constant distance apart on some axis: a whole vector, on the last."""
-    axes = list(zip(first.element.indices, second.element.indices, strict=True))
-    vector_width = max(1 if slot.reducer else slot.lanes for slot in (first, second))
-    for axis, (a, b) in enumerate(axes):
-        gap, width = simplify(a - b), vector_width if axis == len(axes) - 1 else 1
-        if isinstance(gap, int) and abs(gap) >= width:
-            return True
-    return False
+    lane, lanes = first.lane or second.lane or "", max(first.lanes, second.lanes)
+    return are_apart(first.element, second.element, lane, lanes)
 
 
 def _rerouted(stmt: Stmt, vector: For | None, held: dict[Slot, Buffer]) -> Any:
