@@ -27,8 +27,8 @@ TWICE = re.compile(rf"{WHO} would (?:update {ELEMENT}|run) twice")
 EXTRA = re.compile(rf"{WHO} would (run, which it did not|no longer run)")
 # These refusals are about the program's text, and name no execution.
 OF_TEXT = re.compile(
-    r"block \S+( \S+)? (is new|would (be gone|no longer run in loop|combine its terms|store"
-    r" |compute `))"
+    r"block \S+( \S+)? (is new|has other axes|would (be gone|no longer run in loop|combine its"
+    r" terms|store |compute `))"
 )
 MOST_EXECUTIONS = 5000
 MOST_ITERATIONS = 100_000  # after a few splits, guards skip nearly all of them

@@ -119,7 +119,12 @@ def test_bad_times_are_refused(times, reason):
 
 
 def test_absolute_tiles_keep_a_skew():
-    text = "def f(A: f64[12]):\n for t in range(4):\n  for i in range(1, 11):\n   A[i] = A[i - 1] - A[i + 1]"
+    text = """
+def f(A: f64[12]):
+    for t in range(4):
+        for i in range(1, 11):
+            A[i] = A[i - 1] - A[i + 1]
+"""
     sch = schedule(text)
     t, i = sch.get_loops("A")
     sch.skew(i, by=t)
@@ -217,7 +222,12 @@ def f(A: f32[N + 2, 3], B: f32[N]):
 
 @pytest.mark.parametrize("scan", ["S[b, i - 1] + A[i]", "tir.maximum(A[i] * i32(b), S[b, i - 1])"])
 def test_a_blocked_scan(scan):
-    text = f"def f(A: i32[N], S: i32[2, N]):\n for b in range(2):\n  for i in range(1, N):\n   S[b, i] = {scan}"
+    text = f"""
+def f(A: i32[N], S: i32[2, N]):
+    for b in range(2):
+        for i in range(1, N):
+            S[b, i] = {scan}
+"""
     sch = schedule(text)
     totals, carries, parts = sch.blocked_scan(sch.get_loops("S")[1], 4)
     sch.parallel(totals)

@@ -124,7 +124,12 @@ def _unmatched_execution(parts: Sequence[Pairing]) -> str | None:
         repeats = in_this_part.union(in_earlier_parts)
         if not repeats.is_empty():
             who = _one_of(named(isl.Map.from_range(repeats), [], own), new)
-            return f"{who} would run twice.{caveat}"
+            if list(new.block.bindings) == list(old.block.bindings):
+                return f"{who} would run twice.{caveat}"
+            return (
+                f"block {new.block.name} has other axes than it had, and two of its executions seem"
+                " to stand for one of the old. Keep its axes with tir.block."
+            )
         left = left.subtract(to_old.range())
     if left.is_empty():
         return None
