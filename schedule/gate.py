@@ -180,6 +180,8 @@ def _access_fault(before: Program, after: Program, resized: list[str]) -> str | 
     # before it. So the targets of moved updates are checked too.
     moved = [site.model.block for site in changed_sites(before, after)[1]]
     used = touched(added + removed) | {block.target.buffer for block in moved if block.reducer}
+    if resized:  # loops may have grown around blocks that are as they were
+        used |= touched(moved)
     for name in sorted(filter(after.is_temporary, used)):
         if fault := newly_unwritten_read(before, after, name):
             return fault

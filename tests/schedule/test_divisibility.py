@@ -119,3 +119,11 @@ def test_a_layout_must_still_hold_the_padded_shape():
     other.transform_layout("X", lambda i, k: (i, 5 - k))
     with refused(other, "the layout would put X.0, [67]. at a negative index"):
         other.pad_for_divisibility({("A", 1): 4})
+
+
+def test_a_loop_that_grows_may_not_read_padding_that_no_writer_reaches():
+    """The copies' loops spell the extent in another way, so they would not grow with the rest."""
+    sch = schedule("def f(A: i32[N + 2], B: i32[N + 2]):\n for i in range(N + 2):\n  B[i] += A[i]")
+    sch.pad_einsum("B", [3])
+    with pytest.raises(ScheduleError, match=r"reads A_pad\[\d+\], which nothing has written"):
+        sch.pad_for_divisibility({("B_pad", 0): 4})
