@@ -334,7 +334,7 @@ class Schedule:
         parallel = vectorize = unroll = bind = pipeline = tensorize = prefetch = _method
         cache_read = cache_write = reindex = compute_at = reverse_compute_at = _method
         compute_inline = reverse_compute_inline = decompose_reduction = rfactor = _method
-        fuse_reductions = skip_neutral = rewrite_mask = _method
+        fuse_reductions = skip_neutral = rewrite_mask = precompute = accumulate_at = _method
         transform_layout = storage_align = swizzle = rolling_buffer = set_scope = _method
         pad_einsum = pad_for_divisibility = ensure_padding = decompose_padding = _method
 

@@ -24,8 +24,8 @@ LAYOUTS = [
     "{0:T(2,2)}",
 ]
 FOLDS = [
-    lambda *i: (i[0] % 2, *i[1:]),
-    lambda *i: (*i[:-1], i[-1] % 3),
+    lambda *i: (*(first % 2 for first in i[:1]), *i[1:]),
+    lambda *i: (*i[:-1], *(last % 3 for last in i[-1:])),
     lambda *i: (sum(i) % 3, *i[1:]),
     lambda *i: i[1:],
     lambda *i: i[::-1],
@@ -136,6 +136,17 @@ class Steps:
     def privatize(self):
         block = self._producer()
         self.take("privatize", block.target.buffer, self._loop(block))
+
+    def precompute(self):
+        block = self._block()
+        loops = self._loops(block)
+        at, *inner = loops[self.rng.randrange(len(loops)) // 2 :]
+        self.rng.shuffle(inner)
+        self.take("precompute", block.name, at, *inner[: self.rng.randint(1, 2)])
+
+    def accumulate_at(self):
+        block = self._block(lambda block: block.reducer and not block.over)
+        self.take("accumulate_at", block.name, self._loop(block))
 
     def fold_storage(self):
         self.take("fold_storage", self._temporary(), self.rng.choice(FOLDS))

@@ -27,11 +27,13 @@ from tir.analysis.witness import WORST, caveat
 from tir.ir.arith import is_affine, simplify
 from tir.ir.expr import Expr, Load, Op, cast, dtype_of, is_const
 from tir.ir.program import Program
-from tir.ir.traversal import rewrite
+from tir.ir.traversal import rewrite, variables
 from tir.ir.tree import substitute, touched
 
-# For each new buffer, what its element at `element_vars` stands for, in terms of the old buffers.
+# For each new buffer, what its element at `element_vars` stands for, in terms of the old buffers
+# and of the loops that are around all the changes.
 Meanings: TypeAlias = Mapping[str, Expr]
+COPY = " (copy)"  # marks a source that is a new block, as that may have taken an old one's name
 
 
 def copying_fault(
@@ -47,9 +49,11 @@ def copying_fault(
     Their inits must be blocks. The blocks of `copied` may have extra executions, if those are
     harmless. `is_new` says that `copied` is the program after the step, and not the one before.
     """
+    inner_loops = {var for site in sites(copied) for var in site.model.vars}
     for name, meaning in meanings.items():
         if (
             name in plain.buffers
+            or variables(meaning) & inner_loops
             or dtype_of(meaning) is not copied.buffers[name].dtype
             or touched(meaning) & meanings.keys()
         ):
@@ -109,10 +113,10 @@ def _changed_source(plain: Program, copies: _Copies, pairings: Sequence[Pairing]
     old = {site.name: site for site in old_sites}
     actual = copies.sources(buffers, pairings)
     for is_lost, (reader, writer), wrong in differing_sources(expected, actual):
-        if writer in copies.blocks:
+        if writer.endswith(COPY):
             return (
-                f"{reader.strip('()')} would get a constant from block {writer} in place of a real"
-                " element."
+                f"{reader.strip('()')} would get a constant from block {writer.removesuffix(COPY)}"
+                " in place of a real element."
             )
         if writer in old:
             wrong = wrong.apply_range(old[writer].model.instances)
@@ -167,8 +171,8 @@ class _Copies:
         block, facts = site.model.block, Facts(site.model.domain)
         if not all(access.exact for access in site.model.accesses) or block.when:
             return f"which elements block {site.name} copies is not known.{WORST}"
-        target = simplify(substitute(self.in_old_buffers(block.target), block.bindings))
-        value = simplify(substitute(self.in_old_buffers(block.value), block.bindings))
+        target = simplify(self.in_old_buffers(substitute(block.target, block.bindings)))
+        value = simplify(self.in_old_buffers(substitute(block.value, block.bindings)))
 
         if block.target.buffer in self.combiners:
             combiner = self.combiners[block.target.buffer].model.block
@@ -231,13 +235,15 @@ class _Copies:
                 if writer in pairing_of:
                     pairing = pairing_of[writer]
                     add_source(found, (reader, pairing.old.name), _to_old_writer(pairs, pairing))
-                elif writer not in self.blocks or writer in through:
+                elif writer not in self.blocks:
                     add_source(found, (reader, writer), pairs)
+                elif writer in through:
+                    add_source(found, (reader, writer + COPY), pairs)
                 else:
                     if writer in self.fills:
                         loops = self.blocks[writer].model.vars
                         filling = relation(self.fills[writer], [], loops).range()
-                        add_source(found, (reader, writer), pairs.intersect_range(filling))
+                        add_source(found, (reader, writer + COPY), pairs.intersect_range(filling))
                     for (_, source), further in traced(writer, through | {writer}).items():
                         add_source(found, (reader, source), pairs.apply_range(further))
             return found

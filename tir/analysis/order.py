@@ -33,7 +33,7 @@ from tir.ir.tree import Path
 AccessPair: TypeAlias = tuple[Site, Access, Site, Access]
 
 
-def _access_pairs(among: Sequence[Site], updates_commute: bool) -> Iterator[AccessPair]:
+def access_pairs(among: Sequence[Site], updates_commute: bool) -> Iterator[AccessPair]:
     """The ordered pairs of accesses to one buffer whose order can matter."""
     changed = {site.model.block.target.buffer for site in among}
     for buffer in sorted(changed):
@@ -64,7 +64,7 @@ def changed_order(pairings: Sequence[Pairing], is_excused: Callable[[str], bool]
         parts.setdefault(pairing.old, []).append(pairing)
     is_kept = functools.cache(keeps_order)
     excused: set[str] = set()
-    for first, a, second, b in _access_pairs(list(parts), updates_commute=True):
+    for first, a, second, b in access_pairs(list(parts), updates_commute=True):
         for one, other in itertools.product(parts[first], parts[second]):
             if a.buffer in excused or is_kept(one, other):
                 continue
@@ -154,7 +154,7 @@ def race(
     """
     inside = [site for site in sites(program, loop.id) if site.depth_of(loop.id) is not None]
     private = set() if private is None else private
-    for first, a, _, b in _access_pairs(inside, updates_commute):
+    for first, a, _, b in access_pairs(inside, updates_commute):
         depth = first.depth_of(loop.id)
         assert depth is not None
         if a.buffer in private or (racing := _carried(a, b, depth)) is None:

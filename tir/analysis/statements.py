@@ -98,7 +98,8 @@ def changed_statement(
         return simplify(pairing.in_new_loops(substitute(expr, old.bindings)))
 
     def after(expr: Expr) -> Expr:
-        return simplify(substitute(in_old_buffers(expr) if in_old_buffers else expr, new.bindings))
+        in_loops = substitute(expr, new.bindings)
+        return simplify(in_old_buffers(in_loops) if in_old_buffers else in_loops)
 
     facts = Facts(pairing.new.model.domain)
     if not facts.allow(()):
