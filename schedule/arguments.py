@@ -141,6 +141,8 @@ def as_extents(given: Any) -> Any:
     """What is no list, and each item that is no index, is left for the step to refuse."""
 
     def as_extent(item: Any) -> Any:
+        if isinstance(item, IndexMap):
+            return item
         if callable(item):
             names = index_names(item, 0)
             return IndexMap(tuple(names), _entries(item(*map(Var, names))))

@@ -1,13 +1,24 @@
 """Rough figures that the rules decide by, and that `explain` judges by."""
 
+import math
+
+from tir.ir.arith import simplify
 from tir.ir.dtypes import DType
+from tir.ir.expr import Expr, Load, Op, Var
 from tir.ir.nodes import Stmt
-from tir.ir.stmt import For
+from tir.ir.stack import recursive
+from tir.ir.stmt import Block, For
+from tir.ir.traversal import find
+from tir.ir.tree import substitute
+from tir.schedule.strides import accesses
 from tir.targets.target import Target
 
 ASSUMED_EXTENT = 1024  # of a loop whose extent is no constant
 WORK_FOR_THREADS = 2**16  # executions of blocks; fewer do not repay waking a thread
 MULTIPLY_ADDS_PER_THREAD = 2**18  # the same for a contraction, whose executions are the cheapest
+OPERATIONS_PER_CYCLE = 3
+SLOW_OPERATIONS = ("/", "//", "%", "sqrt")
+SLOW_INTERVAL, SLOW_LATENCY = 4, 14  # cycles from one of those to the next, and to its result
 
 
 def likely(extent: object) -> int:
@@ -28,3 +39,39 @@ def lane_bytes(dtype: DType) -> int:
 
 def vector_lanes(cpu: Target, dtype: DType) -> int:
     return cpu.vector_bytes // lane_bytes(dtype)
+
+
+def issue_cycles(loop: For) -> float:
+    """What a CPU needs to start the operations of one iteration of an innermost loop."""
+    values = [(block.target, block.value, block.when) for block in find(loop, Block)]
+    operations = {node for node in find(values, Op) if not node.dtype.weak}
+    slow = sum(node.name in SLOW_OPERATIONS for node in operations)
+    count = len(operations) + len(set(find(values, Load))) + len(values)
+    return max(count / OPERATIONS_PER_CYCLE, slow * SLOW_INTERVAL)
+
+
+def chain_cycles(loop: For) -> float:
+    """How long an iteration of an innermost loop takes from the last one's results to its own."""
+    stores = {block.name: accesses(block)[0] for block in find(loop, Block)}
+    behind = {loop.var: Var(loop.var) - 1}
+    ready = {simplify(substitute(store, behind)): 0.0 for store in stores.values()}
+
+    @recursive
+    def latency(expr: Expr) -> float:
+        if not isinstance(expr, Op):
+            return ready.get(expr, -math.inf)
+        return max(map(latency, expr.args)) + _latency(expr.name, expr.dtype)
+
+    for block in find(loop, Block):
+        store, value = stores[block.name], simplify(substitute(block.value, block.bindings))
+        time = latency(value)
+        if block.reducer:
+            time = max(time, latency(store)) + _latency("+", store.dtype)
+        ready[simplify(store)] = time
+    return max(ready.values())
+
+
+def _latency(operator: str, dtype: DType) -> int:
+    if operator in ("rounded", "neg"):
+        return 0
+    return SLOW_LATENCY if operator in SLOW_OPERATIONS else 4 if dtype.is_float else 1

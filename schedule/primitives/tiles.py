@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tir.analysis.contraction import operands_following
 from tir.analysis.facts import Facts
 from tir.analysis.folding import identity_term
 from tir.analysis.regions import projection
@@ -25,7 +26,6 @@ from tir.ir.tree import (
     path_to,
     substitute,
     swap,
-    touched,
 )
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import (
@@ -54,7 +54,7 @@ def precompute(program: Program, block: Block, at: For, *loops: For) -> Proposin
     """
     tile = _Tile(program, block, at, loops)
     others = set(bound_by(tile.inner)) - set(tile.vars)
-    parts = list(dict.fromkeys(_operands(block.value, block, set(tile.vars), others)))
+    parts = operands_following(block, set(tile.vars), others)
     if not parts:
         raise ScheduleError(f"no operand of block {block.name} follows just these loops")
 
@@ -67,19 +67,6 @@ def precompute(program: Program, block: Block, at: For, *loops: For) -> Proposin
     changed = replace(block, axes=tile.axes, value=_replaced(block.value, elements))
     program = yield tile.proposal(before, changed, ())
     return [block_named(program, element.buffer) for element in elements.values()]
-
-
-@recursive
-def _operands(expr: Expr, block: Block, followed: set[str], others: set[str]) -> list[Expr]:
-    """The arms of a condition are not searched, as they may not be safe to compute."""
-    used = variables(substitute(expr, block.bindings))
-    if not used & followed or not touched(expr):
-        return []
-    if not used & others and not dtype_of(expr).weak:
-        return [expr]
-    if not isinstance(expr, Op) or expr.name in ("select", "and", "or"):
-        return []
-    return [part for arg in expr.args for part in _operands(arg, block, followed, others)]
 
 
 @recursive

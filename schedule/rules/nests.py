@@ -1,18 +1,22 @@
 """The loops around a block, and the blocks in a loop, as rules ask for them."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+from tir.analysis.dataflow import is_private
 from tir.analysis.limits import proof_budget
 from tir.errors import ScheduleError
 from tir.ir.expr import Var
 from tir.ir.nodes import Stmt, per_node
 from tir.ir.stmt import Block, For, Unravel
-from tir.ir.traversal import find
-from tir.ir.tree import holding
+from tir.ir.traversal import find, variables
+from tir.ir.tree import holding, touched, written
 from tir.schedule.estimates import likely
 from tir.schedule.handles import LoopHandle
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import accesses
 
 
 def handle(loop: For) -> LoopHandle:
@@ -93,16 +97,38 @@ def own_loops(sch: Schedule, block: str) -> list[LoopHandle]:
     return [loop for loop in sch.get_loops(block) if blocks_in(sch.get(loop)) == [block]]
 
 
-def isolate(sch: Schedule, block: str) -> None:
-    """Gives a block a nest of its own."""
+def loops_by_name(sch: Schedule, block: str) -> dict[str, LoopHandle]:
+    return {loop.name: loop for loop in sch.get_loops(block)}
+
+
+def isolate(sch: Schedule, block: str, outermost: LoopHandle | None = None) -> None:
+    """Gives a block a nest of its own, or else loops of its own from `outermost` on."""
     if not (loops := sch.get_loops(block)):
         return
-    names = blocks_in(sch.get(loops[0]))
+    depth = loops.index(outermost) if outermost else 0
+    names = blocks_in(sch.get(loops[depth]))
     at = names.index(block)
     if at > 0:
-        sch.fission(loops[0], after=names[at - 1])
+        sch.fission(loops[depth], after=names[at - 1])
     if at < len(names) - 1:
-        sch.fission(sch.get_loops(block)[0], after=block)
+        sch.fission(sch.get_loops(block)[depth], after=block)
+
+
+def crossing_buffers(loop: For) -> set[str]:
+    """Those that one statement of a loop writes and another uses."""
+    pairs = itertools.permutations(loop.body, 2)
+    return {name for one, other in pairs for name in written(one) & touched(other)}
+
+
+def privatize_in(sch: Schedule, loop: LoopHandle, buffers: Iterable[str]) -> None:
+    """Gives each iteration its own copy of those buffers that all of them use afresh."""
+    for name in sorted(buffers):
+        inside = sch.get(loop)
+        stores = [block for block in find(inside, Block) if block.target.buffer == name]
+        is_shared = any(loop.name not in variables(accesses(block)[0]) for block in stores)
+        if is_shared and is_private(sch.program, name, inside.id):
+            with sch.attempt():
+                sch.privatize(name, loop)
 
 
 def one_proof_budget(nest: For) -> AbstractContextManager[None]:

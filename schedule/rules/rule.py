@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tir.ir.stmt import Block, For
-from tir.ir.tree import touched, written
+from tir.ir.tree import holding, touched, written
 from tir.schedule.rules.nests import blocks_in, is_unscheduled, is_unscheduled_nest
 from tir.schedule.schedule import Schedule
 from tir.targets.target import Target
@@ -39,14 +39,14 @@ def each_block(sch: Schedule) -> Iterator[Block]:
 
 
 def each_nest(sch: Schedule) -> Iterator[For]:
-    """The outermost loops that are unscheduled at the start."""
+    """The outermost loops that are unscheduled at the start, unless a step has replaced them."""
     for nest in sch.program.body:
-        if isinstance(nest, For) and is_unscheduled_nest(nest):
+        if isinstance(nest, For) and is_unscheduled_nest(nest) and holding(sch.program, nest.id):
             yield nest
 
 
-def each_pair(sch: Schedule) -> Iterator[tuple[For, For]]:
-    """Neighbouring unscheduled nests, of which the second uses what the first writes.
+def each_neighbour(sch: Schedule) -> Iterator[tuple[For, For]]:
+    """Neighbouring unscheduled nests.
 
     If the rule makes one nest of a pair, that nest is the first of the next pair.
     """
@@ -55,8 +55,12 @@ def each_pair(sch: Schedule) -> Iterator[tuple[For, For]]:
         before = sch.program
         first, second = before.body[at : at + 2]
         if isinstance(first, For) and isinstance(second, For):
-            are_unscheduled = is_unscheduled_nest(first) and is_unscheduled_nest(second)
-            if are_unscheduled and written(first) & touched(second):
+            if is_unscheduled_nest(first) and is_unscheduled_nest(second):
                 yield first, second
         if len(sch.program.body) >= len(before.body):
             at += 1
+
+
+def each_pair(sch: Schedule) -> Iterator[tuple[For, For]]:
+    """Those neighbours of which the second uses what the first writes."""
+    return (pair for pair in each_neighbour(sch) if written(pair[0]) & touched(pair[1]))

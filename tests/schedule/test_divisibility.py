@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from plain_python import check_schedule, refused, schedule
 
+from tir.errors import ScheduleError
+
 SIZES = [{"M": 3, "N": 5, "K": 6}, {"M": 2, "N": 1, "K": 0}, {"M": 4, "N": 4, "K": 8}]
 
 

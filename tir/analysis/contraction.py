@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from tir.analysis.polynomial import multiplied_out
 from tir.errors import ProgramError, unknown
 from tir.ir.arith import Linear, is_invariant, row_major, stride
-from tir.ir.expr import Expr, Load, Var
+from tir.ir.expr import Expr, Load, Op, Var, dtype_of
 from tir.ir.layouts import stored_shape
 from tir.ir.program import Program
+from tir.ir.stack import recursive
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import axis_loops, path_to, reads, substitute, touched
@@ -71,6 +72,26 @@ def contraction_of(block: Block, needs_free_axis: bool = True) -> Contraction | 
     right_free = tuple(name for name in free if set(users[name]) <= set(right))
     batch = tuple(name for name in spatial if name not in (*left_free, *right_free))
     return Contraction(batch, left_free, right_free, contracting, tuple(left), tuple(right))
+
+
+def operands_following(block: Block, loops: set[str], others: set[str]) -> list[Expr]:
+    """The largest parts of a block's value that read memory along some loops, and not the `others`.
+
+    The arms of a condition are not searched, as they may not be safe to compute.
+    """
+
+    @recursive
+    def search(expr: Expr) -> list[Expr]:
+        used = variables(substitute(expr, block.bindings))
+        if not used & loops or not touched(expr):
+            return []
+        if not used & others and not dtype_of(expr).weak:
+            return [expr]
+        if not isinstance(expr, Op) or expr.name in ("select", "and", "or"):
+            return []
+        return [part for arg in expr.args for part in search(arg)]
+
+    return list(dict.fromkeys(search(block.value)))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from tir.analysis.sites import Site, conflicts, runs_before, sites
 from tir.ir.expr import Expr
 from tir.ir.program import Program
 from tir.ir.stmt import For
+from tir.ir.traversal import variables
 
 # For each block, some indices that are written in its loops.
 Rows: TypeAlias = Mapping[str, Sequence[Expr]]
@@ -88,11 +89,12 @@ class Dependences:
             points = relation(site.model.domain, [], site.model.vars).range()
             domain = domain.union(points.set_tuple_name(self.unit_of[site.name].name))
         for (first, second), pairs in self.pairs.items():
+            # Fixed bounds hardly ever make an order legal, and can make the search take minutes.
+            pairs = pairs.gist_domain(_box(first)).gist_range(_box(second)).coalesce()
             pairs = pairs.set_tuple_name(IN, first.name).set_tuple_name(OUT, second.name)
             validity = validity.union(pairs)
         context = isl.DEFAULT_CONTEXT
         context.set_schedule_whole_component(1)
-        context.set_schedule_treat_coalescing(0)
         return isl.ScheduleConstraints.on_domain(domain).set_validity(validity).compute_schedule()
 
     def are_independent(self, rows: Rows) -> bool:
@@ -120,6 +122,12 @@ class Dependences:
             return relation(all_hold(equal(names, rows[unit.name])), unit.model.vars, names)
 
         return values(first).apply_range(values(second).reverse())
+
+
+def _box(site: Site) -> Any:
+    """The points inside those bounds of a block's loops that no other loop moves."""
+    tests = [test for test in site.model.conditions if len(variables(test)) == 1]
+    return relation(all_hold((*site.model.known, *tests)), [], site.model.vars).range()
 
 
 def _value(times: Any, loops: Sequence[str], name: str) -> Expr:

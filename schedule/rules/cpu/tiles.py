@@ -31,19 +31,20 @@ def register_tile(matmul: Matmul) -> tuple[int, int]:
     return height, vectors * lanes_of(matmul)
 
 
+def time_per_term(height: int, vectors: int) -> float:
+    """Of one tile, in the time of one multiply-add."""
+    loads = height + vectors
+    return max(height * vectors, LOAD_COST * loads, LEAST_ACCUMULATORS) + loads / 4
+
+
 def _time_per_term(matmul: Matmul, height: int, vectors: int) -> float:
-    """Over all the tiles, in the time of one multiply-add."""
-
-    def of_tile(width: int) -> float:
-        loads = height + width
-        return max(height * width, LOAD_COST * loads, LEAST_ACCUMULATORS) + loads / 4
-
+    """Over all the tiles."""
     lanes = lanes_of(matmul)
     whole, rest = divmod(tile_count(matmul.j.extent, lanes), vectors)
     widths = [vectors] * whole
     if rest:
         widths.append(rest if has_narrow_edge(matmul, vectors * lanes) else vectors)
-    return tile_count(matmul.i.extent, height) * sum(map(of_tile, widths))
+    return tile_count(matmul.i.extent, height) * sum(time_per_term(height, one) for one in widths)
 
 
 def has_narrow_edge(matmul: Matmul, width: int) -> bool:

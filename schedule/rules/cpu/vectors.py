@@ -1,11 +1,12 @@
 """Vectors for one block on a CPU: along its result, or along the terms of its reduction."""
 
 from tir.ir.expr import Load
-from tir.ir.stmt import Block
+from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
-from tir.schedule.estimates import WORK_FOR_THREADS, likely_work, vector_lanes
+from tir.ir.tree import touched
+from tir.schedule.estimates import WORK_FOR_THREADS, likely, likely_work, vector_lanes
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.nests import is_fixed, likely_extent
+from tir.schedule.rules.nests import is_fixed, is_innermost, likely_extent
 from tir.schedule.rules.tile_sizes import tile_count
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, is_transposed, runs_along
@@ -22,29 +23,32 @@ FARTHEST_PREFETCH = 256  # in such intervals
 
 def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     block, loops = sch.get(name), sch.get_loops(name)
-    if any(sch.get(loop).kind == "vectorized" for loop in loops):
+    if not loops or any(sch.get(loop).kind == "vectorized" for loop in loops):
         return
     lanes = vector_lanes(cpu, block.target.dtype)
     result, *sources = accesses(block)
-    band = _perfectly_nested(sch, loops)
+    band = perfectly_nested(sch, loops)
     reducing = [loop for loop in band if block.reducer and loop.name not in variables(result)]
+    is_direct = not touched([load.indices for load in sources])
     is_short = is_fixed(sch, *reducing) and likely_extent(sch, *reducing) <= FEW_TERMS
-    unrolled = reducing if is_short else []
+    unrolled = reducing if is_short and is_direct else []
 
     # An unrolled reduction can stand beside other blocks in the vectorized loop.
-    columns = _last_along(loops if unrolled else band, [result])
-    terms = _last_along(reducing, sources)
+    columns = last_along(loops if unrolled else band, [result])
+    # The terms may come through scalars, from the loads of the blocks beside this one.
+    beside = [one for one in sch.get(loops[-1]).body if isinstance(one, Block)]
+    terms = last_along(reducing, [load for one in beside for load in accesses(one)[1:]])
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
         _along_terms(sch, name, band, terms, lanes)
         return
-    if columns is None:
+    if columns is None or _holds_long_loops(sch, columns, loops):
         return
 
     if columns in band:
         others = [loop for loop in band if loop not in (columns, *reducing)]
         if rows := _last_transposed(others, columns, sources):
             with sch.attempt("transposed tiles") as tried:
-                _transpose(sch, name, band, rows, columns)
+                _transpose(sch, name, band, rows, columns, lanes)
             if tried.refusal is None:
                 return
         if band[band.index(columns) + 1 :] != unrolled:
@@ -54,10 +58,38 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     for loop in unrolled:
         sch.unroll(loop)
     sch.vectorize(columns)
-    _refine(sch, block, columns, unrolled, lanes)
+    if reducing and not unrolled:
+        _keep_row_in_registers(sch, cpu, columns, lanes)
+    else:
+        _refine(sch, block, columns, unrolled, lanes)
 
 
-def _perfectly_nested(sch: Schedule, loops: list[LoopHandle]) -> list[LoopHandle]:
+def vectorize_innermost(sch: Schedule, name: str) -> None:
+    """Without changing the order of the loops, and only if all that moves lies along memory."""
+    block, loops = sch.get(name), sch.get_loops(name)
+    if loops and all(sch.get(loop).kind != "vectorized" for loop in loops):
+        moving = [load for load in accesses(block) if loops[-1].name in variables(load)]
+        if is_innermost(sch.get(loops[-1])) and all(
+            runs_along(one, loops[-1].name) for one in moving
+        ):
+            sch.vectorize(loops[-1])
+
+
+def _holds_long_loops(sch: Schedule, columns: LoopHandle, own: list[LoopHandle]) -> bool:
+    """Whether other blocks' loops would be caught in the lanes, where they might jump about."""
+    own_ids = {sch.get(loop).id for loop in own}
+    others = [loop for loop in find(sch.get(columns).body, For) if loop.id not in own_ids]
+    return any(likely(loop.extent) > FEW_TERMS for loop in others)
+
+
+def _keep_row_in_registers(sch: Schedule, cpu: Target, columns: LoopHandle, lanes: int) -> None:
+    """Once a short row of results is unrolled, lowering sums it in registers."""
+    vectors = tile_count(likely_extent(sch, columns), lanes)
+    if is_fixed(sch, columns) and 1 < vectors <= cpu.vector_registers - 2:
+        sch.unroll(sch.split(columns, [None, lanes])[0])
+
+
+def perfectly_nested(sch: Schedule, loops: list[LoopHandle]) -> list[LoopHandle]:
     """The last of a block's loops, of which each is alone in the one before."""
     first = len(loops) - 1
     while first > 0 and len(sch.get(loops[first - 1]).body) == 1:
@@ -65,7 +97,7 @@ def _perfectly_nested(sch: Schedule, loops: list[LoopHandle]) -> list[LoopHandle
     return loops[first:]
 
 
-def _last_along(loops: list[LoopHandle], loads: list[Load]) -> LoopHandle | None:
+def last_along(loops: list[LoopHandle], loads: list[Load]) -> LoopHandle | None:
     """The innermost of some loops that one of the loads runs along."""
     along = [loop for loop in loops if any(runs_along(load, loop.name) for load in loads)]
     return along[-1] if along else None
@@ -111,19 +143,29 @@ def _with_partial_results(sch: Schedule, name: str, terms: LoopHandle, count: in
 
 
 def _transpose(
-    sch: Schedule, name: str, band: list[LoopHandle], rows: LoopHandle, columns: LoopHandle
+    sch: Schedule,
+    name: str,
+    band: list[LoopHandle],
+    rows: LoopHandle,
+    columns: LoopHandle,
+    lanes: int,
 ) -> None:
-    """Tiles, so that both sides use each cache line whole."""
+    """Tiles, so that both sides use each cache line whole.
 
-    def tiled(loop: LoopHandle, side: str) -> list[LoopHandle]:
-        size = sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{side}")
-        parts: list[LoopHandle] = sch.split(loop, [None, size])
+    Lowering transposes each square of unrolled vectors in registers.
+    """
+    side = min(lanes, 8)
+
+    def tiled(loop: LoopHandle, what: str) -> list[LoopHandle]:
+        size = sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{what}")
+        parts: list[LoopHandle] = sch.split(loop, [None, size // side, side])
         return parts
 
-    io, ii = tiled(rows, "rows")
-    jo, ji = tiled(columns, "columns")
+    io, im, ii = tiled(rows, "rows")
+    jo, jm, ji = tiled(columns, "columns")
     outer = [{rows: io, columns: jo}.get(loop, loop) for loop in band]
-    sch.reorder(*outer, ii, ji)
+    sch.reorder(*outer, im, jm, ii, ji)
+    sch.unroll(ii)
     sch.vectorize(ji)
 
 
