@@ -19,7 +19,7 @@ from tir.ir.arith import (
     simplify,
     unravelled,
 )
-from tir.ir.expr import Expr, Var, op
+from tir.ir.expr import Expr, Op, Var, op
 from tir.ir.inits import reduction_vars
 from tir.ir.program import Program
 from tir.ir.stmt import Block, Body, For, Unravel
@@ -105,7 +105,7 @@ def split(
                     f"the start of loop {loop.var} varies, so its first factor must be None"
                 )
             origin, tile = 0, math.prod(map(int, extents[1:]))
-            first, stop = simplify(loop.start // tile), ceil_div(loop.stop, tile)
+            first, stop = _divided(loop.start, 0, tile), _divided(loop.stop, tile - 1, tile)
             parts[0] = replace(parts[0], start=first, stop=stop)
         value = simplify(origin + row_major(map(Var, part_vars), [1, *extents[1:]]))
         for part in parts:
@@ -114,6 +114,13 @@ def split(
         body = guarded(rebound(loop.body, {loop.var: value}), *tests)
     yield Reordered(swap(program, loop, nest(parts, body)), origins_in(loop, {loop.var: value}))
     return parts
+
+
+def _divided(bound: Expr, offset: int, divisor: int) -> Expr:
+    """`(bound + offset) // divisor`, arm by arm: isl makes cases of a minimum inside a quotient."""
+    if isinstance(bound, Op) and bound.name in ("minimum", "maximum") and is_affine(bound):
+        return op(bound.name, *(_divided(arm, offset, divisor) for arm in bound.args))
+    return simplify((bound + offset) // divisor)
 
 
 def _split_extents(loop: For, factors: Sequence[int | None], facts: Facts) -> list[Expr]:

@@ -12,6 +12,7 @@ from tir.ir.arith import is_affine
 from tir.ir.inits import expand
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, size_names
+from tir.ir.tree import substitute
 
 # `who` is a block's name and the values of its axes, and `loops` has the loops' values by name.
 # Each of `touches` is "read", "write" or "update", and an element: a buffer and its indices.
@@ -27,7 +28,7 @@ TWICE = re.compile(rf"{WHO} would (?:update {ELEMENT}|run) twice")
 EXTRA = re.compile(rf"{WHO} would (run, which it did not|no longer run)")
 # These refusals are about the program's text, and name no execution.
 OF_TEXT = re.compile(
-    r"block \S+( \S+)? (is new|has other axes|would (be gone|no longer run in loop|combine its"
+    r"block \S+( \S+)? (is new|cannot be matched|would (be gone|no longer run in loop|combine its"
     r" terms|store |compute `))"
 )
 MOST_EXECUTIONS = 5000
@@ -75,6 +76,11 @@ def _first_executions(program, sizes):
         ]
         return [*reads, ("update" if block.reducer else "write", block.target, block.when)]
 
+    @functools.cache
+    def in_loops(tests, block):
+        """A product of two axes is affine if one is bound to a constant."""
+        return substitute(tests, block.bindings)
+
     def run(body, names):
         nonlocal iterations
         for stmt in body:
@@ -90,7 +96,7 @@ def _first_executions(program, sizes):
                 touches = [
                     (kind, (load.buffer, tuple(value(one, own) for one in load.indices)))
                     for kind, load, tests in uses(stmt)
-                    if hold(tests, own)
+                    if hold(in_loops(tests, stmt), names)
                 ]
                 yield Execution((stmt.name, tuple(own.values())), names, touches)
 

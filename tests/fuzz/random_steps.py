@@ -142,11 +142,14 @@ class Steps:
         loops = self._loops(block)
         at, *inner = loops[self.rng.randrange(len(loops)) // 2 :]
         self.rng.shuffle(inner)
-        self.take("precompute", block.name, at, *inner[: self.rng.randint(1, 2)])
+        chosen, is_whole = inner[: self.rng.randint(1, 2)], self.rng.random() < 0.5
+        self.take("precompute", block.name, at, *chosen, whole_tiles=is_whole)
 
     def accumulate_at(self):
         block = self._block(lambda block: block.reducer and not block.over)
-        self.take("accumulate_at", block.name, self._loop(block))
+        self.take(
+            "accumulate_at", block.name, self._loop(block), whole_tiles=self.rng.random() < 0.5
+        )
 
     def fold_storage(self):
         self.take("fold_storage", self._temporary(), self.rng.choice(FOLDS))

@@ -209,5 +209,5 @@ def f(A: f32[3, 3]):
 
 def test_a_block_with_other_axes_is_not_said_to_run_twice():
     sch = schedule("def f(B: f32[6]):\n for i in range(6):\n  B[i] = 1")
-    with pytest.raises(tir.ScheduleError, match="block B has other axes than it had"):
+    with pytest.raises(tir.ScheduleError, match="block B cannot be matched"):
         sch.rewrite("def f(B: f32[6]):\n for a, b in tir.grid(6, 2):\n  B[a] = 1")

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tir.analysis.dataflow import new_instance
 from tir.analysis.formula import Formula, Relation, all_hold, equal, isl, named, relation
 from tir.analysis.origins import Pairing, primed_names
 from tir.analysis.sites import Model, Site
+from tir.analysis.statements import keeps_instances
 from tir.analysis.witness import WORST, Witness
 from tir.ir.arith import in_range, is_affine, simplify
 from tir.ir.dtypes import index
@@ -34,8 +36,27 @@ def changed_executions(old: Sequence[Site], pairings: Sequence[Pairing]) -> str 
         if len(own) == 1 and _is_plainly_one_for_one(own[0]):
             continue
         if fault := _unmatched_execution(own):
-            return fault
+            # An instance that had several executions may lose one, and still run.
+            return fault if _runs_each_instance_once(own[0].old.model) else _unmatched(own[0])
     return None
+
+
+def _runs_each_instance_once(model: Model) -> bool:
+    return not model.exact or bool(model.instances.is_injective())
+
+
+def _has_moved_axes(part: Pairing) -> bool:
+    """Whether the axes have their old names, but other values than in the origin."""
+    old, new = part.old.model.block, part.new.model.block
+    return list(old.bindings) == list(new.bindings) and not keeps_instances(part)
+
+
+def _unmatched(part: Pairing) -> str:
+    """For where the origins may be a wrong guess, so that no execution is a counterexample."""
+    return (
+        f"block {part.new.block_name} cannot be matched with its old executions one for one. If you"
+        " wrote its loops, keep its axes with tir.block, and change one thing at a time."
+    )
 
 
 def _kept_vars(part: Pairing) -> set[str]:
@@ -115,6 +136,8 @@ def _unmatched_execution(parts: Sequence[Pairing]) -> str | None:
         own = [var for var in new.vars if var not in kept]
         to_old = _mapping((*old.known, *new_tests), own, values)
         extra = to_old.subtract_range(wanted)
+        if not extra.is_empty() and _has_moved_axes(part):
+            return new_instance(old, new) or _unmatched(part)
         if not extra.is_empty():
             who = _one_of(named(extra, own, primed_names(moved)), new)
             return f"{who} would run, which it did not.{caveat}"
@@ -124,12 +147,7 @@ def _unmatched_execution(parts: Sequence[Pairing]) -> str | None:
         repeats = in_this_part.union(in_earlier_parts)
         if not repeats.is_empty():
             who = _one_of(named(isl.Map.from_range(repeats), [], own), new)
-            if list(new.block.bindings) == list(old.block.bindings):
-                return f"{who} would run twice.{caveat}"
-            return (
-                f"block {new.block.name} has other axes than it had, and two of its executions seem"
-                " to stand for one of the old. Keep its axes with tir.block."
-            )
+            return f"{who} would run twice.{caveat}" if keeps_instances(part) else _unmatched(part)
         left = left.subtract(to_old.range())
     if left.is_empty():
         return None

@@ -134,11 +134,6 @@ def footprint(
     return Region(union(only(formula, [*outer, *names]) for formula in formulas), names, outer)
 
 
-def projection(model: Model, outer: Sequence[str], names: Sequence[str]) -> Region:
-    """The values of some of a block's loops for which it runs at all."""
-    return Region(only(model.domain, [*outer, *names]).coalesce(), names, outer)
-
-
 def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
     """The accesses of a block and of its init."""
     own = [site for site in sites(program, block) if site.belongs_to(block)]

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from tir.errors import ProgramError
-from tir.ir.arith import is_affine, row_major, simplify
-from tir.ir.dtypes import DType, boolean, f32, i64
-from tir.ir.expr import Expr, Load, Operand, Var, as_expr, const, dtype_of, op
+from tir.ir.arith import interval, is_affine, row_major, simplify
+from tir.ir.dtypes import DType, boolean, f32, i64, index, u64
+from tir.ir.expr import Expr, Load, Operand, Var, as_expr, cast, const, dtype_of, op
 from tir.ir.operators import REDUCERS, identity
 from tir.ir.stmt import For
-from tir.ir.traversal import variables
+from tir.ir.traversal import find, variables
 from tir.ir.tree import Path, bound_by, hull, touched
 from tir.text.draft import Draft, of_sizes
 
@@ -54,7 +54,10 @@ def assign(draft: Draft, target: Load, reducer: str, terms: Terms, name: str | N
 def _can_accumulate_in(draft: Draft, target: Load, reducer: str, terms: Terms) -> bool:
     if touched(target.indices):
         return False
-    if target.buffer in _probe(draft, terms).reads or target.dtype.is_half:
+    probe = _probe(draft, terms)
+    if target.buffer in probe.reads or target.dtype.is_half:
+        return False
+    if probe.is_wide and reducer in ("max", "min"):
         return False
     if reducer in ("any", "all"):
         return target.dtype is boolean
@@ -68,14 +71,17 @@ def evaluate(
     terms: Terms,
     name: str | None = None,
     dtype: DType | None = None,
-) -> Load:
+) -> Expr:
     """Adds a reduction into a temporary of its own, and gives the element that holds the result.
 
     Guards on data select only its terms, so that element is always written.
     """
-    term_type = _probe(draft, terms).dtype.strong
+    probe = _probe(draft, terms)
+    term_type = probe.dtype.strong
     if reducer in ("argmax", "argmin"):
         return _position_of_best(draft, stem, reducer.removeprefix("arg"), terms, name, term_type)
+    if probe.is_wide and reducer in ("max", "min"):
+        return _best_in_halves(draft, stem, reducer, terms, name)
     accumulator = _accumulator_type(reducer, term_type, dtype)
     total = _element_per_iteration(draft, f"{stem}_{reducer}", accumulator)
     with draft.without_data_guards() as test:
@@ -100,6 +106,7 @@ def _accumulator_type(reducer: str, term_type: DType, wanted: DType | None) -> D
 class _Probe(NamedTuple):
     dtype: DType  # of the term
     reads: set[str]  # the buffers that the term, its guards and its loops use
+    is_wide: bool  # whether the term is a u64 on one path and negative on another
 
 
 def _probe(draft: Draft, terms: Terms) -> _Probe:
@@ -108,7 +115,27 @@ def _probe(draft: Draft, terms: Terms) -> _Probe:
     with draft.trial() as added:
         with terms() as term:
             reads = touched((term.value, draft.guards[outer_guards:], draft.loops[outer_loops:]))
-        return _Probe(dtype_of(term.value), reads | touched(added))
+        dtype, has_u64 = dtype_of(term.value), u64 in map(dtype_of, find(term.value, Load))
+        is_wide = dtype is index and has_u64 and interval(term.value)[1] >= 2**63
+        return _Probe(dtype, reads | touched(added), is_wide)
+
+
+def _best_in_halves(draft: Draft, stem: str, reducer: str, terms: Terms, name: str | None) -> Expr:
+    """No type holds all the terms, so it finds the best upper half, and then the best lower one."""
+
+    @contextmanager
+    def upper_halves() -> Iterator[Term]:
+        with terms() as term:
+            yield Term(cast(term.value // 2**32, i64), term.position)
+
+    upper = cast(evaluate(draft, f"{stem}_upper", reducer, upper_halves), index)
+
+    @contextmanager
+    def lower_halves() -> Iterator[Term]:
+        with terms() as term, draft.guarded(op("==", term.value // 2**32, upper)):
+            yield Term(cast(term.value % 2**32, i64), term.position)
+
+    return upper * 2**32 + cast(evaluate(draft, stem, reducer, lower_halves, name), index)
 
 
 def _accumulate(draft: Draft, target: Load, reducer: str, terms: Terms, name: str | None) -> None:
@@ -144,7 +171,7 @@ def _element_per_iteration(draft: Draft, name: str, dtype: DType) -> Load:
 
 def _position_of_best(
     draft: Draft, stem: str, reducer: str, terms: Terms, name: str | None, dtype: DType
-) -> Load:
+) -> Expr:
     """Adds an argmax or an argmin as two reductions, which are both free to reorder.
 
     One finds the best term, and the other the least position of a term that equals it or is NaN.

@@ -3,7 +3,7 @@
 A band gives each block of a nest a few affine *rows*, none of which falls along any dependence.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tir.analysis.dependences import Dependences
@@ -57,6 +57,13 @@ class Band:
         if ranks is None:
             raise ScheduleError("the blocks of one step depend on each other in a cycle")
         return dict(ranks)
+
+    def loops_of_other_units(self, names: Iterable[str]) -> dict[str, list[Expr]]:
+        """The loops as written of each block that stands apart from these."""
+        unit_of = self.dependences.unit_of
+        units = {unit_of[name] for name in names}
+        others = {name: unit for name, unit in unit_of.items() if unit not in units}
+        return {name: list(map(Var, unit.model.vars)) for name, unit in others.items()}
 
     def reschedule(self, columns: Sequence[Column]) -> None:
         reschedule(self.sch, self._times(columns))

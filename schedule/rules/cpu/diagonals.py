@@ -18,7 +18,6 @@ LEAST_SIDE = 64
 
 
 def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
-    """It leaves the vectors to the rule for loops."""
     program = sch.program
     cells = [loop for loop in nest.body if isinstance(loop, For) and is_innermost(loop)]
     if len(cells) != 1 or min(likely(nest.extent), likely(cells[0].extent)) < LEAST_SIDE:
@@ -58,6 +57,7 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
             sch.fold_storage(
                 name, IndexMap(("row", "column"), (diagonal(row, column) % depth, row))
             )
+        sch.vectorize(sch.get_loops(blocks[0].name)[-1])
 
 
 def _offset(store: Load, load: Load) -> tuple[int, int] | None:

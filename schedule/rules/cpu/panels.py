@@ -109,7 +109,10 @@ class _Panels:
             self._if_near(narrow, self.z),
         ]
         # Innermost is a side that no term waits for, if there is one.
-        inner = [self.z, *(sides if len(self.limits) == 1 else [self.x, self.y])]
+        inner = [dict(row) for row in (self.z, *(sides if len(self.limits) == 1 else sides[::-1]))]
+        for name, loops in band.loops_of_other_units(self.bindings).items():
+            for row, value in zip(inner, (0, 0, 0, *loops)[-3:], strict=True):
+                row[name] = value
         places: Column = {name: at for at, name in enumerate(band.names)}
         before = sch.program
         band.reschedule([*outer, band.statement_order(outer), *inner, places])
@@ -136,6 +139,7 @@ class _Panels:
             if not block_facts(sch.program, block).allow([near]):
                 x, y = (size if side in self.limits else ACROSS for side in (self.x, self.y))
                 tiles = RegisterTiles(sch, self.cpu, block.name, product)
+                tiles.depth = min(tiles.depth, self.wide) if is_narrow else tiles.depth
                 tiles.apply(tiles.shape(x, y, must_divide=True), (x, y), is_narrow)
                 return True
         return False

@@ -140,17 +140,17 @@ class RegisterTiles:
         sch.reorder(*others, *ic, kc, jc, io, jo, ki, ii, ji)
         sch.unroll(ii)
         sch.vectorize(ji)
-        sch.accumulate_at(name, jo)
         if packs_right:
-            copies = sch.precompute(name, jc, jo, ki, ji)
+            copies = sch.precompute(name, jc, jo, ki, ji, whole_tiles=True)
             for copy in copies if not self._lies_along(self.right, j, or_computed=True) else ():
                 self._transpose_in_registers(copy.name)
         if packs_left:
             is_by_rows = self._lies_along(self.left, k, or_computed=True)
             order = (io, ii, ki) if is_by_rows else (io, ki, ii)
-            for copy in sch.precompute(name, kc, *order):
+            for copy in sch.precompute(name, kc, *order, whole_tiles=True):
                 if is_by_rows:
                     sch.vectorize(sch.get_loops(copy)[-1])
+        sch.accumulate_at(name, jo, whole_tiles=True)
         return jc
 
     def _lies_along(

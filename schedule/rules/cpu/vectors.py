@@ -37,7 +37,16 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     columns = last_along(loops if unrolled else band, [result])
     # The terms may come through scalars, from the loads of the blocks beside this one.
     beside = [one for one in sch.get(loops[-1]).body if isinstance(one, Block)]
-    terms = last_along(reducing, [load for one in beside for load in accesses(one)[1:]])
+    loads = list({load: None for one in beside for load in accesses(one)[1:]})
+    terms = last_along(reducing, loads)
+    if terms and not unrolled and (jumps := _jumps(loads, terms, terms)):
+        results = [loop for loop in band if loop not in reducing]
+        across = min(reversed(results), key=lambda loop: _jumps(loads, loop, terms), default=None)
+        if across and likely_extent(sch, across) >= lanes and _jumps(loads, across, terms) < jumps:
+            if across != columns:
+                sch.vectorize(across)  # each lane takes all the terms of its own result
+                return
+            terms = None
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
         _along_terms(sch, name, band, terms, lanes)
         return
@@ -62,6 +71,12 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
         _keep_row_in_registers(sch, cpu, columns, lanes)
     else:
         _refine(sch, block, columns, unrolled, lanes)
+
+
+def _jumps(loads: list[Load], lanes: LoopHandle, terms: LoopHandle) -> int:
+    """How many of a reduction's loads would gather for each term, with vectors along a loop."""
+    varying = [load for load in loads if {lanes.name, terms.name} <= variables(load)]
+    return sum(not runs_along(load, lanes.name) for load in varying)
 
 
 def vectorize_innermost(sch: Schedule, name: str) -> None:
