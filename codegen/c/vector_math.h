@@ -36,6 +36,18 @@
     return V##_select((M)(x <= (T)MOST), finite, x + (T)__builtin_inf());                         \
   }
 
+/* GCC may make two halves of a loop over the lanes, and pass them through memory. */
+TIR_INLINE int tir_roots(int lane_bytes, int bytes, void* x) {
+#if defined(__AVX__)
+  typedef f32 F __attribute__((vector_size(32), aligned(1), may_alias));
+  typedef f64 D __attribute__((vector_size(32), aligned(1), may_alias));
+  if (bytes == 32 && lane_bytes == 4) return *(F*)x = __builtin_ia32_sqrtps256(*(F*)x), 1;
+  if (bytes == 32 && lane_bytes == 8) return *(D*)x = __builtin_ia32_sqrtpd256(*(D*)x), 1;
+#endif
+  (void)lane_bytes, (void)bytes, (void)x;
+  return 0;
+}
+
 /* `f` is the type's suffix in math.h. */
 #define TIR_OF_ANY_FLOAT(T, f, N, V, M)                                                   \
   TIR_INLINE V V##_copysign(V size, V sign) {                                             \
@@ -45,6 +57,7 @@
   TIR_INLINE V V##_sigmoid(V x) { return 1 / (1 + V##_exp(-x)); }                         \
   /* With no errno to set, compilers make one instruction of the loop. */                 \
   TIR_INLINE V V##_sqrt(V x) {                                                            \
+    if (tir_roots(sizeof(T), sizeof x, &x)) return x;                                     \
     TIR_UNROLL for (int lane = 0; lane < N; ++lane) x[lane] = __builtin_sqrt##f(x[lane]); \
     return x;                                                                             \
   }                                                                                       \

@@ -21,7 +21,7 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 from tir.targets.target import Target
 
-ROWS = 6 * JAMMED  # of a tile; its stages compute a few more, which the next computes again
+ROWS = 4 * JAMMED  # of a tile; its stages compute a few more, which the next computes again
 LEAST_SIDE = 16
 
 
@@ -54,7 +54,7 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
     if len(long) < 2 or not _has_window([last, *stages], {one.target.buffer for one in stages}):
         return
     rows, columns = long[-2:]
-    height = sch.sample_categorical([12, 24, ROWS, 72], default=ROWS, name=f"{last.name}.strip")
+    height = sch.sample_categorical([12, ROWS, 48, 96], default=ROWS, name=f"{last.name}.strip")
     point_bytes = sum(stage.target.dtype.bytes for stage in stages)
     room = cpu.cache_bytes[1] // 2 // (height * point_bytes)
     with one_proof_budget(sch.get(loops[0])):

@@ -73,7 +73,7 @@ def _interleave(sch: Schedule, name: str, rows: LoopHandle, steps: LoopHandle) -
         count = sch.sample_categorical([2, 4, ROWS, 8], default=ROWS, name=f"{name}.chains")
         _, few = sch.split(rows, [None, count])
     privatize_in(sch, few, crossing_buffers(sch.get(few)))
-    for lag in range(3):
+    for lag in (0,) if is_parallel(sch, few) else (1, 2, 0):
         with sch.attempt() as tried:
             if lag:
                 sch.skew(steps, few, lag)

@@ -79,7 +79,8 @@ def _tile(sch: Schedule, cpu: Target, nest: For, main: Block, point_bytes: int) 
         sides = [side] * (rank - 1)
     # One step of a tile should stay in level 1 on a line, and otherwise in level 2.
     room = cpu.cache_bytes[0] // 2 if rank == 1 else cpu.cache_bytes[1] // 4
-    most = max(room // point_bytes // math.prod(sides), 256)
+    room = room * sch.sample_categorical([1, 2, 4, 8, 16], default=4, name=f"{name}.room") // 4
+    most = max(room // point_bytes // math.prod(sides), 128)
     length = likely(loops[-1].extent)
     is_whole = isinstance(loops[-1].extent, int) and length <= most and rank > 2
     sides += [] if is_whole else [most // 64 * 64]

@@ -229,7 +229,9 @@ def _jam(
             sch.rfactor(unrolled[0])
             sch.reverse_compute_at(name, columns)
             sch.unroll(sch.get_loops(name)[-1])
-    count = sch.sample_categorical([1, 2, 3, 4, JAMMED, 8, 12], default=JAMMED, name=f"{name}.rows")
+    # In a skewed tile, which is in a cache, more rows gain nothing and take long to lower.
+    default = JAMMED // 2 if variables(sch.get(rows).extent) else JAMMED
+    count = sch.sample_categorical([1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows")
     _, few = sch.split(rows, [None, count])
     sch.reorder(columns, few)
     sch.unroll(few)
