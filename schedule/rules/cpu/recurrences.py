@@ -8,7 +8,13 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.schedule.estimates import chain_cycles, issue_cycles
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.nests import crossing_buffers, is_innermost, likely_extent, privatize_in
+from tir.schedule.rules.nests import (
+    crossing_buffers,
+    is_innermost,
+    is_parallel,
+    likely_extent,
+    privatize_in,
+)
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, runs_along
 from tir.targets.target import Target

@@ -231,7 +231,9 @@ def _jam(
             sch.unroll(sch.get_loops(name)[-1])
     # In a skewed tile, which is in a cache, more rows gain nothing and take long to lower.
     default = JAMMED // 2 if variables(sch.get(rows).extent) else JAMMED
-    count = sch.sample_categorical([1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows")
+    count = sch.sample_categorical(
+        [1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows"
+    )
     _, few = sch.split(rows, [None, count])
     sch.reorder(columns, few)
     sch.unroll(few)
