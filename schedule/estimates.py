@@ -6,11 +6,12 @@ from tir.ir.arith import simplify
 from tir.ir.dtypes import DType
 from tir.ir.expr import Expr, Load, Op, Var
 from tir.ir.nodes import Stmt
+from tir.ir.operators import MATH
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find
-from tir.ir.tree import substitute
-from tir.schedule.strides import accesses
+from tir.ir.tree import substitute, touched
+from tir.schedule.strides import accesses, is_scattered
 from tir.targets.target import Target
 
 ASSUMED_EXTENT = 1024  # of a loop whose extent is no constant
@@ -19,6 +20,9 @@ MULTIPLY_ADDS_PER_THREAD = 2**18  # the same for a contraction, whose executions
 OPERATIONS_PER_CYCLE = 3
 SLOW_OPERATIONS = ("/", "//", "%", "sqrt")
 SLOW_INTERVAL, SLOW_LATENCY = 4, 14  # cycles from one of those to the next, and to its result
+GATHER_CYCLES = 2.5  # for each lane of a load or a store whose elements lie apart
+VECTOR_LOOP_CYCLES = 40  # for a masked tail, and to combine the lanes
+SPARSE_ROW = 24  # the likely iterations of a loop whose bounds come from data
 
 
 def likely(extent: object) -> int:
@@ -45,9 +49,21 @@ def issue_cycles(loop: For) -> float:
     """What a CPU needs to start the operations of one iteration of an innermost loop."""
     values = [(block.target, block.value, block.when) for block in find(loop, Block)]
     operations = {node for node in find(values, Op) if not node.dtype.weak}
-    slow = sum(node.name in SLOW_OPERATIONS for node in operations)
+    slow = sum(node.name in SLOW_OPERATIONS or 3 * (node.name in MATH) for node in operations)
     count = len(operations) + len(set(find(values, Load))) + len(values)
     return max(count / OPERATIONS_PER_CYCLE, slow * SLOW_INTERVAL)
+
+
+def vector_cycles(loop: For, lanes: int) -> float:
+    """For each iteration of an innermost loop, if it ran in vectors."""
+    loads = {load for block in find(loop, Block) for load in accesses(block)}
+    gathers = sum(is_scattered(load, loop.var) for load in loads)
+    length = SPARSE_ROW if touched((loop.start, loop.stop)) else likely(loop.extent)
+    return issue_cycles(loop) / lanes + gathers * GATHER_CYCLES + VECTOR_LOOP_CYCLES / length
+
+
+def scalar_cycles(loop: For) -> float:
+    return max(issue_cycles(loop), chain_cycles(loop))
 
 
 def chain_cycles(loop: For) -> float:

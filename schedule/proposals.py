@@ -95,35 +95,40 @@ class Recomputed(Proposal):
 class Rehoused(Proposal):
     """As `Recomputed`, and a temporary's elements have other places, which they may share in turn.
 
-    `indices` are a place, written in `element_vars`. `owners` has one more index for each block,
-    written in its axes, which goes first.
+    `indices` are a place, written in `element_vars`. If there are `owners`, only those blocks move,
+    into the buffer `home`. Each has one more index, written in its axes, which goes first.
     """
 
     buffer: str
     indices: tuple[Expr, ...]
+    home: str
     owners: Mapping[str, Expr] = field(default_factory=dict)
 
     def fault(self, before: Program) -> str | None:
         name = self.buffer
         if not before.is_temporary(name) or not all(map(is_affine, self.indices)):
             return f"{name} must be a temporary, and its places affine."
+        if self.home != name and self.home in before.buffers:
+            return f"{self.home} is in use."
         if not all(access.exact for site in sites(before, name) for access in site.accesses(name)):
             return f"which elements of {name} are used is not known.{WORST}"
         return recomputing_fault(before, self.program, self.moved)
 
     def resized(self) -> Collection[str]:
-        return [self.buffer]
+        return [self.home]
 
     def moved(self, block: Block) -> Block:
         """A block, or an init, with its accesses at the new places."""
         name = block.name.removesuffix(init_name(""))
-        owner = (self.owners[name],) if name in self.owners else ()
+        if self.owners and name not in self.owners:
+            return block
+        owner = (self.owners[name],) if self.owners else ()
 
         def rule(load: Load) -> Load | None:
             if load.buffer != self.buffer:
                 return None
             place = simplify(substitute(self.indices, element_values(load.indices)))
-            return replace(load, indices=(*owner, *place))
+            return replace(load, buffer=self.home, indices=(*owner, *place))
 
         return rewrite(block, rule, Load)
 

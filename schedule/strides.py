@@ -22,6 +22,20 @@ def runs_along(load: Load, var: str | None) -> bool:
     return var not in variables(load.indices[:-1]) and stride(load.indices[-1], var) == 1
 
 
+def is_scattered(load: Load, var: str) -> bool:
+    """Whether the elements for successive values lie too far apart for whole loads and shuffles.
+
+    Constant last indices are taken for the channels of a pixel.
+    """
+    indices = list(load.indices)
+    while indices and isinstance(indices[-1], int):
+        indices.pop()
+    if var not in variables(indices):
+        return False
+    step = stride(indices[-1], var)
+    return var in variables(indices[:-1]) or step is None or abs(step) > 8
+
+
 def is_transposed(load: Load, rows: str, columns: str) -> bool:
     """Whether an access runs down the rows of a result, and jumps from column to column."""
     return runs_along(load, rows) and columns in variables(load)

@@ -53,6 +53,15 @@ TIR_INLINE int tir_any(int bytes, const void* mask) {
 /* Returns 0 if the machine has no instruction for these sizes. */
 TIR_INLINE int tir_masked(int is_store, int lane_bytes, int bytes, void* memory, void* vector,
                           const void* mask) {
+#if defined(__AVX__) && !defined(__AVX512F__)
+  /* AMD's masked store takes dozens of cycles, even if it stores all lanes or none. */
+  typedef f32 Signs __attribute__((vector_size(32), aligned(1), may_alias));
+  if (is_store && bytes == 32 && lane_bytes >= 4) {
+    const int chosen = __builtin_ia32_movmskps256(*(const Signs*)mask);
+    if (chosen == 0xff) __builtin_memcpy(memory, vector, 32);
+    if (chosen == 0xff || chosen == 0) return 1;
+  }
+#endif
 #if defined(__AVX__)
   TIR_MASKED(f32, i32, 16, __builtin_ia32_maskloadps((const P*)memory, m),
              __builtin_ia32_maskstoreps((P*)memory, m, *(F*)vector))

@@ -207,6 +207,12 @@ class Vectors(Accesses):
             return self._lanewise(load, mask)
         dtype, offsets = load.dtype, self.converted(offset, i32, mask)
         base = replace(load, indices=(linear(place - offset).expr(),))
+        if mask is not None and _is_checked_run(offset, self.lane):
+            first = f"(i64){self._name(offsets).text}[0]"
+            address = (
+                f"({dtype}*)((u64){self._any_address(base, mask).text} + {first} * {dtype.bytes})"
+            )
+            return self._call("load_if", dtype, Code(address, index), self._mask_for(mask, dtype))
         every_lane = self._call("splat", dtype.signed, self.scalars.code(-1))
         chosen = every_lane if mask is None else self._mask_for(mask, dtype)
         self._type(dtype)
@@ -420,3 +426,25 @@ def _shields(test: Expr, arm: Expr) -> bool:
     compares_indices = any(node.dtype.weak and node.dtype.kind == "b" for node in find(test, Op))
     is_on_indices = compares_indices or is_affine(test)
     return has_check(arm) or (bool(touched(arm)) and is_on_indices)
+
+
+def _is_checked_run(offset: Expr, lane: str) -> bool:
+    """Whether it is one whole index, which is so checked not to be negative, and counts up."""
+    return isinstance(offset, Op) and offset.name == "cast" and _counts_up(offset, lane)
+
+
+def _counts_up(offset: Expr, lane: str) -> bool:
+    """Whether each lane is one more than the last, as in `c - weight[i]`, unless it wraps.
+
+    A signed number that wraps upwards is negative, so its check takes that lane out of the mask.
+    """
+    if dtype_of(offset) not in (index, i32, i64):
+        return False
+    match offset:
+        case Op("cast", (operand,)):
+            return _counts_up(operand, lane)
+        case Op("+" | "-", (moving, fixed)) if lane not in variables(fixed):
+            return _counts_up(moving, lane)
+        case Op("+", (fixed, moving)) if lane not in variables(fixed):
+            return _counts_up(moving, lane)
+    return dtype_of(offset) is index and stride(offset, lane) == 1

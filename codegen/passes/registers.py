@@ -68,11 +68,12 @@ def promote_to_registers(program: Program) -> Program:
 class _Promoter:
     def __init__(self, program: Program) -> None:
         self.taken = lowered_names(program)
-        # These stay as they are: variables, and operands of an intrinsic, which takes addresses.
+        # These stay as they are: registers, and operands of an intrinsic, which takes addresses.
         self.settled = touched(list(find(program.body, Call)))
-        for name, buffer in allocated(program.body).items():
-            if buffer.scope == "register" or not buffer.shape:
-                self.settled.add(name)
+        buffers = allocated(program.body).values()
+        self.settled.update(buffer.name for buffer in buffers if buffer.scope == "register")
+        # A variable gains only if lanes reduce into it.
+        self.scalars = {buffer.name for buffer in buffers if not buffer.shape}
 
     def visit(self, stmt: Stmt, facts: Facts) -> Body:
         if isinstance(stmt, Alloc):
@@ -90,7 +91,7 @@ class _Promoter:
         """A temporary that is used at a few fixed places needs nothing but variables."""
         in_memory, held = [], {}
         for buffer in alloc.buffers:
-            slots = [] if buffer.name in self.settled else _slots(alloc, buffer.name)
+            slots = [] if buffer.name in self.settled | self.scalars else _slots(alloc, buffer.name)
             if slots and not any(slot.reducer for slot in slots):
                 held.update(self.variables_for(slots))
             else:
@@ -105,6 +106,7 @@ class _Promoter:
         # No element may be loaded before its index is checked.
         names -= {check.protects for check in find(loop, Check)}
         slots = [slot for name in sorted(names - self.settled) for slot in _slots(loop, name)]
+        slots = [one for one in slots if one.lane or one.element.buffer not in self.scalars]
         if not slots:
             return descend(loop, facts, self.visit)
         held = self.variables_for(slots)

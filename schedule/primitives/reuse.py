@@ -14,6 +14,7 @@ from tir.ir.program import Buffer, IndexMap, Program
 from tir.ir.stmt import Axis, Block, For
 from tir.ir.traversal import find, size_names
 from tir.ir.tree import (
+    all_names,
     block_named,
     fresh,
     global_names,
@@ -39,9 +40,18 @@ def rehousing(
     owners: Mapping[str, Expr] | None = None,
 ) -> Rehoused:
     """Gives a temporary a new shape, and its elements new places, as `Rehoused` describes."""
-    proposal = Rehoused(program, buffer.name, indices, owners or {})
-    resized = replace(buffer, shape=shape, real=())
-    temporaries = tuple(resized if one.name == buffer.name else one for one in program.temporaries)
+    users = {
+        one.name
+        for one in find(holding(program, buffer.name), Block)
+        if buffer.name in touched(one)
+    }
+    is_shared = owners is not None and users != owners.keys()
+    home = fresh(buffer.name, all_names(program)) if is_shared else buffer.name
+    proposal = Rehoused(program, buffer.name, indices, home, owners or {})
+    by_name = {one.name: one for one in program.temporaries}
+    temporaries = tuple(
+        {**by_name, home: replace(buffer, name=home, shape=shape, real=())}.values()
+    )
     moved = rewrite_holding(program, buffer.name, proposal.moved, Block)
     return replace(proposal, program=replace(moved, temporaries=temporaries))
 
@@ -80,8 +90,8 @@ def fold_storage(program: Program, buffer: Buffer, index_map: IndexMap) -> Propo
 def privatize(program: Program, buffer: Buffer, loop: For) -> Proposing[None]:
     """Gives each iteration of a loop its own copy of a temporary, along a new first dimension.
 
-    The iterations can then be interleaved or cut apart. Only that loop may use the temporary, and
-    no value may pass from one iteration to another.
+    The iterations can then be interleaved or cut apart. No value may enter or leave an iteration.
+    If blocks outside the loop use the temporary too, the copies get a name of their own.
 
         for i in range(8):              for i in range(8):
             s[()] = A[i]          =>        s[i] = A[i]
@@ -89,15 +99,17 @@ def privatize(program: Program, buffer: Buffer, loop: For) -> Proposing[None]:
     """
     _require_plain_temporary(program, buffer)
     name = buffer.name
-    users = [block.name for block in find(holding(program, name), Block) if name in touched(block)]
-    if outside := set(users) - {block.name for block in find(loop, Block)}:
-        raise ScheduleError(f"block {min(outside)} uses {name} outside loop {loop.var}")
+    users = [block.name for block in find(loop, Block) if name in touched(block)]
+    if not users:
+        raise ScheduleError(f"nothing in loop {loop.var} uses {name}")
     around = path_to(program, loop)
     start, stop = hull(loop.start, around, greatest=False), hull(loop.stop, around, greatest=True)
     if start is None or stop is None or not of_sizes((start, stop)) or is_piece(loop):
         raise ScheduleError(f"the range of loop {loop.var} depends on data or is not affine")
     if not is_private(program, name, loop.id):
-        raise ScheduleError(f"{name} carries values between the iterations of loop {loop.var}")
+        raise ScheduleError(
+            f"{name} carries values into, out of or between the iterations of loop {loop.var}"
+        )
 
     owners: dict[str, Expr] = {}
     for user in users:

@@ -79,8 +79,11 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) 
         return None
     old = {site.name: site for site in sites(before, *buffers)}
     new = {site.name: site for site in sites(after, *buffers)}
-    changing = sorted({site.model.block.target.buffer for site in old.values()} & set(buffers))
-    old_flows = [flow for name in changing for flow in flows(before, name)]
+    targets = {site.model.block.target.buffer for site in (*old.values(), *new.values())}
+    changing = sorted(targets & set(buffers))
+    old_flows = [
+        flow for name in changing if name in before.buffers for flow in flows(before, name)
+    ]
     expected: Sources = {}
     for (reader, writer), pairs in _instance_sources(old_flows).items():
         if reader not in old:  # it is the caller

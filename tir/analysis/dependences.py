@@ -5,8 +5,9 @@ Nothing here is trusted: the gate proves whatever is then proposed.
 
 from __future__ import annotations
 
+import functools
 import graphlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tir.analysis.dataflow import is_private
@@ -24,7 +25,8 @@ from tir.analysis.formula import (
 )
 from tir.analysis.order import access_pairs
 from tir.analysis.sites import Site, conflicts, runs_before, sites
-from tir.ir.expr import Expr
+from tir.ir.dtypes import index
+from tir.ir.expr import Expr, dtype_of, select
 from tir.ir.program import Program
 from tir.ir.stmt import For
 from tir.ir.traversal import variables
@@ -86,11 +88,11 @@ class Dependences:
     def _schedule(self) -> Any:
         domain, validity = isl.UnionSet("{}"), isl.UnionMap("{}")
         for site in self.sites:
-            points = relation(site.model.domain, [], site.model.vars).range()
-            domain = domain.union(points.set_tuple_name(self.unit_of[site.name].name))
+            domain = domain.union(_points(site).set_tuple_name(self.unit_of[site.name].name))
+        is_box = not variables([site.model.bounds for site in self.sites])
         for (first, second), pairs in self.pairs.items():
-            # Fixed bounds hardly ever make an order legal, and can make the search take minutes.
-            pairs = pairs.gist_domain(_box(first)).gist_range(_box(second)).coalesce()
+            if is_box:  # its bounds make no order legal, and can make the search take minutes
+                pairs = pairs.gist_domain(_points(first)).gist_range(_points(second)).coalesce()
             pairs = pairs.set_tuple_name(IN, first.name).set_tuple_name(OUT, second.name)
             validity = validity.union(pairs)
         context = isl.DEFAULT_CONTEXT
@@ -116,18 +118,48 @@ class Dependences:
             return None
         return {name: order.index(unit) for name, unit in self.unit_of.items()}
 
+    def rising_rows(
+        self, options: Mapping[str, Sequence[Expr]], outer: Rows
+    ) -> Iterator[dict[str, Expr]]:
+        """Each way to pick one of its options for each unit, so that no dependence falls.
+
+        Those that the `outer` rows carry do not count. Earlier options come first.
+        """
+        units = [self.unit_of[name] for name in options]
+
+        @functools.cache
+        def rises(first: Site, a: Expr, second: Site, b: Expr) -> bool:
+            if (first, second) not in self.pairs:
+                return True
+            pairs = self.pairs[first, second] & self._ties(outer, first, second)
+            return bool(pairs.is_disjoint(_values(first, [a]).lex_gt_map(_values(second, [b]))))
+
+        def extend(picked: dict[Site, Expr]) -> Iterator[dict[str, Expr]]:
+            if len(picked) == len(units):
+                yield {name: picked[unit] for name, unit in self.unit_of.items()}
+                return
+            unit = units[len(picked)]
+            for value in dict.fromkeys(options[unit.name]):
+                more = {**picked, unit: value}
+                if all(rises(unit, value, *x) and rises(*x, unit, value) for x in more.items()):
+                    yield from extend(more)
+
+        return extend({})
+
     def _ties(self, rows: Rows, first: Site, second: Site) -> Relation:
-        def values(unit: Site) -> Relation:
-            names = [f"%{at}" for at in range(len(rows[unit.name]))]
-            return relation(all_hold(equal(names, rows[unit.name])), unit.model.vars, names)
-
-        return values(first).apply_range(values(second).reverse())
+        ours, theirs = (_values(unit, rows[unit.name]) for unit in (first, second))
+        return ours.apply_range(theirs.reverse())
 
 
-def _box(site: Site) -> Any:
-    """The points inside those bounds of a block's loops that no other loop moves."""
-    tests = [test for test in site.model.conditions if len(variables(test)) == 1]
-    return relation(all_hold((*site.model.known, *tests)), [], site.model.vars).range()
+def _values(unit: Site, row: Sequence[Expr]) -> Relation:
+    """From a unit's executions to the values of some indices. A test counts as 0 or 1."""
+    names = [f"%{at}" for at in range(len(row))]
+    values = [value if dtype_of(value) is index else select(value, 1, 0) for value in row]
+    return relation(all_hold(equal(names, values)), unit.model.vars, names)
+
+
+def _points(site: Site) -> Any:
+    return relation(site.model.domain, [], site.model.vars).range()
 
 
 def _value(times: Any, loops: Sequence[str], name: str) -> Expr:

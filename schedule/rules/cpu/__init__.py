@@ -8,6 +8,7 @@ from tir.schedule.rules.attention_search import each_attention
 from tir.schedule.rules.cpu import (
     attention,
     diagonals,
+    interchange,
     loops,
     matmul,
     panels,
@@ -29,13 +30,15 @@ def rules(skip_neutral: bool) -> list[Rule[Any]]:
         Rule("product's own loops", each_block, products.normalise),
         # These three sum in parts by themselves, and could not take a sum that is cut already.
         Rule("panels", each_nest, panels.schedule),
-        Rule("register tiles", each_nest, register_tiles.schedule),
+        Rule("register tiles", each_nest, register_tiles.unless_plain),
         Rule("one pass", each_neighbour, passes.schedule),
         Rule("time tiles", each_nest, time_tiles.schedule),
         Rule("diagonals", each_nest, diagonals.schedule),
+        Rule("by rows", each_nest, interchange.schedule),
         Rule("long sum", each_block, sums.sum_in_parts),
         # Before fusion, as a contraction needs a nest of its own.
         Rule("contraction", each_block, matmul.schedule),
+        Rule("register tiles", each_nest, register_tiles.schedule),  # for what that refused
         Rule("pipeline", pipelines.each_last_stage, pipelines.schedule),
         Rule("fusion", each_pair, fusion.join_on_cpu),
         # Last, as it takes any nest.

@@ -3,16 +3,18 @@
 A band gives each block of a nest a few affine *rows*, none of which falls along any dependence.
 """
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tir.analysis.dependences import Dependences
 from tir.errors import ScheduleError
+from tir.ir.arith import stride
 from tir.ir.expr import Expr, Var
 from tir.ir.inits import reduction_vars
 from tir.ir.program import IndexMap
 from tir.ir.stmt import Block, For
-from tir.ir.traversal import find
+from tir.ir.traversal import find, variables
 from tir.ir.tree import path_to, paths, substitute
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import loops_by_axis, require_plain_loops
@@ -32,12 +34,27 @@ class Band:
                 sch.decompose_reduction(block.name, next(x for x in loops if x.name in summed))
         self.sch, self.nest = sch, sch.get(nest)
         self.dependences = Dependences(sch.program, self.nest)
+        self.names = list(self.dependences.unit_of)
+
+    @functools.cached_property
+    def rows(self) -> list[Column]:
+        """Those that isl's scheduler finds."""
         rows = self.dependences.band()
-        self.names = list(rows)
-        self.rows = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
+        return [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
+
+    def row_along(self, name: str, var: str) -> Column:
+        """The one that follows just this loop of a block, forwards or backwards."""
+        for row in self.rows:
+            if variables(row[name]) == {var} and stride(row[name], var) in (1, -1):
+                return row
+        raise ScheduleError(f"the dependences do not allow tiles along loop {var} of block {name}")
+
+    def places(self) -> Column:
+        """As the last entry, it keeps the blocks of a unit in their order."""
+        return {name: at for at, name in enumerate(self.names)}
 
     def carries(self, row: Column) -> bool:
-        return not self.dependences.are_independent(self._times([row]))
+        return not self.dependences.are_independent(self.times([row]))
 
     def order_of_tiles(self, tiles: Sequence[Column], threads: int) -> list[Column]:
         """So that the first entry, or else the second, gives a loop that threads can share.
@@ -53,7 +70,7 @@ class Band:
 
     def statement_order(self, outer: Sequence[Column]) -> Column:
         """A constant for each block, which orders those that some outer entries leave tied."""
-        ranks = self.dependences.ranks(self._times(outer))
+        ranks = self.dependences.ranks(self.times(outer))
         if ranks is None:
             raise ScheduleError("the blocks of one step depend on each other in a cycle")
         return dict(ranks)
@@ -66,7 +83,7 @@ class Band:
         return {name: list(map(Var, unit.model.vars)) for name, unit in others.items()}
 
     def reschedule(self, columns: Sequence[Column]) -> None:
-        reschedule(self.sch, self._times(columns))
+        reschedule(self.sch, self.times(columns))
 
     def written_order(self) -> list[Column]:
         """The entries that say the order as written: loops, and places between them."""
@@ -84,7 +101,7 @@ class Band:
             for at in range(length)
         ]
 
-    def _times(self, columns: Sequence[Column]) -> dict[str, list[Expr]]:
+    def times(self, columns: Sequence[Column]) -> dict[str, list[Expr]]:
         return {name: [column[name] for column in columns] for name in self.names}
 
 

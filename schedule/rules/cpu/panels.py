@@ -5,18 +5,15 @@ is in the same panel as its result, and may so be unfinished. All others are *fa
 ordinary product, which gets register tiles. Panels of two widths leave few terms near.
 """
 
-from collections.abc import Iterator
-
-from tir.analysis.facts import Facts
 from tir.analysis.fills import block_facts
-from tir.errors import ScheduleError
-from tir.ir.arith import simplify, stride
-from tir.ir.expr import Expr, Var, any_of, negate, op, select
+from tir.analysis.statements import same_statement
+from tir.ir.expr import FALSE, Expr, any_of, negate, op, select
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import changed_nests, substitute
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.rules.cpu.bands import Band, Column, tiles_of
+from tir.schedule.rules.cpu.panel_rows import panel_rows
 from tir.schedule.rules.cpu.products import (
     Product,
     has_own_loops,
@@ -56,67 +53,16 @@ def _needs_no_panels(sch: Schedule, name: str) -> bool:
 
 class _Panels:
     def __init__(self, sch: Schedule, cpu: Target, band: Band, products: dict[str, Product]):
-        self.sch, self.cpu, self.band = sch, cpu, band
-        name, product = next(iter(products.items()))
-        places = [_row_of(band, name, var) for var in product]
-        # The rows for the result's two sides, and for the terms.
-        self.x, self.y, self.z = (_aligned(sch, band.rows[at], name) for at in places)
-        self.batch = [row for at, row in enumerate(band.rows) if at not in places]
-        self.limits, self.terms_come_first = self._limits(list(products))
-        self.narrow = max(NARROW, vector_lanes(cpu, sch.get(name).target.dtype))
+        self.sch, self.cpu, self.band, self.products = sch, cpu, band, products
+        self.rows = panel_rows(sch, band, products)
+        self.originals = {name: sch.get(name) for name in products}
+        name, first = next(iter(self.originals.items()))
+        self.narrow = max(NARROW, vector_lanes(cpu, first.target.dtype))
         self.wide = sch.sample_categorical([48, WIDE, 192], default=WIDE, name=f"{name}.panel")
-        self.stores = {(sch.get(one).target, sch.get(one).value): one for one in products}
-        self.bindings = {one: dict(sch.get(one).bindings) for one in products}
-
-    def _limits(self, products: list[str]) -> tuple[list[Column], bool]:
-        """The sides that bound the terms, as `j` does in `k < j`, and whether from above."""
-        for comparison in ("<=", ">="):
-            limits: list[Column] = []
-            for name in products:
-                facts = block_facts(self.sch.program, self.sch.get(name))
-                sides = [
-                    side
-                    for side in (self.y, self.x)
-                    if facts.proves(op(comparison, self.z[name], side[name]))
-                ]
-                limits += _tightest(facts, name, sides, comparison)
-            if limits:
-                return [side for side in (self.x, self.y) if side in limits], comparison == "<="
-        raise ScheduleError("no index of the result bounds the terms, as it does in a triangle")
-
-    def _is_near(self, name: str, size: int) -> Expr:
-        comparison = ">=" if self.terms_come_first else "<="
-        term = self.z[name] // size
-        return any_of(op(comparison, term, limit[name] // size) for limit in self.limits)
-
-    def _phase(self, size: int) -> Column:
-        """It puts the far terms and the near ones in the order that the terms' own row has."""
-        near = {name: self._is_near(name, size) for name in self.z}
-        return near if self.terms_come_first else {name: negate(near[name]) for name in near}
-
-    def _if_near(self, size: int, column: Column) -> Column:
-        return {name: select(self._is_near(name, size), one, 0) for name, one in column.items()}
 
     def apply(self) -> None:
-        sch, band, wide, narrow = self.sch, self.band, self.wide, self.narrow
-        sides = sorted([self.y, self.x], key=lambda side: side not in self.limits)
-        tiles = [tiles_of(side, wide if side in self.limits else ACROSS) for side in sides]
-        outer = [
-            *band.order_of_tiles([*self.batch, *tiles], self.cpu.threads),
-            self._phase(wide),
-            *(self._if_near(wide, tiles_of(limit, narrow)) for limit in self.limits),
-            self._phase(narrow),
-            self._if_near(narrow, self.z),
-        ]
-        # Innermost is a side that no term waits for, if there is one.
-        inner = [dict(row) for row in (self.z, *(sides if len(self.limits) == 1 else sides[::-1]))]
-        for name, loops in band.loops_of_other_units(self.bindings).items():
-            for row, value in zip(inner, (0, 0, 0, *loops)[-3:], strict=True):
-                row[name] = value
-        places: Column = {name: at for at, name in enumerate(band.names)}
-        before = sch.program
-        band.reschedule([*outer, band.statement_order(outer), *inner, places])
-
+        sch, before = self.sch, self.sch.program
+        self.band.reschedule(self._times())
         nests = changed_nests(before, sch.program)
         for block in list(find(nests, Block)):
             with sch.attempt("register tiles") as tried:
@@ -126,54 +72,66 @@ class _Panels:
                     vectorize_innermost(sch, block.name)
         for nest in nests:
             if isinstance(nest, For) and self.cpu.threads > 1:
-                share_among_threads(sch, self.cpu, sch.get(handle(nest)), depth=2)
+                depth = len(self.rows.outer) + 2
+                share_among_threads(sch, self.cpu, sch.get(handle(nest)), depth)
+
+    def _times(self) -> list[Column]:
+        """A tile of the result takes its far terms, and then goes through its narrow panels."""
+        rows, band, wide, narrow = self.rows, self.band, self.wide, self.narrow
+        limits = rows.limits
+        sides = sorted([rows.y, rows.x], key=lambda side: side not in limits)
+        tiles = [tiles_of(side, wide if side in limits else ACROSS) for side in sides]
+        outer = [*rows.outer, *band.order_of_tiles(tiles, self.cpu.threads), self._phase(wide)]
+        outer += [self._if_near(wide, tiles_of(limit, narrow)) for limit in limits]
+        outer.append(self._phase(narrow))
+        if limits == [rows.y]:  # near terms then run down columns, whose lines must stay in level 1
+            outer.append(self._if_near(narrow, tiles_of(rows.x, NARROW)))
+        # With two limits, isl could not start a loop at the lesser of them.
+        steps = {name: z % narrow if len(limits) > 1 else z for name, z in rows.z.items()}
+        outer.append(self._if_near(narrow, steps))
+
+        # Innermost in a product is a side that no term waits for, if there is one.
+        inner = [dict(row) for row in (rows.z, *(sides if len(limits) == 1 else sides[::-1]))]
+        for name, loops in band.loops_of_other_units(self.products).items():
+            for row, value in zip(inner, (0, 0, 0, *loops)[-3:], strict=True):
+                row[name] = value
+        return [*outer, band.statement_order(outer), *inner, band.places()]
+
+    def _is_near(self, name: str, size: int) -> Expr:
+        rows = self.rows
+        if isinstance(rows.z[name], int):  # it is before or after all terms
+            return FALSE
+        comparison, term = ">=" if rows.terms_come_first else "<=", rows.z[name] // size
+        return any_of(op(comparison, term, limit[name] // size) for limit in rows.limits)
+
+    def _phase(self, size: int) -> Column:
+        """It puts the far terms and the near ones in the order that the terms' own row has."""
+        near = {name: self._is_near(name, size) for name in self.band.names}
+        return near if self.rows.terms_come_first else {one: negate(near[one]) for one in near}
+
+    def _if_near(self, size: int, column: Column) -> Column:
+        return {name: select(self._is_near(name, size), one, 0) for name, one in column.items()}
 
     def _in_register_tiles(self, block: Block) -> bool:
-        """Tiles a copy of a product if its terms are far."""
-        sch, origin = self.sch, self.stores.get((block.target, block.value))
-        product = product_of(sch, block.name, least=1) if origin else None
-        if origin is None or product is None or not has_own_loops(sch, block.name, product):
+        """Tiles a block if it is a copy of a product, with far terms."""
+        sch, rows = self.sch, self.rows
+        product = product_of(sch, block.name, least=1)
+        if product is None or not has_own_loops(sch, block.name, product):
             return False
-        for is_narrow, size in ((False, self.wide), (True, self.narrow)):
-            near = substitute(self._in_axes(origin, self._is_near(origin, size)), block.bindings)
-            if not block_facts(sch.program, block).allow([near]):
-                x, y = (size if side in self.limits else ACROSS for side in (self.x, self.y))
+        for name, original in self.originals.items():
+            if not same_statement(original, block):
+                continue
+            # The original's loops, in the copy's.
+            values = {str(loop): block.bindings[axis] for axis, loop in original.bindings.items()}
+            for is_narrow, size in ((False, self.wide), (True, self.narrow)):
+                if block_facts(sch.program, block).allow(
+                    [substitute(self._is_near(name, size), values)]
+                ):
+                    continue
+                x, y = (size if side in rows.limits else ACROSS for side in (rows.x, rows.y))
+                spans = (x, y) if self.products[name].j in variables(rows.y[name]) else (y, x)
                 tiles = RegisterTiles(sch, self.cpu, block.name, product)
                 tiles.depth = min(tiles.depth, self.wide) if is_narrow else tiles.depth
-                tiles.apply(tiles.shape(x, y, must_divide=True), (x, y), is_narrow)
+                tiles.apply(tiles.shape(*spans, must_divide=True), spans, is_narrow)
                 return True
         return False
-
-    def _in_axes(self, name: str, expr: Expr) -> Expr:
-        axes = {str(loop): Var(axis) for axis, loop in self.bindings[name].items()}
-        return substitute(expr, axes)
-
-
-def _row_of(band: Band, name: str, var: str) -> int:
-    for at, row in enumerate(band.rows):
-        if variables(row[name]) == {var} and stride(row[name], var) in (1, -1):
-            return at
-    raise ScheduleError(f"the dependences do not allow tiles along loop {var} of block {name}")
-
-
-def _aligned(sch: Schedule, row: Column, name: str) -> Column:
-    """The row, shifted so that its tiles start at multiples of their size in a block's operands."""
-    (var,) = variables(row[name])
-    for index in _indices(sch.get(name)):
-        if variables(index) == {var} and stride(index, var) in (1, -1):
-            wanted = index if stride(index, var) == stride(row[name], var) else -1 - index
-            shift = simplify(wanted - row[name])
-            return {one: simplify(value + shift) for one, value in row.items()}
-    return row
-
-
-def _indices(block: Block) -> Iterator[Expr]:
-    for load in accesses(block)[1:]:
-        yield from load.indices
-
-
-def _tightest(facts: Facts, name: str, sides: list[Column], comparison: str) -> list[Column]:
-    for side in sides:
-        if all(facts.proves(op(comparison, side[name], other[name])) for other in sides):
-            return [side]
-    return sides

@@ -9,7 +9,7 @@ from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import path_to, reads, touched
 from tir.schedule.estimates import likely
-from tir.schedule.rules.nests import blocks_in, isolate, own_loops, privatize_in
+from tir.schedule.rules.nests import blocks_in, crossing_buffers, isolate, own_loops, privatize_in
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, runs_along
 from tir.targets.target import Target
@@ -83,10 +83,17 @@ def normalise(sch: Schedule, cpu: Target, block: Block) -> None:
     if (product := spelled_as_product(trial, name)) is None or works_in_place(trial.get(name)):
         return
     spelled_as_product(sch, name)
-    with sch.attempt():
-        isolate(sch, name)
-    if not has_own_loops(sch, name, product):
-        isolate(sch, name, next(loop for loop in sch.get_loops(name) if loop.name in product))
+    loops = sch.get_loops(name)
+    first = next(at for at, loop in enumerate(loops) if loop.name in product)
+    if first > 0:
+        with sch.attempt("a nest of its own") as tried:
+            isolate(sch, name)
+        if tried.refusal is None:
+            return
+    crossing = set().union(*(crossing_buffers(sch.get(loop)) for loop in loops[first:]))
+    for loop in reversed(loops[first:]):
+        privatize_in(sch, loop, crossing)
+    isolate(sch, name, loops[first])
 
 
 def works_in_place(block: Block) -> bool:

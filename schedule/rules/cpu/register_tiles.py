@@ -39,6 +39,12 @@ MOST_ROWS = 1024  # of the left operand that are packed at once
 CONFLICTING_PITCH = 2048  # rows a multiple of these bytes apart share too few sets of the cache
 
 
+def unless_plain(sch: Schedule, cpu: Target, nest: For) -> None:
+    """The contraction rule has more forms for a box of plain operands."""
+    if not is_plain_contraction(sch, nest):
+        schedule(sch, cpu, nest)
+
+
 def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
     """Takes the products of a nest that have loops of their own, and then the rest of it."""
     found = {name: product_of(sch, name) for name in blocks_in(nest)}
@@ -47,7 +53,7 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
         for name, product in found.items()
         if product and has_own_loops(sch, name, product) and not works_in_place(sch.get(name))
     }
-    if not products or is_plain_contraction(sch, nest):
+    if not products:
         return
     with one_proof_budget(nest):
         tasks = [_tiled_for_caches(sch, cpu, name, one) for name, one in products.items()]

@@ -1,15 +1,24 @@
 """Vectors for one block on a CPU: along its result, or along the terms of its reduction."""
 
+from tir.analysis.statements import as_sum
+from tir.errors import ScheduleError
 from tir.ir.expr import Load
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
-from tir.schedule.estimates import WORK_FOR_THREADS, likely, likely_work, vector_lanes
+from tir.schedule.estimates import (
+    WORK_FOR_THREADS,
+    likely,
+    likely_work,
+    scalar_cycles,
+    vector_cycles,
+    vector_lanes,
+)
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.nests import is_fixed, is_innermost, likely_extent
+from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent
 from tir.schedule.rules.tile_sizes import tile_count
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import accesses, is_transposed, runs_along
+from tir.schedule.strides import accesses, is_scattered, is_transposed, runs_along
 from tir.targets.target import Target
 
 FEW_TERMS = 32  # up to here, a reduction is unrolled
@@ -26,6 +35,9 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     if not loops or any(sch.get(loop).kind == "vectorized" for loop in loops):
         return
     lanes = vector_lanes(cpu, block.target.dtype)
+    if as_sum(block) and loops[-1].name not in variables(accesses(block)[0]):
+        sch.as_reduction(name)
+        block = sch.get(name)
     result, *sources = accesses(block)
     band = perfectly_nested(sch, loops)
     reducing = [loop for loop in band if block.reducer and loop.name not in variables(result)]
@@ -39,15 +51,16 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     beside = [one for one in sch.get(loops[-1]).body if isinstance(one, Block)]
     loads = list({load: None for one in beside for load in accesses(one)[1:]})
     terms = last_along(reducing, loads)
-    if terms and not unrolled and (jumps := _jumps(loads, terms, terms)):
+    if terms and not unrolled and (gathers := jumps(loads, terms, terms)):
         results = [loop for loop in band if loop not in reducing]
-        across = min(reversed(results), key=lambda loop: _jumps(loads, loop, terms), default=None)
-        if across and likely_extent(sch, across) >= lanes and _jumps(loads, across, terms) < jumps:
+        across = min(reversed(results), key=lambda loop: jumps(loads, loop, terms), default=None)
+        if across and likely_extent(sch, across) >= lanes and jumps(loads, across, terms) < gathers:
             if across != columns:
                 sch.vectorize(across)  # each lane takes all the terms of its own result
                 return
             terms = None
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
+        _require_gain(sch.get(terms), lanes)
         _along_terms(sch, name, band, terms, lanes)
         return
     if columns is None or _holds_long_loops(sch, columns, loops):
@@ -64,8 +77,10 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
             outer = [loop for loop in band if loop not in (columns, *unrolled)]
             with sch.attempt("loop order"):
                 sch.reorder(*outer, columns, *unrolled)
-    for loop in unrolled:
-        sch.unroll(loop)
+    _require_gain(sch.get(columns), lanes)
+    for inner in find(sch.get(columns).body, For):
+        if handle(inner) in unrolled or _is_short(inner, sch.get(columns)):
+            sch.unroll(handle(inner))
     sch.vectorize(columns)
     if reducing and not unrolled:
         _keep_row_in_registers(sch, cpu, columns, lanes)
@@ -73,7 +88,27 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
         _refine(sch, block, columns, unrolled, lanes)
 
 
-def _jumps(loads: list[Load], lanes: LoopHandle, terms: LoopHandle) -> int:
+def _require_gain(loop: For, lanes: int) -> None:
+    """Gathers can make vectors slower than no schedule."""
+    loads = [load for block in find(loop, Block) for load in accesses(block)]
+    if is_innermost(loop) and any(is_scattered(load, loop.var) for load in loads):
+        in_vectors, plain = vector_cycles(loop, lanes), scalar_cycles(loop)
+        if in_vectors > plain:
+            raise ScheduleError(
+                f"with its gathers, an iteration of loop {loop.var} would take about"
+                f" {in_vectors:.1f} cycles in vectors, and {plain:.1f} without"
+            )
+
+
+def _is_short(inner: For, columns: For) -> bool:
+    """Whether a loop is part of a small window, whichever block it belongs to."""
+    is_small = isinstance(inner.extent, int) and likely_work(columns) <= 2 * FEW_TERMS * likely(
+        columns.extent
+    )
+    return is_small and inner.kind == "serial"
+
+
+def jumps(loads: list[Load], lanes: LoopHandle, terms: LoopHandle) -> int:
     """How many of a reduction's loads would gather for each term, with vectors along a loop."""
     varying = [load for load in loads if {lanes.name, terms.name} <= variables(load)]
     return sum(not runs_along(load, lanes.name) for load in varying)
