@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from tir.analysis.branches import with_branches_merged
 from tir.analysis.copies import Meanings, copying_fault
 from tir.analysis.excerpts import differing_parts, spelled_out
 from tir.analysis.extras import Real, harmful_extra, unsafe_extra, without_extras
@@ -110,7 +111,12 @@ class Rehoused(Proposal):
             return f"{name} must be a temporary, and its places affine."
         if self.home != name and self.home in before.buffers:
             return f"{self.home} is in use."
-        if not all(access.exact for site in sites(before, name) for access in site.accesses(name)):
+        # A read that may not happen is taken to, and so keeps its source all the same.
+        accesses = [access for site in sites(before, name) for access in site.accesses(name)]
+        reads = [access for access in accesses if access.kind == "read" and access.model.exact]
+        if not all(
+            one.exact or (one in reads and all(map(is_affine, one.indices))) for one in accesses
+        ):
             return f"which elements of {name} are used is not known.{WORST}"
         return recomputing_fault(before, self.program, self.moved)
 
@@ -202,6 +208,17 @@ class WrittenOut(Proposal):
 
     def fault(self, before: Program) -> str | None:
         expected = written_out(before, block_named(before, self.block))
+        return reordering_fault(expected, self.program, {})
+
+
+@dataclass(frozen=True)
+class BranchesMerged(Proposal):
+    """A block and the next, which are the arms of an `if`, become one store."""
+
+    block: str
+
+    def fault(self, before: Program) -> str | None:
+        expected = with_branches_merged(before, block_named(before, self.block))
         return reordering_fault(expected, self.program, {})
 
 

@@ -328,7 +328,9 @@ class Schedule:
         # The primitives become methods below the class. Editors and mypy know those that are
         # spelled out here; one that is left out works all the same.
         _method: Any = ...
-        reschedule = as_reduction = blocked_scan = fold_storage = privatize = _method
+        reschedule = as_reduction = blocked_scan = fold_storage = privatize = merge_branches = (
+            _method
+        )
         split = fuse = reorder = add_unit_loop = rewrite = _method
         loop_partition = merge = fission = skew = reverse = _method
         parallel = vectorize = unroll = bind = pipeline = tensorize = prefetch = _method

@@ -21,7 +21,7 @@ class Accesses(Shuffles):
     def _address(self, load: Load, mask: Mask | None = None) -> Code:
         """That of the first lane's element."""
         first = simplify(substitute(load, {self.lane: 0}))
-        if mask is None or (mask.count is not None and not touched(first.indices)):
+        if mask is None or (mask.known_count and not touched(first.indices)):
             return Code(f"&{self.scalars.element(first)}", index)
         return self._any_address(first, mask)
 

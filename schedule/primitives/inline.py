@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tir.analysis.bounds import unproved_accesses
+from tir.analysis.branches import with_branches_merged
 from tir.analysis.fills import block_facts, writers
 from tir.analysis.inlining import substituted
 from tir.analysis.origins import Origin
@@ -20,7 +21,14 @@ from tir.ir.tree import block_named, holding, reads, substitute, swap, touched
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.nests import read_by_bounds, without_buffer
 from tir.schedule.primitives.stages import reads_own_target
-from tir.schedule.proposals import Inlined, Recomputed, Reordered, Uncopied, WrittenOut
+from tir.schedule.proposals import (
+    BranchesMerged,
+    Inlined,
+    Recomputed,
+    Reordered,
+    Uncopied,
+    WrittenOut,
+)
 
 
 @primitive(Inlined, WrittenOut)
@@ -37,6 +45,18 @@ def compute_inline(program: Program, block: Block) -> Proposing[None]:
         _removable_result(program, block)
         program = yield WrittenOut(written_out(program, block), block.name)
     yield _inlining(program, block_named(program, block.name))
+
+
+@primitive(BranchesMerged)
+def merge_branches(program: Program, block: Block) -> Proposing[None]:
+    """Makes one store of a block and the next, if they store to one element under opposite tests.
+
+    The tests may not read that element. It is then known which elements the block writes.
+
+        if A[i] > 0: B[i] = 1
+        else: B[i] = 2           =>    B[i] = 1 if A[i] > 0 else 2
+    """
+    yield BranchesMerged(with_branches_merged(program, block), block.name)
 
 
 def _inlining(program: Program, block: Block) -> Inlined:

@@ -204,4 +204,17 @@ def _parts(model: Model, depth: int, time: _Time, length: int) -> Iterator[Timed
         for at, outcome in zip(compared, outcomes, strict=True):
             tests.append(entries[at] if outcome else negate(entries[at]))
             settled[at] = outcome
-        yield Timed(model, depth, tuple(tests), tuple(settled), time.loop_names)
+        facts = Facts(model.domain).given(tests)
+        if facts.allow(()) or not any(outcomes):
+            decided = tuple(_decided(entry, facts) for entry in settled)
+            yield Timed(model, depth, tuple(tests), decided, time.loop_names)
+
+
+def _decided(entry: Expr, facts: Facts) -> Expr:
+    """isl is much faster without the arm of a condition that a part never takes."""
+    match entry:
+        case Op("select", (test, then, _)) if facts.proves(test):
+            return _decided(then, facts)
+        case Op("select", (test, _, otherwise)) if not facts.allow([test]):
+            return _decided(otherwise, facts)
+    return entry

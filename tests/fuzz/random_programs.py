@@ -296,11 +296,12 @@ class Writer:
             + ["{0} = tir.maximum({0}, {1})", "{0} = {2} + {1}", "{0} = {2} - {1}"]
         )
         line = rng.choice(forms).format(target, value, self.element(name, loops))
-        self.lines.append(
-            f"{indent}if {self.condition(loops, readable)}: {line}"
-            if self.chance(0.15)
-            else indent + line
-        )
+        if self.chance(0.15):
+            self.lines.append(f"{indent}if {self.condition(loops, readable)}: {line}")
+            if self.chance(0.4):
+                self.lines.append(f"{indent}else: {target} = {self.element(name, loops)}")
+        else:
+            self.lines.append(indent + line)
         readable += [name] * (name not in readable)
 
     def text(self):

@@ -137,6 +137,9 @@ class Steps:
         block = self._producer()
         self.take("privatize", block.target.buffer, self._loop(block))
 
+    def merge_branches(self):
+        self.take("merge_branches", self._block(lambda block: block.when).name)
+
     def precompute(self):
         block = self._block()
         loops = self._loops(block)

@@ -58,7 +58,7 @@ class Timed:
     def times(self) -> Relation:
         entries = [f"%{at}" for at in range(len(self.time))]
         points = all_hold((*self.tests, *equal(entries, self.time)), self.model.domain)
-        return relation(points, self.vars, entries)
+        return relation(points, self.vars, entries).coalesce()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tir.schedule.rules import fusion, inlining, sums
+from tir.schedule.rules import branches, fusion, inlining, sums
 from tir.schedule.rules.attention_search import each_attention
 from tir.schedule.rules.cpu import (
     attention,
@@ -26,6 +26,7 @@ def rules(skip_neutral: bool) -> list[Rule[Any]]:
     return [
         # First, while its products and its softmax are as they were written.
         Rule("attention", each_attention, partial(attention.schedule, skip_neutral=skip_neutral)),
+        Rule("branches", each_nest, branches.merge),
         Rule("inlining", each_block, inlining.inline),
         Rule("product's own loops", each_block, products.normalise),
         # These three sum in parts by themselves, and could not take a sum that is cut already.

@@ -3,14 +3,12 @@
 from tir.analysis.statements import as_sum
 from tir.ir.traversal import variables
 from tir.schedule.estimates import likely_work, vector_lanes
-from tir.schedule.rules.cpu.vectors import FEW_TERMS, jumps, last_along, perfectly_nested
+from tir.schedule.rules.cpu.vectors import FEW_TERMS, STRIP, jumps, last_along, perfectly_nested
 from tir.schedule.rules.nests import crossing_buffers, is_fixed, likely_extent, privatize_in
 from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 from tir.targets.target import Target
-
-STRIP = 1024  # columns at most; a shorter run of memory would not be prefetched well
 
 
 def move_columns_inwards(sch: Schedule, cpu: Target, name: str) -> None:

@@ -44,7 +44,7 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
     depth = 1 + max(-int(diagonal(*offset)) for offset in offsets if offset)
     writing = [at for at in places(program, *tables) if written(program.body[at]) & set(tables)]
     with one_proof_budget(nest):
-        times = {}
+        times: dict[str, tuple[Expr, ...]] = {}
         statements = list(find(program.body[writing[0] : writing[-1] + 1], Block))
         for at, block in enumerate(statements):
             row, column = _cell_of(sch, statements, block, set(tables)).indices
@@ -57,7 +57,13 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
             sch.fold_storage(
                 name, IndexMap(("row", "column"), (diagonal(row, column) % depth, row))
             )
-        sch.vectorize(sch.get_loops(blocks[0].name)[-1])
+        for stage in {time[1]: name for name, time in times.items() if _is_cell(time)}.values():
+            sch.vectorize(sch.get_loops(stage)[-1])
+
+
+def _is_cell(time: tuple[Expr, ...]) -> bool:
+    """Whether a block runs along a whole diagonal, as a border does not."""
+    return len(variables(time)) == 2
 
 
 def _offset(store: Load, load: Load) -> tuple[int, int] | None:

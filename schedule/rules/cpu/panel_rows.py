@@ -7,7 +7,6 @@ among the few rows that can be wanted: the indices that each block reads its ope
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tir.analysis.facts import Facts
 from tir.analysis.fills import block_facts
 from tir.errors import ScheduleError
 from tir.ir.arith import simplify, stride
@@ -28,6 +27,7 @@ class PanelRows:
     y: Column  # and its columns
     z: Column  # the terms
     limits: list[Column]  # those of x and y that bound the terms, as `j` does in `k < j`
+    own_limits: dict[str, list[Column]]  # for each block, those that it can reach first
     terms_come_first: bool  # whether they bound them from above
 
 
@@ -51,9 +51,11 @@ def panel_rows(sch: Schedule, band: Band, products: dict[str, Product]) -> Panel
             if found := search.rows(
                 [direction if one else 1 for one in bounding], terms_come_first
             ):
-                x, y, z = found
-                limits = _limits(sch, list(products), x, y, z, "<=" if terms_come_first else ">=")
-                return PanelRows(outer, x, y, z, limits, terms_come_first)
+                from_above = "<=" if terms_come_first else ">="
+                own = {one: _limits(sch, one, found, from_above) for one in band.names}
+                limits = [side for side in found[:2] if any(side in own[one] for one in products)]
+                own = {one: own[one] if len(limits) > 1 and own[one] else limits for one in own}
+                return PanelRows(outer, *found, limits, own, terms_come_first)
     raise ScheduleError(f"the dependences allow no tiles along all three loops of block {name}")
 
 
@@ -133,18 +135,10 @@ class _Search:
         return self._along(unit, list(dict.fromkeys([*beside, *self._loops(unit)])), sign)
 
 
-def _limits(
-    sch: Schedule, products: list[str], x: Column, y: Column, z: Column, comparison: str
-) -> list[Column]:
-    limits: list[Column] = []
-    for name in products:
-        facts = block_facts(sch.program, sch.get(name))
-        sides = [side for side in (y, x) if facts.proves(op(comparison, z[name], side[name]))]
-        limits += _tightest(facts, name, sides, comparison)
-    return [side for side in (x, y) if side in limits]
-
-
-def _tightest(facts: Facts, name: str, sides: list[Column], comparison: str) -> list[Column]:
+def _limits(sch: Schedule, name: str, rows: tuple[Column, ...], comparison: str) -> list[Column]:
+    """The sides that bound a block's terms. If one of them is always the tighter, just that."""
+    (x, y, z), facts = rows, block_facts(sch.program, sch.get(name))
+    sides = [side for side in (y, x) if facts.proves(op(comparison, z[name], side[name]))]
     for side in sides:
         if all(facts.proves(op(comparison, side[name], other[name])) for other in sides):
             return [side]

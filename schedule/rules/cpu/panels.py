@@ -42,7 +42,9 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
         return
     with one_proof_budget(nest):
         products = {name: product for name in names if (product := spelled_as_product(sch, name))}
-        _Panels(sch, cpu, Band(sch, handle(nest)), products).apply()
+        panels = _Panels(sch, cpu, Band(sch, handle(nest)), products)
+        times = panels.times()
+    panels.apply(times)
 
 
 def _needs_no_panels(sch: Schedule, name: str) -> bool:
@@ -60,9 +62,9 @@ class _Panels:
         self.narrow = max(NARROW, vector_lanes(cpu, first.target.dtype))
         self.wide = sch.sample_categorical([48, WIDE, 192], default=WIDE, name=f"{name}.panel")
 
-    def apply(self) -> None:
+    def apply(self, times: list[Column]) -> None:
         sch, before = self.sch, self.sch.program
-        self.band.reschedule(self._times())
+        self.band.reschedule(times)
         nests = changed_nests(before, sch.program)
         for block in list(find(nests, Block)):
             with sch.attempt("register tiles") as tried:
@@ -75,7 +77,7 @@ class _Panels:
                 depth = len(self.rows.outer) + 2
                 share_among_threads(sch, self.cpu, sch.get(handle(nest)), depth)
 
-    def _times(self) -> list[Column]:
+    def times(self) -> list[Column]:
         """A tile of the result takes its far terms, and then goes through its narrow panels."""
         rows, band, wide, narrow = self.rows, self.band, self.wide, self.narrow
         limits = rows.limits
@@ -102,7 +104,7 @@ class _Panels:
         if isinstance(rows.z[name], int):  # it is before or after all terms
             return FALSE
         comparison, term = ">=" if rows.terms_come_first else "<=", rows.z[name] // size
-        return any_of(op(comparison, term, limit[name] // size) for limit in rows.limits)
+        return any_of(op(comparison, term, limit[name] // size) for limit in rows.own_limits[name])
 
     def _phase(self, size: int) -> Column:
         """It puts the far terms and the near ones in the order that the terms' own row has."""

@@ -12,6 +12,7 @@ from tir.schedule.rules.cpu.vectors import FEW_TERMS, JAMMED
 from tir.schedule.rules.nests import (
     blocks_in,
     is_fixed,
+    is_unscheduled,
     is_unscheduled_nest,
     likely_extent,
     one_proof_budget,
@@ -28,7 +29,7 @@ LEAST_SIDE = 16
 def each_last_stage(sch: Schedule) -> Iterator[Block]:
     """From the end, so that a pipeline is met at its result."""
     for name in reversed(blocks_in(sch.program.body)):
-        if _is_stage(sch, name):
+        if is_unscheduled(sch, name) and _is_stage(sch, name):
             yield sch.get(name)
 
 
@@ -54,6 +55,13 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
     if len(long) < 2 or not _has_window([last, *stages], {one.target.buffer for one in stages}):
         return
     rows, columns = long[-2:]
+    for stage in stages:
+        uses = [load for load in reads(last) if load.buffer == stage.target.buffer]
+        is_last_use = [one.name for one in sch.get_consumers(stage.name)] == [last.name]
+        if stage.over and is_last_use and len(set(uses)) == 1 and not last.over:
+            if sch.sample_categorical([True, False], name=f"{stage.name}.inline"):
+                sch.compute_inline(stage.name)
+    stages = _stages_of(sch, sch.get(last.name))
     height = sch.sample_categorical([12, ROWS, 48, 96], default=ROWS, name=f"{last.name}.strip")
     point_bytes = sum(stage.target.dtype.bytes for stage in stages)
     room = cpu.cache_bytes[1] // 2 // (height * point_bytes)

@@ -21,6 +21,7 @@ from tir.targets.target import Target
 STEPS = {1: 32, 2: 24, 3: 6}  # the most in a tile, by the number of dimensions in space
 SIDE = 12  # of a tile, in all of those but the last
 SHORTEST_ROW = 256
+SKEW = 48  # about how much longer a row's range is, over all the steps of a tile
 
 
 def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
@@ -89,11 +90,14 @@ def _sides(sch: Schedule, cpu: Target, name: str, loops: list[For], point_bytes:
     *across, along = loops
     sides: list[int] = []
     if across:
-        sides = [sch.sample_categorical([6, SIDE, 24], default=SIDE, name=f"{name}.side")] * len(
-            across
-        )
+        # The next tile may go to another thread, so it should share little with this one.
+        default = 4 * SIDE if len(across) == 1 and cpu.threads > 1 else SIDE
+        side = sch.sample_categorical([6, SIDE, 24, 48], default=default, name=f"{name}.side")
+        sides = [side] * len(across)
     room = cpu.cache_bytes[1] // 4 if across else cpu.cache_bytes[0] // 2
     length = max(room // point_bytes // math.prod(sides) // 64 * 64, SHORTEST_ROW)
+    if len(across) == 1 and isinstance(along.extent, int):  # a wavefront's tiles are equal
+        length = even_part(along.extent + SKEW, length, 16, cpu.threads)
     is_whole = len(across) > 1 and isinstance(along.extent, int) and along.extent <= length
     return sides if is_whole else [*sides, length]
 

@@ -16,7 +16,7 @@ from tir.schedule.estimates import (
 )
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent
-from tir.schedule.rules.tile_sizes import tile_count
+from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, is_scattered, is_transposed, runs_along
 from tir.targets.target import Target
@@ -24,6 +24,7 @@ from tir.targets.target import Target
 FEW_TERMS = 32  # up to here, a reduction is unrolled
 SHORT_ROW = 16  # terms along memory; fewer do not repay a reduction across lanes
 ACCUMULATORS = 4  # vectors, so that each addition need not wait for the one before
+STRIP = 1024  # columns at most; a shorter run of memory would not be prefetched well
 TILE = 32  # the side of a transpose's tile
 JAMMED = 6  # rows of a stencil that share their loads
 PREFETCH_EVERY = 32  # elements
@@ -56,7 +57,8 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
         across = min(reversed(results), key=lambda loop: jumps(loads, loop, terms), default=None)
         if across and likely_extent(sch, across) >= lanes and jumps(loads, across, terms) < gathers:
             if across != columns:
-                sch.vectorize(across)  # each lane takes all the terms of its own result
+                # Each lane takes all the terms of its own result.
+                sch.vectorize(_inside_strips(sch, cpu, across, lanes))
                 return
             terms = None
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
@@ -73,6 +75,10 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
                 _transpose(sch, name, band, rows, columns, lanes)
             if tried.refusal is None:
                 return
+        if sch.get(columns).kind == "parallel" and band[band.index(columns) + 1 :] != unrolled:
+            at = band.index(columns)
+            columns = band[at] = _inside_strips(sch, cpu, columns, lanes)
+            band = band[at:]
         if band[band.index(columns) + 1 :] != unrolled:
             outer = [loop for loop in band if loop not in (columns, *unrolled)]
             with sch.attempt("loop order"):
@@ -86,6 +92,15 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
         _keep_row_in_registers(sch, cpu, columns, lanes)
     else:
         _refine(sch, block, columns, unrolled, lanes)
+
+
+def _inside_strips(sch: Schedule, cpu: Target, loop: LoopHandle, lanes: int) -> LoopHandle:
+    """A loop that threads share is cut, so that they share strips of it. Gives the inner part."""
+    if sch.get(loop).kind != "parallel":
+        return loop
+    size = even_part(likely_extent(sch, loop), STRIP, lanes, cpu.threads)
+    inner: LoopHandle = sch.split(loop, [None, size])[1]
+    return inner
 
 
 def _require_gain(loop: For, lanes: int) -> None:
