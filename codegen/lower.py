@@ -15,6 +15,8 @@ from tir.codegen.passes.intrinsics import check_intrinsics, spell_calls
 from tir.codegen.passes.partial_unrolling import limit_unrolling
 from tir.codegen.passes.registers import promote_to_registers
 from tir.codegen.passes.rounding import settle_rounding
+from tir.codegen.passes.short_lanes import shorten_lanes
+from tir.codegen.passes.speculation import speculate_loads
 from tir.codegen.passes.tiles import separate_full_tiles
 from tir.codegen.passes.transposes import transpose_in_registers
 from tir.codegen.passes.unroll import unroll_loops
@@ -46,6 +48,8 @@ def _lower_function(program: Program, vector_bytes: int, watch: Watcher | None) 
     # This is the last pass that sees blocks, and so the last that can ask about dataflow.
     run(open_blocks, tensorized)
     run(lift_checks)  # while each loop still has its whole range
+    run(speculate_loads)
+    run(shorten_lanes)
     # A vector's tail is one more guard for hoist_guards and separate_full_tiles.
     run(split_vectors, vector_bytes)
     run(limit_unrolling)

@@ -1,11 +1,11 @@
 """How a block's accesses move through memory as its loops advance."""
 
-from tir.ir.arith import row_major, simplify, stride
-from tir.ir.expr import Expr, Load
+from tir.ir.arith import is_affine, row_major, simplify, stride
+from tir.ir.expr import Expr, Load, Op
 from tir.ir.layouts import stored_shape
 from tir.ir.program import Buffer
 from tir.ir.stmt import Block
-from tir.ir.traversal import find, variables
+from tir.ir.traversal import find, rewrite, variables
 from tir.ir.tree import substitute
 
 
@@ -15,11 +15,22 @@ def accesses(block: Block) -> list[Load]:
     return list(find(substitute(parts, block.bindings), Load))
 
 
+def _step(index: Expr, var: str) -> int | None:
+    """The stride away from the borders, where lowering drops an index's clamps."""
+
+    def unclamped(node: Op) -> Expr | None:
+        moving = [arg for arg in node.args if variables(arg)]
+        is_clamp = node.name in ("minimum", "maximum") and is_affine(node) and len(moving) == 1
+        return moving[0] if is_clamp else None
+
+    return stride(rewrite(index, unclamped, Op), var)
+
+
 def runs_along(load: Load, var: str | None) -> bool:
     """Whether successive values of a variable give neighbouring elements, layouts aside."""
     if not var or not load.indices:
         return False
-    return var not in variables(load.indices[:-1]) and stride(load.indices[-1], var) == 1
+    return var not in variables(load.indices[:-1]) and _step(load.indices[-1], var) == 1
 
 
 def is_scattered(load: Load, var: str) -> bool:
@@ -32,7 +43,7 @@ def is_scattered(load: Load, var: str) -> bool:
         indices.pop()
     if var not in variables(indices):
         return False
-    step = stride(indices[-1], var)
+    step = _step(indices[-1], var)
     return var in variables(indices[:-1]) or step is None or abs(step) > 8
 
 

@@ -45,6 +45,17 @@ def sweeps(A: f32[7], S: f32[7]):
         s = D[6, i] * A[i]
         S[i] -= s * s
 """,
+    "triangle": """
+def triangle(A: f32[6, 6], B: f32[6, 6], C: f32[6, 6]):
+    for i, j in tir.grid(6, 6):
+        if A[i, j] > 0:
+            C[i, j] = 1
+        else:
+            C[i, j] = A[i, j]
+    for i, k in tir.grid(6, 6):
+        for j in range(i + 1):
+            C[i, j] += A[i, k] * (B[k, j] - 1)
+""",
     "causal": """
 def causal(A: f32[6, 6], V: f32[6], B: f32[6]):
     X = tir.alloc(f32[6, 6])
@@ -110,6 +121,14 @@ sch.blocked_scan(sch.get_loops("S")[0], 4)
 sch.privatize("s", sch.get_loops("s")[0])
 sch.reschedule({"D": lambda i, j: (j, i // 2, i >= 3, i)})
 sch.fold_storage("D", lambda i, j: (i % 2, j))""",
+    "panels": """triangle
+sch.merge_branches("C")
+i, k, j = sch.get_loops("C_2")
+jo, ji = sch.split(j, [None, 4], absolute=True)
+sch.reorder(jo, i, k, ji)
+sch.vectorize(ji)
+sch.precompute("C_2", jo, k, ji, whole_tiles=True)
+sch.accumulate_at("C_2", i, whole_tiles=True)""",
     "choices": """copy
 i, j = sch.get_loops("B")
 sch.split(i, [None, sch.sample_tile(i, most=6, default=3)])

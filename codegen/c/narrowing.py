@@ -1,5 +1,6 @@
 """Computes a vector of indices in narrower lanes than their 64 bits, where that gives the same."""
 
+from tir.codegen.passes.short_lanes import WRAPPING
 from tir.ir.arith import Ranges
 from tir.ir.dtypes import DType, i32, index, u64
 from tir.ir.expr import Expr, Op, cast, dtype_of
@@ -7,8 +8,6 @@ from tir.ir.intervals import is_within
 from tir.ir.magnitudes import bounds
 from tir.ir.traversal import find, variables
 
-# The low bits of their results follow from the low bits of their operands.
-WRAPPING = ("+", "-", "*", "neg", "&", "|", "^", "~")
 # These need their operands whole.
 WHOLE = ("//", "%", "minimum", "maximum", "abs")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tir.analysis.facts import Facts
 from tir.codegen.nodes import Check, If, Store, bound_inside, descend, settle, transform
 from tir.ir.arith import at_least_zero, is_affine, slack, solve
-from tir.ir.expr import Expr, Op, all_of, conjuncts, negate, op, select
+from tir.ir.expr import Expr, Load, Op, all_of, conjuncts, negate, op, select
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import Body, For
@@ -61,7 +61,7 @@ def _fullness_tests(stmt: Stmt, tile: tuple[For, ...]) -> Iterator[Expr]:
         inner = (*tile, stmt)
     for child in getattr(stmt, "body", ()):
         yield from _fullness_tests(child, inner)
-    for test in _usual_tests(stmt):
+    for test in (*_usual_tests(stmt), *_idle_clamps(stmt, {loop.var for loop in tile})):
         for part in filter(is_affine, conjuncts(test)):
             room = slack(part)
             least_room = None if room is None else hull(room, tile, greatest=False)
@@ -79,6 +79,16 @@ def _usual_tests(stmt: Stmt) -> Iterator[Expr]:
             if node.name == "select":
                 test, then, otherwise = node.args
                 yield negate(test) if touched(otherwise) and not touched(then) else test
+
+
+def _idle_clamps(stmt: Stmt, moving: set[str]) -> Iterator[Expr]:
+    """The tests under which no index that moves through the tile is held at a border."""
+    for load in find(stmt, Load) if isinstance(stmt, Store) else ():
+        for node in find(load.indices, Op):
+            if node.name in ("minimum", "maximum"):
+                for free, border in (node.args, node.args[::-1]):
+                    if variables(free) & moving and not variables(border):
+                        yield op("<=" if node.name == "minimum" else ">=", free, border)
 
 
 def _unswitched(tile: Stmt, facts: Facts) -> Body:

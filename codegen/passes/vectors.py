@@ -24,7 +24,7 @@ def split_vectors(program: Program, vector_bytes: int) -> Program:
     def rule(loop: For) -> Stmt | None:
         if loop.kind != "vectorized":
             return None
-        extent, lanes = loop.extent, vector_bytes // _widest(loop)
+        extent, lanes = loop.extent, vector_bytes // widest_bytes(loop)
         while isinstance(extent, int) and lanes >= 2 * extent and lanes > 1:
             lanes //= 2
         if lanes < 2:
@@ -47,7 +47,7 @@ def _has_several_steps(body: Body) -> bool:
     return sum(isinstance(stmt, Store | Check) for stmt in find(body, Stmt)) > 1
 
 
-def _widest(loop: For) -> int:
+def widest_bytes(loop: For) -> int:
     """The bytes of the widest value that a lane holds.
 
     Indices do not count, and 16-bit floats are computed as f32.

@@ -65,6 +65,17 @@ def f(A: f32[7], X: u8[7], S: f32[7], H: i32[3]):
         s = tir.sum(D[6, k] * A[i + k] for k in range(3))
         S[i] -= s * s
 """,
+    "triangle": """
+def f(A: f32[4, 5], B: f32[5, 4], C: f32[4, 4]):
+    for i, j in tir.grid(4, 4):
+        if A[i, j] > 0:
+            C[i, j] = B[i, j]
+        else:
+            C[i, j] = A[i, j]
+    for i, k in tir.grid(4, 5):
+        for j in range(i + 1):
+            C[i, j] += A[i, k] * (B[k, j] - 1)
+""",
     "causal": """
 def f(A: f32[6, 6], V: f32[6, 2], B: f32[6, 2]):
     X = tir.alloc(f32[6, 6])
@@ -80,6 +91,7 @@ def f(A: f32[6, 6], V: f32[6, 2], B: f32[6, 2]):
 TEXTS["finite"] = TEXTS["causal"].replace("-tir.inf", "-1e30")
 TILED = "i, j, k = loops('C'); io, ii = sch.split(i, [None, 2]); "
 ONLINE = "jo, ji = sch.split(loops('Top')[1], [None, 4]); sch.fuse_reductions('B', jo)"
+PANEL = "i, k, j = loops('C_2'); jo, ji = sch.split(j, [None, 3]); sch.reorder(jo, i); "
 STAGED = TILED + "sch.compute_at(copy := sch.cache_read('C', 'A', 'shared'), io); "
 # A program, steps of which the last is under test, and the kinds of fault to plant in it.
 CASES = [
@@ -107,6 +119,9 @@ CASES = [
     ("sweeps", "sch.fold_storage('D', lambda i, j: (i % 2, j))", "extent binding value"),
     ("sweeps", "sch.privatize('s', loops('s')[0])", "extent binding value"),
     ("sweeps", "sch.compute_inline('s')", "extent binding value"),
+    ("triangle", "sch.merge_branches('C')", "extent binding value"),
+    ("triangle", PANEL + "sch.precompute('C_2', jo, k, ji)", "extent guard binding place value"),
+    ("triangle", PANEL + "sch.accumulate_at('C_2', i)", "extent guard binding place value reducer"),
     ("product", TILED + "sch.reverse(ii)", "extent guard binding init"),
     ("product", TILED + "sch.add_unit_loop(k)", "extent guard binding init"),
     (

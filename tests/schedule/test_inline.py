@@ -135,3 +135,35 @@ def test_a_stored_product_stays_rounded(value, dtype, inlined):
     sch.compute_inline("T")
     assert str(sch.get("B").value) == inlined
     check_schedule(sch, text, SIZES)
+
+
+BRANCHES = """
+def f(A: i32[N], B: u8[N + 1]):
+    for i in range(N):
+        if {test}:
+            B[i + 1] {then}
+        {otherwise}:
+            B[i + 1] = B[i] + 1
+"""
+
+
+@pytest.mark.parametrize("then", ["= A[i] * 100", "+= 200"])
+@pytest.mark.parametrize("test", ["A[i] > 0", "A[i] > 0 and B[i] < 3"])
+def test_merge_branches(test, then):
+    text = BRANCHES.format(test=test, then=then, otherwise="else")
+    sch = schedule(text)
+    sch.merge_branches("B")
+    assert not sch.get("B").when and str(sch.program).count("B[i + 1] = ") == 1
+    check_schedule(sch, text, [{"N": 19}])
+
+
+def test_branches_that_leave_a_case_out_stay_apart():
+    sch = schedule(BRANCHES.format(test="A[i] > 0", then="= 0", otherwise="elif A[i] < -2"))
+    with refused(sch, "under the opposite of a test"):
+        sch.merge_branches("B")
+
+
+def test_a_test_that_reads_the_target_is_made_twice():
+    text = BRANCHES.format(test="B[i + 1] > 3", then="= 0", otherwise="if not B[i + 1] > 3")
+    with refused(sch := schedule(text), "does not read that"):
+        sch.merge_branches("B")

@@ -7,7 +7,7 @@ from programs import SOFTMAX
 import tir
 from tir.codegen import as_target, build
 from tir.schedule import auto_schedule
-from tir.schedule.rules.cpu import loops as cpu_loops
+from tir.schedule.rules.cpu import threads as cpu_threads
 from tir.schedule.rules.cpu import vectors as cpu_vectors
 
 PROGRAMS = {
@@ -65,7 +65,7 @@ AWKWARD = [
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_rules(name, threads, is_static, monkeypatch):
     # With threads for so little work, plain Python can be the reference.
-    monkeypatch.setattr(cpu_loops, "WORK_FOR_THREADS", 2**12)
+    monkeypatch.setattr(cpu_threads, "WORK_FOR_THREADS", 2**12)
     monkeypatch.setattr(cpu_vectors, "WORK_FOR_THREADS", 2**12)
     cpu = replace(as_target("c"), threads=threads)
     text, sizes = PROGRAMS[name], {"M": 67, "N": 131}
@@ -74,7 +74,7 @@ def test_rules(name, threads, is_static, monkeypatch):
     assert "tir.vectorized" in printed
     assert ("tir.parallel" in printed) == (threads > 1)
     assert len(sch.program.body) == 1
-    assert ("rolling_buffer" in str(sch.trace)) == (name == "two stencils")
+    assert ("pipeline" in str(sch.explain())) == (name == "two stencils")
     assert_runs_as(
         build(sch.program),
         text,
