@@ -1,5 +1,7 @@
 """How a block's accesses move through memory as its loops advance."""
 
+from collections.abc import Iterable
+
 from tir.ir.arith import is_affine, row_major, simplify, stride
 from tir.ir.expr import Expr, Load, Op
 from tir.ir.layouts import stored_shape
@@ -31,6 +33,11 @@ def runs_along(load: Load, var: str | None) -> bool:
     if not var or not load.indices:
         return False
     return var not in variables(load.indices[:-1]) and _step(load.indices[-1], var) == 1
+
+
+def all_run_along(loads: Iterable[Load], var: str) -> bool:
+    """Whether those that move with a variable at all give neighbouring elements."""
+    return all(runs_along(load, var) for load in loads if var in variables(load))
 
 
 def is_scattered(load: Load, var: str) -> bool:

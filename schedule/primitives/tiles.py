@@ -87,15 +87,16 @@ def _replaced(expr: Expr, elements: dict[Expr, Load]) -> Expr:
 
 @primitive(Copied)
 def accumulate_at(
-    program: Program, block: Block, loop: For, *, whole_tiles: bool = False
+    program: Program, block: Block, loop: For, *parts: For, whole_tiles: bool = False
 ) -> Proposing[Block]:
     """Has each iteration of a loop gather an update's terms in a temporary, and add that on.
 
-    The temporary `<buffer>_sums` has a dimension for each inner loop that the target follows. Those
-    must count from 0 to a constant or a size, and their copies keep their kinds. The block that
-    adds it on is returned. With `whole_tiles`, sums that nothing adds on are computed too, as far
-    as their operands are in bounds, which spares guards. Refused if anything in the iteration needs
-    the target's value before.
+    The temporary `<buffer>_sums` has a dimension for each inner loop that the target follows, and
+    for each of `parts`, whose iterations get partial sums. Those loops must count from 0 to a
+    constant or a size, and their copies keep their kinds. The block that adds it on is returned.
+    With `whole_tiles`, sums that nothing adds on are computed too, as far as their operands are in
+    bounds, which spares guards. Refused if anything in the iteration needs the target's value
+    before.
 
         for k, j in tir.grid(K, 8):          for j in range(8): C_sums[j] = 0
             C[j] += A[k, j]            =>    for k, j in tir.grid(K, 8): C_sums[j] += A[k, j]
@@ -108,7 +109,7 @@ def accumulate_at(
     require_around(program, loop, block)
     path, kept = path_to(program, block), variables(substitute(block.target, block.bindings))
     inner = [one for one in path[position_of(loop, path) + 1 :] if isinstance(one, For)]
-    tile = _Tile(program, block, loop, [one for one in inner if one.var in kept])
+    tile = _Tile(program, block, loop, [*(one for one in inner if one.var in kept), *parts])
     sums = tile.buffer(f"{block.target.buffer}_sums", block.target)
     element, nothing = tile.element(sums), identity_term(block.reducer, sums.dtype)
     before = tile.copy(claim(f"{sums.name}_init", tile.taken), element, nothing, tile.guards([]))

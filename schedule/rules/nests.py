@@ -92,6 +92,11 @@ def loops_inside(sch: Schedule, block: str, loop: LoopHandle) -> list[LoopHandle
     return loops[loops.index(loop) + 1 :]
 
 
+def loops_outside(sch: Schedule, block: str, loop: LoopHandle) -> list[LoopHandle]:
+    loops = sch.get_loops(block)
+    return loops[: loops.index(loop)]
+
+
 def own_loops(sch: Schedule, block: str) -> list[LoopHandle]:
     """The loops around a block that hold no other."""
     return [loop for loop in sch.get_loops(block) if blocks_in(sch.get(loop)) == [block]]

@@ -150,9 +150,8 @@ class Steps:
 
     def accumulate_at(self):
         block = self._block(lambda block: block.reducer and not block.over)
-        self.take(
-            "accumulate_at", block.name, self._loop(block), whole_tiles=self.rng.random() < 0.5
-        )
+        loops = [self._loop(block) for _ in range(self.rng.choice([1, 1, 2]))]
+        self.take("accumulate_at", block.name, *loops, whole_tiles=self.rng.random() < 0.5)
 
     def fold_storage(self):
         self.take("fold_storage", self._temporary(), self.rng.choice(FOLDS))

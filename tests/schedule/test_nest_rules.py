@@ -117,13 +117,13 @@ def f(L: f64[N, N], x: f64[N]):
 """,
     ),
     "blur with repeated edges": (
-        "pipeline",
+        "pipeline, then loops (threads, vectors",
         [(1, 1), (53, 37)],
         """
 def f(A: f64[N, M], B: f64[N, M]):
     T = tir.alloc(f64[N, M])
     for y, x in tir.grid(N, M):
-        T[y, x] = A[y, max(x - 1, 0)] + A[y, x] + A[y, min(x + 1, M - 1)]
+        T[y, x] = (A[y, max(x - 1, 0)] + A[y, x] + A[y, min(x + 1, M - 1)]) / 3
     for y, x in tir.grid(N, M):
         B[y, x] = T[max(y - 1, 0), x] + T[y, x] + T[min(y + 1, N - 1), x]
 """,
@@ -202,5 +202,5 @@ def f(start: i32[N + 1], column: i32[Z], entry: f32[Z], x: f32[N], y: f32[N]):
         y[i] = tir.sum(entry[p] * x[column[p]] for p in range(start[i], start[i + 1]))
 """)
     sch = auto_schedule(program, replace(as_target("c:x86-64-v3"), threads=1))
-    assert "with its gathers" in str(sch.explain())
+    assert "each lane would run loop p" in str(sch.explain())
     assert "vectorized" not in str(sch.program)

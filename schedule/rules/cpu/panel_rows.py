@@ -60,9 +60,12 @@ def panel_rows(sch: Schedule, band: Band, products: dict[str, Product]) -> Panel
 
 
 def _index_of(sch: Schedule, name: str, var: str) -> Expr:
-    """How a block's operands, or else its result, are indexed by one of its loops."""
+    """How a block's operands, or else its result, are indexed by one of its loops.
+
+    Temporaries come last, as a scalar's copies are counted from the start of the loop.
+    """
     result, *sources = accesses(sch.get(name))
-    for load in (*sources, result):
+    for load in sorted((*sources, result), key=lambda one: sch.program.is_temporary(one.buffer)):
         for index in load.indices:
             if variables(index) == {var} and stride(index, var) in (1, -1):
                 return simplify(index)

@@ -11,7 +11,7 @@ from tir.ir.tree import path_to, reads, touched
 from tir.schedule.estimates import likely
 from tir.schedule.rules.nests import blocks_in, crossing_buffers, isolate, own_loops, privatize_in
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import accesses, runs_along
+from tir.schedule.strides import accesses, all_run_along, runs_along
 from tir.targets.target import Target
 
 LEAST_EXTENT = 24  # of each of a product's three loops; with fewer, its tiles are mostly edges
@@ -67,7 +67,9 @@ def spelled_as_product(sch: Schedule, name: str) -> Product | None:
     """
     if as_sum(sch.get(name)):
         sch.as_reduction(name)
-    for loop in reversed(sch.get_loops(name)):
+    # The first loop becomes the copies' last dimension, along which the vectors will run.
+    loads, loops = accesses(sch.get(name))[1:], sch.get_loops(name)[::-1]
+    for loop in sorted(loops, key=lambda loop: not all_run_along(loads, loop.name)):
         if product := product_of(sch, name):
             return product
         privatize_in(sch, loop, touched(sch.get(name)))

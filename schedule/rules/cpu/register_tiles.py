@@ -8,7 +8,7 @@ from tir.errors import ScheduleError
 from tir.ir.arith import linear
 from tir.ir.expr import Expr, Load
 from tir.ir.stmt import For
-from tir.ir.traversal import find, variables
+from tir.ir.traversal import find
 from tir.ir.tree import substitute
 from tir.schedule.estimates import WORK_FOR_THREADS, lane_bytes, likely_work, vector_lanes
 from tir.schedule.handles import LoopHandle
@@ -32,7 +32,7 @@ from tir.schedule.rules.nests import (
 )
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import runs_along
+from tir.schedule.strides import all_run_along
 from tir.targets.target import Target
 
 MOST_ROWS = 1024  # of the left operand that are packed at once
@@ -162,9 +162,8 @@ class RegisterTiles:
     def _lies_along(
         self, side: tuple[Expr, ...], loop: LoopHandle, or_computed: bool = False
     ) -> bool:
-        moving = [load for load in find(side, Load) if loop.name in variables(load)]
         is_plain = or_computed or not any(map(has_arithmetic, side))
-        return is_plain and all(runs_along(load, loop.name) for load in moving)
+        return is_plain and all_run_along(find(side, Load), loop.name)
 
     def _has_conflicting_rows(self) -> bool:
         buffers = [self.sch.program.buffers[load.buffer] for load in find(self.left, Load)]

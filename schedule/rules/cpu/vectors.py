@@ -15,10 +15,10 @@ from tir.schedule.estimates import (
     vector_lanes,
 )
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent
+from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent, loops_outside
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import accesses, is_scattered, is_transposed, runs_along
+from tir.schedule.strides import accesses, all_run_along, is_scattered, is_transposed, runs_along
 from tir.targets.target import Target
 
 FEW_TERMS = 32  # up to here, a reduction is unrolled
@@ -104,7 +104,10 @@ def _inside_strips(sch: Schedule, cpu: Target, loop: LoopHandle, lanes: int) -> 
 
 
 def _require_gain(loop: For, lanes: int) -> None:
-    """Gathers can make vectors slower than no schedule."""
+    """Gathers can make vectors slower than no schedule, and so can lanes that go separate ways."""
+    for inner in find(loop.body, For):
+        if loop.var in variables((inner.start, inner.stop)):
+            raise ScheduleError(f"each lane would run loop {inner.var} by itself")
     loads = [load for block in find(loop, Block) for load in accesses(block)]
     if is_innermost(loop) and any(is_scattered(load, loop.var) for load in loads):
         in_vectors, plain = vector_cycles(loop, lanes), scalar_cycles(loop)
@@ -133,10 +136,7 @@ def vectorize_innermost(sch: Schedule, name: str) -> None:
     """Without changing the order of the loops, and only if all that moves lies along memory."""
     block, loops = sch.get(name), sch.get_loops(name)
     if loops and all(sch.get(loop).kind != "vectorized" for loop in loops):
-        moving = [load for load in accesses(block) if loops[-1].name in variables(load)]
-        if is_innermost(sch.get(loops[-1])) and all(
-            runs_along(one, loops[-1].name) for one in moving
-        ):
+        if is_innermost(sch.get(loops[-1])) and all_run_along(accesses(block), loops[-1].name):
             sch.vectorize(loops[-1])
 
 
@@ -199,7 +199,11 @@ def _along_terms(
 def _with_partial_results(sch: Schedule, name: str, terms: LoopHandle, count: int) -> None:
     kept = variables(accesses(sch.get(name))[0])
     spatial = [loop for loop in sch.get_loops(name) if loop.name in kept]
-    _, partials = sch.split(terms, [None, count])
+    steps, partials = sch.split(terms, [None, count])
+    if not sch.get(name).over and (outer := loops_outside(sch, name, steps)):
+        sch.vectorize(partials)
+        sch.accumulate_at(name, outer[-1], partials)
+        return
     sch.rfactor(partials, -1)
     if spatial:
         sch.reverse_compute_at(name, spatial[-1])
