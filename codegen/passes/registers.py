@@ -1,10 +1,11 @@
 """Keeps in variables the elements that every iteration of a loop writes, and stores them after it.
 
-A C compiler does this only when it can tell the addresses apart, and never for a reduction across
-lanes.
+So too for those that straight-line code writes again and again. A C compiler does this only when it
+can tell the addresses apart, and never for a reduction across lanes.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from tir.codegen.nodes import (
     Alloc,
     Call,
     Check,
+    If,
     Prefetch,
     Store,
     allocated,
@@ -80,7 +82,22 @@ class _Promoter:
             return self.instead_of_memory(stmt, facts)
         if isinstance(stmt, For) and stmt.kind == "serial":
             return self.around_loop(stmt, facts)
+        return self.inside(stmt, facts)
+
+    def inside(self, stmt: Stmt, facts: Facts) -> Body:
+        if isinstance(stmt, For | If) and not _is_step(stmt):
+            stmt = replace(stmt, body=self.around_stretches(stmt.body))
         return descend(stmt, facts, self.visit)
+
+    def around_stretches(self, body: Body) -> Body:
+        result: list[Stmt] = []
+        for is_straight, stmts in itertools.groupby(body, _is_step):
+            once = For("", 0, 1, tuple(stmts))
+            writes = Counter(store.target for store in find(once, Store) if is_straight)
+            repeated = {target.buffer for target, count in writes.items() if count > 1}
+            held = self.variables_for(self.slots_in(once, repeated))
+            result += _holding(held, _rerouted(once, None, held).body) if held else once.body
+        return tuple(result)
 
     def variables_for(self, slots: list[Slot]) -> dict[Slot, Buffer]:
         held = {slot: slot.buffer(claim(slot.element.buffer, self.taken)) for slot in slots}
@@ -101,25 +118,35 @@ class _Promoter:
         body = rebuild(_rerouted(alloc, None, held).body, lambda stmt: self.visit(stmt, facts))
         return allocating(in_memory, allocating(held.values(), body))
 
+    def slots_in(self, loop: For, names: set[str]) -> list[Slot]:
+        # No element may be loaded before its index is checked.
+        names = names - self.settled - {check.protects for check in find(loop, Check)}
+        slots = [slot for name in sorted(names) for slot in _slots(loop, name)]
+        return [one for one in slots if one.lane or one.element.buffer not in self.scalars]
+
     def around_loop(self, loop: For, facts: Facts) -> Body:
         names = {store.target.buffer for store in find(loop, Store)} - set(allocated(loop))
-        # No element may be loaded before its index is checked.
-        names -= {check.protects for check in find(loop, Check)}
-        slots = [slot for name in sorted(names - self.settled) for slot in _slots(loop, name)]
-        slots = [one for one in slots if one.lane or one.element.buffer not in self.scalars]
-        if not slots:
-            return descend(loop, facts, self.visit)
-        held = self.variables_for(slots)
-        loads, stores = [], []
-        for slot, buffer in held.items():
-            first: Expr = slot.element
-            if slot.reducer:
-                first = const(identity(slot.reducer, buffer.dtype), buffer.dtype)
-            loads.append(slot.around(Store(slot.held_in(buffer), first)))
-            stores.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
-        body = (*loads, *descend(_rerouted(loop, None, held), facts, self.visit), *stores)
+        held = self.variables_for(self.slots_in(loop, names))
+        if not held:
+            return self.inside(loop, facts)
         runs = facts.decide(op("<", loop.start, loop.stop))
-        return under([runs], allocating(held.values(), body))
+        return under([runs], _holding(held, self.inside(_rerouted(loop, None, held), facts)))
+
+
+def _is_step(stmt: Stmt) -> bool:
+    return isinstance(stmt, Store | Check) or (isinstance(stmt, For) and stmt.kind == "vectorized")
+
+
+def _holding(held: dict[Slot, Buffer], body: Body) -> Body:
+    """A body between the loads of its variables and their stores."""
+    loads, stores = [], []
+    for slot, buffer in held.items():
+        first: Expr = slot.element
+        if slot.reducer:
+            first = const(identity(slot.reducer, buffer.dtype), buffer.dtype)
+        loads.append(slot.around(Store(slot.held_in(buffer), first)))
+        stores.append(slot.around(Store(slot.element, slot.held_in(buffer), slot.reducer)))
+    return allocating(held.values(), (*loads, *body, *stores))
 
 
 def _slot(load: Load, vector: For | None, reducer: str | None) -> Slot:

@@ -11,6 +11,25 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import find
 
 SIDES = (2, 3, 4, 8, 16)
+SHORT_TYPES = ("u8", "u8", "i8", "u16", "i16")
+
+
+def widened_arithmetic(rng, loads, depth):
+    """On short integers in a wide type, with values on both sides of what 16 bits hold."""
+    if depth == 0:
+        return f"{rng.choice(['i32'] * 5 + ['u32', 'i64'])}({rng.choice(loads)})"
+    a, b = (widened_arithmetic(rng, loads, rng.randrange(depth)) for _ in range(2))
+    factor = rng.choice([3, 77, 128, 129, 256, 257, 4097, 40000])
+    forms = [
+        f"({a} {rng.choice('+-*')} {b})",
+        f"({a} {rng.choice('+-*')} {factor})",
+        f"({a} * {factor} >> {rng.choice([1, 8, 15, 17])})",
+        f"({a} * {factor} // {rng.choice([3, 255, 40000])})",
+        f"{rng.choice(['min', 'max'])}({a}, {rng.choice([b, factor])})",
+        f"abs({a} - {b})",
+        f"({a} if {a} * {factor} < {b} else {b})",
+    ]
+    return rng.choice(forms)
 
 
 def random_strides(rng):
@@ -42,10 +61,16 @@ def random_strides(rng):
         f"T[i32({element}) % {short}, j]",
         f"T[i, i32({element}) % {long}]",
         f"T[i32(T[i, 0]) % {short}, j]",
+        f"({own} if {element} > 0 else T[i, max(j - 1, 0)])",
+        f"T[i, min(j + {step}, {long} - 1)]",
     ]
+    if rng.random() < 0.2:
+        source, target = rng.choice(SHORT_TYPES), rng.choice(SHORT_TYPES)
+        terms = [widened_arithmetic(rng, [element, own, "T[i, j]"], 3)]
     store = f"{own} {rng.choice(['=', '=', '+='])} {rng.choice(terms)}"
     if rng.random() < 0.2:
-        store = f"if {rng.choice(['j >= 2', 'j <= i + 9', element + ' > 0'])}: {store}"
+        tests = ["j >= 2", "j <= i + 9", f"{element} > 0", f"{element} < {own}"]
+        store = f"if {rng.choice(tests)}: {store}"
     lines = [
         f"def f(A: {source}[{read_shape}], T: {source}[{short}, {long}],"
         f" B: {target}[{written_shape}]):",

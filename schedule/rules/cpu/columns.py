@@ -16,7 +16,8 @@ def move_columns_inwards(sch: Schedule, cpu: Target, name: str) -> None:
     block, loops = sch.get(name), sch.get_loops(name)
     result, *sources = accesses(block)
     # A scalar that gathers a sum stands for the columns of the matrix that its terms come from.
-    is_scalar_sum = not result.indices and bool(block.reducer or as_sum(block))
+    is_sum = bool(block.reducer or as_sum(block))
+    is_scalar_sum = is_sum and not result.indices
     matrices = [load for load in sources if len(variables(load)) > 1]
     columns = last_along(loops[:-1], matrices) if is_scalar_sum else last_along(loops, [result])
     if columns is None or columns in perfectly_nested(sch, loops):
@@ -26,7 +27,7 @@ def move_columns_inwards(sch: Schedule, cpu: Target, name: str) -> None:
     lanes = vector_lanes(cpu, block.target.dtype)
     if is_short or likely_extent(sch, columns) < lanes:
         return
-    terms = last_along(inner, sources)
+    terms = last_along(inner, sources) if is_sum else None
     if terms and jumps(sources, terms, terms) <= jumps(sources, columns, terms):
         return
 

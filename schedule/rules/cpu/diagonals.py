@@ -47,17 +47,20 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
         times: dict[str, tuple[Expr, ...]] = {}
         statements = list(find(program.body[writing[0] : writing[-1] + 1], Block))
         for at, block in enumerate(statements):
-            row, column = _cell_of(sch, statements, block, set(tables)).indices
+            cell = _cell_of(sch, statements, block, set(tables))
+            if cell is None:  # it stands between the borders, as the start of a best score may
+                times[block.name] = (0, at, 0, 0, 0)
+                continue
             # The blocks of the cells share one loop along the diagonal, after all the borders.
             stage = len(statements) if block in blocks else at
-            times[block.name] = (diagonal(row, column), stage, row, at)
+            times[block.name] = (1, diagonal(*cell.indices), stage, cell.indices[0], at)
         reschedule(sch, times)
         row, column = Var("row"), Var("column")
         for name in tables:
             sch.fold_storage(
                 name, IndexMap(("row", "column"), (diagonal(row, column) % depth, row))
             )
-        for stage in {time[1]: name for name, time in times.items() if _is_cell(time)}.values():
+        for stage in {time[2]: name for name, time in times.items() if _is_cell(time)}.values():
             sch.vectorize(sch.get_loops(stage)[-1])
 
 
@@ -76,10 +79,10 @@ def _direction(offsets: list[int]) -> int:
     return (min(offsets) < 0) - (max(offsets) > 0)
 
 
-def _cell_of(sch: Schedule, statements: list[Block], block: Block, tables: set[str]) -> Load:
+def _cell_of(sch: Schedule, statements: list[Block], block: Block, tables: set[str]) -> Load | None:
     """The cell that a block writes, or else the one that a block in the same loops does."""
     loops = sch.get_loops(block.name)
     for other in (block, *statements):
         if other.target.buffer in tables and sch.get_loops(other.name) == loops:
             return accesses(other)[0]
-    raise ScheduleError(f"block {block.name} stands among the table's, and belongs to no cell")
+    return None

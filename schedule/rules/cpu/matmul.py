@@ -10,6 +10,7 @@ from tir.ir.expr import Op
 from tir.ir.stmt import Block
 from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_lanes
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.cpu.channels import mixes_channels
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul
@@ -25,6 +26,8 @@ LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result sho
 
 def schedule(sch: Schedule, cpu: Target, block: Block) -> None:
     """Tiles a contraction for the registers, the caches and the threads."""
+    if mixes_channels(sch, block):
+        return
     _collapse_short_rows(sch, cpu, block)
     if (matmul := as_matmul(sch, cpu, block.name)) is None:
         return

@@ -62,7 +62,7 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
                 return
             terms = None
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
-        _require_gain(sch.get(terms), lanes)
+        require_gain(sch.get(terms), lanes)
         _along_terms(sch, name, band, terms, lanes)
         return
     if columns is None or _holds_long_loops(sch, columns, loops):
@@ -83,7 +83,7 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
             outer = [loop for loop in band if loop not in (columns, *unrolled)]
             with sch.attempt("loop order"):
                 sch.reorder(*outer, columns, *unrolled)
-    _require_gain(sch.get(columns), lanes)
+    require_gain(sch.get(columns), lanes)
     for inner in find(sch.get(columns).body, For):
         if handle(inner) in unrolled or _is_short(inner, sch.get(columns)):
             sch.unroll(handle(inner))
@@ -103,7 +103,7 @@ def _inside_strips(sch: Schedule, cpu: Target, loop: LoopHandle, lanes: int) -> 
     return inner
 
 
-def _require_gain(loop: For, lanes: int) -> None:
+def require_gain(loop: For, lanes: int) -> None:
     """Gathers can make vectors slower than no schedule, and so can lanes that go separate ways."""
     for inner in find(loop.body, For):
         if loop.var in variables((inner.start, inner.stop)):
