@@ -70,7 +70,9 @@ def chain_cycles(loop: For) -> float:
     """How long an iteration of an innermost loop takes from the last one's results to its own."""
     stores = {block.name: accesses(block)[0] for block in find(loop, Block)}
     behind = {loop.var: Var(loop.var) - 1}
-    ready = {simplify(substitute(store, behind)): 0.0 for store in stores.values()}
+    ready: dict[Expr, float] = {
+        simplify(substitute(store, behind)): 0.0 for store in stores.values()
+    }
 
     @recursive
     def latency(expr: Expr) -> float:

@@ -23,7 +23,7 @@ from tir.ir.arith import Ranges, interval, is_affine, product, within
 from tir.ir.expr import Load, Scalar, all_of, negate
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import For
+from tir.ir.stmt import Body, For
 from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import touched
 
@@ -31,6 +31,11 @@ MOST_ON_STACK = 4096  # bytes, of one temporary
 STACK_BUDGET = 65536  # bytes, of all temporaries of a function
 # From this many accumulators and iterations on, a tile gets a function of its own.
 TILE_ACCUMULATORS, TILE_ITERATIONS = 6, 32
+FEW_VECTORS = range(2, 9)  # a loop over so many is not worth its branches
+
+
+def _is_one_vector(body: Body) -> bool:
+    return len(body) == 1 and isinstance(body[0], For) and body[0].kind == "vectorized"
 
 
 class Loops(Entry):
@@ -126,6 +131,8 @@ class Loops(Entry):
         before, head = self.head(loop, ranges, can_break=True)
         if self.in_tile and all(inner.kind == "vectorized" for inner in find(loop.body, For)):
             before.append("#pragma GCC unroll 4")  # this is the tile's hot loop
+        elif loop.extent in FEW_VECTORS and _is_one_vector(loop.body):
+            before.append(f"#pragma GCC unroll {loop.extent}")
         lines = self.body(loop.body, within(ranges, loop.var, loop.start, loop.stop))
         return [*before, *braced(head, self.protected(lines, loop))]
 

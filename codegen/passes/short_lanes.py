@@ -5,6 +5,7 @@ In `u8((77 * i32(r) + 150 * i32(g)) >> 8)` the sum is below 2**16, whatever the 
 
 import itertools
 import operator
+from collections.abc import Callable
 
 from tir.codegen.passes.vectors import widest_bytes
 from tir.ir.dtypes import DType, i16, u16
@@ -18,7 +19,7 @@ from tir.ir.traversal import rewrite
 # The low bits of their results follow from the low bits of their operands.
 WRAPPING = ("+", "-", "*", "neg", "&", "|", "^", "~")
 # Each takes its least and its greatest value at corners of its operands' ranges.
-MONOTONE = {
+MONOTONE: dict[str, Callable[..., int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,

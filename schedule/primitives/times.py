@@ -16,7 +16,7 @@ from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Op, Var, dtype_of, negate
 from tir.ir.inits import init_name
 from tir.ir.program import IndexMap, Program
-from tir.ir.stmt import Block, Body
+from tir.ir.stmt import Block, Body, Unravel
 from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import (
     Path,
@@ -145,8 +145,8 @@ def _replaced(program: Program, names: Collection[str]) -> tuple[Path, slice]:
         if len(places) > 1:
             raise ScheduleError(f"block {min(others)} stands among these, so it needs a time too")
         (loop,) = body[run]
-        assert not isinstance(loop, Block)
-        path, body = (*path, loop), loop.body  # type: ignore[assignment, attr-defined]
+        assert isinstance(loop, For | Unravel)
+        path, body = (*path, loop), loop.body
     if path and is_piece(path[-1]):
         raise ScheduleError("a loop around the blocks is part of a fusion of symbolic extents")
     return path, run

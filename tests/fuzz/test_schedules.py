@@ -16,7 +16,7 @@ from tir.errors import TargetLimit
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [("nests", 0), ("nests", 1), ("nests", 2), ("tails", 3), ("softmaxes", 4)]
+    ("family", "seed"), [("nests", 0), ("nests", 1), ("strides", 2), ("tails", 3), ("softmaxes", 4)]
 )
 def test_accepted_schedules_are_right_and_refusals_are_real(family, seed):
     counts = collections.Counter()

@@ -16,7 +16,7 @@ def f(A: f32[99, 99], B: f32[99, 99], C: f32[99, 198], P: i64[99]):
         C[i, j] += A[i, k] * B[k, j]
 """
 WAVE = """
-def f(A: f32[400, 400]):
+def f(A: i32[400, 400]):
     for i in range(1, 400):
         for j in range(1, 400):
             A[i, j] = A[i - 1, j] - A[i, j - 1]
@@ -44,10 +44,7 @@ def test_a_nest_that_its_rule_took_whole():
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
-        (
-            "C[i, j] -= A[i, k] * B[k, j]",
-            "is no reduction; write its update as `C[i, j] +=",
-        ),
+        ("C[i, j] = C[i, j] / 2 + A[i, k] * B[k, j]", "is no reduction; write its update as"),
         ("C[i, 2 * j] += A[i, k] * B[k, j]", "would have to be an axis of its own"),
         ("C[i, j] += A[i, k] * C[k, j]", "the terms of block C read C, which it writes"),
         ("C[i, j] += A[i, k] * B[abs(P[k]) % 99, j]", "block C takes an index from data"),
@@ -62,7 +59,8 @@ def test_why_a_near_miss_is_no_contraction(update, reason):
 
 def test_a_recurrence_is_told_its_dependences():
     found = said(auto_schedule(tir.parse(WAVE), CPU))
-    assert "rules none refused loops, threads: parallel(i) would change the result" in found
+    assert "rules none" in found and "so there is little to gain" in found
+    assert "refused loops, threads: parallel(i) would change the result" in found
     assert "refused loops, vectors: vectorize(j) would change the result" in found
     assert "limit one thread, for the reason above" in found
     assert "limit no vectors for block A, for the reason above" in found

@@ -150,6 +150,15 @@ def f(D: f64[N + 1, M], X: f64[N + 1, M]):
             X[i, j] = X[i, j] + X[i + 1, j]
 """,
     ),
+    "bytes in three channels": (
+        "channels",
+        [(1, 1), (5, 47)],
+        """
+def f(P: u8[N, M + 1, 3], gain: u8[3], Q: u8[N, M, 3]):
+    for y, x, c in tir.grid(N, M, 3):
+        Q[y, x, c] = (P[y, x, c] + P[y, x + 1, c]) * gain[c]
+""",
+    ),
     "histogram": (
         "private tables",
         [(0,), (2**20 + 3,)],

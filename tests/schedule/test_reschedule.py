@@ -194,7 +194,7 @@ def f(A: f64[N, 5], B: f64[N, 5]):
     j, i = sch.get_loops("B")
     with refused(sch, "would change the result"):
         sch.reorder(i, j)
-    with refused(sch, "block s uses s outside loop i"):
+    with refused(sch, "s carries values into, out of or between the iterations of loop i"):
         sch.privatize("s", i)
     sch.privatize("s", j)
     sch.reorder(i, j)

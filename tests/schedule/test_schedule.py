@@ -35,7 +35,7 @@ def test_a_handle_survives_until_a_step_consumes_it():
             lambda sch: sch.compute_inline(sch.get_loops("C")[0]),
             "expected a block or its name, not loop i",
         ),
-        (lambda sch: sch.split(sch.get_loops("C")[0]), r"split\(loop, factors\)"),
+        (lambda sch: sch.split(sch.get_loops("C")[0]), r"split\(loop, factors, absolute\)"),
         (lambda sch: sch.set_scope("Q", "local"), "no buffer named 'Q'"),
         (lambda sch: Schedule(MATMUL), "takes a program"),
     ],

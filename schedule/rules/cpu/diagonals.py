@@ -60,8 +60,8 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
             sch.fold_storage(
                 name, IndexMap(("row", "column"), (diagonal(row, column) % depth, row))
             )
-        for stage in {time[2]: name for name, time in times.items() if _is_cell(time)}.values():
-            sch.vectorize(sch.get_loops(stage)[-1])
+        for name in {time[2]: name for name, time in times.items() if _is_cell(time)}.values():
+            sch.vectorize(sch.get_loops(name)[-1])
 
 
 def _is_cell(time: tuple[Expr, ...]) -> bool:

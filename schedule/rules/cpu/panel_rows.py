@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from tir.analysis.fills import block_facts
 from tir.errors import ScheduleError
 from tir.ir.arith import simplify, stride
-from tir.ir.expr import Expr, Var, op
-from tir.ir.traversal import variables
+from tir.ir.expr import Expr, Size, Var, op
+from tir.ir.traversal import size_names, variables
 from tir.schedule.rules.cpu.bands import Band, Column
 from tir.schedule.rules.cpu.products import Product
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 
-BEYOND = 2**40  # as a row's value, it puts a block before or after all terms
+BEYOND = 2**30  # times the sizes; as a row's value, it puts a block before or after all terms
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ class _Search:
     def rows(
         self, signs: list[int], terms_come_first: bool
     ) -> tuple[Column, Column, Column] | None:
-        beyond = -BEYOND if terms_come_first else BEYOND
+        sizes = sum(map(Size, size_names(self.band.nest)), start=1)
+        beyond = simplify(sizes * (-BEYOND if terms_come_first else BEYOND))
         terms = {unit: self._for_terms(unit, beyond) for unit in self.units}
         if (z := next(self._legal(terms), None)) is None:
             return None
@@ -115,7 +116,7 @@ class _Search:
     def _loops(self, unit: str) -> list[str]:
         return [loop.name for loop in self.sch.get_loops(unit)[len(self.outer) :]]
 
-    def _for_terms(self, unit: str, beyond: int) -> list[Expr]:
+    def _for_terms(self, unit: str, beyond: Expr) -> list[Expr]:
         if unit in self.products:
             return self._along(unit, [self.products[unit][1].k], self.direction)
         return [beyond, *self._along(unit, self._loops(unit)[::-1], self.direction)]

@@ -101,7 +101,7 @@ class _Panels:
 
     def _is_near(self, name: str, size: int) -> Expr:
         rows = self.rows
-        if isinstance(rows.z[name], int):  # it is before or after all terms
+        if not variables(rows.z[name]):  # it is before or after all terms
             return FALSE
         comparison, term = ">=" if rows.terms_come_first else "<=", rows.z[name] // size
         return any_of(op(comparison, term, limit[name] // size) for limit in rows.own_limits[name])

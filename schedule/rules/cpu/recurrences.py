@@ -87,4 +87,5 @@ def _interleave(sch: Schedule, name: str, rows: LoopHandle, steps: LoopHandle) -
         if tried.refusal is None:
             sch.unroll(few)
             return
-    raise tried.refusal
+        refusal = tried.refusal
+    raise refusal

@@ -4,6 +4,8 @@ The contraction rule pads a box to whole tiles. Here the tiles keep their guards
 gives the full ones a version without.
 """
 
+from typing import cast
+
 from tir.errors import ScheduleError
 from tir.ir.arith import linear
 from tir.ir.expr import Expr, Load
@@ -157,7 +159,7 @@ class RegisterTiles:
                 if is_by_rows:
                     sch.vectorize(sch.get_loops(copy)[-1])
         sch.accumulate_at(name, jo, whole_tiles=True)
-        return jc
+        return cast(LoopHandle, jc)
 
     def _lies_along(
         self, side: tuple[Expr, ...], loop: LoopHandle, or_computed: bool = False

@@ -54,8 +54,9 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     terms = last_along(reducing, loads)
     if terms and not unrolled and (gathers := jumps(loads, terms, terms)):
         results = [loop for loop in band if loop not in reducing]
-        across = min(reversed(results), key=lambda loop: jumps(loads, loop, terms), default=None)
-        if across and likely_extent(sch, across) >= lanes and jumps(loads, across, terms) < gathers:
+        counts = {loop: jumps(loads, loop, terms) for loop in reversed(results)}
+        across = min(counts, key=counts.__getitem__, default=None)
+        if across and likely_extent(sch, across) >= lanes and counts[across] < gathers:
             if across != columns:
                 # Each lane takes all the terms of its own result.
                 sch.vectorize(_inside_strips(sch, cpu, across, lanes))

@@ -1,10 +1,12 @@
 """Divisions by constants, conversions, extremes and indices as data, in vectors."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
 from plain_python import TYPES
+from random_strides import widened_arithmetic
 
 import tir
 from tir.codegen import build, validate
@@ -97,3 +99,18 @@ def test_indices_as_data(machine, target):
     ]
     program = rows_of([f"{target}({value})" for value in values], "i32", target)
     validate(program, program, machine)
+
+
+@pytest.mark.parametrize(("factor", "lanes"), [(150, 16), (200, 8)])
+def test_bytes_get_more_lanes_only_if_their_sum_fits(factor, lanes):
+    program = rows_of([f"u8((77 * i32(A[i]) + {factor} * i32(C[i])) >> 8)"], "u8", "u8")
+    validate(program, program, inputs=whole_range("u8"))
+    assert f"u8x{lanes}_store" in build(program, "c:x86-64-v3").source
+
+
+@pytest.mark.parametrize("source", ["u8", "i8", "u16", "i16"])
+def test_widened_arithmetic(source):
+    rng = random.Random(source)
+    values = [f"i16({widened_arithmetic(rng, ['A[i]', 'C[i]'], 2)})" for _ in range(30)]
+    program = rows_of(values, source, "i16")
+    validate(program, program, inputs=whole_range(source))

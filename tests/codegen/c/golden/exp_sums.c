@@ -31,7 +31,7 @@ static int exp_sums_kernel(const f32* __restrict A, f32* __restrict S, i64 M, i6
       for (i64 k = N / 8; k < tir_k_stop; ++k) {
         tir_stay_scalar();
         {
-          const f32x8 tir_0 = f32x8_select(i32x8_below(N - k * 8), f32x8_exp(f32x8_load_if(&A[i * N + k * 8], i32x8_below(N - k * 8))), f32x8_splat(0.0f));
+          const f32x8 tir_0 = f32x8_select(i32x8_below(N - k * 8), f32x8_exp(f32x8_load_if((f32*)((u64)A + (i * N + k * 8) * 4), i32x8_below(N - k * 8))), f32x8_splat(0.0f));
           const f32x8 tir_1 = tir_0 + f32x8_swap(tir_0, 4);
           const f32x8 tir_2 = tir_1 + f32x8_swap(tir_1, 2);
           const f32x8 tir_3 = tir_2 + f32x8_swap(tir_2, 1);
