@@ -132,7 +132,13 @@ def _traced_time(block: Block, function: Any) -> IndexMap:
 
 
 def _entries(result: Any) -> tuple[Expr, ...]:
-    entries = tuple(map(as_expr, result if isinstance(result, tuple | list) else [result]))
+    given = result if isinstance(result, tuple | list) else [result]
+    if any(isinstance(entry, bool) for entry in given):
+        raise ScheduleError(
+            "an entry is just True or False: `==` and `!=` compare how two indices are written, so"
+            " use `<`, `<=`, `>` or `>=`"
+        )
+    entries = tuple(map(as_expr, given))
     check_size(*entries)
     return entries
 

@@ -16,7 +16,7 @@ from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Op, Var, dtype_of, negate
 from tir.ir.inits import init_name
 from tir.ir.program import IndexMap, Program
-from tir.ir.stmt import Block, Body, Unravel
+from tir.ir.stmt import Block, Body, For, Unravel
 from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import (
     Path,

@@ -242,3 +242,8 @@ def test_another_recurrence_is_no_scan(store):
     sch = schedule(f"def f(A: i32[9], S: i32[9]):\n for i in range(2, 9):\n  S[i] = {store}")
     with refused(sch, "is no scan"):
         sch.blocked_scan(sch.get_loops("S")[0], 4)
+
+
+def test_an_equality_in_a_time_is_not_silently_false():
+    with refused(sch := schedule(PATHS), "`==` and `!=` compare how two indices are written"):
+        sch.reschedule({"D": lambda k, i, j: (k, i, j == k, j)})

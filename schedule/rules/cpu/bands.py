@@ -10,7 +10,7 @@ from typing import TypeAlias
 from tir.analysis.dependences import Dependences
 from tir.errors import ScheduleError
 from tir.ir.arith import stride
-from tir.ir.expr import Expr, Var
+from tir.ir.expr import Expr, Var, is_const, number
 from tir.ir.inits import reduction_vars
 from tir.ir.program import IndexMap
 from tir.ir.stmt import Block, For
@@ -115,5 +115,6 @@ def reschedule(sch: Schedule, times: Mapping[str, Sequence[Expr]]) -> None:
     for name, time in times.items():
         require_plain_loops(sch, name)
         axes = {loop.name: Var(axis) for axis, loop in loops_by_axis(sch, name).items()}
-        functions[name] = IndexMap(tuple(sch.get(name).bindings), substitute(tuple(time), axes))
+        entries = tuple(int(number(entry)) if is_const(entry) else entry for entry in time)
+        functions[name] = IndexMap(tuple(sch.get(name).bindings), substitute(entries, axes))
     sch.reschedule(functions)
