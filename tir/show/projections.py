@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from tir.errors import ProgramError
-from tir.ir.stmt import Block, Unravel
+from tir.ir.expr import Var
+from tir.ir.stmt import Block, For, Unravel
 from tir.ir.traversal import variables
 from tir.ir.tree import Path, bound_by
 from tir.running.executions import Execution
@@ -79,16 +80,16 @@ class Projection:
         """The variables of the outer loops of which each iteration is one tile.
 
         They reach to the innermost loop that shares a chosen axis with a loop inside it, or that
-        holds another block of the picture too.
+        holds another block of the picture too. A loop that is itself an axis only skews the others.
         """
         loops = bound_by(self._path)
         around_others = {id(loop) for other in shown if other is not self for loop in other._path}
         shared = tuple(loop for loop in self._path if id(loop) in around_others)
         depth = len(bound_by(shared))
         for axis in self._chosen:
-            feeding = self._loops_feeding(axis)
-            depths = [at + 1 for at, var in enumerate(loops) if var in feeding]
-            depth = max([depth, *depths[:-1]])
+            feeding = [var for var in loops if var in self._loops_feeding(axis)]
+            cutting = [var for var in feeding[:-1] if Var(var) not in self._block.bindings.values()]
+            depth = max([depth, *(loops.index(var) + 1 for var in cutting)])
         return loops[:depth]
 
     def _loops_feeding(self, axis: int) -> set[str]:
@@ -96,6 +97,11 @@ class Projection:
         for loop in self._path:
             if isinstance(loop, Unravel) and feeding & set(loop.vars):
                 feeding = (feeding - set(loop.vars)) | set(loop.pieces)
+        # After `reschedule`, a loop over tiles shows only in the bounds of the loops inside it.
+        in_axes = variables(self._block.axes)
+        for loop in self._path:
+            if isinstance(loop, For) and loop.var in feeding:
+                feeding = feeding | (variables((loop.start, loop.stop)) - in_axes)
         return feeding
 
     def grid(

@@ -113,6 +113,17 @@ def test_fused_blocks_share_their_order_and_tiles():
     assert table(show.space(sch, N=3), "repeats") == ["1 1 1 1"]
 
 
+def test_tiles_that_lean_and_tiles_from_times():
+    text = "def f(A: f32[2, 4]):\n for t, i in tir.grid(2, 4):\n  A[t, i] = 1"
+    by_steps, by_times = schedule(text), schedule(text)
+    t, i = by_steps.get_loops("A")
+    by_steps.skew(i, by=t)
+    by_steps.reorder(by_steps.split(i, [None, 2], absolute=True)[0], t)
+    by_times.reschedule({"A": lambda t, i: ((t + i) // 2, t, i)})
+    for sch in (by_steps, by_times):
+        assert table(show.space(sch), "tile") == ["0 0 1 1", "0 1 1 2"]
+
+
 def test_dependences_stay_as_the_order_changes():
     sch = wave(read="A[i - 1, j] + A[i, j + 1]")
     expected = {((0, j), (1, j), True) for j in (0, 1)} | {((i, 0), (i, 1), False) for i in (0, 1)}
