@@ -1,8 +1,16 @@
+import gc
+
 import pytest
 
 # The second is loaded already if the project's entry point is installed.
 pytest_plugins = ["pytester", "tir.pytest_plugin"]
 pytest.register_assert_rewrite("plain_python")
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks through JAX and all else that is loaded."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

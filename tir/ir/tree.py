@@ -21,6 +21,8 @@ Path: TypeAlias = tuple[For | Unravel, ...]  # the statements around one, outerm
 
 def substitute(root: T, values: Mapping[str, Expr]) -> T:
     """Replaces variables. In a block these are the loops' variables, so its own are left alone."""
+    if all(type(value) is Var and value.name == name for name, value in values.items()):
+        return root  # as for a block whose axes are still its loops
 
     def visit(node: Any) -> Any:
         if isinstance(node, Var):
