@@ -9,9 +9,9 @@ from tir.ir.nodes import Stmt
 from tir.ir.operators import MATH
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, For
-from tir.ir.traversal import find
+from tir.ir.traversal import find, variables
 from tir.ir.tree import substitute, touched
-from tir.schedule.strides import accesses, is_scattered
+from tir.schedule.strides import accesses, is_scattered, runs_along
 from tir.targets.target import Target
 
 ASSUMED_EXTENT = 1024  # of a loop whose extent is no constant
@@ -54,12 +54,42 @@ def issue_cycles(loop: For) -> float:
     return max(count / OPERATIONS_PER_CYCLE, slow * SLOW_INTERVAL)
 
 
-def vector_cycles(loop: For, lanes: int) -> float:
-    """For each iteration of an innermost loop, if it ran in vectors."""
-    loads = {load for block in find(loop, Block) for load in accesses(block)}
-    gathers = sum(is_scattered(load, loop.var) for load in loads)
+def vector_cycles(cpu: Target, loop: For, lanes: int) -> float:
+    """For each iteration of a loop, if it ran in vectors. Inner loops count as running once."""
     length = SPARSE_ROW if touched((loop.start, loop.stop)) else likely(loop.extent)
-    return issue_cycles(loop) / lanes + gathers * GATHER_CYCLES + VECTOR_LOOP_CYCLES / length
+    by_lanes = lane_by_lane(cpu, loop, lanes) * GATHER_CYCLES
+    return issue_cycles(loop) / lanes + by_lanes + VECTOR_LOOP_CYCLES / length
+
+
+def lane_by_lane(cpu: Target, loop: For, lanes: int) -> float:
+    """How many accesses of an iteration would not be part of a whole load or store.
+
+    Those are gathers, and without AVX-512, masked stores and masked loads of fewer than 32 bits.
+    Runs that inner loops read in each lane are transposed in registers, unless they are guarded.
+    """
+    is_short = isinstance(loop.extent, int) and loop.extent < 4 * lanes
+    in_tail = likely(loop.extent) % lanes / likely(loop.extent) if is_short else 0
+    inner = {one.var for one in find(loop.body, For)}
+    shares: dict[Load, float] = {}
+    for block in find(loop, Block):
+        guards = substitute(block.when, block.bindings)
+        varying = [one for one in (*block.where, *guards) if loop.var in variables(one)]
+        has_gaps = any(map(_has_gaps, varying))
+        target, *_ = loads = accesses(block)
+        for load in loads:
+            is_narrow = load.dtype.bytes < 4
+            if is_scattered(load, loop.var):
+                is_run = any(runs_along(load, var) for var in inner) and not (guards or has_gaps)
+                shares[load] = 0 if is_run else 1
+            elif cpu.vector_bytes < 64 and loop.var in variables(load):
+                is_masked = has_gaps and (is_narrow or load == target)
+                shares[load] = 1 if is_masked else in_tail * is_narrow
+    return sum(shares.values())
+
+
+def _has_gaps(test: Expr) -> bool:
+    """Whether a test on indices fails here and there, and not just past some border."""
+    return not touched(test) and any(node.name == "%" for node in find(test, Op))
 
 
 def scalar_cycles(loop: For) -> float:

@@ -17,10 +17,11 @@ from tir.codegen.nodes import (
     Transpose,
     allocated,
     bound_inside,
+    has_check,
     stored_to,
 )
 from tir.ir.arith import Ranges, interval, is_affine, product, within
-from tir.ir.expr import Load, Scalar, all_of, negate
+from tir.ir.expr import Expr, Load, Scalar, all_of, negate
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
@@ -118,7 +119,12 @@ class Loops(Entry):
 
     def vector(self, step: Store | Check, lane: str, lanes: int, ranges: Ranges) -> list[str]:
         """The guards that are the same in all lanes are tested, and the others are masks."""
-        tests = [test for test in step.guards if is_affine(test) and lane not in variables(test)]
+        tests: list[Expr] = []
+        for at, test in enumerate(step.guards):
+            # One that reads an array may do so only if the guards before it hold.
+            is_safe = len(tests) == at or is_affine(test) or self.is_variable(test)
+            if is_safe and lane not in variables(test) and not has_check(test):
+                tests.append(test)
         masked = replace(step, guards=tuple(test for test in step.guards if test not in tests))
         vectors = Vectors(self.scalars(ranges), lane, lanes, self.registers)
         if isinstance(masked, Check):
@@ -126,6 +132,9 @@ class Loops(Entry):
         else:
             lines = vectors.statement(masked)
         return self.guarded(tests, lines, ranges) if tests or len(lines) == 1 else braced("", lines)
+
+    def is_variable(self, test: Expr) -> bool:
+        return isinstance(test, Load) and test.buffer in self.variables
 
     def serial_loop(self, loop: For, ranges: Ranges) -> list[str]:
         before, head = self.head(loop, ranges, can_break=True)

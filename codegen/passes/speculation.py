@@ -6,27 +6,31 @@ load or a branch. Proofs take a test on data to go either way, so the early load
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
 from tir.analysis.facts import Facts
 from tir.codegen.nodes import (
+    Alloc,
     Store,
     allocated,
     allocating,
+    bound_inside,
     descend,
     has_check,
     lowered_names,
     stored_to,
     transform,
 )
+from tir.codegen.passes.overlap import has_own_elements
 from tir.ir.arith import in_range, is_affine
-from tir.ir.dtypes import boolean
-from tir.ir.expr import Expr, Load, Op, all_of, cast, select
+from tir.ir.expr import Expr, Load, Op, all_of, cast, op, select
 from tir.ir.nodes import Stmt
+from tir.ir.operators import REDUCERS
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rewrite, variables
+from tir.ir.traversal import find, rewrite, statements_in, variables
 from tir.ir.tree import claim, touched
 
 S = TypeVar("S", For, Store)
@@ -43,43 +47,47 @@ class _Speculation:
         self.taken = lowered_names(program)
 
     def visit(self, stmt: Stmt, facts: Facts) -> Body:
-        if not isinstance(stmt, For) or stmt.kind == "parallel" or not _has_choice(stmt):
+        if not isinstance(stmt, For) or stmt.kind == "parallel":
             return descend(stmt, facts, self.visit)
-        stored = stored_to(stmt) | set(allocated(stmt))
-        inside = facts.inside(stmt)
-        fixed = [
-            load
-            for store in stmt.body
-            for load in _guarded_loads(store, stmt.var)
-            if stmt.var not in variables(load) and load.buffer not in stored
-        ]
-
+        loads = [load for store in _stores_in(stmt) for load in _guarded_loads(store, stmt)]
+        if not loads:
+            return descend(stmt, facts, self.visit)
+        stored, inner = stored_to(stmt) | set(allocated(stmt)), bound_inside(stmt)
+        fixed = [x for x in loads if x.buffer not in stored and not variables(x) & inner]
         buffers, copies, loop = self._read_early(stmt, fixed, facts, ())
-        body = tuple(part for one in loop.body for part in self._in_loop(one, loop, inside))
-        return allocating(buffers, (*copies, replace(loop, body=body)))
+        in_loop = partial(self._in_loop, loop=loop)
+        return allocating(buffers, (*copies, *descend(loop, facts, in_loop)))
 
-    def _in_loop(self, stmt: Stmt, loop: For, facts: Facts) -> Body:
-        loads = _guarded_loads(stmt, loop.var)
-        if not isinstance(stmt, Store) or not loads:
+    def _in_loop(self, stmt: Stmt, facts: Facts, loop: For) -> Body:
+        if _is_transparent(stmt):
+            return descend(stmt, facts, partial(self._in_loop, loop=loop))
+        if type(stmt) is not Store or not (loads := _guarded_loads(stmt, loop)):
             return self.visit(stmt, facts)
         guards = tuple(takewhile(is_affine, stmt.guards))
         facts = facts.given(guards)
         # A vector's index stays as it is, so that it is seen to run along memory.
         in_indices = set(find([load.indices for load in find(stmt, Load)], Load))
-        loads = [load for load in loads if load not in in_indices]
+        read = set(find((stmt.value, stmt.guards), Load))
+        loads = [load for load in loads if load in read - in_indices]
         if loop.kind == "vectorized" and self._may_store_always(stmt, len(guards), loop, facts):
-            test, new = all_of(stmt.guards[len(guards) :]), cast(stmt.value, stmt.target.dtype)
-            stmt = replace(stmt, value=select(test, new, stmt.target), guards=guards)
-            loads.append(stmt.target)
+            target, test = stmt.target, all_of(stmt.guards[len(guards) :])
+            new = op(REDUCERS[stmt.reducer], target, stmt.value) if stmt.reducer else stmt.value
+            value = select(test, cast(new, target.dtype), target)
+            stmt = replace(stmt, value=value, reducer=None, guards=guards)
+            loads.append(target)
         buffers, copies, stmt = self._read_early(stmt, loads, facts, guards)
         return allocating(buffers, (*copies, stmt))
 
     def _may_store_always(self, store: Store, affine: int, loop: For, facts: Facts) -> bool:
-        """Where the test reads the target, storing it back costs less than a masked store."""
+        """Whether to store the old value back, in place of a masked store.
+
+        That pays if the test has loaded it, or if it is too narrow for most CPUs to have masks.
+        """
         target, tests = store.target, store.guards[affine:]
-        is_own = loop.var in variables(target) and target in find(tests, Load)
-        is_plain = not store.reducer and target.dtype is not boolean and not has_check(store)
-        return is_own and is_plain and self._is_in_bounds(target, facts)
+        pays = target in find(tests, Load) or (bool(tests) and target.dtype.bytes < 4)
+        is_plain = has_own_elements(target, loop.var) and not has_check(store)
+        is_exact = not (store.reducer and target.dtype.is_float)  # its rounding is settled
+        return pays and is_plain and is_exact and self._is_in_bounds(target, facts)
 
     def _is_in_bounds(self, load: Load, facts: Facts) -> bool:
         pairs = zip(load.indices, self.buffers[load.buffer].shape, strict=True)
@@ -108,15 +116,26 @@ class _Speculation:
         return list(held.values()), copies, rewrite(stmt, reading, Store)
 
 
-def _has_choice(loop: For) -> bool:
-    return any(_guarded_loads(stmt, loop.var) for stmt in loop.body)
+def _is_transparent(stmt: Stmt) -> bool:
+    """Whether its statements will stand directly in the loop around it."""
+    return isinstance(stmt, Alloc) or (isinstance(stmt, For) and stmt.kind == "unrolled")
 
 
-def _guarded_loads(stmt: Stmt, var: str) -> list[Load]:
-    """The loads of a store that are made or not, as data decides in each iteration."""
-    if type(stmt) is not Store:
-        return []
-    guarded = [rest for test, rest in _choices(stmt) if touched(test) and var in variables(test)]
+def _stores_in(outer: Stmt) -> Iterator[Store]:
+    for stmt in statements_in(outer):
+        if type(stmt) is Store:
+            yield stmt
+        elif _is_transparent(stmt):
+            yield from _stores_in(stmt)
+
+
+def _guarded_loads(stmt: Store, loop: For) -> list[Load]:
+    """The accesses of a store that are made or not, as data decides in each iteration."""
+    guarded = [
+        rest
+        for test, rest in _choices(stmt)
+        if touched(test) and (loop.var in variables(test) or touched(test) & stored_to(loop))
+    ]
     loads = list(dict.fromkeys(load for load in find(guarded, Load) if load.indices))
     return loads if len(loads) <= MOST_LOADS else []
 
@@ -124,7 +143,7 @@ def _guarded_loads(stmt: Stmt, var: str) -> list[Load]:
 def _choices(store: Store) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     """Each test, with what is evaluated only after it."""
     for at, guard in enumerate(store.guards):
-        yield guard, (*store.guards[at + 1 :], store.value)
+        yield guard, (*store.guards[at + 1 :], store.value, store.target)
     for node in find((store.guards, store.value), Op):
         if node.name in ("select", "and", "or"):
             yield node.args[0], node.args[1:]

@@ -6,6 +6,7 @@ from tir.ir.arith import stride
 from tir.ir.expr import Load, Op, Var
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
+from tir.ir.tree import touched
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.vectors import FEW_TERMS, last_along, perfectly_nested, require_gain
@@ -43,23 +44,24 @@ def vectorize_across_channels(sch: Schedule, cpu: Target, name: str) -> None:
     if likely_extent(sch, *window) > FEW_TERMS:
         return
     loads = [load for one in find(loop, Block) for load in accesses(one)]
-    if 1 < (period := _period(loads, channels.name)) <= MOST_CHANNELS and is_innermost(loop):
+    period = _period(loads, channels.name)
+    is_plain = is_innermost(loop) and not any(one.when or one.where for one in find(loop, Block))
+    if 1 < period <= MOST_CHANNELS and is_plain and not touched([x.indices for x in loads]):
         # As in an upsampling, `x // 2` runs along memory if x takes two steps at a time.
-        pixels, channels = sch.split(channels, [None, period], absolute=True)
-    elif not is_fixed(sch, channels) or likely_extent(sch, channels) > MOST_CHANNELS:
+        _vectorize(sch, sch.split(channels, [None, period], absolute=True)[0])
         return
+    if not is_fixed(sch, channels) or likely_extent(sch, channels) > MOST_CHANNELS:
+        return
+    spatial = [at for at, one in enumerate(loops) if one.name in variables(result)]
+    band = perfectly_nested(sch, loops[: spatial[-1] + 1])
+    found = [one for one in band if _is_pixel(result, one) and sch.get(one).kind == "serial"]
+    if channels not in band or not found or likely_extent(sch, pixels := found[0]) < LEAST_PIXELS:
+        return
+    sch.reorder(*(one for one in band if one not in (pixels, channels)), pixels, channels)
+    if all(_is_dense(sch, load, pixels, channels) for load in loads):
+        pixels = sch.fuse(pixels, channels)
     else:
-        spatial = [at for at, one in enumerate(loops) if one.name in variables(result)]
-        band = perfectly_nested(sch, loops[: spatial[-1] + 1])
-        found = [one for one in band if _is_pixel(result, one) and sch.get(one).kind == "serial"]
-        if channels not in band or not found or likely_extent(sch, found[0]) < LEAST_PIXELS:
-            return
-        pixels = found[0]
-        sch.reorder(*(one for one in band if one not in (pixels, channels)), pixels, channels)
-        if all(_is_dense(sch, load, pixels, channels) for load in loads):
-            _vectorize(sch, sch.fuse(pixels, channels))
-            return
-    require_gain(sch.get(pixels), vector_lanes(cpu, result.dtype))
+        require_gain(cpu, sch.get(pixels), vector_lanes(cpu, result.dtype))
     _vectorize(sch, pixels)
 
 
@@ -70,11 +72,11 @@ def _vectorize(sch: Schedule, loop: LoopHandle) -> None:
 
 
 def _period(loads: list[Load], var: str) -> int:
-    """After how many steps of a variable the quotients and remainders in the indices repeat."""
+    """After how many steps of a variable each quotient in the indices has grown by a constant."""
     divisors = [
         node.args[1]
         for node in find([load.indices for load in loads], Op)
-        if node.name in ("//", "%") and stride(node.args[0], var)
+        if node.name == "//" and stride(node.args[0], var)
     ]
     return math.lcm(*(one for one in divisors if isinstance(one, int)))
 

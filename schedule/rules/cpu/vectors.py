@@ -8,6 +8,7 @@ from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
 from tir.schedule.estimates import (
     WORK_FOR_THREADS,
+    lane_by_lane,
     likely,
     likely_work,
     scalar_cycles,
@@ -18,7 +19,7 @@ from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent, loops_outside
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import accesses, all_run_along, is_scattered, is_transposed, runs_along
+from tir.schedule.strides import accesses, all_run_along, is_transposed, runs_along
 from tir.targets.target import Target
 
 FEW_TERMS = 32  # up to here, a reduction is unrolled
@@ -63,7 +64,7 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
                 return
             terms = None
     if terms and not (is_short and columns and likely_extent(sch, terms) < SHORT_ROW):
-        require_gain(sch.get(terms), lanes)
+        require_gain(cpu, sch.get(terms), lanes)
         _along_terms(sch, name, band, terms, lanes)
         return
     if columns is None or _holds_long_loops(sch, columns, loops):
@@ -84,7 +85,7 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
             outer = [loop for loop in band if loop not in (columns, *unrolled)]
             with sch.attempt("loop order"):
                 sch.reorder(*outer, columns, *unrolled)
-    require_gain(sch.get(columns), lanes)
+    require_gain(cpu, sch.get(columns), lanes)
     for inner in find(sch.get(columns).body, For):
         if handle(inner) in unrolled or _is_short(inner, sch.get(columns)):
             sch.unroll(handle(inner))
@@ -104,17 +105,16 @@ def _inside_strips(sch: Schedule, cpu: Target, loop: LoopHandle, lanes: int) -> 
     return inner
 
 
-def require_gain(loop: For, lanes: int) -> None:
+def require_gain(cpu: Target, loop: For, lanes: int) -> None:
     """Gathers can make vectors slower than no schedule, and so can lanes that go separate ways."""
     for inner in find(loop.body, For):
         if loop.var in variables((inner.start, inner.stop)):
             raise ScheduleError(f"each lane would run loop {inner.var} by itself")
-    loads = [load for block in find(loop, Block) for load in accesses(block)]
-    if is_innermost(loop) and any(is_scattered(load, loop.var) for load in loads):
-        in_vectors, plain = vector_cycles(loop, lanes), scalar_cycles(loop)
+    if lane_by_lane(cpu, loop, lanes):
+        in_vectors, plain = vector_cycles(cpu, loop, lanes), scalar_cycles(loop)
         if in_vectors > plain:
             raise ScheduleError(
-                f"with its gathers, an iteration of loop {loop.var} would take about"
+                f"with its gathers and masks, an iteration of loop {loop.var} would take about"
                 f" {in_vectors:.1f} cycles in vectors, and {plain:.1f} without"
             )
 

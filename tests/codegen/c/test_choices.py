@@ -18,6 +18,13 @@ def test_a_store_whose_test_reads_its_target_needs_no_mask():
     assert "load_if" not in source and "store_if" not in source
 
 
+@pytest.mark.parametrize("store", ["= A[i]", "+= 100"])
+def test_bytes_are_stored_back_where_a_test_on_data_fails(store):
+    text = "def f(A: i32[64], B: u8[64]):\n for i in tir.vectorized(64):\n  if A[i] > 0: B[i] "
+    validate(program := tir.parse(text + store), program)
+    assert "store_if" not in build(program, "c:x86-64-v3").source
+
+
 @pytest.mark.parametrize("kind", ["range", "tir.vectorized"])
 @pytest.mark.parametrize(
     "value",
