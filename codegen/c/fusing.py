@@ -14,7 +14,7 @@ from tir.ir.expr import Expr, Op, cast, factors_of, op
 class MultiplyAdd:
     """A call of a function of scalars.h, or of its form for vectors, on operands of one type."""
 
-    # "fma" for a * b + c, "plus_square" for c + a * a, or "minus_square" for c - a * a
+    # "fma" for a * b + c, "fnma" for c - a * b, "plus_square" for c + a * a, or "minus_square"
     function: str
     operands: tuple[Expr, ...]
     dtype: DType
@@ -43,6 +43,4 @@ def _fused(term: Expr, addend: Expr, dtype: DType) -> MultiplyAdd | None:
     first, second = (cast(factor, dtype) for factor in factors)
     if first == second:  # written once, or nested squares would double the text each time
         return MultiplyAdd("minus_square" if is_negated else "plus_square", (addend, first), dtype)
-    if is_negated:
-        first = op("neg", first)
-    return MultiplyAdd("fma", (first, second, addend), dtype)
+    return MultiplyAdd("fnma" if is_negated else "fma", (first, second, addend), dtype)

@@ -107,6 +107,7 @@ TIR_INLINE f64 f64_fma(f64 a, f64 b, f64 c) { return tir_rounded(a * b) + c; }
   TIR_INLINE T T##_maximum(T a, T b) { return a != a || a > b ? a : b; }      \
   TIR_INLINE T T##_minimum(T a, T b) { return a != a || a < b ? a : b; }      \
   TIR_INLINE T T##_square(T a) { return T##_mul(a, a); }                      \
+  TIR_INLINE T T##_fnma(T a, T b, T c) { return T##_fma(-a, b, c); }          \
   TIR_INLINE T T##_plus_square(T c, T a) { return T##_fma(a, a, c); }         \
   TIR_INLINE T T##_minus_square(T c, T a) { return T##_fma(-a, a, c); }       \
   TIR_INLINE T T##_rsqrt(T a) { return 1 / TIR_MATH(sqrt##f)(a); }            \

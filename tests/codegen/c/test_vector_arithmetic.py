@@ -114,3 +114,9 @@ def test_widened_arithmetic(source):
     values = [f"i16({widened_arithmetic(rng, ['A[i]', 'C[i]'], 2)})" for _ in range(30)]
     program = rows_of(values, source, "i16")
     validate(program, program, inputs=whole_range(source))
+
+
+def test_a_subtracted_product_is_negated_in_the_multiply_add(machine):
+    program = rows_of(["A[i] - C[0] * C[i]"], "f32", "f32")
+    validate(program, program, machine)
+    assert "f32x8_fnma(f32x8_splat(C[0])" in build(program, "c:x86-64-v3").source
