@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager
 from tir.analysis.dataflow import is_private
 from tir.analysis.limits import proof_budget
 from tir.errors import ScheduleError
-from tir.ir.expr import Var
+from tir.ir.expr import Expr, Var
 from tir.ir.nodes import Stmt, per_node
+from tir.ir.program import IndexMap
 from tir.ir.stmt import Block, For, Unravel
 from tir.ir.traversal import find, variables
 from tir.ir.tree import holding, touched, written
@@ -21,6 +22,11 @@ from tir.schedule.strides import accesses
 
 def handle(loop: For) -> LoopHandle:
     return LoopHandle(loop.var, loop.id)
+
+
+def as_function(size: Expr) -> IndexMap:
+    """An expression of loops, as `loop_partition` takes it."""
+    return IndexMap(tuple(sorted(variables(size))), (size,))
 
 
 def blocks_in(root: object) -> list[str]:

@@ -14,6 +14,7 @@ from tir.ir.expr import Expr, Size, Var, op
 from tir.ir.traversal import size_names, variables
 from tir.schedule.rules.cpu.bands import Band, Column
 from tir.schedule.rules.cpu.products import Product
+from tir.schedule.rules.nests import as_function, blocks_in
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 
@@ -29,6 +30,27 @@ class PanelRows:
     limits: list[Column]  # those of x and y that bound the terms, as `j` does in `k < j`
     own_limits: dict[str, list[Column]]  # for each block, those that it can reach first
     terms_come_first: bool  # whether they bound them from above
+
+
+def cut_at_diagonal(sch: Schedule, name: str, product: Product) -> list[str]:
+    """Gives each triangle its own copy of a block whose terms both sides bound, as in LU.
+
+    Each copy's terms then have one limit. Returns the blocks that there are now.
+    """
+    facts = block_facts(sch.program, sch.get(name))
+    row, column, term = (_index_of(sch, name, var) for var in product)
+    for comparison in ("<=", ">="):
+        has_both = facts.proves(op(comparison, term, row)) and facts.proves(
+            op(comparison, term, column)
+        )
+        if has_both and not any(facts.proves(op(one, row, column)) for one in ("<=", ">=")):
+            *_, inner = (loop for loop in sch.get_loops(name) if loop.name in product[:2])
+            gap = simplify(row - column)
+            diagonal = Var(inner.name) - gap * (stride(gap, inner.name) or 1)
+            size = simplify(diagonal - sch.get(inner).start)
+            parts = sch.loop_partition(inner, [as_function(size), None])
+            return blocks_in([sch.get(part) for part in parts])
+    return [name]
 
 
 def panel_rows(sch: Schedule, band: Band, products: dict[str, Product]) -> PanelRows:

@@ -13,7 +13,7 @@ from tir.ir.traversal import find, variables
 from tir.ir.tree import changed_nests, substitute
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.rules.cpu.bands import Band, Column, tiles_of
-from tir.schedule.rules.cpu.panel_rows import panel_rows
+from tir.schedule.rules.cpu.panel_rows import cut_at_diagonal, panel_rows
 from tir.schedule.rules.cpu.products import (
     Product,
     has_own_loops,
@@ -42,6 +42,8 @@ def schedule(sch: Schedule, cpu: Target, nest: For) -> None:
         return
     with one_proof_budget(nest):
         products = {name: product for name in names if (product := spelled_as_product(sch, name))}
+        names = [x for name, one in products.items() for x in cut_at_diagonal(sch, name, one)]
+        products = {name: product for name in names if (product := product_of(sch, name))}
         panels = _Panels(sch, cpu, Band(sch, handle(nest)), products)
         times = panels.times()
     panels.apply(times)

@@ -3,12 +3,12 @@
 from tir.errors import ScheduleError
 from tir.ir.arith import is_affine, simplify
 from tir.ir.expr import Expr, Load, Var
-from tir.ir.program import IndexMap
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.schedule.estimates import chain_cycles, issue_cycles
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import (
+    as_function,
     crossing_buffers,
     is_innermost,
     is_parallel,
@@ -55,9 +55,7 @@ def _iteration_that_writes(store: Load, load: Load, steps: LoopHandle) -> Expr:
 
 def _vectorize_around(sch: Schedule, steps: LoopHandle, pivot: Expr) -> None:
     size = simplify(pivot - sch.get(steps).start)
-    before, _, after = sch.loop_partition(
-        steps, [IndexMap(tuple(sorted(variables(size))), (size,)), 1, None]
-    )
+    before, _, after = sch.loop_partition(steps, [as_function(size), 1, None])
     sch.vectorize(before)
     sch.vectorize(after)
 
