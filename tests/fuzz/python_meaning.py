@@ -84,7 +84,7 @@ def reduce(choices, reducer, terms, dtype=None):
     places = {at: term for at, term in enumerate(terms) if term is not SKIPPED}
     terms = list(places.values())
     if reducer in ("any", "all"):
-        return np.bool_(any(terms) if reducer == "any" else all(terms))
+        return any(terms) if reducer == "any" else all(terms)
     if reducer in ("argmax", "argmin"):
         return np.int64(
             list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1]
@@ -121,7 +121,7 @@ class Choices:
             self.have_differed = True
             return chosen
         if (
-            type(chosen) in (int, float)
+            type(chosen) in (bool, int, float)
             and isinstance(other, np.generic)
             and (is_float(other.dtype) or type(other) is np.int64)
         ):
@@ -132,7 +132,7 @@ class Choices:
 
 def of_python_numbers(plain, from_numpy):
     """NumPy would make an i64 of two Python integers."""
-    return lambda a, b: plain(a, b) if type(a) is type(b) is int else from_numpy(a, b)
+    return lambda a, b: plain(a, b) if {type(a), type(b)} <= {int, bool} else from_numpy(a, b)
 
 
 class Calls(ast.NodeTransformer):

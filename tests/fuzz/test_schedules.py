@@ -45,6 +45,11 @@ def f(A: i8[3], S: i32[2], Top: u8[1], At: i64[1]):
         run_as_python("def f(A: i8[3]):\n A[0] += 300", {"A": args["A"]}, {})
 
 
+def test_all_gives_pythons_own_truth_value():
+    text = "def f(A: i32[2]):\n x = tir.all(A[k] for k in range(2))\n A[0] = x + x - x + x"
+    assert run_as_python(text, {"A": np.int32([5, 7])}, {})["A"].tolist() == [2, 7]
+
+
 def test_a_program_that_differs_from_its_text_is_a_finding():
     text = "def f(A: i32[2]):\n for i in range(2):\n  A[i] = A[i] // 2"
     args = {"A": np.int32([-3, 3])}
