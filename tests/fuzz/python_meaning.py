@@ -197,4 +197,9 @@ def run_as_python(text, args, sizes):
             )
     except (OverflowError, ZeroDivisionError) as error:
         raise NoAnswer(str(error)) from None
+    except TypeError as error:
+        # In the program, a choice between a boolean and a number is a number in both cases.
+        if "numpy boolean" in str(error):
+            raise NoAnswer(str(error)) from None
+        raise
     return arrays

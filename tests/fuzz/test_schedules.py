@@ -43,6 +43,9 @@ def f(A: i8[3], S: i32[2], Top: u8[1], At: i64[1]):
     assert [results[name].tolist() for name in ("S", "Top", "At")] == [[310, 55], [255], [2]]
     with pytest.raises(NoAnswer):
         run_as_python("def f(A: i8[3]):\n A[0] += 300", {"A": args["A"]}, {})
+    with pytest.raises(NoAnswer, match="numpy boolean subtract"):
+        text = "def f(A: i8[3]):\n A[0] = (A[1] > 0) - (A[2] > 0 if A[0] else 1)"
+        run_as_python(text, {"A": args["A"]}, {})
 
 
 def test_all_gives_pythons_own_truth_value():
