@@ -42,7 +42,7 @@ def place_pipelines(program: Program) -> Program:
                 )
         if isinstance(stmt, For) and stmt.stages > 1 and (parts := _taken_apart(stmt)):
             allocs, copies, rest = parts
-            filled = stored_to(copies)
+            filled = stored_to(copies) - set(allocated(copies))
             if _completions(copies) == ["tma"]:
                 ring, overlaps = next(rings), _completions(rest) == ["wgmma"]
                 if not overlaps:

@@ -167,3 +167,13 @@ def test_cp_async_needs_aligned_rows_and_cuda():
     )
     assert_unbuildable(sch, "which is for the target cuda, not c", "c")
     assert "cp.async" in build(tiled(True)[0].program, HOPPER).source
+
+
+def test_a_copy_that_runs_ahead_may_have_a_temporary_of_its_own():
+    text = "def f(A: f32[6, 4], B: f32[6, 4]):\n for i, j in tir.grid(6, 4):\n  B[i, j] = A[i, j]"
+    sch = schedule(text)
+    i, _ = sch.get_loops("B")
+    sch.compute_at(outer := sch.cache_read("B", 0, "shared"), i)
+    sch.pipeline(i, 2)
+    sch.compute_at(sch.cache_read(outer, 0, "shared"), sch.get_loops(outer)[-1])
+    check_cuda(sch, text)
