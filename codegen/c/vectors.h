@@ -26,13 +26,7 @@
   TIR_INLINE V V##_below(i64 count) {                                                              \
     return (V)(V##_lanes() < (T)tir_min(tir_max(count, 0), N));                                    \
   }                                                                                                \
-  TIR_INLINE int V##_any(V mask) { return tir_any(sizeof(V), &mask); }                             \
-  /* A step of a reduction's tree: each lane swaps with the one `distance`, a power of 2, away. */ \
-  TIR_INLINE V V##_swap(V value, int distance) {                                                   \
-    V swapped = value;                                                                             \
-    TIR_UNROLL for (int lane = 0; lane < N; ++lane) swapped[lane] = value[lane ^ distance];        \
-    return swapped;                                                                                \
-  }
+  TIR_INLINE int V##_any(V mask) { return tir_any(sizeof(V), &mask); }
 
 #define TIR_ACCESSES(T, N, V, M)                                                                 \
   typedef T V##_unaligned __attribute__((vector_size(sizeof(T) * N), aligned(sizeof(T))));       \

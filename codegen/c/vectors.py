@@ -167,7 +167,7 @@ class Vectors(Accesses):
             total = self._blend(mask, total, self._as(neutral, total.dtype))
         for level in reversed(range(self.lanes.bit_length() - 1)):
             total = self._name(total)
-            swapped = self._call("swap", total.dtype, total, Code(str(1 << level), index))
+            swapped = self._shuffled(total, total, [at ^ 1 << level for at in range(self.lanes)])
             total = self._combine(combine, total, swapped)
         update = self.scalars.assignment(store.target, self._lane_of(total, "0", dtype), reducer)
         self.lines.append(self._if_any(mask, update))
@@ -276,7 +276,7 @@ class Vectors(Accesses):
         """A value that is the same in all lanes."""
         dtype = dtype_of(expr)
         scalar = self.scalars.code(expr)
-        if mask is not None and (touched(expr) or has_check(expr)):
+        if mask is not None and (touched(expr) - self.scalars.variables or has_check(expr)):
             is_needed = self._any(mask)
             if is_needed is not None:
                 scalar = conditional(is_needed, scalar, ZERO, dtype)

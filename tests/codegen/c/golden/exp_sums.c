@@ -20,10 +20,13 @@ static int exp_sums_kernel(const f32* __restrict A, f32* __restrict S, i64 M, i6
         }
       }
       {
-        const f32x8 tir_0 = S_1 + f32x8_swap(S_1, 4);
-        const f32x8 tir_1 = tir_0 + f32x8_swap(tir_0, 2);
-        const f32x8 tir_2 = tir_1 + f32x8_swap(tir_1, 1);
-        S[i] += tir_2[0];
+        const f32x8 tir_0 = tir_shuffle(f32x8, S_1, S_1, 4, 5, 6, 7, 0, 1, 2, 3);
+        const f32x8 tir_1 = S_1 + tir_0;
+        const f32x8 tir_2 = tir_shuffle(f32x8, tir_1, tir_1, 2, 3, 0, 1, 6, 7, 4, 5);
+        const f32x8 tir_3 = tir_1 + tir_2;
+        const f32x8 tir_4 = tir_shuffle(f32x8, tir_3, tir_3, 1, 0, 3, 2, 5, 4, 7, 6);
+        const f32x8 tir_5 = tir_3 + tir_4;
+        S[i] += tir_5[0];
       }
     }
     {
@@ -32,10 +35,13 @@ static int exp_sums_kernel(const f32* __restrict A, f32* __restrict S, i64 M, i6
         tir_stay_scalar();
         {
           const f32x8 tir_0 = f32x8_select(i32x8_below(N - k * 8), f32x8_exp(f32x8_load_if((f32*)((u64)A + (i * N + k * 8) * 4), i32x8_below(N - k * 8))), f32x8_splat(0.0f));
-          const f32x8 tir_1 = tir_0 + f32x8_swap(tir_0, 4);
-          const f32x8 tir_2 = tir_1 + f32x8_swap(tir_1, 2);
-          const f32x8 tir_3 = tir_2 + f32x8_swap(tir_2, 1);
-          if (N - k * 8 > 0) S[i] += tir_3[0];
+          const f32x8 tir_1 = tir_shuffle(f32x8, tir_0, tir_0, 4, 5, 6, 7, 0, 1, 2, 3);
+          const f32x8 tir_2 = tir_0 + tir_1;
+          const f32x8 tir_3 = tir_shuffle(f32x8, tir_2, tir_2, 2, 3, 0, 1, 6, 7, 4, 5);
+          const f32x8 tir_4 = tir_2 + tir_3;
+          const f32x8 tir_5 = tir_shuffle(f32x8, tir_4, tir_4, 1, 0, 3, 2, 5, 4, 7, 6);
+          const f32x8 tir_6 = tir_4 + tir_5;
+          if (N - k * 8 > 0) S[i] += tir_6[0];
         }
       }
     }
