@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from tir.analysis.branches import with_branches_merged
 from tir.analysis.copies import Meanings, copying_fault
+from tir.analysis.dataflow import changed_dataflow
 from tir.analysis.excerpts import differing_parts, spelled_out
 from tir.analysis.extras import Real, harmful_extra, unsafe_extra, without_extras
 from tir.analysis.inlining import Instances, inlining_fault
@@ -29,7 +30,7 @@ from tir.ir.inits import init_name
 from tir.ir.program import Program
 from tir.ir.stmt import Block, For
 from tir.ir.traversal import rewrite
-from tir.ir.tree import block_named, loop_with_id, substitute
+from tir.ir.tree import block_named, loop_with_id, rewrite_holding, substitute
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ class Rehoused(Proposal):
             one.exact or (one in reads and all(map(is_affine, one.indices))) for one in accesses
         ):
             return f"which elements of {name} are used is not known.{WORST}"
+        if rewrite_holding(before, name, self.moved, Block).body == self.program.body:
+            # All runs as before, so no other buffer's reads can get other sources.
+            return changed_dataflow(before, self.program, {name, self.home})
         return recomputing_fault(before, self.program, self.moved)
 
     def resized(self) -> Collection[str]:

@@ -124,8 +124,10 @@ def _probe(setting: str, cpu_flags: tuple[str, ...]) -> Compiler:
             f" {INSTALL['C']}"
         )
     if found.defines("__AVX512F__") and not cpu_flags:
-        return Compiler("C", (*command, "-mprefer-vector-width=512"), found.macros)
-    return found
+        command.append("-mprefer-vector-width=512")
+    if found.defines("__AVX2__") and not found.defines("__clang__"):
+        command.append("-mno-avx256-split-unaligned-store")  # GCC splits them for some CPUs
+    return Compiler("C", tuple(command), found.macros)
 
 
 def _run(command: Sequence[str], language: str) -> str:

@@ -19,7 +19,12 @@
   }                                                                                             \
   TIR_INLINE V V##_floor_mod(V x, U by) {                                                       \
     if ((by & (by - 1)) == 0) return (V)((W)x & (U)(by - 1));                                   \
-    return (V)((W)x - (W)V##_floor_div(x, by) * by);                                            \
+    const W quotient = (W)V##_floor_div(x, by);                                                 \
+    /* A small remainder follows from the low 16 bits, whose products are the cheapest. */      \
+    typedef u16 Halves __attribute__((vector_size(sizeof(V))));                                 \
+    if (sizeof(T) > 2 && by <= 0xffff)                                                          \
+      return (V)((W)((Halves)x - (Halves)quotient * (u16)by) & (U)0xffff);                      \
+    return (V)((W)x - quotient * by);                                                           \
   }                                                                                             \
   TIR_INLINE V V##_div(V x, T by) {                                                             \
     if (by == 0) return V##_splat(0);                                                           \

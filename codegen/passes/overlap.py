@@ -1,7 +1,8 @@
-"""Whether two accesses in straight-line vector code can meet."""
+"""Which accesses straight-line vector code surely makes, and whether two of them can meet."""
 
 from tir.ir.arith import linear, stride
-from tir.ir.expr import Expr, Load, Var
+from tir.ir.expr import Expr, Load, Op, Var
+from tir.ir.stack import recursive
 from tir.ir.tree import touched
 
 
@@ -26,3 +27,16 @@ def _never_equal(one: Expr, other: Expr, lane: str, lanes: int) -> bool:
         return False
     places = {gap.constant + step * at for at in range(lanes)}
     return places.isdisjoint(other_step * at for at in range(lanes))
+
+
+@recursive
+def sure_loads(expr: Expr) -> list[Load]:
+    """Those that are made whenever the expression is evaluated."""
+    match expr:
+        case Load():
+            return [expr]
+        case Op("select" | "and" | "or", (test, *_)):
+            return sure_loads(test)
+        case Op(_, args):
+            return [load for arg in args for load in sure_loads(arg)]
+    return []

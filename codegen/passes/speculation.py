@@ -23,7 +23,7 @@ from tir.codegen.nodes import (
     stored_to,
     transform,
 )
-from tir.codegen.passes.overlap import has_own_elements
+from tir.codegen.passes.overlap import has_own_elements, sure_loads
 from tir.ir.arith import in_range, is_affine
 from tir.ir.expr import Expr, Load, Op, all_of, cast, op, select
 from tir.ir.nodes import Stmt
@@ -50,11 +50,11 @@ class _Speculation:
         if not isinstance(stmt, For) or stmt.kind == "parallel":
             return descend(stmt, facts, self.visit)
         loads = [load for store in _stores_in(stmt) for load in _guarded_loads(store, stmt)]
-        if not loads:
+        if not loads and not _pivots(stmt):
             return descend(stmt, facts, self.visit)
         stored, inner = stored_to(stmt) | set(allocated(stmt)), bound_inside(stmt)
         fixed = [x for x in loads if x.buffer not in stored and not variables(x) & inner]
-        buffers, copies, loop = self._read_early(stmt, fixed, facts, ())
+        buffers, copies, loop = self._read_early(stmt, fixed + _pivots(stmt), facts, ())
         in_loop = partial(self._in_loop, loop=loop)
         return allocating(buffers, (*copies, *descend(loop, facts, in_loop)))
 
@@ -114,6 +114,20 @@ class _Speculation:
             return held[load][()] if load in held else None
 
         return list(held.values()), copies, rewrite(stmt, reading, Store)
+
+
+def _pivots(loop: For) -> list[Load]:
+    """The elements of its own target that all iterations of a vectorized store read.
+
+    No iteration reads what another writes, which the C compiler cannot know.
+    """
+    match loop:
+        case For(kind="vectorized", body=[Store(target, value, _, guards) as store]):
+            if type(store) is Store:
+                loads = sure_loads(guards[0] if guards else value)
+                own = [load for load in loads if load.buffer == target.buffer]
+                return [load for load in own if loop.var not in variables(load)]
+    return []
 
 
 def _is_transparent(stmt: Stmt) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.codegen.nodes import Check, If, Store, bound_inside, descend, settle, transform
+from tir.codegen.nodes import Check, If, Store, bound_inside, descend, settle, transform, under
 from tir.ir.arith import at_least_zero, is_affine, slack, solve
-from tir.ir.expr import Expr, Load, Op, all_of, conjuncts, negate, op, select
+from tir.ir.expr import Expr, Load, Op, Var, all_of, conjuncts, negate, op, select
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import Body, For
@@ -118,14 +118,28 @@ def _peeled(loop: Stmt, facts: Facts) -> Body:
     if loop.kind != "serial":
         return (loop,)
 
-    # If each test gives the loop a stop, the fast version runs up to the least of those.
-    middle = loop.stop
+    # If each test gives the loop a start or a stop, the fast version runs between those.
+    first, last = loop.start, loop.stop
     for test in varying:
         match solve(test, loop.var):
             case (True, stop):
-                middle = op("minimum", middle, stop)
+                last = op("minimum", last, stop)
+            case (False, start):
+                first = op("maximum", first, start)
             case _:
                 return (loop,)
-    middle = facts.decide(select(all_of(fixed), op("maximum", middle, loop.start), loop.start))
-    rest = (replace(slow, start=middle),) if slow.body else ()
-    return (*_peeled(replace(fast, stop=middle), facts), *rest)
+    if first == loop.start:
+        last = facts.decide(select(all_of(fixed), op("maximum", last, first), first))
+        rest = (replace(slow, start=last),) if slow.body else ()
+        return (*_peeled(replace(fast, stop=last), facts), *rest)
+    middle = under(fixed, _peeled(replace(fast, start=first, stop=last), facts))
+    if not slow.body:
+        return middle
+    # The edges on both sides share one copy of the slow version. Its bounds are products, which
+    # later passes spend no proofs on.
+    side = Var(f"tir_{loop.var}_side")
+    late_start = select(all_of(fixed), op("maximum", last, first), first)
+    start = op("maximum", loop.start, loop.start + side * (late_start - loop.start))
+    stop = op("minimum", loop.stop, first + side * (loop.stop - first))
+    edge = replace(slow, start=start, stop=stop)
+    return (For(side.name, 0, 2, (edge, *under([op("==", side, 0)], middle))),)

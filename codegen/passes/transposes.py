@@ -11,13 +11,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tir.codegen.nodes import Alloc, If, Let, Store, Transpose, allocated, allocating, lowered_names
-from tir.codegen.passes.overlap import are_apart, has_own_elements
+from tir.codegen.passes.overlap import are_apart, has_own_elements, sure_loads
 from tir.ir.arith import linear, row_major, stride
-from tir.ir.expr import Expr, Load, Op, Var, op
+from tir.ir.expr import Expr, Load, Var, op
 from tir.ir.nodes import Stmt
 from tir.ir.operators import REDUCERS
 from tir.ir.program import Buffer, Program
-from tir.ir.stack import recursive
 from tir.ir.stmt import Body, For
 from tir.ir.traversal import find, rewrite
 from tir.ir.tree import claim
@@ -94,7 +93,7 @@ class _Stretch:
         for group in self._groups([[step.store.target] for step in self.steps]):
             if self._can_store_late(group):
                 self._store_late(group)
-        for group in self._groups([_sure_loads(step.store.value) for step in self.steps]):
+        for group in self._groups([sure_loads(step.store.value) for step in self.steps]):
             if self._can_load_early(group):
                 self._load_early(group)
         stmts = [stmt for step in self.steps for stmt in (*step.before, step.store, *step.after)]
@@ -197,16 +196,3 @@ def _runs(loads: Iterable[Load]) -> Iterator[list[Load]]:
         if start - 1 not in by_offset:
             offsets = itertools.takewhile(by_offset.__contains__, itertools.count(start))
             yield [by_offset[offset] for offset in offsets]
-
-
-@recursive
-def _sure_loads(expr: Expr) -> list[Load]:
-    """Those that are made whenever the expression is evaluated."""
-    match expr:
-        case Load():
-            return [expr]
-        case Op("select" | "and" | "or", (test, *_)):
-            return _sure_loads(test)
-        case Op(_, args):
-            return [load for arg in args for load in _sure_loads(arg)]
-    return []

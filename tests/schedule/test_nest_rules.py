@@ -129,12 +129,22 @@ def f(A: f64[N, M], B: f64[N, M]):
 """,
     ),
     "shortest paths": (
-        "around the pivot",
-        [(1,), (43,)],
+        "pivot rows",
+        [(1,), (16,), (43,)],
         """
 def f(D: i32[N, N]):
     for k, i, j in tir.grid(N, N, N):
-        D[i, j] = tir.minimum(D[i, j], D[i, k] + D[k, j])
+        D[i, j] = tir.minimum(D[i, j], D[i, k] + D[k, j] - 3)
+""",
+    ),
+    "shortest paths, stored only if shorter": (
+        "around the pivot",
+        [(1,), (43,)],
+        """
+def f(D: f64[N, N]):
+    for k, i, j in tir.grid(N, N, N):
+        if D[i, k] + D[k, j] < D[i, j]:
+            D[i, j] = D[i, k] + D[k, j]
 """,
     ),
     "solves down the columns": (

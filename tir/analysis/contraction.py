@@ -83,7 +83,7 @@ def operands_following(block: Block, loops: set[str], others: set[str]) -> list[
     @recursive
     def search(expr: Expr) -> list[Expr]:
         used = variables(substitute(expr, block.bindings))
-        if not used & loops or not touched(expr):
+        if (loops and not used & loops) or not touched(expr):
             return []
         if not used & others and not dtype_of(expr).weak:
             return [expr]

@@ -50,7 +50,12 @@ def written_out(program: Program, block: Block) -> Program:
         at_point = {loop.var: value for loop, value in zip(loops, point, strict=True)}
         values = substitute(tuple(summed_values), at_point)
         terms.append(simplify(substitute(term, dict(zip(block.over, values, strict=True)))))
-    total = functools.reduce(functools.partial(op, REDUCERS[block.reducer]), terms)
+    # Each loop's terms are combined first, as overlapping windows can then share whole rows.
+    combine = functools.partial(op, REDUCERS[block.reducer])
+    for count in map(len, reversed(ranges)):
+        rows = [terms[at : at + count] for at in range(0, len(terms), count)]
+        terms = [functools.reduce(combine, row) for row in rows]
+    (total,) = terms
     axes = tuple(axis for axis in block.axes if axis.name not in block.over)
     return swap(program, loops[0], Block(block.name, axes, block.target, total, where=block.where))
 

@@ -3,8 +3,9 @@
 from tir.errors import ScheduleError
 from tir.ir.arith import is_affine, simplify
 from tir.ir.expr import Expr, Load, Var
-from tir.ir.stmt import Block
+from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
+from tir.ir.tree import touched
 from tir.schedule.estimates import chain_cycles, issue_cycles
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import (
@@ -74,7 +75,9 @@ def _interleave(sch: Schedule, name: str, rows: LoopHandle, steps: LoopHandle) -
         )
     few = rows
     if likely_extent(sch, rows) > 2 * ROWS:
-        count = sch.sample_categorical([2, 4, ROWS, 8], default=ROWS, name=f"{name}.chains")
+        count = sch.sample_categorical(
+            [2, 4, ROWS, 8], default=_chains(loop), name=f"{name}.chains"
+        )
         _, few = sch.split(rows, [None, count])
     privatize_in(sch, few, crossing_buffers(sch.get(few)))
     for lag in (0,) if is_parallel(sch, few) else (1, 2, 0):
@@ -87,3 +90,11 @@ def _interleave(sch: Schedule, name: str, rows: LoopHandle, steps: LoopHandle) -
             return
         refusal = tried.refusal
     raise refusal
+
+
+def _chains(loop: For) -> int:
+    """The fewer elements an iteration uses, the more rows keep theirs in registers."""
+    loads = {load for block in find(loop, Block) for load in accesses(block)}
+    if len(touched(list(loads))) > 1:
+        return ROWS
+    return 8 if len(loads) <= 5 else 4

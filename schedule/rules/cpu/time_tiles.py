@@ -91,7 +91,7 @@ def _sides(sch: Schedule, cpu: Target, name: str, loops: list[For], point_bytes:
     sides: list[int] = []
     if across:
         # The next tile may go to another thread, so it should share little with this one.
-        default = 4 * SIDE if len(across) == 1 and cpu.threads > 1 else SIDE
+        default = SIDE if len(across) > 1 else 4 * SIDE if cpu.threads > 1 else 2 * SIDE
         side = sch.sample_categorical([6, SIDE, 24, 48], default=default, name=f"{name}.side")
         sides = [side] * len(across)
     room = cpu.cache_bytes[1] // 4 if across else cpu.cache_bytes[0] // 2

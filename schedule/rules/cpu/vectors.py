@@ -26,7 +26,8 @@ FEW_TERMS = 32  # up to here, a reduction is unrolled
 SHORT_ROW = 16  # terms along memory; fewer do not repay a reduction across lanes
 ACCUMULATORS = 4  # vectors, so that each addition need not wait for the one before
 STRIP = 1024  # columns at most; a shorter run of memory would not be prefetched well
-TILE = 32  # the side of a transpose's tile
+LINE = 64  # bytes; a transpose's tile takes one line from each row that it reads
+TILE = 256  # and writes runs this long
 JAMMED = 6  # rows of a stencil that share their loads
 PREFETCH_EVERY = 32  # elements
 FARTHEST_PREFETCH = 256  # in such intervals
@@ -226,13 +227,13 @@ def _transpose(
     """
     side = min(lanes, 8)
 
-    def tiled(loop: LoopHandle, what: str) -> list[LoopHandle]:
-        size = sch.sample_tile(loop, most=256, multiple=8, default=TILE, name=f"{name}.{what}")
+    def tiled(loop: LoopHandle, what: str, default: int) -> list[LoopHandle]:
+        size = sch.sample_tile(loop, most=256, multiple=8, default=default, name=f"{name}.{what}")
         parts: list[LoopHandle] = sch.split(loop, [None, size // side, side])
         return parts
 
-    io, im, ii = tiled(rows, "rows")
-    jo, jm, ji = tiled(columns, "columns")
+    io, im, ii = tiled(rows, "rows", LINE // sch.get(name).target.dtype.bytes)
+    jo, jm, ji = tiled(columns, "columns", TILE)
     outer = [{rows: io, columns: jo}.get(loop, loop) for loop in band]
     sch.reorder(*outer, im, jm, ii, ji)
     sch.unroll(ii)
@@ -284,8 +285,9 @@ def _jam(
             sch.rfactor(unrolled[0])
             sch.reverse_compute_at(name, columns)
             sch.unroll(sch.get_loops(name)[-1])
-    # In a skewed tile, which is in a cache, more rows gain nothing and take long to lower.
-    default = JAMMED // 2 if variables(sch.get(rows).extent) else JAMMED
+    # In a skewed tile, more rows take long to lower, unless the loads are few.
+    is_skewed = variables(sch.get(rows).extent)
+    default = JAMMED // 2 if is_skewed and len(set(accesses(sch.get(name)))) > 6 else JAMMED
     count = sch.sample_categorical(
         [1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows"
     )
