@@ -6,7 +6,6 @@ from tir.ir.expr import Load
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.ir.tree import holding, reads, touched
-from tir.schedule.estimates import likely
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.vectors import FEW_TERMS, JAMMED
 from tir.schedule.rules.nests import (
@@ -70,7 +69,10 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
         strips, rows = sch.split(rows, [None, height])
         tiles = [strips]
         if likely_extent(sch, columns) > room or not is_fixed(sch, columns):
-            width = even_part(likely(sch.get(columns).extent), room, 32)
+            extent = sch.get(columns).extent
+            width = even_part(extent, room, 32) if isinstance(extent, int) else room // 32 * 32
+            if width % 256 == 0:  # the rows of a stage would share a few sets of the cache
+                width += 32
             tiles.append(sch.split(columns, [None, width])[0])
         sch.reorder(*outer, *tiles, *inner, rows)
         for stage in stages:

@@ -288,6 +288,9 @@ def _jam(
     # In a skewed tile, more rows take long to lower, unless the loads are few.
     is_skewed = variables(sch.get(rows).extent)
     default = JAMMED // 2 if is_skewed and len(set(accesses(sch.get(name)))) > 6 else JAMMED
+    if isinstance(extent := sch.get(rows).extent, int) and extent < 8 * JAMMED:
+        # In so short a loop, a last group that is not full would be much of the work.
+        default = max((n for n in range(2, JAMMED + 2) if extent % n == 0), default=default)
     count = sch.sample_categorical(
         [1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows"
     )
