@@ -276,7 +276,9 @@ class Vectors(Accesses):
         """A value that is the same in all lanes."""
         dtype = dtype_of(expr)
         scalar = self.scalars.code(expr)
-        if mask is not None and (touched(expr) - self.scalars.variables or has_check(expr)):
+        if mask is not None and (
+            touched(expr).difference(self.scalars.variables) or has_check(expr)
+        ):
             is_needed = self._any(mask)
             if is_needed is not None:
                 scalar = conditional(is_needed, scalar, ZERO, dtype)

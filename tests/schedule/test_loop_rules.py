@@ -7,8 +7,8 @@ from programs import SOFTMAX
 import tir
 from tir.codegen import as_target, build
 from tir.schedule import auto_schedule
+from tir.schedule.rules.cpu import rows as cpu_rows
 from tir.schedule.rules.cpu import threads as cpu_threads
-from tir.schedule.rules.cpu import vectors as cpu_vectors
 
 PROGRAMS = {
     "chain": """
@@ -66,7 +66,7 @@ AWKWARD = [
 def test_rules(name, threads, is_static, monkeypatch):
     # With threads for so little work, plain Python can be the reference.
     monkeypatch.setattr(cpu_threads, "WORK_FOR_THREADS", 2**12)
-    monkeypatch.setattr(cpu_vectors, "WORK_FOR_THREADS", 2**12)
+    monkeypatch.setattr(cpu_rows, "WORK_FOR_THREADS", 2**12)
     cpu = replace(as_target("c"), threads=threads)
     text, sizes = PROGRAMS[name], {"M": 67, "N": 131}
     sch = auto_schedule(tir.parse(text).specialize(**sizes if is_static else {}), cpu)

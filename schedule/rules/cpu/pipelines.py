@@ -7,7 +7,8 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.ir.tree import holding, reads, touched
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.cpu.vectors import FEW_TERMS, JAMMED
+from tir.schedule.rules.cpu.rows import JAMMED
+from tir.schedule.rules.cpu.vectors import FEW_TERMS
 from tir.schedule.rules.nests import (
     blocks_in,
     is_fixed,

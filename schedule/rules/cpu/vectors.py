@@ -7,7 +7,6 @@ from tir.ir.stmt import Block, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
 from tir.schedule.estimates import (
-    WORK_FOR_THREADS,
     lane_by_lane,
     likely,
     likely_work,
@@ -16,21 +15,18 @@ from tir.schedule.estimates import (
     vector_lanes,
 )
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.cpu.rows import refine
+from tir.schedule.rules.cpu.transposes import in_transposed_tiles, last_transposed
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent, loops_outside
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import accesses, all_run_along, is_transposed, runs_along
+from tir.schedule.strides import accesses, all_run_along, runs_along
 from tir.targets.target import Target
 
 FEW_TERMS = 32  # up to here, a reduction is unrolled
 SHORT_ROW = 16  # terms along memory; fewer do not repay a reduction across lanes
 ACCUMULATORS = 4  # vectors, so that each addition need not wait for the one before
 STRIP = 1024  # columns at most; a shorter run of memory would not be prefetched well
-LINE = 64  # bytes; a transpose's tile takes one line from each row that it reads
-TILE = 256  # and writes runs this long
-JAMMED = 6  # rows of a stencil that share their loads
-PREFETCH_EVERY = 32  # elements
-FARTHEST_PREFETCH = 256  # in such intervals
 
 
 def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
@@ -73,9 +69,9 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
 
     if columns in band:
         others = [loop for loop in band if loop not in (columns, *reducing)]
-        if rows := _last_transposed(others, columns, sources):
+        if rows := last_transposed(others, columns, sources):
             with sch.attempt("transposed tiles") as tried:
-                _transpose(sch, name, band, rows, columns, lanes)
+                in_transposed_tiles(sch, name, band, rows, columns, lanes)
             if tried.refusal is None:
                 return
         if sch.get(columns).kind == "parallel" and band[band.index(columns) + 1 :] != unrolled:
@@ -94,7 +90,7 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
     if reducing and not unrolled:
         _keep_row_in_registers(sch, cpu, columns, lanes)
     else:
-        _refine(sch, block, columns, unrolled, lanes)
+        refine(sch, block, columns, unrolled, lanes)
 
 
 def _inside_strips(sch: Schedule, cpu: Target, loop: LoopHandle, lanes: int) -> LoopHandle:
@@ -170,16 +166,6 @@ def last_along(loops: list[LoopHandle], loads: list[Load]) -> LoopHandle | None:
     return along[-1] if along else None
 
 
-def _last_transposed(
-    loops: list[LoopHandle], columns: LoopHandle, loads: list[Load]
-) -> LoopHandle | None:
-    """The innermost of some loops that a load has in the place of the result's columns."""
-    for rows in reversed(loops):
-        if any(is_transposed(load, rows.name, columns.name) for load in loads):
-            return rows
-    return None
-
-
 def _along_terms(
     sch: Schedule, name: str, band: list[LoopHandle], terms: LoopHandle, lanes: int
 ) -> None:
@@ -211,107 +197,3 @@ def _with_partial_results(sch: Schedule, name: str, terms: LoopHandle, count: in
         sch.reverse_compute_at(name, spatial[-1])
     sch.vectorize(partials)
     sch.vectorize(sch.get_loops(name)[-1])
-
-
-def _transpose(
-    sch: Schedule,
-    name: str,
-    band: list[LoopHandle],
-    rows: LoopHandle,
-    columns: LoopHandle,
-    lanes: int,
-) -> None:
-    """Tiles, so that both sides use each cache line whole.
-
-    Lowering transposes each square of unrolled vectors in registers.
-    """
-    side = min(lanes, 8)
-
-    def tiled(loop: LoopHandle, what: str, default: int) -> list[LoopHandle]:
-        size = sch.sample_tile(loop, most=256, multiple=8, default=default, name=f"{name}.{what}")
-        parts: list[LoopHandle] = sch.split(loop, [None, size // side, side])
-        return parts
-
-    io, im, ii = tiled(rows, "rows", LINE // sch.get(name).target.dtype.bytes)
-    jo, jm, ji = tiled(columns, "columns", TILE)
-    outer = [{rows: io, columns: jo}.get(loop, loop) for loop in band]
-    sch.reorder(*outer, im, jm, ii, ji)
-    sch.unroll(ii)
-    sch.vectorize(ji)
-
-
-def _refine(
-    sch: Schedule, block: Block, columns: LoopHandle, unrolled: list[LoopHandle], lanes: int
-) -> None:
-    """The further steps that suit a block with vectors along its columns."""
-    name, loops = block.name, sch.get_loops(block.name)
-    at = loops.index(columns)
-    rows = loops[at - 1] if at else None
-    if rows and len(sch.get(rows).body) > 1:
-        with sch.attempt("prefetch"):
-            _prefetch_next_row(sch, name, columns)
-    elif rows and _is_stencil(block, rows, unrolled):
-        with sch.attempt("jammed rows"):
-            _jam(sch, name, rows, columns, unrolled)
-    elif likely_extent(sch, columns) >= 8 * lanes:
-        vectors = sch.sample_categorical([1, 2, 4, 8], name=f"{name}.vectors")
-        if vectors > 1:
-            with sch.attempt("several vectors"):
-                sch.split(columns, [None, vectors * lanes])
-
-
-def _is_stencil(block: Block, rows: LoopHandle, unrolled: list[LoopHandle]) -> bool:
-    """Whether neighbouring rows of the result read some of the same rows."""
-    rows_read = {
-        (load.buffer, index)
-        for load in accesses(block)[1:]
-        for index in load.indices[:-1]
-        if rows.name in variables(index)
-    }
-    buffers = {buffer for buffer, _ in rows_read}
-    moving = variables([index for _, index in rows_read])
-    return len(rows_read) > len(buffers) or any(loop.name in moving for loop in unrolled)
-
-
-def _jam(
-    sch: Schedule, name: str, rows: LoopHandle, columns: LoopHandle, unrolled: list[LoopHandle]
-) -> None:
-    """Computes a few rows at once, so that the compiler finds the loads that they share.
-
-    With a partial result for each row that is read, they share those too.
-    """
-    if len(unrolled) > 1 and sch.sample_categorical([True, False], name=f"{name}.partials"):
-        with sch.attempt("partial rows"):
-            sch.rfactor(unrolled[0])
-            sch.reverse_compute_at(name, columns)
-            sch.unroll(sch.get_loops(name)[-1])
-    # In a skewed tile, more rows take long to lower, unless the loads are few.
-    is_skewed = variables(sch.get(rows).extent)
-    default = JAMMED // 2 if is_skewed and len(set(accesses(sch.get(name)))) > 6 else JAMMED
-    if isinstance(extent := sch.get(rows).extent, int) and extent < 8 * JAMMED:
-        # In so short a loop, a last group that is not full would be much of the work.
-        default = max((n for n in range(2, JAMMED + 2) if extent % n == 0), default=default)
-    count = sch.sample_categorical(
-        [1, 2, 3, 4, JAMMED, 8, 12], default=default, name=f"{name}.rows"
-    )
-    _, few = sch.split(rows, [None, count])
-    sch.reorder(columns, few)
-    sch.unroll(few)
-
-
-def _prefetch_next_row(sch: Schedule, name: str, columns: LoopHandle) -> None:
-    """Of several passes over a row, all but one would leave the memory idle."""
-    loads = [load for block in find(sch.get(columns), Block) for load in accesses(block)]
-    by_rows = [load for load in loads if len(load.indices) > 1 and runs_along(load, columns.name)]
-    arguments = {load.buffer for load in by_rows if not sch.program.is_temporary(load.buffer)}
-    length = likely_extent(sch, columns)
-    is_large = likely_work(sch.get(sch.get_loops(name)[0])) >= WORK_FOR_THREADS
-    if not arguments or not is_large or length < 4 * PREFETCH_EVERY:
-        return
-    intervals = [None, 16, PREFETCH_EVERY, 64, 128]
-    every = sch.sample_categorical(intervals, default=PREFETCH_EVERY, name=f"{name}.prefetch_every")
-    if every:
-        ahead = min(tile_count(length, every), FARTHEST_PREFETCH)
-        lines, _ = sch.split(columns, [None, every])
-        for buffer in sorted(arguments):
-            sch.prefetch(lines, buffer, ahead)

@@ -1,0 +1,46 @@
+"""Tiles for a block that reads an operand down its columns."""
+
+from tir.ir.expr import Load
+from tir.schedule.handles import LoopHandle
+from tir.schedule.schedule import Schedule
+from tir.schedule.strides import is_transposed
+
+LINE = 64  # bytes; a transpose's tile takes one line from each row that it reads
+TILE = 256  # and writes runs this long
+
+
+def last_transposed(
+    loops: list[LoopHandle], columns: LoopHandle, loads: list[Load]
+) -> LoopHandle | None:
+    """The innermost of some loops that a load has in the place of the result's columns."""
+    for rows in reversed(loops):
+        if any(is_transposed(load, rows.name, columns.name) for load in loads):
+            return rows
+    return None
+
+
+def in_transposed_tiles(
+    sch: Schedule,
+    name: str,
+    band: list[LoopHandle],
+    rows: LoopHandle,
+    columns: LoopHandle,
+    lanes: int,
+) -> None:
+    """Tiles, so that both sides use each cache line whole.
+
+    Lowering transposes each square of unrolled vectors in registers.
+    """
+    side = min(lanes, 8)
+
+    def tiled(loop: LoopHandle, what: str, default: int) -> list[LoopHandle]:
+        size = sch.sample_tile(loop, most=256, multiple=8, default=default, name=f"{name}.{what}")
+        parts: list[LoopHandle] = sch.split(loop, [None, size // side, side])
+        return parts
+
+    io, im, ii = tiled(rows, "rows", LINE // sch.get(name).target.dtype.bytes)
+    jo, jm, ji = tiled(columns, "columns", TILE)
+    outer = [{rows: io, columns: jo}.get(loop, loop) for loop in band]
+    sch.reorder(*outer, im, jm, ii, ji)
+    sch.unroll(ii)
+    sch.vectorize(ji)
