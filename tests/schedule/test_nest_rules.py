@@ -64,6 +64,16 @@ def f(A: f64[N, M], x: f64[M], y: f64[M]):
         y[j] = tir.sum(A[i, j] * t[i] for i in range(N))
 """,
     ),
+    "two sums in one pass": (
+        "one pass",
+        [(1, 1), (261, 35)],
+        """
+def f(A: f64[N, M], p: f64[M], r: f64[N], q: f64[N], s: f64[M]):
+    for i, j in tir.grid(N, M):
+        s[j] += r[i] * A[i, j]
+        q[i] += A[i, j] * p[j]
+""",
+    ),
     "Jacobi on a line": (
         "time tiles",
         [(1,), (4099,)],

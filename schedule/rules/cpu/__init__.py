@@ -33,6 +33,7 @@ def rules(skip_neutral: bool) -> list[Rule[Any]]:
         # These three sum in parts by themselves, and could not take a sum that is cut already.
         Rule("panels", each_nest, panels.schedule),
         Rule("register tiles", each_nest, register_tiles.unless_plain),
+        Rule("one pass", each_nest, passes.separate),
         Rule("one pass", each_neighbour, passes.schedule),
         Rule("pivot rows", each_nest, pivot_rows.schedule),
         Rule("time tiles", each_nest, time_tiles.schedule),

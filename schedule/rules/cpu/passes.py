@@ -9,7 +9,7 @@ from tir.ir.tree import changed_nests
 from tir.schedule.estimates import likely
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.vectors import vectorize_innermost
-from tir.schedule.rules.nests import blocks_in, loops_by_name, one_proof_budget
+from tir.schedule.rules.nests import blocks_in, isolate, loops_by_name, one_proof_budget
 from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
@@ -17,6 +17,20 @@ from tir.targets.target import Target
 
 ROWS = 4  # that both passes take at once; they share the loads of a vector
 PART = 256  # rows that are summed apart from the others, by one thread
+
+
+def separate(sch: Schedule, cpu: Target, nest: For) -> None:
+    """Two sums that already share one pass become neighbouring nests, as `schedule` wants them."""
+    sums = [block for block in find(nest, Block) if block.reducer]
+    loops = [Var(loop.var) for loop in find(nest, For)]
+    if len(sums) != 2 or len(loops) != 2:
+        return
+    for matrix in set(accesses(sums[0])[1:]) & set(accesses(sums[1])[1:]):
+        if list(matrix.indices) in (loops, loops[::-1]) and _is_worth_it(sch, cpu, matrix.buffer):
+            if any(_sums_columns(block, matrix) for block in sums):
+                for block in sums:
+                    isolate(sch, block.name)
+                return
 
 
 def schedule(sch: Schedule, cpu: Target, pair: tuple[For, For]) -> None:
