@@ -124,10 +124,8 @@ def _probe(setting: str, cpu_flags: tuple[str, ...]) -> Compiler:
             f" {INSTALL['C']}"
         )
     if found.defines("__AVX512F__") and not cpu_flags:
-        command.append("-mprefer-vector-width=512")
-    if found.defines("__AVX2__") and not found.defines("__clang__"):
-        command.append("-mno-avx256-split-unaligned-store")  # GCC splits them for some CPUs
-    return Compiler("C", tuple(command), found.macros)
+        return Compiler("C", (*command, "-mprefer-vector-width=512"), found.macros)
+    return found
 
 
 def _run(command: Sequence[str], language: str) -> str:
@@ -198,7 +196,10 @@ def compile_cxx(source: str, *flags: str) -> Path:
 def compile_library(source: str, *flags: str, using: Compiler | None = None) -> Path:
     """The shared library that the C compiler makes of a source, by default for this machine."""
     threads = thread_flags(source)
-    library = _compile(using or compiler(), source, ("-fPIC", *flags, *threads), ("-shared", "-lm"))
+    found = using or compiler()
+    if found.defines("__AVX2__") and not found.defines("__clang__"):
+        flags += ("-mno-avx256-split-unaligned-store",)  # GCC splits them for some CPUs
+    library = _compile(found, source, ("-fPIC", *flags, *threads), ("-shared", "-lm"))
     if is_parallel(source) and not threads:
         warn(
             f"`{compiler().command[0]}` has no OpenMP, so parallel loops run on one thread."
