@@ -31,6 +31,7 @@ from plain_python import MATMUL
 from python_meaning import NoAnswer, run_as_python
 from random_layers import LAYERS, random_layers
 from random_programs import random_program
+from random_scans import random_scan, take_scan_steps
 from random_softmaxes import random_softmax, take_softmax_steps
 from random_steps import Steps, step_names
 from random_strides import random_strides, take_stride_steps
@@ -61,7 +62,8 @@ Family = collections.namedtuple(
 FAMILIES = {
     "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.41),
     "layers": Family(random_layers, lambda *_: None, (1, 5), 3, 0.06),
-    "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.4),
+    "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.37),
+    "scans": Family(random_scan, take_scan_steps, (0, 2), 2, 0.03),
     "strides": Family(random_strides, take_stride_steps, (0, 1), 2, 0.1),
     "softmaxes": Family(random_softmax, take_softmax_steps, (0, 3), 4, 0.03),
 }

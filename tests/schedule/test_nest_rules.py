@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tir
-from tir.codegen import as_target, build
+from tir.codegen import as_target, build, validate
 from tir.schedule import auto_schedule
 
 # What `explain` must name, the sizes to run, and the program.
@@ -222,6 +222,19 @@ def test_nest(name):
 def test_scratch_memory_is_a_few_diagonals():
     program = tir.parse(NESTS["common subsequence"][2]).specialize(N=1000, M=1000)
     assert auto_schedule(program, "c").program.buffers["D"].shape == (3, 1001)
+
+
+@pytest.mark.parametrize("width", [9, 24, 51])
+def test_a_gathered_row_of_any_short_width_needs_no_mask(width):
+    program = tir.parse(f"""
+def f(Table: f32[5, {width}], token: u8[B, 6], Bag: f32[B, {width}]):
+    for b, d in tir.grid(B, {width}):
+        Bag[b, d] = tir.sum(Table[token[b, w] % 5, d] for w in range(6))
+""")
+    sch = auto_schedule(program, "c:x86-64-v3")
+    validate(sch.program, program, sizes=[{"B": 3}])
+    assert "a row in registers" in " ".join(sch.explain().split())
+    assert "load_if" not in build(sch.program, "c:x86-64-v3").source
 
 
 def test_a_sparse_row_is_left_alone_where_vectors_would_be_slower():

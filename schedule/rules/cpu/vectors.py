@@ -18,7 +18,7 @@ from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.rows import refine
 from tir.schedule.rules.cpu.transposes import in_transposed_tiles, last_transposed
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent, loops_outside
-from tir.schedule.rules.tile_sizes import even_part, tile_count
+from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, all_run_along, runs_along
 from tir.targets.target import Target
@@ -146,10 +146,17 @@ def _holds_long_loops(sch: Schedule, columns: LoopHandle, own: list[LoopHandle])
 
 
 def _keep_row_in_registers(sch: Schedule, cpu: Target, columns: LoopHandle, lanes: int) -> None:
-    """Once a short row of results is unrolled, lowering sums it in registers."""
-    vectors = tile_count(likely_extent(sch, columns), lanes)
-    if is_fixed(sch, columns) and 1 < vectors <= cpu.vector_registers - 2:
-        sch.unroll(sch.split(columns, [None, lanes])[0])
+    """Once a short row of results is unrolled, lowering sums it in registers.
+
+    It keeps no masked vector there, so the row ends in shorter ones.
+    """
+    whole, rest = divmod(likely_extent(sch, columns), lanes)
+    ends = [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+    if is_fixed(sch, columns) and whole and 1 < whole + len(ends) <= cpu.vector_registers - 2:
+        with sch.attempt("a row in registers"):
+            if ends:
+                columns, *_ = sch.loop_partition(columns, [whole * lanes, *ends])
+            sch.unroll(sch.split(columns, [None, lanes])[0])
 
 
 def perfectly_nested(sch: Schedule, loops: list[LoopHandle]) -> list[LoopHandle]:
