@@ -246,3 +246,16 @@ def f(start: i32[N + 1], column: i32[Z], entry: f32[Z], x: f32[N], y: f32[N]):
     sch = auto_schedule(program, replace(as_target("c:x86-64-v3"), threads=1))
     assert "each lane would run loop p" in str(sch.explain())
     assert "vectorized" not in str(sch.program)
+
+
+@pytest.mark.parametrize("side", [3, 20])
+def test_a_small_transpose_gets_no_tiles_beyond_its_size(side):
+    program = tir.parse(f"""
+def f(A: f32[N, {side}, {side}], B: f32[N, {side}, {side}]):
+    for n, i, j in tir.grid(N, {side}, {side}):
+        B[n, i, j] = A[n, j, i]
+""")
+    sch = auto_schedule(program, "c:x86-64-v3")
+    validate(sch.program, program, sizes=[{"N": 3}])
+    inner = [sch.get(loop).extent for loop in sch.get_loops("B")[1:]]
+    assert np.prod(inner) <= 2 * side * side

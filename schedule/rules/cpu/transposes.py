@@ -1,7 +1,10 @@
 """Tiles for a block that reads an operand down its columns."""
 
+from tir.errors import ScheduleError
 from tir.ir.expr import Load
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.nests import likely_extent
+from tir.schedule.rules.tile_sizes import rounded_up
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import is_transposed
 
@@ -32,8 +35,11 @@ def in_transposed_tiles(
     Lowering transposes each square of unrolled vectors in registers.
     """
     side = min(lanes, 8)
+    if max(likely_extent(sch, rows), likely_extent(sch, columns)) < side:
+        raise ScheduleError(f"loops {rows.name} and {columns.name} are shorter than a vector")
 
     def tiled(loop: LoopHandle, what: str, default: int) -> list[LoopHandle]:
+        default = min(default, rounded_up(likely_extent(sch, loop), 8))
         size = sch.sample_tile(loop, most=256, multiple=8, default=default, name=f"{name}.{what}")
         parts: list[LoopHandle] = sch.split(loop, [None, size // side, side])
         return parts
