@@ -134,3 +134,18 @@ def test_a_read_of_what_no_layer_wrote_is_refused():
     assert layered("A: f32[1]", layer, first, f"\n    A[0] = T[{LAYERS - 1}] + T[0]")
     with pytest.raises(tir.ProgramError, match=rf"T\[{LAYERS}\], which nothing has written"):
         layered("A: f32[1]", layer, first, f"\n    A[0] = T[{LAYERS}]")
+
+
+def test_an_upper_bound_on_a_size_does_not_size_the_temporaries():
+    program = tir.parse("""
+def f(A: f32[N], B: f32[N]):
+    assert N <= 1000000
+    T = tir.alloc(f32[N, N])
+    for i, j in tir.grid(N, N):
+        T[i, j] = A[i] * A[j]
+    for i in range(N):
+        B[i] = tir.sum(T[k, i] for k in range(N))
+""")
+    kernel = build(program)
+    assert kernel.scratch_bytes(N=4) == 64
+    assert kernel(np.ones(4, np.float32)).tolist() == [4] * 4

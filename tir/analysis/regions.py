@@ -46,6 +46,9 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import variables
 from tir.ir.tree import Path, substitute, touched
 
+# After `assert N < 2**31` every extent has a constant bound, but a buffer of that size is useless.
+MODEST_EXTENT, MOST_FIXED_EXTENT = 1024, 2**24
+
 
 @dataclass(frozen=True)
 class Region:
@@ -59,7 +62,7 @@ class Region:
         """A start and an extent that hold one variable's values.
 
         They are written in the outer variables, or in those of them that `outer` lists. The extent
-        is a constant if any constant is enough.
+        is a constant if one is enough, unless that is large and the sizes give a smaller one.
         """
         given = self.outer if outer is None else outer
         values = relation(only(self.formula, [name, *given]), [], [name]).range().coalesce()
@@ -73,10 +76,14 @@ class Region:
         constant_extents = []
         for at, start in enumerate(starts):
             width = isl.Set.from_pw_aff(greatest.sub(start)).dim_max_val(0)
-            if width.is_int() and width.to_python() < HUGE:
+            if width.is_int() and width.to_python() < MOST_FIXED_EXTENT:
                 constant_extents.append((width.to_python() + 1, at))
         if constant_extents:
             extent, at = min(constant_extents)
+            if extent > MODEST_EXTENT:
+                exact = piecewise(greatest.sub(starts[at]))
+                if not variables(exact):
+                    return piecewise(starts[at]), simplify(exact + 1)
             return piecewise(starts[at]), extent
 
         lasts = (last for last in _pieces(greatest) if greatest.gt_set(last).is_empty())

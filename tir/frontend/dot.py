@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 
 from tir.errors import ProgramError
-from tir.frontend.operators.products import checked_types, product_program
+from tir.frontend.operators.einsums import checked_types, product_program
 from tir.ir.dtypes import DType
 from tir.ir.layouts import BufferType
 from tir.ir.program import Program

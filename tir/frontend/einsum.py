@@ -4,7 +4,7 @@ import collections
 import unicodedata
 
 from tir.errors import ProgramError
-from tir.frontend.operators.products import Labels, checked_types, product_program
+from tir.frontend.operators.einsums import Labels, checked_types, product_program
 from tir.ir.dtypes import DType
 from tir.ir.expr import Expr
 from tir.ir.layouts import BufferType

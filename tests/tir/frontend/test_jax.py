@@ -8,10 +8,11 @@ import pytest
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.scipy import special
+from with_jax import check, normal, temporaries
 
 import tir
 from tir.codegen import build
-from tir.frontend.jax.stages import MOST_NODES
+from tir.frontend.operators.measures import MOST_NODES
 from tir.ir.arith import is_affine
 from tir.ir.expr import Op
 from tir.ir.stmt import Block
@@ -44,34 +45,6 @@ ODD = np.array(
     ],
     "f4",
 )
-
-
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(len(shape) + sum(shape)).standard_normal(shape).astype(dtype)
-
-
-def check(fn, *args, rtol=1e-5, atol=1e-5, scheduled=False):
-    """Compares with JAX, in the interpreter and compiled."""
-    program, expected = tir.from_jax(fn, *args), jax.tree.leaves(jax.jit(fn)(*args))
-    assert tir.parse(str(program)) == program
-    kernel = build(auto_schedule(program, "c").program if scheduled else program)
-    for run in (functools.partial(tir.interpret, program), kernel):
-        results = run(*jax.tree.leaves(args))
-        for at, (got, want) in enumerate(
-            zip(jax.tree.leaves(results), map(np.asarray, expected), strict=True)
-        ):
-            assert (got.shape, got.dtype) == (want.shape, want.dtype)
-            if jnp.issubdtype(want.dtype, jnp.floating):
-                np.testing.assert_allclose(
-                    got.astype(float), want.astype(float), rtol, atol, err_msg=f"result {at}"
-                )
-            else:
-                np.testing.assert_array_equal(got, want, err_msg=f"result {at}")
-    return program
-
-
-def temporaries(program):
-    return [buffer.name for buffer in program.temporaries]
 
 
 def divided_last(q, k, v, keep):
@@ -137,7 +110,7 @@ def test_a_model_with_a_pytree_of_weights():
 
 def test_what_is_stored():
     def attend(q, k, v):
-        unused = jnp.cumsum(q)  # noqa: F841
+        unused = jnp.sort(q)  # noqa: F841
         return jax.nn.softmax((q / 2) @ k.T * 3 + 1) @ v
 
     program = tir.from_jax(attend, *[jax.ShapeDtypeStruct((S, D), np.float32)] * 3)
@@ -480,12 +453,16 @@ def test_a_layout_constraint_keeps_its_tiling():
     ("fn", "example", "message"),
     [
         (
-            lambda x: jnp.sort(jnp.cumsum(x)),
+            lambda x: jnp.sort(lax.top_k(x, 2)[0]),
             normal(3),
-            "does not support the JAX primitives cumsum, sort",
+            r"the JAX primitives sort, top_k\n(  \w+, at .*test_jax.py:\d+.*\n?){2}",
         ),
-        (lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x), normal(3), "primitive scan"),
-        (lambda x: x.at[0].set(1), normal(3), "primitive scatter"),
+        (
+            lambda x: lax.while_loop(lambda y: y.sum() < 9, jnp.exp, x),
+            normal(3),
+            r"while is supported only if it counts up to a bound.*, at .*test_jax.py:\d+",
+        ),
+        (lambda x: x.at[0].apply(jnp.sin), normal(3), "scatter is not supported with a function"),
         (lambda x: (jax.debug.print("{}", x), x), normal(3), "debug_print has a side effect"),
         (
             lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"),

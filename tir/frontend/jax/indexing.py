@@ -1,143 +1,28 @@
-"""Arrays as expressions of their indices, and the JAX primitives that only move elements."""
+"""JAX's primitives that take positions from data."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from tir.errors import ProgramError
-from tir.frontend.jax.elements import literal
-from tir.frontend.jax.graph import Node, Shape
-from tir.ir.arith import Ranges, in_range, row_major, simplify
-from tir.ir.dtypes import index, u64
-from tir.ir.expr import Expr, Var, all_of, cast, dtype_of, op, select
-from tir.ir.tree import substitute
+from tir.frontend.jax.values import Equation, shape_of
+from tir.frontend.operators.elements import literal, operate
+from tir.frontend.operators.graph import Selection, Tensor, Update, Write
+from tir.frontend.operators.indices import Indices, LazyArray, Shape
+from tir.frontend.operators.maps import elementwise
+from tir.frontend.operators.updates import Combine, combiner, overwrite, with_part
+from tir.ir.dtypes import i64, index, u64
+from tir.ir.expr import TRUE, Expr, all_of, cast, dtype_of, op, select
 
-Indices = Sequence[Expr]
-VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "tile")
-
-
-def generic(shape: Sequence[int], stem: str = "i") -> list[Expr]:
-    """The indices of any one element.
-
-    Their names are not identifiers, so they clash with none of the program's.
-    """
-    return [0 if extent == 1 else Var(f"{stem}.{axis}") for axis, extent in enumerate(shape)]
-
-
-def ranges_of(shape: Sequence[int], stem: str = "i") -> Ranges:
-    return {f"{stem}.{axis}": (0, max(extent - 1, 0)) for axis, extent in enumerate(shape)}
+SCATTERS: dict[str, Combine] = {
+    "scatter": overwrite,
+    "scatter-add": combiner("sum"),
+    "scatter-sub": lambda old, new: operate("-", old, new),
+    "scatter-mul": combiner("prod"),
+    "scatter-min": combiner("min"),
+    "scatter-max": combiner("max"),
+}
 
 
-@dataclass(frozen=True)
-class LazyArray:
-    """An array that need not be stored: its element at the `generic` indices."""
-
-    element: Expr
-
-    def __getitem__(self, indices: Indices) -> Expr:
-        values = {f"i.{axis}": position for axis, position in enumerate(indices)}
-        return substitute(self.element, values)
-
-
-def source_indices(view: Node, at: Indices) -> Indices:
-    """The indices, in a view's input, of the element that the view has here."""
-    shape, params = view.inputs[0].shape, view.params
-    axes = range(len(shape))
-    match view.primitive:
-        case "broadcast_in_dim":
-            return broadcast([at[axis] for axis in params["broadcast_dimensions"]], shape)
-        case "slice":
-            starts = params["start_indices"]
-            steps = params["strides"] or [1] * len(shape)
-            return [at[axis] * int(steps[axis]) + int(starts[axis]) for axis in axes]
-        case "rev":
-            flipped = params["dimensions"]
-            return [shape[axis] - 1 - at[axis] if axis in flipped else at[axis] for axis in axes]
-        case "tile":
-            added_rank = len(at) - len(shape)
-            return [at[added_rank + axis] % shape[axis] for axis in axes]
-    order = _order(view)
-    if view.primitive != "transpose":
-        at = _reshaped(at, view.shape, [shape[axis] for axis in order])
-    return [at[order.index(axis)] for axis in axes]
-
-
-def is_invertible(view: Node) -> bool:
-    """Whether a node is a view that has each element of its input just once."""
-    may_be = view.primitive in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-    return may_be and view.size == view.inputs[0].size > 0
-
-
-def view_indices(view: Node, at: Indices) -> Indices:
-    """Where an invertible view has this element of its input."""
-    order, shape = _order(view), view.inputs[0].shape
-    return _reshaped([at[axis] for axis in order], [shape[axis] for axis in order], view.shape)
-
-
-def _order(view: Node) -> list[int]:
-    """The input's dimensions, in the order in which a view runs through them."""
-    plain = list(range(len(view.inputs[0].shape)))
-    match view.primitive:
-        case "broadcast_in_dim":
-            return sorted(plain, key=lambda axis: view.params["broadcast_dimensions"][axis])
-        case "transpose":
-            return list(view.params["permutation"])
-        case "reshape":
-            return list(view.params.get("dimensions") or plain)
-    return plain
-
-
-def _reshaped(at: Indices, shape: Sequence[int], new_shape: Sequence[int]) -> Indices:
-    """The indices in `new_shape` that have the same row-major position as `at` has in `shape`."""
-    position = row_major(generic(shape), shape)
-    indices = []
-    for axis, extent in enumerate(new_shape):
-        stride = math.prod(new_shape[axis + 1 :])
-        # It is simplified in the generic indices, whose ranges are known.
-        generic_index = simplify(position // stride % extent, ranges_of(shape))
-        indices.append(LazyArray(generic_index)[at])
-    return indices
-
-
-def broadcast(at: Indices, shape: Shape) -> Indices:
-    """The indices in an operand, which is stretched where its extent is 1, or if its rank is 0."""
-    return [0 if extent == 1 else position for position, extent in zip(at, shape, strict=False)]
-
-
-def _concatenate(node: Node, inputs: Sequence[LazyArray], at: Indices) -> Expr:
-    is_stack = node.primitive == "stack"
-    axis = node.params["axis" if is_stack else "dimension"]
-    before, position, after = at[:axis], at[axis], at[axis + 1 :]
-    # The choice is built from the last part back to the first.
-    chosen: Expr | None = None
-    stop = node.shape[axis]
-    for part, array in zip(reversed(node.inputs), reversed(inputs), strict=True):
-        start = stop - (1 if is_stack else part.shape[axis])
-        if start == stop:
-            continue
-        inner = [*before, *after] if is_stack else [*before, position - start, *after]
-        value = array[inner]
-        chosen = value if chosen is None else select(op("<", position, stop), value, chosen)
-        stop = start
-    assert chosen is not None
-    return chosen
-
-
-def _pad(node: Node, inputs: Sequence[LazyArray], at: Indices) -> Expr:
-    operand, padding = inputs
-    shape = node.inputs[0].shape
-    tests, inner = [], []
-    for axis, (low, _, gap) in enumerate(node.params["padding_config"]):
-        start, step = int(low), int(gap) + 1
-        offset = at[axis] - start
-        tests.append(op(">=", at[axis], start))
-        tests.append(op("<", at[axis], start + shape[axis] * step))
-        tests.append(op("==", offset % step, 0))
-        inner.append(offset // step)
-    return select(all_of(tests), operand[inner], padding[()])
-
-
-def _clamped(start: Expr, last: int) -> Expr:
+def _clamped(start: Expr, last: Expr) -> Expr:
     """XLA moves a window that would leave its array back inside."""
     if last == 0:
         return 0
@@ -146,64 +31,87 @@ def _clamped(start: Expr, last: int) -> Expr:
     return op("minimum", op("maximum", cast(start, index), 0), last)
 
 
-def _window_start(starts: Sequence[LazyArray], whole: Shape, window: Shape) -> Indices:
-    return [_clamped(start[()], whole[axis] - window[axis]) for axis, start in enumerate(starts)]
+def _fitting(window: Shape, whole: Shape) -> tuple[Expr, ...]:
+    return tuple(op("<=", part, extent) for part, extent in zip(window, whole, strict=True))
 
 
-def _dynamic_slice(node: Node, inputs: Sequence[LazyArray], at: Indices) -> Expr:
-    operand, *starts = inputs
-    corner = _window_start(starts, node.inputs[0].shape, node.shape)
-    return operand[[start + offset for start, offset in zip(corner, at, strict=True)]]
+def dynamic_slice(equation: Equation, x: Tensor, *starts: Tensor) -> Tensor:
+    def choice(inputs: Sequence[LazyArray], at: Indices) -> Expr:
+        axes = zip(inputs[1:], x.shape, equation.shape, at, strict=True)
+        return inputs[0][[_clamped(start[()], a - b) + offset for start, a, b, offset in axes]]
+
+    needs = _fitting(equation.shape, x.shape)
+    return Selection(equation.shape, x.dtype, (x, *starts), choice, needs=needs)
 
 
-def _dynamic_update_slice(node: Node, inputs: Sequence[LazyArray], at: Indices) -> Expr:
-    operand, update, *starts = inputs
-    window = node.inputs[1].shape
-    corner = _window_start(starts, node.shape, window)
-    offsets = [position - start for position, start in zip(at, corner, strict=True)]
-    tests: list[Expr] = []
-    for offset, extent in zip(offsets, window, strict=True):
-        tests += in_range(offset, 0, extent)
-    return select(all_of(tests), update[offsets], operand[at])
+def dynamic_update_slice(equation: Equation, x: Tensor, part: Tensor, *starts: Tensor) -> Tensor:
+    def corner(start: Tensor, last: Expr) -> Tensor:
+        return elementwise(lambda one: _clamped(one, last), i64, start)
+
+    axes = zip(starts, x.shape, part.shape, strict=True)
+    result = with_part(x, part, [corner(start, whole - own) for start, whole, own in axes])
+    result.needs = _fitting(part.shape, x.shape)
+    return result
 
 
-def _gather(node: Node, inputs: Sequence[LazyArray], at: Indices) -> Expr:
-    """XLA's gather: each index of the result's batch picks a window of the operand."""
-    operand, starts = inputs
-    shape = node.inputs[0].shape
-    dims = node.params["dimension_numbers"]
-    mode = node.params["mode"].name
-    if mode not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
-        raise ProgramError(f"the JAX primitive gather is not supported in the mode {mode}")
+class _Windows:
+    """XLA's gathers and scatters: each index of a batch picks a window of the operand."""
 
-    # The element's place in its window. The result lacks the dimensions in which that is one wide.
-    batch = [position for axis, position in enumerate(at) if axis not in dims.offset_dims]
-    offsets = (at[axis] for axis in dims.offset_dims)
-    lacking = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
-    inner: list[Expr] = [0 if axis in lacking else next(offsets) for axis in range(len(shape))]
+    def __init__(self, equation: Equation, operand: Shape) -> None:
+        self.mode = equation.params["mode"].name
+        if self.mode not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+            raise ProgramError(
+                f"the JAX primitive {equation.name} is not supported in the mode {self.mode}"
+            )
+        # Both kinds of dimension numbers have these fields, in this order, under other names.
+        self.window_axes, unit_axes, self.started_axes, batched_axes, batch_axes = equation.params[
+            "dimension_numbers"
+        ]
+        self.batching = list(zip(batched_axes, batch_axes, strict=True))
+        self.lacking = (*unit_axes, *batched_axes)  # a window is one wide there, and has no axis
+        self.operand = operand
 
-    # The window's place in the operand.
-    batching = zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True)
-    for axis, batch_axis in batching:
-        inner[axis] = batch[batch_axis]
-    in_bounds = []
-    for component, axis in enumerate(dims.start_index_map):
-        start = starts[[*batch, component]]
-        last = shape[axis] - int(node.params["slice_sizes"][axis])
-        in_bounds += [op(">=", start, 0), op("<=", start, last)]
-        inner[axis] = _clamped(start, last) + inner[axis]
+    def along_operand(self, entries: Indices, missing: Expr) -> list[Expr]:
+        """The entries of the window's axes, each at its axis of the operand."""
+        own = (entries[axis] for axis in self.window_axes)
+        return [missing if axis in self.lacking else next(own) for axis in range(len(self.operand))]
 
-    if mode != "FILL_OR_DROP":
-        return operand[inner]
-    return select(all_of(in_bounds), operand[inner], literal(node.params["fill_value"], node.dtype))
+    def element(self, starts: LazyArray, sizes: Indices, at: Indices) -> tuple[Indices, Expr]:
+        """An element's indices in the operand, and whether its window was in bounds."""
+        batch = [position for axis, position in enumerate(at) if axis not in self.window_axes]
+        inner = self.along_operand(at, 0)
+        for axis, batch_axis in self.batching:
+            inner[axis] = batch[batch_axis]
+        in_bounds = []
+        for component, axis in enumerate(self.started_axes):
+            start, last = starts[[*batch, component]], self.operand[axis] - sizes[axis]
+            in_bounds += [op(">=", start, 0), op("<=", start, last)]
+            inner[axis] = _clamped(start, last) + inner[axis]
+        return inner, all_of(in_bounds)
 
 
-# These choose between elements, or let data choose, so they count as computations and not as views.
-SELECTIONS: dict[str, Callable[[Node, Sequence[LazyArray], Indices], Expr]] = {
-    "concatenate": _concatenate,
-    "stack": _concatenate,
-    "pad": _pad,
-    "gather": _gather,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-}
+def gather(equation: Equation, x: Tensor, starts: Tensor) -> Tensor:
+    windows, sizes = _Windows(equation, x.shape), shape_of(equation.params["slice_sizes"])
+
+    def choice(inputs: Sequence[LazyArray], at: Indices) -> Expr:
+        inner, is_inside = windows.element(inputs[1], sizes, at)
+        if windows.mode != "FILL_OR_DROP":
+            return inputs[0][inner]
+        return select(is_inside, inputs[0][inner], literal(equation.params["fill_value"], x.dtype))
+
+    return Selection(equation.shape, x.dtype, (x, starts), choice, needs=_fitting(sizes, x.shape))
+
+
+def scatter(equation: Equation, x: Tensor, starts: Tensor, values: Tensor) -> Tensor:
+    if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
+        raise ProgramError("the JAX primitive scatter is not supported with a function of its own")
+    windows, combine = _Windows(equation, x.shape), SCATTERS[equation.name]
+    sizes = tuple(windows.along_operand(values.shape, 1))
+
+    def write(inputs: Sequence[LazyArray], at: Indices) -> Write:
+        inner, is_inside = windows.element(inputs[1], sizes, at)
+        value = combine(inputs[0][inner], inputs[2][at])
+        return Write(inner, value, TRUE if windows.mode == "CLIP" else is_inside)
+
+    inputs, needs = (x, starts, values), _fitting(sizes, x.shape)
+    return Update(x.shape, x.dtype, inputs, values.shape, write, needs=needs)

@@ -1,0 +1,45 @@
+"""When an expression has grown so large that it is better stored than inlined."""
+
+from typing import NamedTuple
+
+from tir.ir.dtypes import index
+from tir.ir.expr import Expr, Load, Op
+from tir.ir.nodes import per_node
+from tir.ir.stack import recursive
+
+MOST_NODES = 250  # inlining can double an expression at each step
+# This leaves room under the limit on brackets for an expression that a gather puts in another's
+# index.
+MOST_LEVELS = 48
+MOST_DIVISIONS = 3  # nested in the indices of a view; isl's time grows steeply with them
+
+
+class _Measure(NamedTuple):
+    nodes: int = 1
+    levels: int = 1
+    divisions: int = 0  # how deeply those of indices nest
+
+
+def is_large(value: Expr) -> bool:
+    measure = _measure(value)
+    return measure.nodes > MOST_NODES or measure.levels > MOST_LEVELS
+
+
+def has_deep_divisions(value: Expr) -> bool:
+    return _measure(value).divisions > MOST_DIVISIONS
+
+
+def _measure(value: Expr) -> _Measure:
+    return _measure_of_parts(value) if isinstance(value, Op | Load) else _Measure()
+
+
+@per_node
+@recursive
+def _measure_of_parts(value: Op | Load) -> _Measure:
+    parts = [_measure(part) for part in (value.args if isinstance(value, Op) else value.indices)]
+    divides = isinstance(value, Op) and value.name in ("//", "%") and value.dtype is index
+    return _Measure(
+        nodes=1 + sum(part.nodes for part in parts),
+        levels=1 + max((part.levels for part in parts), default=0),
+        divisions=int(divides) + max((part.divisions for part in parts), default=0),
+    )

@@ -1,0 +1,184 @@
+"""Operators on sliding windows: pooling, convolution, and their gradients."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tir.analysis.facts import Facts
+from tir.frontend.operators.elements import choose
+from tir.frontend.operators.extents import count_of, normal
+from tir.frontend.operators.graph import Tensor, Update, Write
+from tir.frontend.operators.indices import Indices, LazyArray, broadcast
+from tir.frontend.operators.maps import Padding, converted, elementwise, full, iota, of_indices, padded
+from tir.frontend.operators.reductions import product, reduced
+from tir.frontend.operators.views import reshaped, transposed, view
+from tir.ir.arith import in_range, row_major, simplify, unravelled
+from tir.ir.dtypes import DType, boolean, i64
+from tir.ir.expr import Expr, all_of, op
+from tir.ir.operators import identity
+
+MOST_OVERHANG = 16  # a bound below this is searched for
+
+
+class Window(NamedTuple):
+    """How windows slide along one axis. Window n starts at `n * stride - low`."""
+
+    count: Expr  # of the windows
+    size: Expr = 1
+    stride: Expr = 1
+    dilation: Expr = 1
+    low: Expr = 0
+    gap: int = 0  # fill between neighbouring elements, as in a transposed convolution
+
+    def position(self, number: Expr, offset: Expr) -> Expr:
+        """Counted from the start of the first window."""
+        return number * self.stride + offset * self.dilation
+
+
+def windows(x: Tensor, along: Sequence[Window], fill: object) -> Tensor:
+    """The windows along the last axes of `x`. Their offsets follow as further axes."""
+    front = x.rank - len(along)
+    paddings = [Padding()] * front
+    for extent, window in zip(x.shape[front:], along, strict=True):
+        reach = window.position(window.count - 1, window.size - 1) + 1
+        spread = extent + (extent - 1) * window.gap if extent != 0 else 0
+        high = _overhang(normal(reach - window.low - spread))
+        paddings.append(Padding(window.low, high, window.gap))
+
+    def source(at: Indices) -> Indices:
+        places = zip(along, at[front : x.rank], at[x.rank :], strict=True)
+        return [
+            *at[:front],
+            *(window.position(number, offset) for window, number, offset in places),
+        ]
+
+    shape = (*x.shape[:front], *(one.count for one in along), *(one.size for one in along))
+    return view(padded(x, paddings, full((), fill, x.dtype)), shape, source)
+
+
+def _overhang(excess: Expr) -> Expr:
+    """The padding for windows that end this far past their axis. It is a number if one will do."""
+    if isinstance(excess, int):
+        return max(excess, 0)
+    enough = (most for most in range(MOST_OVERHANG) if Facts().proves(op("<=", excess, most)))
+    return next(enough, op("maximum", excess, 0))
+
+
+def pooled(x: Tensor, reducer: str, along: Sequence[Window], dtype: DType | None = None) -> Tensor:
+    offsets = range(x.rank, x.rank + len(along))
+    return reduced(windows(x, along, identity(reducer, x.dtype)), reducer, offsets, dtype)
+
+
+def best_places(
+    x: Tensor, reducer: str, along: Sequence[Window], takes_last_nan: bool = False
+) -> list[Tensor]:
+    """For each axis with windows, where in `x` each window has its first maximum or minimum.
+
+    A NaN counts as one. The padding never does, even if all elements equal its fill.
+    """
+    values = windows(x, along, identity(reducer, x.dtype))
+    is_real = windows(full(x.shape, True, boolean), along, False)
+    best = reshaped(pooled(x, reducer, along), (*values.shape[: x.rank], *[1] * len(along)))
+    sizes = values.shape[x.rank :]
+    count = count_of(sizes)
+    order = of_indices(sizes, i64, lambda at: row_major(at, sizes))
+
+    def rank(value: Expr, extreme: Expr, is_inside: Expr, position: Expr) -> Expr:
+        """The least one wins."""
+        result = choose(op("and", is_inside, op("==", value, extreme)), position, count - 1)
+        if not x.dtype.is_float:
+            return result
+        return choose(op("!=", value, value), -1 - position if takes_last_nan else position, result)
+
+    ranks = elementwise(rank, i64, values, best, is_real, order)
+    winner = reduced(ranks, "min", range(x.rank, values.rank))
+
+    def place(axis: int, own_rank: Expr, number: Expr) -> Expr:
+        offset = unravelled(op("maximum", own_rank, -1 - own_rank), sizes)[axis]
+        window = along[axis]
+        position = (window.position(number, offset) - window.low) // (window.gap + 1)
+        last = x.shape[x.rank - len(along) + axis] - 1  # a window may have nothing but padding
+        return op("minimum", op("maximum", position, 0), last)
+
+    places = []
+    for axis in range(len(along)):
+        numbers = iota(winner.shape, x.rank - len(along) + axis)
+        places.append(elementwise(functools.partial(place, axis), i64, winner, numbers))
+    return places
+
+
+def overlapped(terms: Tensor, shape: Sequence[Expr], along: Sequence[Window]) -> Tensor:
+    """The transpose of `windows`: each element gets the sum of the terms that stand for it.
+
+    The terms may have an extent of 1 for their offsets.
+    """
+    front = len(shape) - len(along)
+
+    def write(inputs: Sequence[LazyArray], at: Indices) -> Write:
+        total, term = inputs
+        offsets, numbers = at[front : len(shape)], at[len(shape) :]
+        tests, target = [], list(at[:front])
+        for window, number, offset in zip(along, numbers, offsets, strict=True):
+            target.append(window.position(number, offset) - window.low)
+            tests += in_range(target[-1], 0, shape[len(target) - 1])
+        own = broadcast([*at[:front], *numbers, *offsets], terms.shape)
+        return Write(target, total[target] + term[own], all_of(tests))
+
+    # The offsets go outside, since the windows at one offset are all apart.
+    over = (*shape[:front], *(one.size for one in along), *(one.count for one in along))
+    zeros = full(shape, 0, terms.dtype)
+    return Update(zeros.shape, terms.dtype, (zeros, terms), tuple(map(normal, over)), write)
+
+
+def convolution(
+    x: Tensor, weights: Tensor, along: Sequence[Window], groups: Expr, dtype: DType
+) -> Tensor:
+    """`x` is [batch, channel, ...], and the weights are [result's channel, channel, ...]."""
+    places, offsets = _labels(along)
+    patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
+    filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
+    result = product([patches, filters], ["n", "g", "o", *places], dtype)
+    return reshaped(result, (x.shape[0], weights.shape[0], *result.shape[3:]))
+
+
+def transposed_convolution(
+    x: Tensor,
+    weights: Tensor,
+    along: Sequence[Window],
+    extents: Sequence[Expr],
+    groups: Expr,
+    dtype: DType,
+) -> Tensor:
+    """The transpose of `convolution` with these weights, from a tensor with these last extents.
+
+    Each element of `x` is first multiplied by whole filters, so no product is spent on a gap.
+    """
+    places, offsets = _labels(along)
+    elements = _in_groups(x, 1, groups), ["n", "g", "o", *places]
+    filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
+    terms = product([filters, elements], ["n", "g", "c", *offsets, *places], dtype.computed_as)
+    rank, front = len(along), terms.shape[:3]
+    terms = transposed(terms, [0, 1, 2, *range(3 + rank, 3 + 2 * rank), *range(3, 3 + rank)])
+    total = converted(overlapped(terms, (*front, *extents), along), dtype)
+    return reshaped(total, (front[0], front[1] * front[2], *extents))
+
+
+def weight_gradient(
+    x: Tensor, gradient: Tensor, along: Sequence[Window], groups: Expr, dtype: DType
+) -> Tensor:
+    """The gradient of a convolution's weights, from that of its result."""
+    places, offsets = _labels(along)
+    results = _in_groups(gradient, 1, groups), ["n", "g", "o", *places]
+    patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
+    total = product([results, patches], ["g", "o", "c", *offsets], dtype)
+    return reshaped(total, (gradient.shape[1], *total.shape[2:]))
+
+
+def _labels(along: Sequence[Window]) -> tuple[list[str], list[str]]:
+    axes = range(len(along))
+    return [f"place {axis}" for axis in axes], [f"offset {axis}" for axis in axes]
+
+
+def _in_groups(x: Tensor, axis: int, groups: Expr) -> Tensor:
+    each = simplify(x.shape[axis] // groups)
+    return reshaped(x, (*x.shape[:axis], groups, each, *x.shape[axis + 1 :]))
