@@ -1,5 +1,8 @@
 """From a program to a kernel."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from tir.analysis.limits import proof_budget
 from tir.codegen.c.runner import CRunner
 from tir.codegen.cuda.driver import card
@@ -7,8 +10,9 @@ from tir.codegen.cuda.emit import emit
 from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.lower import lower
 from tir.codegen.cuda.runner import CardRunner
+from tir.codegen.freezing import with_frozen
 from tir.codegen.kernel import Kernel
-from tir.codegen.targets import as_target
+from tir.codegen.targets import as_target, runs_here
 from tir.errors import BuildError
 from tir.ir.program import Program
 from tir.ir.stmt import For
@@ -24,9 +28,21 @@ def require_program(program: object) -> None:
         )
 
 
-def build(program: Program, target: str | Target = "c", emulate: bool = False) -> Kernel:
-    """Compiles a program. With `emulate`, CUDA runs on the CPU; it has no effect on C."""
+def build(
+    program: Program,
+    target: str | Target = "c",
+    emulate: bool = False,
+    *,
+    frozen: Mapping[str, Any] | None = None,
+) -> Kernel:
+    """Compiles a program. With `emulate`, CUDA runs on the CPU; it has no effect on C.
+
+    `frozen` has arrays by the names of arguments, which the kernel then does not take. The nests
+    that need nothing else run now, and the kernel keeps its own copy of what it needs.
+    """
     require_program(program)
+    if frozen is not None:
+        program = with_frozen(program, frozen, lambda once: _runnable(once, target, emulate))
     machine = as_target(target, program)
     architecture = machine.architecture
     if target == "cuda" and not emulate and not card():
@@ -40,3 +56,11 @@ def build(program: Program, target: str | Target = "c", emulate: bool = False) -
         module = emit(lower(program, architecture), size_names(program.params), architecture)
         runner = EmulatedRunner if emulate else CardRunner
         return Kernel(runner(program, module, machine))
+
+
+def _runnable(program: Program, target: str | Target, emulate: bool) -> Callable[..., Any]:
+    """The target may be a machine that is not at hand."""
+    machine = as_target(target, program)
+    if runs_here(machine) or machine.is_gpu:
+        return build(program, machine, emulate or not runs_here(machine))
+    return build(program)

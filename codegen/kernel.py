@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from tir.codegen.benchmark import Timing, benchmark
@@ -12,7 +13,9 @@ from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import Cubin
 from tir.codegen.cuda.runner import CardRunner
 from tir.codegen.export import Exported, export
+from tir.codegen.frameworks.function import Function
 from tir.codegen.runner import UNUSUAL, Runner
+from tir.errors import CallError
 from tir.ir.program import Program
 
 
@@ -30,12 +33,12 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **sizes: int) -> Any:
         answer = UNUSUAL if sizes else self._shortcut(*args)
-        if not answer and answer == 0:  # an empty key is false too
+        if type(answer) is list:  # the outputs that were left out
+            return answer[0] if len(answer) == 1 else tuple(answer)
+        if type(answer) is tuple:  # the same, where they have yet to become JAX's arrays
+            return self._runner.signature.results(args, [*args, *answer])
+        if answer == 0:
             return None
-        if type(answer) is tuple:  # it says how to allocate the outputs that were left out
-            outputs = [allocate(shape, dtype) for allocate, shape, dtype in answer]
-            self(*args, *outputs)
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
         if type(answer) is bytes:  # the key of arguments whose types or shapes are new
             return self._runner.call(args, sizes, key=answer)
         if answer != UNUSUAL:
@@ -80,6 +83,25 @@ class Kernel:
         """
         return benchmark(self._runner, args, sizes, seconds, flops)
 
+    def as_torch(self, backward: Kernel | None = None) -> Any:
+        """The kernel as an operator of PyTorch, which takes the inputs and gives the outputs.
+
+        It works under `torch.compile`, `torch.export` and `torch.vmap`. `backward` is a kernel from
+        the inputs and the outputs' gradients to the inputs' gradients.
+        """
+        from tir.codegen.frameworks.torch_operator import operator_for
+
+        return operator_for(_function(self), None if backward is None else _function(backward))
+
+    def as_jax(self, backward: Kernel | None = None) -> Callable[..., Any]:
+        """The kernel as a function of JAX, which takes the inputs and gives what it writes.
+
+        It works under `jit` and `vmap`, and with a `backward` as for `as_torch`, under `grad`.
+        """
+        from tir.codegen.frameworks.jax_function import function_for
+
+        return function_for(_function(self), None if backward is None else _function(backward))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._runner,)
 
@@ -91,3 +113,9 @@ class Kernel:
         from tir.ir.listing import source_listing  # Pygments is slow to load
 
         return source_listing(self.source).folded(repr(self))
+
+
+def _function(kernel: object) -> Function:
+    if not isinstance(kernel, Kernel):
+        raise CallError(f"backward must be a kernel from `build`, not a {type(kernel).__name__}")
+    return Function(kernel, kernel._runner)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tir.codegen.nodes import BAD_SIZES, TOO_LARGE
-from tir.errors import BuildError, CallError
+from tir.errors import BuildError, CallError, OutOfBounds
 from tir.ir.program import Buffer, Program
 from tir.running.arguments import Signature, evaluate
 from tir.running.arrays import Array
@@ -115,9 +115,8 @@ class Runner(ABC):
             )
         if status == TOO_LARGE:
             cause = "an integer needs more than 128 bits, or a loop's variable more than 64"
-        else:
-            cause = f"an index of {list(self.program.buffers)[status - 1]} is out of bounds"
-        return CallError(f"{cause}; the outputs hold nothing meaningful")
+            return CallError(f"{cause}; the outputs hold nothing meaningful")
+        return OutOfBounds(list(self.program.buffers)[status - 1])
 
 
 def load(path: Path, loader: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
 from tir.analysis.dataflow import feeds
+from tir.analysis.frozen import frozen_in_all
 from tir.analysis.limits import proof_budget
 from tir.analysis.statements import as_sum
 from tir.codegen.targets import as_target
@@ -114,6 +115,7 @@ class Schedule:
         self._whole: Schedule | None = None  # if this is the part of a group
         self._notes: Notes = ()  # how the attempts so far have fared
         self._target: Target | None = None  # that rules have scheduled it for
+        self._frozen: frozenset[str] = frozenset()  # the arguments that are the same in every call
 
     @property
     def program(self) -> Program:
@@ -192,6 +194,7 @@ class Schedule:
         step = Step(GROUP, ends, (("repeats", later),) if later else ())
         part = Schedule(groups[0].program)
         part._whole, part._search = self, self._search
+        part._frozen = frozen_in_all(groups, self._frozen)
         yield part
 
         with self._refusing(step):

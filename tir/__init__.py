@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         ScheduleError,
         ValidationError,
     )
-    from tir.frontend import dot_general, einsum, from_jax
+    from tir.frontend import dot_general, einsum, from_jax, from_torch
     from tir.ir.dtypes import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
     from tir.ir.program import Program
     from tir.ir.tiling import Layout
@@ -54,6 +54,7 @@ _MODULES = {
     "dot_general": "frontend",
     "einsum": "frontend",
     "from_jax": "frontend",
+    "from_torch": "frontend",
     "interpret": "running.interpreter",
     "parse": "text.parser",
     "program": "text.parser",
@@ -99,6 +100,7 @@ __all__ = [
     "f32",
     "f64",
     "from_jax",
+    "from_torch",
     "i8",
     "i16",
     "i32",

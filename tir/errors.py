@@ -32,6 +32,17 @@ class CallError(Error):
     """A kernel was given arguments that do not fit it."""
 
 
+class OutOfBounds(CallError):
+    """An index from data has left the buffer of this name."""
+
+    def __init__(self, buffer: str) -> None:
+        super().__init__(buffer)
+        self.buffer = buffer
+
+    def __str__(self) -> str:
+        return f"an index of {self.buffer} is out of bounds; the outputs hold nothing meaningful"
+
+
 class ValidationError(Error):
     """A kernel crashed, or its result differs from the reference's."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from tir.codegen.runner import MOST_SHAPES_KEPT, UNUSUAL, Repeatable, Runner, lo
 from tir.ir.dtypes import f32, f64, i32, i64
 from tir.ir.program import Buffer, Program
 from tir.running.arguments import Signature
-from tir.running.arrays import Array
+from tir.running.arrays import Array, allocator, library_among, library_of
 from tir.targets.target import Target
 
 # The kinds of argument, as in call.c. It converts only these Python numbers to these types.
@@ -36,20 +37,37 @@ def _caller() -> ctypes.CDLL:
     library.tir_bind.restype = ctypes.py_object
     library.tir_launch.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_ssize_t]
     library.tir_launch.restype = ctypes.c_long
+    library.tir_know_jax.argtypes = library.tir_know_torch.argtypes = [ctypes.py_object]
     return library
+
+
+@functools.cache
+def _introduce(array_type: type) -> None:
+    """Tells call.c how to read a framework's arrays, unless they are of a subclass."""
+    torch = sys.modules.get("torch")
+    if array_type.__name__ == "ArrayImpl":
+        _caller().tir_know_jax(array_type)
+    elif torch and hasattr(array_type, "__dlpack_c_exchange_api__"):  # since PyTorch 2.10
+        types = torch.Tensor, torch.nn.Parameter
+        tests = operator.attrgetter("requires_grad"), torch.Tensor.is_neg, torch.is_grad_enabled
+        exchange = torch.Tensor.__dlpack_c_exchange_api__
+        _caller().tir_know_torch((*types, *tests, torch._C._increment_version, exchange))
 
 
 class CRunner(Runner):
     """A call that passes the checks leaves a plan, by which call.c runs the next such call."""
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
+    def __init__(
+        self, program: Program, target: Target | None = None, source: str | None = None
+    ) -> None:
+        """`source` is that of an earlier runner for the same program and target."""
         signature, target = Signature(program), target or host_cpu()
-        source = emit(lower(program, target.vector_bytes), signature.sizes)
+        source = source or emit(lower(program, target.vector_bytes), signature.sizes)
         path = compile_library(source, using=compiler_for(target))
         super().__init__(signature, target, source, path)
         self._constant_table = np.array(self.constant_addresses, np.uint64)
-        # By call.c's key: a plan, or for a call that leaves outputs out, how to allocate them.
-        self._plans: dict[bytes, bytes | tuple[Any, ...]] = {}
+        # By call.c's key: a plan, and a function that allocates each output that is left out.
+        self._plans: dict[bytes, tuple[Any, ...]] = {}
         self.shortcut = _caller().tir_bind((self._plans, np.ndarray))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,7 +89,9 @@ class CRunner(Runner):
         if key is not None and UNUSUAL not in kinds and not has_copies:
             if len(self._plans) >= MOST_SHAPES_KEPT:
                 self._plans.clear()
-            self._plans[key] = self._allocations(left_out) if left_out else plan
+            self._plans[key] = plan, *self._allocators(args, left_out)
+        for array_type in {type(arg) for arg in args if library_of(arg)}:
+            _introduce(array_type)
         return self.signature.results(args, arrays)
 
     @contextlib.contextmanager
@@ -122,13 +142,9 @@ class CRunner(Runner):
         constants = self._constant_table.ctypes.data, len(self._constant_table)
         return words([*addresses, *constants, *kinds, *self.size_list(sizes)])
 
-    def _allocations(self, outputs: Sequence[Array]) -> tuple[Any, ...]:
-        """For each of the last outputs: a function that allocates it, its shape and its dtype."""
-        allocations = []
-        for param, array in zip(self.program.params[-len(outputs) :], outputs, strict=True):
-            is_all_written = self.signature.pure_outputs[param.name]
-            allocations.append((np.empty if is_all_written else np.zeros, array.shape, array.dtype))
-        return tuple(allocations)
+    def _allocators(self, args: Sequence[Any], outputs: Sequence[Array]) -> Iterator[Any]:
+        for param, array in zip(self.program.params[len(args) :], outputs, strict=True):
+            yield allocator(array, library_among(args), self.signature.pure_outputs[param.name])
 
 
 def _addresses(arrays: Sequence[Array]) -> bytes:

@@ -26,7 +26,7 @@ from tir.ir.tree import written
 from tir.running.arrays import (
     Array,
     first_overlap,
-    library_of,
+    library_among,
     overlaps_itself,
     to_library,
     view_of,
@@ -112,7 +112,7 @@ class Signature:
 
     def results(self, args: Sequence[Any], arrays: Sequence[Array]) -> Any:
         """What a call returns: the outputs that it allocated, as the inputs' kind of array."""
-        library = next(filter(None, map(library_of, args)), None)
+        library = library_among(args)
         outputs = tuple(to_library(array, library) for array in arrays[len(args) :])
         if len(outputs) == 1:
             return outputs[0]

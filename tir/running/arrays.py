@@ -1,8 +1,9 @@
 """The caller's NumPy, PyTorch and JAX arrays as NumPy arrays over the same memory, and back."""
 
+import functools
 import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ def library_of(arg: Any) -> str | None:
         if library in sys.modules and isinstance(arg, getattr(sys.modules[library], class_name)):
             return library
     return None
+
+
+def library_among(args: Iterable[Any]) -> str | None:
+    """That of the first argument that has one. Outputs are given as its arrays."""
+    return next(filter(None, map(library_of, args)), None)
 
 
 def view_of(name: str, arg: Any) -> View:
@@ -72,7 +78,7 @@ def _view_of_jax(array: Any) -> View:
 
 def to_library(array: Array, library: str | None) -> Any:
     """A new output as an array of the library that the inputs came from."""
-    if library is None:
+    if library is None or library_of(array):
         return array
     module = sys.modules[library]
     if library == "jax":
@@ -83,6 +89,16 @@ def to_library(array: Array, library: str | None) -> Any:
     if from_numpy(array.dtype) is bf16:
         return module.from_numpy(array.view(np.int16)).view(module.bfloat16)
     return module.from_numpy(array)
+
+
+def allocator(like: Array, library: str | None, is_all_written: bool) -> Callable[[], Any]:
+    """Makes outputs like this one. For JAX, whose arrays cannot be written, they are NumPy's."""
+    if library != "torch":
+        return functools.partial(np.empty if is_all_written else np.zeros, like.shape, like.dtype)
+    torch = sys.modules["torch"]
+    # PyTorch takes longer to read a shape and a type than to copy them from a tensor.
+    pattern = to_library(np.empty((), like.dtype), library).expand(like.shape)
+    return functools.partial(torch.empty_like if is_all_written else torch.zeros_like, pattern)
 
 
 def first_overlap(arrays: Mapping[str, Array], outputs: Collection[str]) -> tuple[str, str] | None:

@@ -198,7 +198,9 @@ class Plan:
         if x in self._in_place:  # what the writes need of the original is read before they start
             for at, source in enumerate(x.inputs[1:]):
                 if touched(others[at].element) & touched(original.element):
-                    others[at] = LazyArray(self._temporary(source, others[at].element, loops=x.loops))
+                    others[at] = LazyArray(
+                        self._temporary(source, others[at].element, loops=x.loops)
+                    )
         element = self._temporary(x, original.element)
         if 0 not in x.over:
             array = LazyArray(element)

@@ -9,7 +9,15 @@ from tir.frontend.operators.elements import choose
 from tir.frontend.operators.extents import count_of, normal
 from tir.frontend.operators.graph import Tensor, Update, Write
 from tir.frontend.operators.indices import Indices, LazyArray, broadcast
-from tir.frontend.operators.maps import Padding, converted, elementwise, full, iota, of_indices, padded
+from tir.frontend.operators.maps import (
+    Padding,
+    converted,
+    elementwise,
+    full,
+    iota,
+    of_indices,
+    padded,
+)
 from tir.frontend.operators.reductions import product, reduced
 from tir.frontend.operators.views import reshaped, transposed, view
 from tir.ir.arith import in_range, row_major, simplify, unravelled

@@ -1,0 +1,101 @@
+"""What a program computes from frozen arguments alone, and so could compute once."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tir.analysis.groups import Group
+from tir.errors import Error, unknown
+from tir.ir.expr import Scalar
+from tir.ir.nodes import Stmt
+from tir.ir.program import Buffer, Program
+from tir.ir.traversal import find, size_names
+from tir.ir.tree import buffers_in, written
+
+
+class Split(NamedTuple):
+    """Both programs have the results among their arguments."""
+
+    once: Program  # takes the frozen arguments that it reads, and then the results
+    rest: Program  # takes the results, and then all the arguments
+    results: list[Buffer]
+
+
+def frozen_arguments(program: Program, names: Iterable[str], error: type[Error]) -> frozenset[str]:
+    """Checks names that a user gave."""
+    given = [names] if isinstance(names, str) else list(names)
+    arrays = [param.name for param in program.params if isinstance(param, Buffer)]
+    changed = written(program.body)
+    for name in given:
+        if name not in arrays:
+            raise error(unknown("array argument", name, arrays))
+        if name in changed:
+            raise error(f"{name} cannot be frozen, as the program writes it")
+    return frozenset(given)
+
+
+def frozen_in_all(groups: Sequence[Group], frozen: Collection[str]) -> frozenset[str]:
+    """The arguments of the first of some equal groups that are frozen in each of them."""
+    names = zip(*([one.name for one in group.arguments] for group in groups), strict=True)
+    return frozenset(same[0] for same in names if all(name in frozen for name in same))
+
+
+def split_frozen(program: Program, frozen: Collection[str]) -> Split:
+    """Moves out the outermost statements that need only frozen arguments and constants.
+
+    Such a statement has no symbolic size, and writes only temporaries that no other kind writes.
+    """
+    given = {*frozen, *(constant.name for constant in program.constants)}
+    fixed = {buffer.name for buffer in program.temporaries if _can_be_kept(buffer)}
+    while True:
+        known = given | fixed
+        is_early = [
+            set(buffers_in(stmt)) <= known and not size_names(stmt) and not [*find(stmt, Scalar)]
+            for stmt in program.body
+        ]
+        late = tuple(stmt for stmt, early in zip(program.body, is_early, strict=True) if not early)
+        unsettled = fixed & (written(late) | _read_before_written(program, is_early))
+        if not unsettled:
+            break
+        fixed -= unsettled
+
+    early_body = tuple(stmt for stmt, early in zip(program.body, is_early, strict=True) if early)
+    used_early, used_late = (_buffers_of(body) for body in (early_body, late))
+    results = [
+        replace(buffer, scope="global", real=())
+        for buffer in program.temporaries
+        if buffer.name in fixed & used_late
+    ]
+    kept = {buffer.name for buffer in results}
+
+    def part(params: Sequence[Buffer | Scalar], used: set[str]) -> Program:
+        temporaries = tuple(one for one in program.temporaries if one.name in used - kept)
+        constants = tuple(one for one in program.constants if one.name in used)
+        return replace(program, params=tuple(params), temporaries=temporaries, constants=constants)
+
+    sources = [param for param in program.params if param.name in used_early]
+    once = replace(
+        part([*sources, *results], used_early), body=early_body, assumptions=(), finite=()
+    )
+    return Split(once, replace(part([*results, *program.params], used_late), body=late), results)
+
+
+def _can_be_kept(buffer: Buffer) -> bool:
+    is_plain = not buffer.align and not buffer.swizzle and buffer.scope != "shared"
+    return is_plain and not size_names(buffer)
+
+
+def _buffers_of(body: Iterable[Stmt]) -> set[str]:
+    return {name for stmt in body for name in buffers_in(stmt)}
+
+
+def _read_before_written(program: Program, is_early: Sequence[bool]) -> set[str]:
+    """The buffers that an early statement writes after a late one has used them."""
+    used: set[str] = set()
+    found: set[str] = set()
+    for stmt, early in zip(program.body, is_early, strict=True):
+        if early:
+            found |= written(stmt) & used
+        else:
+            used.update(buffers_in(stmt))
+    return found

@@ -1,0 +1,51 @@
+"""Chooses among PyTorch's own decompositions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves
+
+from tir.frontend.torch.lowering import LOWERINGS
+from tir.frontend.torch.values import DTYPES
+
+# These decompose into operators that we lack, or into far more work. PyTorch runs them whole.
+LEFT_WHOLE = """
+    fft_ special_bessel special_i special_erfcx special_ndtri special_zeta special_spherical i0
+    igamma gcd lcm frexp polar complex isin bucketize item sym_ is_ resize lift cudnn_ miopen_
+    native_dropout. _fused_dropout lstm gru rnn_
+""".split()
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """All but those of operators that have loops of their own, or that draw random numbers."""
+    return {
+        operator: _for_our_types(function)
+        for operator, function in decomposition_table.items()
+        if isinstance(operator, torch._ops.OpOverload)
+        and operator not in LOWERINGS
+        and not operator._opname.endswith("_")
+        and not any(argument.is_out for argument in operator._schema.arguments)
+        and torch.Tag.nondeterministic_seeded not in operator.tags
+        and not operator.__name__.startswith(tuple(LEFT_WHOLE))
+    }
+
+
+def _for_our_types(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator on complex or sparse tensors runs in PyTorch anyway, and best in one piece."""
+
+    def decompose(*args: Any, **keywords: Any) -> Any:
+        if any(map(_is_foreign, tree_leaves((args, keywords)))):
+            return NotImplemented
+        return function(*args, **keywords)
+
+    return decompose
+
+
+def _is_foreign(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype not in DTYPES or value.layout != torch.strided
+    return isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in DTYPES)

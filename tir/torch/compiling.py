@@ -1,0 +1,132 @@
+"""Schedules and builds a segment, or finds it in the cache."""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
+
+import tir
+from tir.analysis.frozen import split_frozen
+from tir.codegen import Kernel, Target, build
+from tir.codegen.c.runner import CRunner
+from tir.codegen.cache import cached
+from tir.frontend.torch.lowering import example_of
+from tir.frontend.torch.segments import Port, Segment
+from tir.ir.program import Program
+from tir.schedule import Schedule, Trace
+from tir.schedule.rules import apply_recorded, apply_to_all, for_each_group
+from tir.torch.options import Options
+from tir.torch.report import Group
+
+QUIET_SECONDS = 3  # before a progress bar appears
+
+
+class Compiled(NamedTuple):
+    """The kernel takes the results of `once`, the inputs, perhaps `sizes`, and the outputs."""
+
+    kernel: Kernel
+    once: Kernel | None  # it takes some frozen inputs, and then its results
+    inputs: list[Port]
+    outputs: list[Port]
+    groups: list[Group]
+
+
+def device_of(segment: Segment) -> torch.device:
+    examples = tree_leaves(example_of(next(iter(segment.nodes))))
+    return next(one.device for one in examples if isinstance(one, torch.Tensor))
+
+
+def compiled(
+    name: str, segment: Segment, results: Sequence[Node], frozen: Collection[str], options: Options
+) -> Compiled:
+    """`frozen` has names of nodes. The report hears of the kernel, from the cache or not."""
+    target = options.target_for(device_of(segment).type)
+    made: list[Compiled] = []
+
+    def make(path: Path) -> None:
+        made.append(_built(name, segment, results, frozen, target, options))
+        with path.open("wb") as file:
+            _Pickler(file).dump(made[0])
+
+    graph = name, segment.description(), [node.name for node in results], sorted(frozen)
+    schedules = [(str(one._original), one.trace.to_json()) for one in options.schedules]
+    records = Path(options.records).expanduser() if options.records else None
+    tuned = _digest([records]) if records and records.is_file() else records
+    settings = target, options.emulate, schedules, tuned
+    path = cached((graph, settings, torch.__version__, _package_digest()), make)
+    result: Compiled = made[0] if made else pickle.loads(path.read_bytes())
+    options.report.programs.append(result.kernel.program)
+    options.report.groups.extend(result.groups)
+    return result
+
+
+def _built(
+    name: str,
+    segment: Segment,
+    results: Sequence[Node],
+    frozen: Collection[str],
+    target: Target,
+    options: Options,
+) -> Compiled:
+    program, inputs, outputs = segment.finish(name, ((x, f"{x.name}_out") for x in results))
+    weights = frozenset(port.param.name for port in inputs if port.node in frozen)
+    scheduled, groups = _scheduled(program, weights, target, options)
+    once = None
+    if weights and (split := split_frozen(scheduled, weights)).results:
+        once, scheduled = build(split.once, target, options.emulate), split.rest
+    return Compiled(build(scheduled, target, options.emulate), once, inputs, outputs, groups)
+
+
+def _scheduled(
+    program: Program, weights: frozenset[str], target: Target, options: Options
+) -> tuple[Program, list[Group]]:
+    groups = []
+
+    def schedule(part: Schedule) -> None:
+        before, done = part.program, len(part.trace)
+        by_hand = [one for one in options.schedules if one._original == before]
+        if by_hand:
+            origin = "hand"
+            by_hand[-1].trace.apply(part)
+        elif options.records and apply_recorded(part, options.records, target, skip_neutral=True):
+            origin = "records"
+        else:
+            origin = "rules"
+            apply_to_all(part, target, skip_neutral=True)
+        groups.append(Group(before, Trace(part.trace.steps[done:]), origin))
+
+    def watched(kinds: list[Any]) -> Iterable[Any]:
+        label = f"tir: scheduling the {program.name} graph"
+        return tqdm(kinds, label, unit="group", delay=QUIET_SECONDS, disable=not options.progress)
+
+    sch = Schedule(program)
+    sch._frozen = weights
+    for_each_group(sch, target, schedule, watched)
+    return sch.program, groups
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """The key names the CPU, so its source can be kept, which is slow to make."""
+        if isinstance(thing, CRunner):
+            return CRunner, (thing.program, thing.target, thing.source)
+        return NotImplemented
+
+
+@functools.cache
+def _package_digest() -> str:
+    """Any change to this package may change a program or its schedule."""
+    folder = Path(tir.__file__).parent
+    folders = [folder, folder / "schedule", folder / "codegen"]  # the last two may be links
+    return _digest(sorted({file for one in folders for file in one.rglob("*.py")}))
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
