@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tir.analysis.limits import proof_budget
+from tir.analysis.limits import program_budget
 from tir.codegen.c.runner import CRunner
 from tir.codegen.cuda.driver import card
 from tir.codegen.cuda.emit import emit
@@ -15,8 +15,7 @@ from tir.codegen.kernel import Kernel
 from tir.codegen.targets import as_target, runs_here
 from tir.errors import BuildError
 from tir.ir.program import Program
-from tir.ir.stmt import For
-from tir.ir.traversal import find, size_names
+from tir.ir.traversal import size_names
 from tir.targets.target import Target
 
 
@@ -50,7 +49,7 @@ def build(
             "there is no GPU; run on the CPU with `emulate=True`,"
             ' or compile for one by name, as in "cuda:sm_80"'
         )
-    with proof_budget(BuildError, len(list(find(program.body, For))), program.body):
+    with program_budget(BuildError, program.body):
         if not machine.is_gpu:
             return Kernel(CRunner(program, machine))
         module = emit(lower(program, architecture), size_names(program.params), architecture)

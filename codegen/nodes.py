@@ -209,8 +209,8 @@ def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body
 
     match stmt:
         case If(test, body, otherwise):
-            body = each(body, facts.given([test]))
-            otherwise = each(otherwise, facts.given([negate(test)]))
+            body = each(body, facts.knowing([test]))
+            otherwise = each(otherwise, facts.knowing([negate(test)]))
             return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
         case For() | Let() | Alloc():
             body = each(stmt.body, _known_inside(stmt, facts))
@@ -270,7 +270,7 @@ def settle(stmt: Stmt, facts: Facts) -> Body:
             guards: list[Expr] = []
             for guard in stmt.guards:
                 guards += conjuncts(facts.decide(guard))
-                facts = facts.given([guard])
+                facts = facts.knowing([guard])
             if FALSE in guards:
                 return ()
             store = facts.decide(replace(stmt, guards=()))

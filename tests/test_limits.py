@@ -19,6 +19,7 @@ OVER = "operations of isl, which is the limit"
 def allow(monkeypatch, operations):
     monkeypatch.setattr(limits, "MOST_OPERATIONS", operations)
     monkeypatch.setattr(limits, "OPERATIONS_PER_LOOP", 0)
+    monkeypatch.setattr(limits, "STEPS_IN_A_PROGRAM", 1)
 
 
 def nest(depth):
@@ -234,3 +235,20 @@ def test_a_fault_inside_isl_is_a_refusal_and_any_other_is_not_hidden():
         )
     with pytest.raises(limits.isl.Error), limits.proof_budget(tir.ScheduleError):
         raise limits.isl.Error("spaces don't match")
+
+
+def test_a_temporary_that_is_too_hard_to_shrink_stays_whole(monkeypatch):
+    sch = schedule("""
+def f(A: f32[900, 900], B: f32[900, 900]):
+    T = tir.alloc(f32[900, 900])
+    for i in range(900):
+        for j in range(900):
+            T[i, j] = A[i, j] + 1
+        for j in range(900):
+            B[i, j] = T[i, 899 - j]
+""")
+    assert build(sch.program).scratch_bytes() < 4000
+    monkeypatch.setattr(limits, "MOST_OPTIONAL_OPERATIONS", 10)
+    kernel, a = build(sch.program), np.arange(900**2, dtype=np.float32).reshape(900, 900)
+    assert kernel.scratch_bytes() == a.nbytes
+    np.testing.assert_array_equal(kernel(a), a[:, ::-1] + 1)

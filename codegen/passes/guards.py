@@ -5,7 +5,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from tir.analysis.facts import Facts
+from tir.analysis.facts import Facts, is_intricate
 from tir.codegen.nodes import Prefetch, Store, bound_inside, descend, settle, transform, under
 from tir.ir.arith import is_affine, slack, solve
 from tir.ir.expr import Expr, op
@@ -42,6 +42,8 @@ def _candidates(loop: For, statements: list[_Guarded]) -> Iterator[Expr]:
     inner = bound_inside(loop.body)
     for guards, loops in statements:
         for test in filter(is_affine, guards):
+            if is_intricate(test):
+                continue
             if not variables(test) & inner:
                 yield test
                 continue
@@ -56,7 +58,7 @@ def _candidates(loop: For, statements: list[_Guarded]) -> Iterator[Expr]:
 def _is_obeyed(test: Expr, statements: list[_Guarded], facts: Facts) -> bool:
     for guards, loops in statements:
         if test not in guards:
-            if not functools.reduce(Facts.inside, loops, facts).given(guards).proves(test):
+            if not functools.reduce(Facts.inside, loops, facts).knowing(guards).proves(test):
                 return False
     return True
 
@@ -81,7 +83,7 @@ def _visit(stmt: Stmt, facts: Facts, avoid: Set[str]) -> Body:
             continue
         if solved is None:
             before.append(test)
-            facts = facts.given([test])
+            facts = facts.knowing([test])
             continue
         is_stop, bound = solved
         if is_stop:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tir.analysis.dataflow import is_private
+from tir.analysis.limits import if_affordable
 from tir.analysis.regions import footprint
 from tir.analysis.sites import Access, Site, element_vars, sites
 from tir.ir.arith import ceil_div, product, row_major, simplify
@@ -138,9 +139,14 @@ def _homes(
 def _box(
     buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str]
 ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    """An origin and extents. An axis stays whole if its window's extent varies with the loops."""
+    """An origin and extents. An axis stays whole if its window's extent varies with the loops.
+
+    All axes do if the windows are too hard to find.
+    """
     origin, extents = [], []
-    windows = stored_windows(buffer, accesses, outer)
+    windows = if_affordable(lambda: stored_windows(buffer, accesses, outer))
+    if windows is None:
+        return whole(buffer).origin, whole(buffer).extents
     for (start, extent), full in zip(windows, stored_shape(buffer), strict=True):
         origin.append(start if of_sizes(extent) else 0)
         extents.append(extent if of_sizes(extent) else full)

@@ -269,3 +269,19 @@ def f(A: i32[5, 4], Stop: i32[5], B: i32[5, 5]):
     sch.bind(i, "threadIdx.x")
     sch.bind(k, "threadIdx.y")
     validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)
+
+
+def test_a_guard_of_many_alternatives_is_built():
+    text = """
+def f(A: i32[M + 2, M + 2], B: i32[M, M]):
+    for i, j in tir.grid(M, M):
+        B[i, j] = tir.max(
+            0 if k != i + 1 else A[i, k] + A[j, k + 1] + A[k + 2, j] for k in range(M)
+        )
+"""
+    sch = schedule(text)
+    _, j, k = sch.get_loops("B")
+    sch.compute_at(sch.cache_read("B", "A", "local"), k, True)
+    sch.pad_for_divisibility([[["A_local", 0], 8]])
+    sch.split(j, [None, 2])
+    check_schedule(sch, text, M=5)

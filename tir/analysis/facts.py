@@ -14,10 +14,12 @@ from tir.ir.nodes import per_node
 from tir.ir.operators import COMPARISONS
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import For, Unravel
-from tir.ir.traversal import rewrite, size_names
+from tir.ir.traversal import find, rewrite, size_names
 from tir.ir.tree import Path, ranges_of
 
 T = TypeVar("T")
+MOST_BRANCHES = 16
+MOST_CASES = 64  # in facts that only serve to simplify; each later question is asked of each case
 
 
 @per_node
@@ -28,6 +30,12 @@ def context(program: Program) -> tuple[Expr, ...]:
         if isinstance(param, Buffer):
             counts += param.shape
     return conjuncts(*(op(">=", count, 0) for count in counts), *program.assumptions)
+
+
+def is_intricate(test: Expr) -> bool:
+    """Whether a condition has so many alternatives that its opposite is too large for isl."""
+    branches = [node for node in find(test, Op) if node.name in ("or", "select")]
+    return len(branches) > MOST_BRANCHES
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,17 @@ class Facts:
 
     def given(self, tests: Iterable[Expr]) -> Facts:
         return Facts(all_hold(tests, self.formula), self.ranges)
+
+    def knowing(self, tests: Iterable[Expr]) -> Facts:
+        """As `given`, less the tests that would make too many cases. It may then prove less."""
+        formula = self.formula
+        for test in tests:
+            if is_intricate(test):
+                continue
+            own = holds(test)
+            if own.n_basic_set() == 1 or own.n_basic_set() * formula.n_basic_set() <= MOST_CASES:
+                formula = formula.intersect(own)
+        return Facts(formula, self.ranges)
 
     def over(self, var: str, start: Expr, stop: Expr) -> Facts:
         formula = all_hold(in_range(Var(var), start, stop), self.formula)

@@ -256,7 +256,8 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
         return ()
     remaining = formula.compute_divs().coalesce().gist(given)
     alternatives = []
-    for part in remaining.compute_divs().coalesce().get_basic_sets():
+    # Coalescing may lose the definition of a quotient, so those are computed once more.
+    for part in remaining.compute_divs().coalesce().compute_divs().get_basic_sets():
         tests = [_comparison(constraint) for constraint in part.get_constraints()]
         # A constraint that only defines a quotient never fails.
         alternatives.append(all_of(test for test in tests if not holds(test, False).is_empty()))

@@ -1,18 +1,25 @@
 """Keeps a proof from running for ever. docs/primitives.md gives the limit."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from tir.analysis.difficulty import what_is_hard
 from tir.analysis.formula import isl
 from tir.errors import Error
-from tir.ir.stmt import Body
+from tir.ir.stmt import Body, For
+from tir.ir.traversal import find
+
+T = TypeVar("T")
 
 # isl does about a million operations a second. The heaviest step of a tensor-core matmul takes 0.3
 # million, and lowering it 0.9.
 MOST_OPERATIONS = 4_000_000
 OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
+# A program holds the work of many steps, and one that they have led to should also parse and build.
+STEPS_IN_A_PROGRAM = 8
+MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
 
 # Part of the error that isl's lexmax gives for a few valid sets with several remainders.
 ISL_FAULT = "involves some of the domain dimensions"
@@ -22,7 +29,9 @@ _budgets: dict[int, int] = {}
 
 
 @contextmanager
-def proof_budget(error: type[Error], loops: int = 0, about: Body = ()) -> Iterator[None]:
+def proof_budget(
+    error: type[Error], loops: int = 0, about: Body = (), steps: int = 1
+) -> Iterator[None]:
     """Raises `error` instead of going past the limit, or past Python's on recursion.
 
     An inner budget draws on the outer. `about` holds the nests that the proofs concern, so that
@@ -31,7 +40,7 @@ def proof_budget(error: type[Error], loops: int = 0, about: Body = ()) -> Iterat
     thread = threading.get_ident()
     is_outermost = thread not in _budgets
     if is_outermost:
-        _budgets[thread] = MOST_OPERATIONS + OPERATIONS_PER_LOOP * loops
+        _budgets[thread] = steps * MOST_OPERATIONS + OPERATIONS_PER_LOOP * loops
         _restart_counter()
     try:
         try:
@@ -52,6 +61,31 @@ def proof_budget(error: type[Error], loops: int = 0, about: Body = ()) -> Iterat
         if is_outermost:
             del _budgets[thread]
             _restart_counter()
+
+
+def program_budget(error: type[Error], body: Body) -> AbstractContextManager[None]:
+    """The budget for checking or building a whole program."""
+    return proof_budget(error, len(list(find(body, For))), body, STEPS_IN_A_PROGRAM)
+
+
+def if_affordable(work: Callable[[], T]) -> T | None:
+    """The result of work that has a small budget of its own, or None if it needs more.
+
+    isl cannot say how much of the budget around it was left, so that starts anew afterwards.
+    """
+    if _is_spent() or len(_budgets) > 1:  # other threads share the counter
+        return work()
+    isl.DEFAULT_CONTEXT.reset_operations()
+    isl.DEFAULT_CONTEXT.set_max_operations(MOST_OPTIONAL_OPERATIONS)
+    try:
+        result = work()
+        return None if _is_spent() else result
+    except Exception:
+        if _is_spent():
+            return None
+        raise
+    finally:
+        _restart_counter()
 
 
 def _reason_to_refuse(cause: Exception, about: Body) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tir.analysis.limits import proof_budget
+from tir.analysis.limits import program_budget, proof_budget
 from tir.analysis.order import race
 from tir.analysis.unravel import original_loops
 from tir.errors import CallError, ProgramError
@@ -25,7 +25,6 @@ from tir.ir.operators import Array
 from tir.ir.program import Buffer, Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, Body, For
-from tir.ir.traversal import find
 from tir.ir.tree import entry_guards, written
 from tir.running.arguments import Signature, evaluate
 
@@ -37,7 +36,7 @@ def interpret(program: Program, /, *args: Any, **sizes: int) -> Any:
     """Runs a program without compiling it. It is called as a kernel is."""
     if not isinstance(program, Program):
         raise ProgramError(f"interpret takes a program, not a {type(program).__name__}")
-    with proof_budget(ProgramError, len(list(find(program.body, For)))):
+    with program_budget(ProgramError, program.body):
         signature = Signature(program)
         arrays, solved = signature.bind(args, sizes)
     signature.tell_autograd(args)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from tir.analysis.limits import proof_budget
+from tir.analysis.limits import program_budget
 from tir.analysis.structure import MOST_LOOPS
 from tir.errors import ProgramError
 from tir.ir.arith import Ranges, is_affine
@@ -388,8 +388,7 @@ class Draft:
             constants=tuple(self._constants),
             finite=tuple(sorted(set(self._finite))),
         )
-        loop_count = len(list(find(program.body, For)))
-        with proof_budget(ProgramError, loop_count, program.body):
+        with program_budget(ProgramError, program.body):
             check_program(program, self._confining_loops)
             to_clear = temporaries_to_clear(program, self._confining_loops)
         if not to_clear:

@@ -14,7 +14,7 @@ from tir.frontend.torch.values import DTYPES
 # These decompose into operators that we lack, or into far more work. PyTorch runs them whole.
 LEFT_WHOLE = """
     fft_ special_bessel special_i special_erfcx special_ndtri special_zeta special_spherical i0
-    igamma gcd lcm frexp polar complex isin bucketize item sym_ is_ resize lift cudnn_ miopen_
+    igamma gcd lcm frexp polar complex bucketize item sym_ is_ resize lift cudnn_ miopen_
     native_dropout. _fused_dropout lstm gru rnn_
 """.split()
 

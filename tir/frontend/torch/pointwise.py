@@ -112,7 +112,10 @@ _enter("clamp_max", functools.partial(operate, "minimum"))
 _enter("hypot prims.hypot", _hypot)
 _enter("erfc prims.erfc", special.erfc)
 _enter("prims.cbrt", special.cube_root)
-_enter("angle", lambda x: select(op("<", x, 0), math.pi, select(op("==", x, x), 0, x)))
+_enter(
+    "angle",
+    lambda x: select(op("<", x, 0), const(math.pi, dtype_of(x)), select(op("==", x, x), 0, x)),
+)
 
 
 def _enter_on_tensors(names: str, function: Callable[[Tensor], Tensor]) -> None:

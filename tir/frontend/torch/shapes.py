@@ -26,7 +26,8 @@ def _filled(call: Call, value: Any) -> Tensor:
 
 
 lowers("scalar_tensor prims.scalar_tensor")(lambda call, value, *_: _filled(call, value))
-lowers("full.default full_like new_full")(lambda call, _, value, *rest: _filled(call, value))
+lowers("full.default full_like")(lambda call, _, value, *rest: _filled(call, value))
+lowers("new_full")(lambda call, like, _, value, *rest: _filled(call, value))
 lowers("ones.default ones_like new_ones")(lambda call, *_: _filled(call, 1))
 lowers(
     "zeros.default zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided"
