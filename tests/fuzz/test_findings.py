@@ -284,4 +284,4 @@ def f(A: i32[M + 2, M + 2], B: i32[M, M]):
     sch.compute_at(sch.cache_read("B", "A", "local"), k, True)
     sch.pad_for_divisibility([[["A_local", 0], 8]])
     sch.split(j, [None, 2])
-    check_schedule(sch, text, M=5)
+    check_schedule(sch, text, [{"M": 5}])

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tir.analysis.fills import writers
 from tir.analysis.groups import Group
 from tir.errors import Error, unknown
 from tir.ir.expr import Scalar
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
 from tir.ir.traversal import find, size_names
-from tir.ir.tree import buffers_in, written
+from tir.ir.tree import buffers_in, touched, written
 
 
 class Split(NamedTuple):
@@ -38,6 +39,18 @@ def frozen_in_all(groups: Sequence[Group], frozen: Collection[str]) -> frozenset
     """The arguments of the first of some equal groups that are frozen in each of them."""
     names = zip(*([one.name for one in group.arguments] for group in groups), strict=True)
     return frozenset(same[0] for same in names if all(name in frozen for name in same))
+
+
+def depends_only_on(program: Program, buffer: str, frozen: Collection[str]) -> bool:
+    """Whether a buffer of fixed shape is frozen, or is computed from frozen buffers alone."""
+    if buffer not in program.buffers or size_names(program.buffers[buffer]):
+        return False
+    if buffer in frozen or not program.is_temporary(buffer):
+        return buffer in frozen
+    blocks = writers(program, buffer)
+    if not frozen or size_names(blocks) or [*find(blocks, Scalar)]:
+        return False
+    return touched(blocks) - {buffer} <= set(frozen)
 
 
 def split_frozen(program: Program, frozen: Collection[str]) -> Split:

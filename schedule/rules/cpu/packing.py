@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tir.analysis.fills import writers
+from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Expr, Load, Var
 from tir.ir.traversal import variables
 from tir.schedule.estimates import lane_bytes
@@ -77,7 +78,7 @@ def packed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
         operand = _Operand(matmul, product, load, original.buffer, load.buffer in pads)
         with sch.attempt("left operand"):
-            if k_inner or _repays_packing_left(operand, threads_across):
+            if k_inner or operand.is_frozen or _repays_packing_left(operand, threads_across):
                 _pack_left(operand, ko, height, 1 if matmul.i.others else threads_down)
             elif operand.is_padded:
                 sch.compute_inline(load.buffer)
@@ -202,6 +203,18 @@ class _Operand:
     source: str  # the buffer that it was in before padding
     is_padded: bool
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is the same in every call, so that a copy of it costs a call nothing."""
+        return depends_only_on(self.matmul.sch.program, self.source, self.matmul.sch._frozen)
+
+    def whole_copy(self) -> tuple[str, list[LoopHandle]]:
+        """A copy in a nest of its own, and its loops."""
+        sch, copy = self.matmul.sch, self.load.buffer
+        if not self.is_padded:
+            copy = sch.cache_read(self.product, copy, "global").name
+        return copy, sch.get_loops(copy)
+
     def copy_at(self, loop: LoopHandle) -> tuple[str, list[LoopHandle]]:
         """Copies the part that an iteration of a loop reads. Gives the copy and its loops."""
         sch, copy = self.matmul.sch, self.load.buffer
@@ -220,6 +233,9 @@ class _Operand:
 
 def _pack_right(operand: _Operand, loop: LoopHandle, width: int) -> None:
     matmul, sch = operand.matmul, operand.matmul.sch
+    if operand.is_frozen:
+        _as_panels(operand, *operand.whole_copy(), matmul.j, width)
+        return
     runs_along_columns = runs_along(operand.load, matmul.j.axis)
     is_usable_in_place = runs_along_columns and not operand.is_padded
     if is_usable_in_place and not matmul.choose("pack_right", [False, True], True):
@@ -250,6 +266,9 @@ def _repays_packing_left(operand: _Operand, threads_across: int) -> bool:
 def _pack_left(operand: _Operand, loop: LoopHandle, height: int, threads: int) -> None:
     """A source whose rows run along k keeps them so. Each thread's rows lie side by side."""
     matmul = operand.matmul
+    if operand.is_frozen:
+        _as_panels(operand, *operand.whole_copy(), matmul.i, height)
+        return
     copy, loops = operand.copy_at(loop)
     keeps_rows = str(operand.load.indices[-1]) == matmul.k.axis
     _as_panels(operand, copy, loops, matmul.i, height, threads, keeps_rows)

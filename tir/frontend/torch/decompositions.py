@@ -13,17 +13,19 @@ from tir.frontend.torch.values import DTYPES
 
 # These decompose into operators that we lack, or into far more work. PyTorch runs them whole.
 LEFT_WHOLE = """
-    fft_ special_bessel special_i special_erfcx special_ndtri special_zeta special_spherical i0
+    fft_ special_bessel special_i special_erfcx special_ndtri special_zeta special_spherical i0.
     igamma gcd lcm frexp polar complex bucketize item sym_ is_ resize lift cudnn_ miopen_
     native_dropout. _fused_dropout lstm gru rnn_
 """.split()
+# On 16-bit floats, eager mode rounds even the coordinates, so it picks other elements than these.
+ROUNDING_EACH_STEP = (torch.ops.aten.grid_sampler_2d.default,)
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """All but those of operators that have loops of their own, or that draw random numbers."""
     return {
-        operator: _for_our_types(function)
+        operator: _for_our_types(operator, function)
         for operator, function in decomposition_table.items()
         if isinstance(operator, torch._ops.OpOverload)
         and operator not in LOWERINGS
@@ -34,11 +36,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _for_our_types(function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_our_types(operator: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """An operator on complex or sparse tensors runs in PyTorch anyway, and best in one piece."""
 
     def decompose(*args: Any, **keywords: Any) -> Any:
         if any(map(_is_foreign, tree_leaves((args, keywords)))):
+            return NotImplemented
+        if operator in ROUNDING_EACH_STEP and args[0].element_size() < 4:
             return NotImplemented
         return function(*args, **keywords)
 

@@ -11,7 +11,7 @@ from tir.frontend.operators.graph import Tensor
 from tir.frontend.operators.reductions import product, reduced
 from tir.frontend.operators.updates import cumulative, scanned
 from tir.frontend.torch.table import Call, as_tensor, axis_of, lowers
-from tir.ir.dtypes import boolean, i64
+from tir.ir.dtypes import boolean, f64, i64
 from tir.ir.expr import Expr, op
 
 Dims = int | Sequence[int] | None
@@ -122,7 +122,7 @@ for _name in ("sum", "prod"):
 
 @lowers("logcumsumexp.default")
 def _log_cum_sum_exp(call: Call, x: Tensor, dim: int) -> Tensor:
-    wide = maps.converted(x, x.dtype.computed_as)
+    wide = maps.converted(x, f64)  # as in eager mode
     return maps.converted(scanned(wide, dim % x.rank, log_add_exp), x.dtype) if x.rank else x
 
 
