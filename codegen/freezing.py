@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from tir.analysis.frozen import frozen_arguments, split_frozen
+from tir.codegen.passes.storage import laid_out
 from tir.errors import BuildError, CallError
+from tir.ir.expr import Load
 from tir.ir.layouts import stored_shape
 from tir.ir.program import Buffer, Program
+from tir.ir.traversal import rewrite
 from tir.ir.tree import touched
 from tir.running.arguments import Signature
 from tir.running.arrays import Array
@@ -30,15 +33,24 @@ def with_frozen(
             arrays[buffer.name] = np.zeros(shape, buffer.dtype.dtype)
         build(once)(*(arrays[param.name] for param in once.params))
 
+    kept = {one.name: one for one in rest.params if isinstance(one, Buffer) and one.name in arrays}
     used = touched(rest.body)
-    kept = [one for one in rest.params if isinstance(one, Buffer) and one.name in arrays]
+    constants = [
+        Buffer(name, one.dtype, arrays[name].shape, data=arrays[name].tobytes())
+        for name, one in kept.items()
+        if name in used
+    ]
+
+    def as_stored(load: Load) -> Load | None:
+        """A constant has no layout, so its loads spell that out."""
+        buffer = kept.get(load.buffer)
+        return buffer and replace(load, indices=laid_out(buffer, load.indices))
+
     return replace(
         rest,
-        params=tuple(param for param in rest.params if param.name not in arrays),
-        constants=(
-            *rest.constants,
-            *(replace(one, data=arrays[one.name].tobytes()) for one in kept if one.name in used),
-        ),
+        params=tuple(param for param in rest.params if param.name not in kept),
+        constants=(*rest.constants, *constants),
+        body=rewrite(rest.body, as_stored, Load),
         finite=tuple(name for name in rest.finite if name not in names),
     )
 

@@ -2,7 +2,7 @@
 
 from plain_python import start_python
 
-SLOW_TO_IMPORT = ("jax", "matplotlib", "ml_dtypes", "optuna", "ray", "sympy")
+SLOW_TO_IMPORT = ("jax", "matplotlib", "ml_dtypes", "optuna", "ray", "sympy", "torch")
 
 
 def test_slow_libraries_wait_until_they_are_used():

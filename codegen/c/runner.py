@@ -90,7 +90,8 @@ class CRunner(Runner):
             if len(self._plans) >= MOST_SHAPES_KEPT:
                 self._plans.clear()
             self._plans[key] = plan, *self._allocators(args, left_out)
-        for array_type in {type(arg) for arg in args if library_of(arg)}:
+        types: set[type] = {type(arg) for arg in args if library_of(arg)}
+        for array_type in types:
             _introduce(array_type)
         return self.signature.results(args, arrays)
 

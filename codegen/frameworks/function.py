@@ -63,7 +63,7 @@ class Function:
                     param.dtype.numpy_name,
                     len(self.signature.shapes[param.name]),
                 ):
-                    wanted = param.dtype[self.signature.shapes[param.name]]
+                    wanted = f"{param.dtype}{list(self.signature.shapes[param.name])}"
                     raise CallError(
                         f"argument {param.name} is {dtype}{list(array.shape)}, but the program"
                         f" takes {wanted}"
@@ -128,5 +128,5 @@ def _kind(param: Param) -> tuple[DType, int | None]:
 
 
 def _listed(params: Sequence[Param]) -> str:
-    types = (one.dtype[one.shape] if isinstance(one, Buffer) else one.dtype for one in params)
+    types = (f"{x.dtype}{list(x.shape) if isinstance(x, Buffer) else ''}" for x in params)
     return ", ".join(f"{one.name}: {of}" for one, of in zip(params, types, strict=True))

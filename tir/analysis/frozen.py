@@ -48,7 +48,7 @@ def depends_only_on(program: Program, buffer: str, frozen: Collection[str]) -> b
     if buffer in frozen or not program.is_temporary(buffer):
         return buffer in frozen
     blocks = writers(program, buffer)
-    if not frozen or size_names(blocks) or [*find(blocks, Scalar)]:
+    if not frozen or size_names(blocks) or _has_scalars(blocks):
         return False
     return touched(blocks) - {buffer} <= set(frozen)
 
@@ -63,7 +63,7 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
     while True:
         known = given | fixed
         is_early = [
-            set(buffers_in(stmt)) <= known and not size_names(stmt) and not [*find(stmt, Scalar)]
+            set(buffers_in(stmt)) <= known and not size_names(stmt) and not _has_scalars(stmt)
             for stmt in program.body
         ]
         late = tuple(stmt for stmt, early in zip(program.body, is_early, strict=True) if not early)
@@ -91,6 +91,10 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
         part([*sources, *results], used_early), body=early_body, assumptions=(), finite=()
     )
     return Split(once, replace(part([*results, *program.params], used_late), body=late), results)
+
+
+def _has_scalars(root: object) -> bool:
+    return next(find(root, Scalar), None) is not None
 
 
 def _can_be_kept(buffer: Buffer) -> bool:

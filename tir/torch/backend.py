@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -17,10 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tir.errors import BuildError, ProgramError
 from tir.frontend.torch.decompositions import decompositions
 from tir.frontend.torch.lowering import example_of, refusal, source_line
+from tir.frontend.torch.segments import Segment
 from tir.torch.compiling import compiled
 from tir.torch.launch import Launch
 from tir.torch.options import Options, checked_options
-from tir.torch.partition import is_update, partition
+from tir.torch.partition import Step, is_update, partition
 from tir.torch.report import Fallback
 
 
@@ -48,19 +49,45 @@ def backend(
         return compile_graph(module, examples)
 
 
+class _SegmentRefused(Exception):
+    """Each of its operators has loops, but together they make no valid program."""
+
+    def __init__(self, segment: Segment, cause: ProgramError) -> None:
+        self.reasons = dict.fromkeys(segment.nodes, f"its kernel was refused, as {cause}")
+
+
 def _compile(options: Options, kind: str, module: GraphModule, examples: Sequence[Any]) -> Any:
-    """Finds, from the last step to the first, which values have to exist as tensors."""
     graph = module.graph
     frozen = _weights(graph) if options.freeze and kind == "inference" else set()
+    refused: dict[Node, str] = {}
+    while True:
+        steps, left = partition(graph, refused)
+        if left and not options.fallback:
+            raise ProgramError(refusal(*next(iter(left.items()))))
+        try:
+            with unset_fake_temporarily():
+                calls = _calls(kind, graph, steps, frozen, options)
+        except _SegmentRefused as error:
+            refused |= error.reasons
+        else:
+            break
 
-    def leave(node: Node, reason: object) -> None:
-        if not options.fallback:
-            raise ProgramError(refusal(node, reason))
-        options.report.fallbacks.append(Fallback(str(node.target), str(reason), source_line(node)))
+    report = options.report
+    report.fallbacks += [Fallback(str(x.target), why, source_line(x)) for x, why in left.items()]
+    for launch in calls:
+        if isinstance(launch, Launch):
+            report.programs.append(launch.compiled.kernel.program)
+            report.groups += launch.compiled.groups
+    return make_boxed_func(GraphModule(module, _joined(calls, graph)).forward)
 
+
+def _calls(
+    kind: str, graph: Graph, steps: Sequence[Step], frozen: set[str], options: Options
+) -> list[Node | Launch]:
+    """Finds, from the last step to the first, which values have to exist as tensors."""
     wanted: set[Node] = set()
     calls: list[Node | Launch] = []
-    for work, is_optional in reversed(partition(graph, leave)):
+    for work, is_optional in reversed(steps):
         if isinstance(work, Node):
             if work in wanted or not is_optional:
                 calls.append(work)
@@ -68,17 +95,20 @@ def _compile(options: Options, kind: str, module: GraphModule, examples: Sequenc
             continue
         results = [node for node in work.nodes if node in wanted and not is_update(node)]
         if results or any(map(is_update, work.nodes)):
-            with unset_fake_temporarily():
+            try:
                 launch = Launch(compiled(kind, work, results, frozen, options), work, graph)
+            except ProgramError as cause:
+                raise _SegmentRefused(work, cause) from None
             calls.append(launch)
             wanted.update(launch.inputs)
-    return make_boxed_func(GraphModule(module, _joined(calls[::-1], graph)).forward)
+    return calls[::-1]
 
 
 def _weights(graph: Graph) -> set[str]:
     """The names of the parameters, buffers and constants that a graph only reads."""
     arguments = graph.find_nodes(op="placeholder")
-    static = [arguments[at] for at in TracingContext.get().fw_metadata.static_input_indices]
+    metadata = TracingContext.get().fw_metadata
+    static = [arguments[at] for at in metadata.static_input_indices] if metadata else []
     changed = {node.args[0] for node in graph.nodes if is_update(node)}
     return {
         node.name for node in (*static, *graph.find_nodes(op="get_attr")) if node not in changed

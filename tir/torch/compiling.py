@@ -46,7 +46,7 @@ def device_of(segment: Segment) -> torch.device:
 def compiled(
     name: str, segment: Segment, results: Sequence[Node], frozen: Collection[str], options: Options
 ) -> Compiled:
-    """`frozen` has names of nodes. The report hears of the kernel, from the cache or not."""
+    """`frozen` has names of nodes."""
     target = options.target_for(device_of(segment).type)
     made: list[Compiled] = []
 
@@ -62,8 +62,6 @@ def compiled(
     settings = target, options.emulate, schedules, tuned
     path = cached((graph, settings, torch.__version__, _package_digest()), make)
     result: Compiled = made[0] if made else pickle.loads(path.read_bytes())
-    options.report.programs.append(result.kernel.program)
-    options.report.groups.extend(result.groups)
     return result
 
 

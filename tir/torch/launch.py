@@ -44,13 +44,13 @@ class Launch:
 
     def __init__(self, compiled: Compiled, segment: Segment, graph: Graph) -> None:
         nodes = {node.name: node for node in graph.nodes}
+        self.compiled = compiled
         self.symbols = list(segment.least_sizes)
         self.inputs = [nodes[port.node] for port in compiled.inputs]
         self.outputs = [nodes[port.node] for port in compiled.outputs]
         self.updates: dict[Node, Any] = {x: x.args[0] for x in segment.nodes if is_update(x)}
 
         self._kernel, self._once, self._device = compiled.kernel, compiled.once, device_of(segment)
-        self._ports = compiled.inputs, compiled.outputs
         self._layout = functools.lru_cache(MOST_SHAPES_KEPT)(self._new_layout)
         examples = {node.name: example_of(node) for node in (*self.inputs, *self.outputs)}
         tensors = {name: x for name, x in examples.items() if isinstance(x, torch.Tensor)}
@@ -103,7 +103,7 @@ class Launch:
 
     def _new_layout(self, values: tuple[int, ...]) -> _Layout:
         sizes = dict(zip(self.symbols, values, strict=True))
-        inputs, outputs = self._ports
+        inputs, outputs = self.compiled.inputs, self.compiled.outputs
         params = self._kernel.program.params[self._kept_count :]
         extra = params[len(inputs) : len(params) - len(outputs)]
         carriers = [

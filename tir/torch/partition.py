@@ -1,7 +1,7 @@
 """Cuts a graph into segments, which become kernels, and the nodes that PyTorch runs between."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,13 +19,16 @@ class Step(NamedTuple):
     is_optional: bool = False  # a view or a size, which exists only if a later step wants it
 
 
-def partition(graph: Graph, leave: Callable[[Node, object], None]) -> list[Step]:
-    """`leave` hears of each operator that does arithmetic in PyTorch, and why."""
-    cutter = _Cutter(graph, leave)
+def partition(graph: Graph, refused: Mapping[Node, str]) -> tuple[list[Step], dict[Node, str]]:
+    """The steps, and for each operator that does its arithmetic in PyTorch, the reason.
+
+    `refused` has some such reasons already.
+    """
+    cutter = _Cutter(refused)
     for node in graph.nodes:
         if not is_idle(node) and node not in cutter.placed:
             cutter.place(node)
-    return cutter.steps
+    return cutter.steps, cutter.left
 
 
 def is_update(node: Node) -> bool:
@@ -35,11 +38,11 @@ def is_update(node: Node) -> bool:
 class _Cutter:
     """A segment grows until PyTorch needs one of its values. Other nodes go before it."""
 
-    def __init__(self, graph: Graph, leave: Callable[[Node, object], None]) -> None:
+    def __init__(self, refused: Mapping[Node, str]) -> None:
         self.steps: list[Step] = []
         self.placed: set[Node] = set()
-        self._leave = leave
-        self._reads_memory = any("as_strided" in str(node.target) for node in graph.nodes)
+        self.left: dict[Node, str] = {}
+        self._refused = refused
         self._segment, self._device = Segment(keeps_strides=True), ""
         self._waiting: dict[Node, None] = {}  # optional nodes that need the open segment
 
@@ -59,11 +62,17 @@ class _Cutter:
             try:
                 self._add(node, tensors)
             except ProgramError as error:
-                self._leave(node, error)
+                self.left[node] = str(error)
                 self._run_in_torch(node)
 
     def _add(self, node: Node, tensors: list[torch.Tensor]) -> None:
-        if self._reads_memory and not is_update(node) and not all(map(_fills_its_memory, tensors)):
+        if node in self._refused:
+            raise ProgramError(self._refused[node])
+        if (
+            _memory_is_read(node)
+            and not is_update(node)
+            and not all(map(_fills_its_memory, tensors))
+        ):
             raise ProgramError("its result has gaps, which `as_strided` could read")
         if str(tensors[0].device) != self._device:
             self._close()
@@ -100,6 +109,15 @@ def _is_size(node: Node) -> bool:
     except ProgramError:
         return False
     return True
+
+
+def _memory_is_read(node: Node) -> bool:
+    """Whether `as_strided` looks at a node's result, or at a view of it."""
+    users = [user for user in node.users if user.args and user.args[0] is node]
+    return any(
+        "as_strided" in str(user.target) or (is_view(user) and _memory_is_read(user))
+        for user in users
+    )
 
 
 def _fills_its_memory(example: torch.Tensor) -> bool:

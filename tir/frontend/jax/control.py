@@ -66,7 +66,7 @@ def while_loop(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
 def _counted_range(test: Any, called: Any, fixed_count: int, inputs: Tensors) -> Tensors:
     """The first value of the counter, and the bound, which the body must leave as it is."""
     carried_count = len(called.jaxpr.outvars)
-    steps = {id(var): 0 for var in test.invars}
+    steps: dict[int, int | None] = {id(var): 0 for var in test.invars}
     for at, var in enumerate(test.invars[len(test.invars) - carried_count :]):
         steps[id(var)] = _step(called.jaxpr, fixed_count, at)
     values = {id(var): x for var, x in zip(test.invars, inputs, strict=True)}

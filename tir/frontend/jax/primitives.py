@@ -45,7 +45,9 @@ def _stack(equation: Equation, *parts: Tensor) -> Tensor:
 
 def _pad(equation: Equation, x: Tensor, fill: Tensor) -> Tensor:
     config = equation.params["padding_config"]
-    paddings = [maps.Padding(*shape_of(borders), int(gap)) for *borders, gap in config]
+    paddings = [
+        maps.Padding(extent_of(low), extent_of(high), int(gap)) for low, high, gap in config
+    ]
     return maps.padded(x, paddings, fill)
 
 

@@ -24,7 +24,7 @@ def normal(extent: Expr) -> Expr:
 
 def count_of(extents: Iterable[Expr]) -> Expr:
     """The number of elements in a shape."""
-    return normal(math.prod(extents))  # type: ignore[type-var, arg-type]
+    return normal(math.prod(extents))
 
 
 def estimate(extents: Iterable[Expr]) -> int:

@@ -24,6 +24,7 @@ from tir.ir.arith import in_range, is_affine, simplify
 from tir.ir.dtypes import DType, i64, index
 from tir.ir.expr import Expr, Load, Scalar, all_of, cast, op, select
 from tir.ir.program import Buffer
+from tir.ir.tree import touched
 
 MOST_CHOICES = 16  # operands that one expression chooses between; it tests them one by one
 
@@ -145,7 +146,8 @@ def padded(x: Tensor, paddings: Sequence[Padding], fill: Tensor) -> Tensor:
     axes = list(zip(x.shape, paddings, strict=True))
 
     def choice(inputs: Sequence[LazyArray], at: Indices) -> Expr:
-        tests, inner = [], []
+        tests: list[Expr] = []
+        inner = []
         for position, (extent, (low, high, gap)) in zip(at, axes, strict=True):
             if (low, high, gap) != Padding():
                 tests += in_range(position, low, low + extent * (gap + 1))
@@ -164,7 +166,9 @@ def gathered(x: Tensor, positions: Sequence[Tensor]) -> Tensor:
     """`x[positions]` as in NumPy, with a tensor for each axis. They must be in bounds."""
 
     def choice(inputs: Sequence[LazyArray], at: Indices) -> Expr:
-        return inputs[0][indices_from(positions, inputs[1:], at)]
+        indices = indices_from(positions, inputs[1:], at)
+        value = inputs[0][indices]
+        return elements.choose(ignored(indices, value), value, elements.literal(0, x.dtype))
 
     shape, needs = common_shape(positions)
     return Selection(shape, x.dtype, (x, *positions), choice, needs=needs)
@@ -173,6 +177,15 @@ def gathered(x: Tensor, positions: Sequence[Tensor]) -> Tensor:
 def indices_from(positions: Sequence[Tensor], arrays: Sequence[LazyArray], at: Indices) -> Indices:
     pairs = zip(positions, arrays, strict=True)
     return [cast(array[broadcast(at, tensor.shape)], index) for tensor, array in pairs]
+
+
+def ignored(indices: Indices, element: Expr) -> Expr:
+    """A test that always holds, and reads those of the indices that an element does not.
+
+    An axis of extent 1, or a broadcast one, ignores its index. That must be `checked` all the same.
+    """
+    unread = [position for position in indices if touched(position) - touched(element)]
+    return all_of(op(">=", position, 0) for position in unread)
 
 
 def checked(x: Tensor, is_valid: Callable[[Expr], Expr], fault: str) -> Tensor:

@@ -83,7 +83,7 @@ def _write_stages(draft: Draft, stages: Iterable[Stage], counters: Mapping[str, 
             for stage in group:
                 _write_stage(draft, stage, counters)
             continue
-        with draft.loop("t", 0, substitute(loops[0].count, counters)) as var:
+        with draft.loop("t", 0, substitute(loops[0].extent, counters)) as var:
             _write_stages(draft, group, {**counters, loops[0].var: var})
 
 

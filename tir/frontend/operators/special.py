@@ -6,13 +6,17 @@ Each takes an element of 32 bits at least, unless it says otherwise.
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from tir.errors import ProgramError
 from tir.frontend.operators.elements import is_finite
 from tir.frontend.operators.graph import Tensor
 from tir.frontend.operators.maps import converted, elementwise
 from tir.ir.dtypes import f32, f64
-from tir.ir.expr import Expr, bitcast, cast, const, dtype_of, op, select
+from tir.ir.expr import bitcast, cast, const, dtype_of, op, select
+
+# An expression of a float type. As an `Expr` it could be an int, whose quotient is no expression.
+Real: TypeAlias = Any
 
 # erfc(z) * exp(z * z) / t as a polynomial in t = 2 / (2 + z), for z from 0 to 10. The highest power
 # comes first.
@@ -31,13 +35,13 @@ BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B(2
 SHIFT = 10  # from here on, Stirling's series with those numbers is exact in f64
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def _polynomial(x: Real, coefficients: Sequence[float]) -> Real:
     """The highest power comes first."""
     constants = [const(one, dtype_of(x)) for one in coefficients]
     return functools.reduce(lambda total, one: total * x + one, constants)
 
 
-def erfc(x: Expr) -> Expr:
+def erfc(x: Real) -> Real:
     """`1 - erf(x)` would lose all of a small result."""
     if dtype_of(x) is f64:
         raise ProgramError("erfc is not supported on f64; use erf")
@@ -47,7 +51,7 @@ def erfc(x: Expr) -> Expr:
     return abs(select(op("<", x, 0), const(2, f32), 0) - tail)
 
 
-def cube_root(x: Expr) -> Expr:
+def cube_root(x: Real) -> Real:
     """In f64 the rounding of 1 / 3 would show, so a step of Newton's method follows."""
     root = cast(abs(x), f64) ** (1 / 3)
     if dtype_of(x) is f64:
@@ -56,7 +60,7 @@ def cube_root(x: Expr) -> Expr:
     return op("copysign", cast(root, dtype_of(x)), x)
 
 
-def next_after(x: Expr, towards: Expr) -> Expr:
+def next_after(x: Real, towards: Real) -> Real:
     """The neighbour of a float of any width."""
     dtype = dtype_of(x)
     bits = bitcast(x, dtype.signed)
@@ -73,14 +77,14 @@ def next_after(x: Expr, towards: Expr) -> Expr:
 def log_gamma(x: Tensor) -> Tensor:
     """Stirling's series, after a shift away from 0. A reflection gives the negative half."""
 
-    def of_positive(z: Expr) -> Expr:
+    def of_positive(z: Real) -> Real:
         far = select(op("<", z, SHIFT), z + SHIFT, z)
         skipped = select(op("<", z, SHIFT), math.prod((z + n for n in range(1, SHIFT)), start=z), 1)
         terms = [number / (2 * n * (2 * n - 1)) for n, number in enumerate(BERNOULLI, 1)]
         series = _polynomial(1 / (far * far), terms[::-1]) / far + math.log(2 * math.pi) / 2
         return (far - 0.5) * op("log", far) - far + series - op("log", skipped)
 
-    def of_any(y: Expr, mirrored: Expr) -> Expr:
+    def of_any(y: Real, mirrored: Real) -> Real:
         sine = abs(op("sin", (y - op("round", y)) * math.pi))
         result = select(op(">", y, 0), mirrored, math.log(math.pi) - op("log", sine) - mirrored)
         result = select(op("or", op("==", y, 1), op("==", y, 2)), 0, result)
@@ -94,13 +98,13 @@ def log_gamma(x: Tensor) -> Tensor:
 def digamma(x: Tensor, at_zero: float) -> Tensor:
     """The derivative of `log_gamma`, in the same way. Its pole at +0 gets this value."""
 
-    def of_positive(z: Expr) -> Expr:
+    def of_positive(z: Real) -> Real:
         far = z + SHIFT
         terms = [number / (2 * n) for n, number in enumerate(BERNOULLI, 1)]
         series = _polynomial(1 / (far * far), [*terms[::-1], 0])
         return op("log", far) - 0.5 / far - series - sum(1 / (z + n) for n in range(SHIFT))
 
-    def of_any(y: Expr, mirrored: Expr) -> Expr:
+    def of_any(y: Real, mirrored: Real) -> Real:
         fraction = y - op("round", y)
         pole = select(
             op("==", y, 0), op("copysign", const(1, f64), y) * at_zero, const(math.nan, f64)
@@ -115,7 +119,7 @@ def digamma(x: Tensor, at_zero: float) -> Tensor:
     return converted(elementwise(of_any, f64, wide, mirrored), x.dtype)
 
 
-def _reflected(x: Expr) -> Expr:
+def _reflected(x: Real) -> Real:
     return select(op(">", x, 0), x, 1 - x)
 
 
@@ -124,13 +128,13 @@ def inverse_erf(x: Tensor) -> Tensor:
     if x.dtype is f64:
         raise ProgramError("the inverse of erf is not supported on f64")
 
-    def estimate(y: Expr) -> Expr:
+    def estimate(y: Real) -> Real:
         logarithm, a = op("log1p", -(y * y)), 0.147
         half = 2 / (math.pi * a) + logarithm / 2
         root = op("sqrt", op("sqrt", half * half - logarithm / a) - half)
         return op("copysign", root, y)
 
-    def improved(y: Expr, z: Expr) -> Expr:
+    def improved(y: Real, z: Real) -> Real:
         step = (op("erf", z) - y) * op("exp", z * z) * (math.sqrt(math.pi) / 2)
         return select(op("==", abs(y), 1), y * math.inf, z - step / (1 + z * step))
 

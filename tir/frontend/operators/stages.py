@@ -16,7 +16,7 @@ class Around(NamedTuple):
     """A loop from 0 around several stages."""
 
     var: str
-    count: Expr
+    extent: Expr
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Stage:
 
     @functools.cached_property
     def reads(self) -> list[Load]:
-        counts = [loop.count for loop in self.around]
+        counts = [loop.extent for loop in self.around]
         return list(find((self.target.indices, self.value, self.guard, counts), Load))
 
     @functools.cached_property
@@ -44,7 +44,7 @@ class Stage:
 
     def with_loads(self, rule: Callable[[Load], Expr | None]) -> "Stage":
         """`rule` gives what stands for a load or the target, or None."""
-        counts = tuple(loop.count for loop in self.around)
+        counts = tuple(loop.extent for loop in self.around)
         parts = rewrite((self.target, self.value, self.guard, *counts), rule, Load)
         target, value, guard, *new_counts = parts
         around = tuple(map(Around, (loop.var for loop in self.around), new_counts))

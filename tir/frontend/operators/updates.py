@@ -7,7 +7,7 @@ from tir.frontend.operators.elements import operate
 from tir.frontend.operators.extents import normal
 from tir.frontend.operators.graph import Tensor, Update, Write
 from tir.frontend.operators.indices import Indices, LazyArray, broadcast, replaced
-from tir.frontend.operators.maps import common_shape, converted, indices_from
+from tir.frontend.operators.maps import common_shape, converted, ignored, indices_from
 from tir.frontend.operators.sums import CHUNK
 from tir.ir.arith import in_range
 from tir.ir.dtypes import DType, f64, index
@@ -40,7 +40,8 @@ def scattered(
     def write(inputs: Sequence[LazyArray], at: Indices) -> Write:
         target = indices_from(positions, inputs[2 : 2 + x.rank], at)
         value = combine(inputs[0][target], inputs[1][broadcast(at, values.shape)])
-        return Write(target, value, inputs[-1][broadcast(at, mask.shape)] if mask else TRUE)
+        is_written = inputs[-1][broadcast(at, mask.shape)] if mask else TRUE
+        return Write(target, value, op("and", is_written, ignored(target, inputs[0][target])))
 
     others = (values, *positions, *([mask] if mask else []))
     over, needs = common_shape(others)
@@ -61,7 +62,8 @@ def with_part(
         return Write([start + offset * step for start, offset, step in axes], inputs[1][at])
 
     def choice(inputs: Sequence[LazyArray], at: Indices) -> Expr:
-        tests, inner = [], []
+        tests: list[Expr] = []
+        inner = []
         for position, start, extent, step in zip(
             at, starts(inputs), part.shape, strides, strict=True
         ):

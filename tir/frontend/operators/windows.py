@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tir.analysis.facts import Facts
 from tir.frontend.operators.elements import choose
@@ -28,7 +28,8 @@ from tir.ir.operators import identity
 MOST_OVERHANG = 16  # a bound below this is searched for
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """How windows slide along one axis. Window n starts at `n * stride - low`."""
 
     count: Expr  # of the windows
@@ -125,7 +126,8 @@ def overlapped(terms: Tensor, shape: Sequence[Expr], along: Sequence[Window]) ->
     def write(inputs: Sequence[LazyArray], at: Indices) -> Write:
         total, term = inputs
         offsets, numbers = at[front : len(shape)], at[len(shape) :]
-        tests, target = [], list(at[:front])
+        tests: list[Expr] = []
+        target = list(at[:front])
         for window, number, offset in zip(along, numbers, offsets, strict=True):
             target.append(window.position(number, offset) - window.low)
             tests += in_range(target[-1], 0, shape[len(target) - 1])

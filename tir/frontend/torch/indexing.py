@@ -1,5 +1,6 @@
 """PyTorch's operators that take positions from tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -165,7 +166,7 @@ def _scatter(
     return views.reshaped(result, call.shape)
 
 
-lowers("scatter_add.default")(lambda call, *args: _scatter(call, *args, "sum"))
+lowers("scatter_add.default")(functools.partial(_scatter, how="sum"))
 
 
 @lowers("index_reduce")

@@ -68,8 +68,7 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """A node's tensor, or a list of them. A ProgramError says why it has none."""
     target = node.target
     if target is operator.getitem:
-        whole, position = map_arg(node.args, value_of)
-        return whole[position]
+        return target(*map_arg(node.args, value_of))  # type: ignore[call-overload]
     if target not in LOWERINGS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         raise ProgramError("it draws random numbers" if is_random else "there are no loops for it")
@@ -108,5 +107,5 @@ def _as_traced(x: Tensor | None, example: torch.Tensor | None) -> Tensor | None:
     pairs = list(zip(x.shape, shape, strict=False))
     clashes = [a != b for a, b in pairs if isinstance(a, int) and isinstance(b, int)]
     if x.dtype is not element_type(example.dtype) or x.rank != len(shape) or any(clashes):
-        raise ProgramError(f"its loops give {x.dtype[x.shape]}, where PyTorch has {example.shape}")
+        raise ProgramError(f"its loops give {x.dtype}{list(x.shape)}, unlike PyTorch")
     return x if x.shape == shape else respelled(x, shape)

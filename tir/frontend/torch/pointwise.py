@@ -177,7 +177,7 @@ def _divide(call: Call, a: Any, b: Any, mode: str | None = None) -> Tensor:
             return op("//", x, y)
         if not dtype.is_float:
             return elements.toward_zero("//", x, y, dtype)
-        return _truncated(cast(x / y, dtype)) if mode else x / y
+        return _truncated(cast(op("/", x, y), dtype)) if mode else op("/", x, y)
 
     return _computed(call, quotient, a, _divisor(b, dtype), keeps_numbers=True)
 
@@ -214,12 +214,12 @@ def _power(call: Call, base: Any, exponent: Any) -> Tensor:
 
 @lowers("round.decimals")
 def _round(call: Call, x: Tensor, decimals: int) -> Tensor:
-    scale = 10.0 ** abs(decimals)
+    scale = const(10.0 ** abs(decimals), call.dtype.computed_as)
     if not call.dtype.is_float:
         raise ProgramError("integers are not rounded to decimals")
     if decimals < 0:
-        return _computed(call, lambda one: op("round", one / scale) * scale, x)
-    return _computed(call, lambda one: op("round", one * scale) / scale, x)
+        return _computed(call, lambda one: op("round", op("/", one, scale)) * scale, x)
+    return _computed(call, lambda one: op("/", op("round", one * scale), scale), x)
 
 
 @lowers("clamp")

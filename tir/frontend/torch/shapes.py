@@ -31,7 +31,8 @@ lowers("new_full")(lambda call, like, _, value, *rest: _filled(call, value))
 lowers("ones.default ones_like new_ones")(lambda call, *_: _filled(call, 1))
 lowers(
     "zeros.default zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided"
-    " _efficientzerotensor new_empty_strided empty_permuted prims.empty_strided prims.empty_permuted"
+    " _efficientzerotensor new_empty_strided empty_permuted prims.empty_strided"
+    " prims.empty_permuted"
 )(lambda call, *_: _filled(call, 0))
 
 

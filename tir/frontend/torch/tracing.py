@@ -39,7 +39,7 @@ def program_of(fn: Callable[..., Any], examples: Sequence[Any]) -> Program:
 
     results = []
     specs, (nodes,) = exported.graph_signature.output_specs, exported.graph.output_node().args
-    for spec, node in zip(specs, nodes, strict=True):  # type: ignore[arg-type]
+    for spec, node in zip(specs, nodes, strict=True):
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             segment.update(inputs[str(spec.target)], node)
         elif spec.kind is not OutputKind.USER_OUTPUT:
@@ -62,7 +62,8 @@ def _exported(fn: Callable[..., Any], examples: Sequence[Any]) -> ExportedProgra
     distinct = torch.utils._pytree.tree_map_only(torch.Tensor, _plain_copy, tuple(examples))
     with torch.no_grad():
         exported = torch.export.export(module, distinct, strict=False)
-        return exported.run_decompositions({**_composite(), **decompositions()})
+        opened: ExportedProgram = exported.run_decompositions({**_composite(), **decompositions()})
+    return opened
 
 
 def _plain_copy(example: torch.Tensor) -> torch.Tensor:
