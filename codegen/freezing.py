@@ -43,8 +43,9 @@ def with_frozen(
 
     def as_stored(load: Load) -> Load | None:
         """A constant has no layout, so its loads spell that out."""
-        buffer = kept.get(load.buffer)
-        return buffer and replace(load, indices=laid_out(buffer, load.indices))
+        if load.buffer not in kept:
+            return None
+        return replace(load, indices=laid_out(kept[load.buffer], load.indices))
 
     return replace(
         rest,

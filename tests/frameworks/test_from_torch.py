@@ -7,8 +7,6 @@ from with_torch import CLOSE, normal
 import tir
 from tir.codegen import build
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
-
 
 def test_a_module_s_weights_become_constants():
     net = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.Linear(5, 4)).eval()

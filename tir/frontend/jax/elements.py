@@ -68,7 +68,7 @@ def _element(equation: Equation, given: DType, *args: Expr) -> Expr:
         case "is_finite", [x]:
             return elements.is_finite(x)
         case "nextafter", [x, towards]:
-            return special.next_after(x, towards)
+            return cast(special.next_after(x, towards), dtype)
         case "round", [x] if params["rounding_method"].name != "TO_NEAREST_EVEN":
             return _round_away_from_zero(x, dtype)
     if dtype.is_integer:

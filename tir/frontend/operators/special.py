@@ -107,7 +107,9 @@ def digamma(x: Tensor, at_zero: float) -> Tensor:
     def of_any(y: Real, mirrored: Real) -> Real:
         fraction = y - op("round", y)
         pole = select(
-            op("==", y, 0), op("copysign", const(1, f64), y) * at_zero, const(math.nan, f64)
+            op("==", y, 0),
+            op("copysign", const(1, f64), y) * const(at_zero, f64),
+            const(math.nan, f64),
         )
         left = select(
             op("==", fraction, 0), pole, mirrored - math.pi / op("tan", fraction * math.pi)

@@ -197,6 +197,12 @@ def _index_add(
     return _index_reduce(call, x, dim, positions, source, "sum")
 
 
+@lowers("take")
+def _take(call: Call, x: Tensor, positions: Tensor) -> Tensor:
+    """PyTorch's decomposition would read a position of rank 0 while it traces."""
+    return _index(call, views.flattened(x), [positions])
+
+
 @lowers("put")
 def _put(call: Call, x: Tensor, positions: Tensor, source: Tensor, accumulates: bool) -> Tensor:
     flat, values = views.flattened(x), views.flattened(source)

@@ -68,7 +68,8 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """A node's tensor, or a list of them. A ProgramError says why it has none."""
     target = node.target
     if target is operator.getitem:
-        return target(*map_arg(node.args, value_of))  # type: ignore[call-overload]
+        operands: Any = map_arg(node.args, value_of)
+        return operands[0][operands[1]]
     if target not in LOWERINGS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         raise ProgramError("it draws random numbers" if is_random else "there are no loops for it")
@@ -80,7 +81,10 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
     if len({example.device for example in tensors if example.dim()}) > 1:
         raise ProgramError("its tensors are on several devices")
 
-    made = LOWERINGS[target](call, *(_plain(arg) for arg in map_arg(args, value_of)))
+    values = [_plain(arg) for arg in map_arg(args, value_of)]
+    _check_sizes(target, values)
+
+    made = LOWERINGS[target](call, *values)
     is_single = isinstance(made, Tensor)
     results = [made] if isinstance(made, Tensor) else list(made)
     examples = [call.result] if is_single else call.result
@@ -93,6 +97,14 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
 def _in_schema_order(node: Node) -> Sequence[Any]:
     later = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
     return [*node.args, *(node.kwargs.get(one.name, one.default_value) for one in later)]
+
+
+def _check_sizes(target: Any, values: Sequence[Any]) -> None:
+    """A symbolic number that is no size has become a tensor, and can only be an operand."""
+    for declared, value in zip(target._schema.arguments, values, strict=True):
+        is_operand = any(word in str(declared.type) for word in ("Tensor", "number"))
+        if not is_operand and any(isinstance(one, Tensor) for one in tree_leaves(value)):
+            raise ProgramError(f"its {declared.name} depends on data, or may be negative")
 
 
 def _plain(arg: Any) -> Any:

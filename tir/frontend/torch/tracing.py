@@ -1,6 +1,7 @@
 """Programs from PyTorch functions and modules."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,7 +61,8 @@ def _exported(fn: Callable[..., Any], examples: Sequence[Any]) -> ExportedProgra
     module = fn if isinstance(fn, torch.nn.Module) else Wrapper()
     # Export takes one tensor in two places for one argument.
     distinct = torch.utils._pytree.tree_map_only(torch.Tensor, _plain_copy, tuple(examples))
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch warns of its own use of that
         exported = torch.export.export(module, distinct, strict=False)
         opened: ExportedProgram = exported.run_decompositions({**_composite(), **decompositions()})
     return opened
