@@ -14,6 +14,7 @@ from tir.analysis.regions import image
 from tir.analysis.sites import element_vars, sites
 from tir.analysis.structure import is_same_throughout
 from tir.codegen.nodes import Call, Let, Prefetch, Store, allocating, under
+from tir.codegen.passes.prefetches import with_prefetch
 from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
 from tir.errors import TargetLimit
 from tir.ir.arith import is_affine, product, row_major, simplify, unravelled
@@ -144,7 +145,9 @@ class _Opener:
         own = {part: Var(claim(f"{loop.var}_bound", self.taken)) for part in parts}
         named = {**outer, **own}
         self.extents[loop.var] = loop.stop
-        body = (*self.prefetches(loop, scope), *self.body(loop.body, loop.id, scope, named))
+        body = self.body(loop.body, loop.id, scope, named)
+        for prefetch, shape in reversed(list(self.prefetches(loop, scope))):
+            body = with_prefetch(body, prefetch, shape)
         start, stop = _renamed(loop.start, named), _renamed(loop.stop, named)
         result: Body = (replace(loop, start=start, stop=stop, body=body),)
         for part, var in own.items():
@@ -190,7 +193,8 @@ class _Opener:
         axes = zip(indices, self.program.buffers[name].shape, strict=True)
         return [Op("check", (place, extent, self.numbers[name]), truth) for place, extent in axes]
 
-    def prefetches(self, loop: For, scope: Scope) -> Iterator[Prefetch]:
+    def prefetches(self, loop: For, scope: Scope) -> Iterator[tuple[Prefetch, tuple[Expr, ...]]]:
+        """Each with the shape of its storage."""
         for name, ahead in loop.prefetches:
             in_nest = sites(self.program, loop.id)
             inside = [site for site in in_nest if site.depth_of(loop.id) is not None]
@@ -202,7 +206,8 @@ class _Opener:
             windows = stored_windows(storage.buffer, accesses, outer)
             starts = tuple(start for start, _ in windows)
             later = substitute(starts, {loop.var: Var(loop.var) + ahead})
-            yield Prefetch(storage.at(later), storage.box(tuple(extent for _, extent in windows)))
+            box = storage.box(tuple(extent for _, extent in windows))
+            yield Prefetch(storage.at(later), box), storage.stored.shape
 
 
 @recursive

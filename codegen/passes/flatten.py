@@ -40,7 +40,7 @@ def _by_lines(
     per_line = LINE // corner.dtype.bytes
     # A run that starts in the middle of a line reaches into one more. That needs no prefetch if the
     # box is a single run, as the next iteration's starts in that line.
-    reach = run if is_aligned or not rows else run + per_line - 1
+    reach = run if is_aligned or set(rows) <= {1} else run + per_line - 1
     row_loops = [For(claim("row", taken), 0, extent, ()) for extent in rows]
     line_loop = For(claim("line", taken), 0, ceil_div(reach, per_line), ())
     along: Expr = op("minimum", Var(line_loop.var) * per_line, run - 1)

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.codegen.nodes import Check, If, Store, bound_inside, descend, settle, transform, under
+from tir.codegen.nodes import (
+    Check,
+    If,
+    Prefetch,
+    Store,
+    bound_inside,
+    descend,
+    settle,
+    transform,
+    under,
+)
 from tir.ir.arith import at_least_zero, is_affine, slack, solve
 from tir.ir.expr import Expr, Load, Op, Var, all_of, conjuncts, negate, op, select
 from tir.ir.nodes import Stmt
@@ -104,13 +114,16 @@ def _unswitched(tile: Stmt, facts: Facts) -> Body:
 
 
 def _peeled(loop: Stmt, facts: Facts) -> Body:
-    """Moves the choice between two versions out of a loop that holds nothing else."""
-    if not isinstance(loop, For) or len(loop.body) != 1:
+    """Moves the choice between two versions out of a loop that has only prefetches besides."""
+    if not isinstance(loop, For):
         return (loop,)
-    choice = loop.body[0]
+    *before, choice = loop.body
+    if not all(isinstance(stmt, Prefetch) for stmt in before):
+        return (loop,)
     if not isinstance(choice, If) or not is_affine(choice.test):
         return (loop,)
-    fast, slow = replace(loop, body=choice.body), replace(loop, body=choice.otherwise)
+    fast = replace(loop, body=(*before, *choice.body))
+    slow = replace(loop, body=(*before, *choice.otherwise) if choice.otherwise else ())
     fixed = [test for test in conjuncts(choice.test) if loop.var not in variables(test)]
     varying = [test for test in conjuncts(choice.test) if test not in fixed]
     if not varying:

@@ -18,7 +18,7 @@ class Split(NamedTuple):
     """Both programs have the results among their arguments."""
 
     once: Program  # takes the frozen arguments that it reads, and then the results
-    rest: Program  # takes the results, and then all the arguments
+    rest: Program  # takes the results, and then the arguments, less frozen ones that it never reads
     results: list[Buffer]
 
 
@@ -90,7 +90,10 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
     once = replace(
         part([*sources, *results], used_early), body=early_body, assumptions=(), finite=()
     )
-    return Split(once, replace(part([*results, *program.params], used_late), body=late), results)
+    unread = {name for name in frozen if not size_names(program.buffers[name])} - used_late
+    params = [*results, *(param for param in program.params if param.name not in unread)]
+    finite = tuple(name for name in program.finite if name not in unread)
+    return Split(once, replace(part(params, used_late), body=late, finite=finite), results)
 
 
 def _has_scalars(root: object) -> bool:

@@ -19,7 +19,8 @@ from tir.codegen.c.runner import CRunner
 from tir.codegen.cache import cached
 from tir.frontend.torch.lowering import example_of
 from tir.frontend.torch.segments import Port, Segment
-from tir.ir.program import Program
+from tir.ir.expr import Scalar
+from tir.ir.program import Buffer, Program
 from tir.schedule import Schedule, Trace
 from tir.schedule.rules import apply_recorded, apply_to_all, for_each_group
 from tir.torch.options import Options
@@ -29,10 +30,12 @@ QUIET_SECONDS = 3  # before a progress bar appears
 
 
 class Compiled(NamedTuple):
-    """The kernel takes the results of `once`, the inputs, perhaps `sizes`, and the outputs."""
+    """A segment, ready to run."""
 
-    kernel: Kernel
-    once: Kernel | None  # it takes some frozen inputs, and then its results
+    params: tuple[Buffer | Scalar, ...]  # the inputs, perhaps `sizes`, and the outputs
+    frozen: list[str]  # the names of some inputs
+    once: Kernel | None  # it takes some of those, and then its results
+    kernel: Kernel  # it takes those results, and the parameters that it still needs
     inputs: list[Port]
     outputs: list[Port]
     groups: list[Group]
@@ -77,9 +80,11 @@ def _built(
     weights = frozenset(port.param.name for port in inputs if port.node in frozen)
     scheduled, groups = _scheduled(program, weights, target, options)
     once = None
-    if weights and (split := split_frozen(scheduled, weights)).results:
-        once, scheduled = build(split.once, target, options.emulate), split.rest
-    return Compiled(build(scheduled, target, options.emulate), once, inputs, outputs, groups)
+    if weights:
+        early, scheduled, results_of_early = split_frozen(scheduled, weights)
+        once = build(early, target, options.emulate) if results_of_early else None
+    kernel = build(scheduled, target, options.emulate)
+    return Compiled(program.params, sorted(weights), once, kernel, inputs, outputs, groups)
 
 
 def _scheduled(

@@ -1,15 +1,18 @@
 """Calls a segment's kernel with PyTorch's tensors."""
 
 import functools
+import itertools
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Graph, Node
 
-from tir.codegen.runner import MOST_SHAPES_KEPT
+from tir.codegen.runner import CONSTANT_ALIGNMENT, MOST_SHAPES_KEPT, aligned_empty
 from tir.errors import OutOfBounds
 from tir.frontend.operators.views import inverse_order
 from tir.frontend.torch.lowering import example_of
@@ -50,7 +53,7 @@ class Launch:
         self.outputs = [nodes[port.node] for port in compiled.outputs]
         self.updates: dict[Node, Any] = {x: x.args[0] for x in segment.nodes if is_update(x)}
 
-        self._kernel, self._once, self._device = compiled.kernel, compiled.once, device_of(segment)
+        self._kernel, self._device = compiled.kernel, device_of(segment)
         self._layout = functools.lru_cache(MOST_SHAPES_KEPT)(self._new_layout)
         examples = {node.name: example_of(node) for node in (*self.inputs, *self.outputs)}
         tensors = {name: x for name, x in examples.items() if isinstance(x, torch.Tensor)}
@@ -60,11 +63,10 @@ class Launch:
             for name, x in tensors.items()
             if name not in self._sparse and all(isinstance(one, int) for one in x.stride())
         }
-        names = [port.param.name for port in compiled.inputs]
-        early = [param.name for param in self._once.program.params] if self._once else []
-        self._frozen = [names.index(name) for name in early if name in names]
-        self._kept_count = len(early) - len(self._frozen)
-        self._kept: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        self._positions = {param.name: at for at, param in enumerate(compiled.params)}
+        self._sources = [self._positions.get(x.name, 0) for x in compiled.kernel.program.params]
+        self._frozen = [self._positions[name] for name in compiled.frozen]
+        self._kept: dict[tuple[int, ...], list[torch.Tensor | None]] = {}
 
     def __call__(self, sizes: tuple[int, ...], *inputs: Any) -> list[torch.Tensor]:
         allocators, carriers, adapters = self._layout(sizes)
@@ -73,38 +75,50 @@ class Launch:
         for at, adapt in adapters:
             args[at] = adapt(args[at])
         try:
-            self._kernel(*(self._kept_for(inputs, args) if self._once else ()), *args)
+            self._kernel(*(self._with_kept(inputs, args) if self._frozen else args))
         except OutOfBounds as error:
             if error.buffer.startswith(DIVISOR_FAULT):
                 raise RuntimeError("ZeroDivisionError") from None  # as eager mode says it
             raise BadIndex("index out of range") from None
         return outputs
 
-    def _kept_for(self, inputs: Sequence[Any], args: Sequence[Any]) -> list[torch.Tensor]:
-        """What is computed from the frozen weights.
+    def _with_kept(self, inputs: Sequence[Any], args: list[Any]) -> list[Any]:
+        """The kernel's arguments, with what has been made of the frozen weights.
 
-        Dynamo runs one graph for all modules of one form, so this is kept for each set of weights,
+        Dynamo runs one graph for all modules of one form, so that is kept for each set of weights,
         until one of them dies.
         """
-        assert self._once is not None
-        key = tuple(id(inputs[at]) for at in self._frozen)
+        key = tuple([id(inputs[at]) for at in self._frozen])
         if key not in self._kept:
-            results = self._once.program.params[len(self._frozen) :]
-            kept = [self._zeros(one) for one in results if isinstance(one, Buffer)]
-            self._once(*(args[at] for at in self._frozen), *kept)
-            self._kept[key] = kept
+            self._kept[key] = self._made_once(args)
             for at in self._frozen:
                 weakref.finalize(inputs[at], _forget, weakref.ref(self), key)
-        return self._kept[key]
+        pairs = zip(self._kept[key], self._sources, strict=True)
+        return [args[at] if kept is None else kept for kept, at in pairs]
 
-    def _zeros(self, buffer: Buffer) -> torch.Tensor:
-        shape = [int(extent) for extent in stored_shape(buffer)]
-        return torch.zeros(shape, dtype=TORCH_TYPES[buffer.dtype], device=self._device)
+    def _made_once(self, args: Sequence[Any]) -> list[torch.Tensor | None]:
+        """For each of the kernel's parameters, a tensor if it is not to come from the call."""
+        made: dict[str, torch.Tensor] = {}
+        if once := self.compiled.once:
+            params = once.program.params
+            results = [x for x in params if isinstance(x, Buffer) and x.name not in self._positions]
+            made.update(zip((x.name for x in results), _zeros(results, self._device), strict=True))
+            once(
+                *(made[x.name] if x.name in made else args[self._positions[x.name]] for x in params)
+            )
+        names = [param.name for param in self._kernel.program.params]
+        for name in set(names).intersection(self.compiled.frozen):
+            weight = args[self._positions[name]]
+            if (
+                weight.data_ptr() % weight.element_size()
+            ):  # as in a mapped file; a call would copy it
+                made[name] = weight.clone()
+        return [made.get(name) for name in names]
 
     def _new_layout(self, values: tuple[int, ...]) -> _Layout:
         sizes = dict(zip(self.symbols, values, strict=True))
         inputs, outputs = self.compiled.inputs, self.compiled.outputs
-        params = self._kernel.program.params[self._kept_count :]
+        params = self.compiled.params
         extra = params[len(inputs) : len(params) - len(outputs)]
         carriers = [
             torch.empty(_shape(one, sizes), dtype=torch.uint8, device=self._device) for one in extra
@@ -131,6 +145,20 @@ class Launch:
         if is_in_order and port.node not in self._sparse and shape == _shape(port.param, sizes):
             return None
         return lambda x: x.permute(port.order).contiguous().view(shape)
+
+
+def _zeros(buffers: Sequence[Buffer], device: torch.device) -> list[torch.Tensor]:
+    """They share a block from NumPy, which asks for huge pages: weights come faster from those."""
+    shapes = [[int(extent) for extent in stored_shape(buffer)] for buffer in buffers]
+    sizes = [math.prod(shape) * one.dtype.bytes for one, shape in zip(buffers, shapes, strict=True)]
+    lengths = (size + -size % CONSTANT_ALIGNMENT for size in sizes)
+    starts = list(itertools.accumulate(lengths, initial=0))
+    block = aligned_empty((starts[-1],), np.dtype(np.uint8), CONSTANT_ALIGNMENT)
+    memory = torch.from_numpy(block).to(device).zero_()
+    return [
+        memory[start : start + size].view(TORCH_TYPES[buffer.dtype]).view(shape)
+        for buffer, shape, start, size in zip(buffers, shapes, starts, sizes, strict=False)
+    ]
 
 
 def _shape(param: Any, sizes: Mapping[str, int]) -> list[int]:

@@ -12,6 +12,7 @@ from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.channels import mixes_channels
 from tir.schedule.rules.cpu.packing import packed
+from tir.schedule.rules.cpu.prepacked import has_frozen_columns, prepacked
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
 from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul
 from tir.schedule.rules.nests import likely_extent, loops_by_axis
@@ -33,7 +34,7 @@ def schedule(sch: Schedule, cpu: Target, block: Block) -> None:
         return
     threads = _thread_count(matmul)
     form = _form(matmul)
-    batch = matmul.batch if form == "packed" else matmul.outer
+    batch = matmul.batch if form in ("packed", "prepacked") else matmul.outer
     batch_size = _likely_batch(sch, batch)
     shares_batch = batch_size % threads == 0 or batch_size >= 4 * threads
     with sch.attempt(form) as tried:
@@ -91,6 +92,8 @@ def _likely_batch(sch: Schedule, loops: list[LoopHandle]) -> int:
 
 
 def _form(matmul: Matmul) -> str:
+    if has_frozen_columns(matmul):
+        return "prepacked"
     rows, columns, depth = (dimension.total for dimension in matmul.dimensions)
     right = matmul.roles.right_operands[0]
     runs_along_columns = runs_along(right, matmul.j.axis)
@@ -173,4 +176,10 @@ def _dot_products(matmul: Matmul, threads: int) -> list[LoopHandle]:
     return [jo]
 
 
-FORMS = {"tiny": _tiny, "packed": packed, "streamed": _streamed, "dot products": _dot_products}
+FORMS = {
+    "tiny": _tiny,
+    "packed": packed,
+    "prepacked": prepacked,
+    "streamed": _streamed,
+    "dot products": _dot_products,
+}

@@ -72,11 +72,11 @@ def packed(matmul: Matmul, threads: int) -> list[LoopHandle]:
         sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
 
     for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
-        operand = _Operand(matmul, product, load, original.buffer, load.buffer in pads)
+        operand = Operand(matmul, product, load, original.buffer, load.buffer in pads)
         with sch.attempt("right operand"):
             _pack_right(operand, columns.outer[-1], width)
     for load, original in zip(roles.left_operands, matmul.roles.left_operands, strict=False):
-        operand = _Operand(matmul, product, load, original.buffer, load.buffer in pads)
+        operand = Operand(matmul, product, load, original.buffer, load.buffer in pads)
         with sch.attempt("left operand"):
             if k_inner or operand.is_frozen or _repays_packing_left(operand, threads_across):
                 _pack_left(operand, ko, height, 1 if matmul.i.others else threads_down)
@@ -121,7 +121,7 @@ def _cut_terms(
 ) -> tuple[list[LoopHandle], list[LoopHandle], LoopHandle]:
     """The reduction's loops: those over the cache tiles, those inside one, and k's inner part."""
     sch = matmul.sch
-    outer, inner = _fill(sch, others, _most_terms(matmul) // size)
+    outer, inner = fill(sch, others, _most_terms(matmul) // size)
     ko, ki = sch.split(matmul.k.loop, [None, size])
     # The outer loops will be fused, which is affine only if no extent but the first is symbolic.
     symbolic = [loop for loop in (ko, *outer) if not is_fixed(sch, loop)]
@@ -151,7 +151,7 @@ def _cut(matmul: Matmul, dimension: Dimension, most: int, tile: int, threads: in
     else:
         size = even_part(extent, most // line, tile, threads)
         parts, *turns, tiles, last = sch.split(loop, [None, *thread_factor, size // tile, tile])
-    outer, inner = _fill(sch, others, max(most // size, line))
+    outer, inner = fill(sch, others, max(most // size, line))
     return _Cut([*shared, *turns], [*outer, parts], [*inner, tiles], last)
 
 
@@ -170,7 +170,7 @@ def _by_contiguity(matmul: Matmul, dimension: Dimension) -> tuple[list[LoopHandl
     return [*(loop for loop in others if loop != last), last], line
 
 
-def _fill(
+def fill(
     sch: Schedule, loops: list[LoopHandle], room: int
 ) -> tuple[list[LoopHandle], list[LoopHandle]]:
     """Parts loops into the first ones and the last, which have at most `room` iterations in all."""
@@ -196,7 +196,7 @@ def _tile_order(matmul: Matmul, tiles: list[LoopHandle]) -> list[LoopHandle]:
 
 
 @dataclass(frozen=True)
-class _Operand:
+class Operand:
     matmul: Matmul
     product: BlockHandle  # the block that reads it
     load: Load
@@ -231,17 +231,17 @@ class _Operand:
         return copy, inner_loops(sch, copy, len(self.load.indices))
 
 
-def _pack_right(operand: _Operand, loop: LoopHandle, width: int) -> None:
+def _pack_right(operand: Operand, loop: LoopHandle, width: int) -> None:
     matmul, sch = operand.matmul, operand.matmul.sch
     if operand.is_frozen:
-        _as_panels(operand, *operand.whole_copy(), matmul.j, width)
+        as_panels(operand, *operand.whole_copy(), matmul.j, width)
         return
     runs_along_columns = runs_along(operand.load, matmul.j.axis)
     is_usable_in_place = runs_along_columns and not operand.is_padded
     if is_usable_in_place and not matmul.choose("pack_right", [False, True], True):
         return
     copy, loops = operand.copy_at(loop)
-    panels = _as_panels(operand, copy, loops, matmul.j, width)
+    panels = as_panels(operand, copy, loops, matmul.j, width)
     if len(loops) != 2 or operand.source not in sch.program.buffers:
         return
     source_bytes = matmul.k.total * matmul.j.total * lane_bytes(matmul.dtype)
@@ -252,7 +252,7 @@ def _pack_right(operand: _Operand, loop: LoopHandle, width: int) -> None:
             sch.prefetch(panels, operand.source, 1)
 
 
-def _repays_packing_left(operand: _Operand, threads_across: int) -> bool:
+def _repays_packing_left(operand: Operand, threads_across: int) -> bool:
     matmul, program = operand.matmul, operand.matmul.sch.program
     if not runs_along(operand.load, matmul.k.axis):
         return True
@@ -263,19 +263,19 @@ def _repays_packing_left(operand: _Operand, threads_across: int) -> bool:
     return matmul.choose("pack_left", [False, True], has_many_columns)
 
 
-def _pack_left(operand: _Operand, loop: LoopHandle, height: int, threads: int) -> None:
+def _pack_left(operand: Operand, loop: LoopHandle, height: int, threads: int) -> None:
     """A source whose rows run along k keeps them so. Each thread's rows lie side by side."""
     matmul = operand.matmul
     if operand.is_frozen:
-        _as_panels(operand, *operand.whole_copy(), matmul.i, height)
+        as_panels(operand, *operand.whole_copy(), matmul.i, height)
         return
     copy, loops = operand.copy_at(loop)
     keeps_rows = str(operand.load.indices[-1]) == matmul.k.axis
-    _as_panels(operand, copy, loops, matmul.i, height, threads, keeps_rows)
+    as_panels(operand, copy, loops, matmul.i, height, threads, keeps_rows)
 
 
-def _as_panels(
-    operand: _Operand,
+def as_panels(
+    operand: Operand,
     copy: str,
     loops: list[LoopHandle],
     dimension: Dimension,

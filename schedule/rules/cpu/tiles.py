@@ -18,15 +18,15 @@ def lanes_of(matmul: Matmul) -> int:
     return vector_lanes(matmul.target, matmul.dtype)
 
 
-def register_tile(matmul: Matmul) -> tuple[int, int]:
-    """The rows and columns of the tile that does the padded work in the least time."""
+def register_tile(matmul: Matmul, is_padded: bool = True) -> tuple[int, int]:
+    """The rows and columns of the tile that does the work in the least time."""
     fitting = [
         (height, vectors)
         for height in range(1, 15)
         for vectors in (1, 2, 3, 4)
         if height * vectors + vectors + SPARE_REGISTERS <= matmul.target.vector_registers
     ]
-    ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, *tile))
+    ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, *tile, is_padded))
     height, vectors = matmul.choose("tile", ranked[:TILES_TO_TUNE], ranked[0])
     return height, vectors * lanes_of(matmul)
 
@@ -37,14 +37,18 @@ def time_per_term(height: int, vectors: int) -> float:
     return max(height * vectors, LOAD_COST * loads, LEAST_ACCUMULATORS) + loads / 4
 
 
-def _time_per_term(matmul: Matmul, height: int, vectors: int) -> float:
-    """Over all the tiles."""
+def _time_per_term(matmul: Matmul, height: int, vectors: int, is_padded: bool) -> float:
+    """Over all the tiles. Without padding, those at the edges are smaller."""
     lanes = lanes_of(matmul)
     whole, rest = divmod(tile_count(matmul.j.extent, lanes), vectors)
     widths = [vectors] * whole
     if rest:
-        widths.append(rest if has_narrow_edge(matmul, vectors * lanes) else vectors)
-    return tile_count(matmul.i.extent, height) * sum(time_per_term(height, one) for one in widths)
+        is_narrow = not is_padded or has_narrow_edge(matmul, vectors * lanes)
+        widths.append(rest if is_narrow else vectors)
+    full, last = divmod(matmul.i.extent, height)
+    heights = {height: full + bool(last)} if is_padded or not last else {height: full, last: 1}
+    times = (count * time_per_term(rows, one) for rows, count in heights.items() for one in widths)
+    return sum(times)
 
 
 def has_narrow_edge(matmul: Matmul, width: int) -> bool:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Load, Op
 from tir.ir.nodes import per_node
+from tir.ir.operators import MATH
 from tir.ir.stack import recursive
+from tir.ir.traversal import find
 
 MOST_NODES = 250  # inlining can double an expression at each step
 # This leaves room under the limit on brackets for an expression that a gather puts in another's
@@ -23,6 +25,11 @@ class _Measure(NamedTuple):
 def is_large(value: Expr) -> bool:
     measure = _measure(value)
     return measure.nodes > MOST_NODES or measure.levels > MOST_LEVELS
+
+
+def is_slow(value: Expr) -> bool:
+    """Whether it divides floats, or calls a function of them."""
+    return any(node.name == "/" or node.name in MATH for node in find(value, Op))
 
 
 def has_deep_divisions(value: Expr) -> bool:

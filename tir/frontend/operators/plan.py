@@ -37,7 +37,7 @@ from tir.frontend.operators.indices import (
     generic,
     tidied,
 )
-from tir.frontend.operators.measures import has_deep_divisions, is_large
+from tir.frontend.operators.measures import has_deep_divisions, is_large, is_slow
 from tir.frontend.operators.stages import Around, Stage
 from tir.frontend.operators.sum_lengths import most_plain_terms
 from tir.ir.arith import is_affine, simplify
@@ -52,6 +52,7 @@ from tir.ir.tree import touched
 from tir.text.names import Names
 
 Array = np.ndarray[Any, Any]
+LEAST_REUSE = 8  # of each element, for a broadcast to be worth a temporary
 
 
 class Output(NamedTuple):
@@ -75,9 +76,17 @@ class Plan:
     """The stages that compute some outputs, in order, and the buffers that they use."""
 
     def __init__(
-        self, outputs: Sequence[Output], taken: Iterable[str], most_size: int, recomputes: bool
+        self,
+        outputs: Sequence[Output],
+        taken: Iterable[str],
+        most_size: int,
+        hoists: bool,
+        recomputes: bool,
     ) -> None:
-        """With `recomputes`, no tensor is stored just because it has several readers."""
+        """With `hoists`, a tensor that is dear to compute is stored before it is broadcast.
+
+        With `recomputes`, no tensor is stored just because it has several readers.
+        """
         self.temporaries: dict[str, BufferType] = {}
         self.constants: dict[str, Array] = {}
 
@@ -87,7 +96,7 @@ class Plan:
         updates = [output for output in outputs if output.buffer.name in read]
         results = [output for output in outputs if output.buffer.name not in read]
         self._names = Names(taken)
-        self._most_size, self._recomputes = most_size, recomputes
+        self._most_size, self._hoists, self._recomputes = most_size, hoists, recomputes
         self._most_plain_terms = most_plain_terms(tensors)
         self._uses = _uses(tensors, outputs)
         self._homes = _homes(results)
@@ -164,6 +173,9 @@ class Plan:
             return True
         if any(reader and len(reader.loops) > len(x.loops) for reader in readers):
             return True  # every iteration of a loop reads it
+        is_broadcast = any(reader and reader.size >= LEAST_REUSE * x.size for reader in readers)
+        if self._hoists and is_broadcast and is_slow(value):
+            return True
         return len(readers) > 1 and not self._recomputes
 
     def _constant(self, x: Constant) -> Expr:

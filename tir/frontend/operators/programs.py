@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tir.analysis.facts import Facts
 from tir.errors import ProgramError
+from tir.frontend.operators.arranging import arranged, with_products_last
 from tir.frontend.operators.copies import without_copies
 from tir.frontend.operators.indices import Shape, generic
 from tir.frontend.operators.nests import Extents, write_reduction
@@ -30,22 +31,29 @@ def program_for(
     assumptions: Iterable[Expr] = (),
     most_size: int = MOST_SIZE,
     reshapable: Collection[str] = (),
-    splits_fixed_axes: bool = False,
+    rearranges: bool = False,
 ) -> Program:
     """The program with these parameters that gives the outputs their values.
 
     It asserts the `assumptions`, `most_size`, and what else the graph needs of the sizes. The axes
-    of the parameters that are `reshapable` may come out split; see `splitting`.
+    of the parameters that are `reshapable` may come out split; see `splitting`. If it `rearranges`,
+    temporaries and loops follow the products, and not the shapes that the user wrote.
     """
     taken = [*(param.name for param in params), *size_names(params)]
-    plan = Plan(outputs, taken, most_size, recomputes=False)
+    plan = Plan(outputs, taken, most_size, rearranges, recomputes=False)
     if len(plan.stages) > MOST_BLOCKS:
-        plan = Plan(outputs, taken, most_size, recomputes=True)
+        plan = Plan(outputs, taken, most_size, rearranges, recomputes=True)
     stages = needed_for([output.buffer.name for output in outputs], plan.stages)
+    if rearranges:
+        stages = with_products_last(stages)
     stages = without_copies(stages, plan.temporaries)
     shapes = {name: of.shape for name, of in plan.temporaries.items() if of.layout is None}
     shapes |= {p.name: p.shape for p in params if isinstance(p, Buffer) and p.name in reshapable}
-    stages, shapes = with_split_axes(stages, shapes, splits_fixed_axes)
+    stages, shapes = with_split_axes(stages, shapes, also_fixed=rearranges)
+    if rearranges:
+        free = {name: shapes[name] for name in plan.temporaries if name in shapes}
+        stages, free = arranged(stages, free)
+        shapes |= free
 
     draft = Draft(name)
     for param in params:

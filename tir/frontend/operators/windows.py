@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from tir.analysis.facts import Facts
 from tir.frontend.operators.elements import choose
-from tir.frontend.operators.extents import count_of, normal
+from tir.frontend.operators.extents import count_of, estimate, normal
 from tir.frontend.operators.graph import Tensor, Update, Write
-from tir.frontend.operators.indices import Indices, LazyArray, broadcast
+from tir.frontend.operators.indices import Indices, LazyArray, broadcast, replaced
 from tir.frontend.operators.maps import (
     Padding,
     converted,
@@ -19,12 +19,13 @@ from tir.frontend.operators.maps import (
     padded,
 )
 from tir.frontend.operators.reductions import product, reduced
-from tir.frontend.operators.views import reshaped, transposed, view
+from tir.frontend.operators.views import moved, reshaped, transposed, view
 from tir.ir.arith import in_range, row_major, simplify, unravelled
 from tir.ir.dtypes import DType, boolean, i64
 from tir.ir.expr import Expr, all_of, op
 from tir.ir.operators import identity
 
+LEAST_CHANNELS = 16  # of a convolution's result, to fill vectors
 MOST_OVERHANG = 16  # a bound below this is searched for
 
 
@@ -145,10 +146,28 @@ def convolution(
 ) -> Tensor:
     """`x` is [batch, channel, ...], and the weights are [result's channel, channel, ...]."""
     places, offsets = _labels(along)
+    has_many_channels = estimate([weights.shape[0]]) >= LEAST_CHANNELS
+    if groups == 1 and has_many_channels:
+        return _by_pixels(windows(x, along, 0), weights, dtype)
     patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
+    if has_many_channels and weights.shape[0] == groups:  # depthwise: vectors go along the channels
+        filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
+        result = product([patches, filters], ["n", "o", *places, "g"], dtype)
+        return moved(reshaped(result, replaced(result.shape, 1)), -1, 1)
     filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
     result = product([patches, filters], ["n", "g", "o", *places], dtype)
     return reshaped(result, (x.shape[0], weights.shape[0], *result.shape[3:]))
+
+
+def _by_pixels(patches: Tensor, weights: Tensor, dtype: DType) -> Tensor:
+    """A matmul with a row for each pixel, whose result has its channels last."""
+    rank = weights.rank - 2
+    pixels, offsets = (patches.shape[0], *patches.shape[2 : 2 + rank]), range(rank)
+    patches = moved(patches, 1, -1)
+    rows = reshaped(patches, (count_of(pixels), *patches.shape[1 + rank :]))
+    operands = [(rows, ["p", *offsets, "c"]), (weights, ["o", "c", *offsets])]
+    result = product(operands, ["p", "o"], dtype)
+    return moved(reshaped(result, (*pixels, weights.shape[0])), -1, 1)
 
 
 def transposed_convolution(

@@ -178,7 +178,7 @@ class Segment:
             outputs,
             assumptions=[op(">=", Size(size), least) for size, least in self.least_sizes.items()],
             reshapable=[param.name for param in params] if self._keeps_strides else [],
-            splits_fixed_axes=True,
+            rearranges=True,
         )
         return Lowered(program, inputs, ports)
 

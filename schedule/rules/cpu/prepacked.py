@@ -1,0 +1,58 @@
+"""Contractions on a CPU whose right operand is frozen, and so is packed before any call.
+
+A call then copies nothing. It reads the left operand in place, and each panel of the right one from
+memory just once, while it computes with the panel before.
+"""
+
+import functools
+
+from tir.analysis.frozen import depends_only_on
+from tir.schedule.estimates import lane_bytes
+from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.cpu.packing import Operand, as_panels, fill
+from tir.schedule.rules.cpu.tiles import accumulate_in_registers, register_tile
+from tir.schedule.rules.matmul import Matmul
+from tir.schedule.rules.nests import is_fixed, likely_extent
+from tir.schedule.rules.tile_sizes import even_part, tile_count
+
+LEAST_ROWS = 4  # with fewer, memory sets the pace, and several rows of weights in place come faster
+SHORT_TERMS = 4  # a loop over so few is unrolled
+
+
+def has_frozen_columns(matmul: Matmul) -> bool:
+    sch, operands = matmul.sch, matmul.roles.right_operands
+    is_frozen = all(depends_only_on(sch.program, load.buffer, sch._frozen) for load in operands)
+    return is_frozen and matmul.i.total >= LEAST_ROWS and not matmul.j.others
+
+
+def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
+    sch, level_2, item_bytes = matmul.sch, matmul.target.cache_bytes[1], lane_bytes(matmul.dtype)
+    height, width = register_tile(matmul, is_padded=False)
+    # A panel, the next one and the rows that they meet stay in level 2 together.
+    most_terms = level_2 // matmul.choose("l2_part", [4, 6, 8, 12, 16], 6) // (width * item_bytes)
+    k_size = even_part(matmul.k.extent, most_terms)
+    k_outer, k_inner = fill(sch, matmul.k.others, most_terms // k_size)
+    ko, ki = sch.split(matmul.k.loop, [None, k_size])
+    row_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
+    most_rows = matmul.choose("row_eighths", [1, 2, 3, 4], 4) * level_2 // 8 // row_bytes
+    if matmul.j.total * row_bytes < level_2 // 4:  # all panels stay, so the results can be fewer
+        most_rows = min(most_rows, level_2 // 8 // (matmul.j.total * item_bytes))
+
+    shares_rows = threads > 1 and matmul.i.total > matmul.j.total
+    rows = even_part(matmul.i.extent, most_rows, height, threads if shares_rows else 1)
+    blocks, io, ii = sch.split(matmul.i.loop, [None, rows // height, height])
+    panel_count = tile_count(tile_count(matmul.j.extent, width), 1 if shares_rows else threads)
+    parts, jo, ji = sch.split(matmul.j.loop, [None, panel_count, width])
+    outer = [*matmul.batch, parts, *matmul.i.others, blocks]
+    sch.reorder(*outer, *k_outer, ko, jo, io, *k_inner, ki, ii, ji)
+    ko = functools.reduce(sch.fuse, [*k_outer, ko])
+    product = accumulate_in_registers(matmul, ko, io, ii, ji, None)
+    if k_inner and k_size <= SHORT_TERMS and is_fixed(sch, ki):
+        sch.unroll(ki)
+
+    for load in matmul.roles.right_operands:
+        operand = Operand(matmul, product, load, load.buffer, is_padded=False)
+        copy, loops = operand.whole_copy()
+        as_panels(operand, copy, loops, matmul.j, width)
+        sch.prefetch(jo, copy, 1)
+    return [blocks if shares_rows else parts]
