@@ -1,16 +1,21 @@
 """Inlines an elementwise block where computing its value again costs less than storing it."""
 
+import math
+
 from tir.analysis.contraction import contraction_of
+from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Op
 from tir.ir.operators import MATH
 from tir.ir.stmt import Block
 from tir.ir.traversal import find
 from tir.ir.tree import holding, reads, touched
+from tir.schedule.estimates import likely
 from tir.schedule.rules.nests import is_unscheduled, likely_extent
 from tir.schedule.schedule import Schedule
 from tir.targets.target import Target
 
 MOST_OPERATIONS = 200  # in a block that inlining makes
+MOST_USES_OF_NARROW = 16  # of a weight that is unpacked where it is used
 
 
 def inline(sch: Schedule, target: Target, block: Block) -> None:
@@ -43,6 +48,9 @@ def _is_worth_it(
         for node in find(block.value, Op)
         if not node.dtype.weak and node.name not in ("cast", "rounded")
     ]
+    products = [reader for reader in readers if contraction_of(reader)]
+    if products and depends_only_on(sch.program, block.target.buffer, sch._frozen):
+        return _is_best_left_narrow(sch, block, products, bool(operations))
     if not operations:
         return True
     if any(_reads_many_times(sch, reader, block) for reader in readers):
@@ -54,6 +62,21 @@ def _is_worth_it(
         most_uses += 2
     choice = f"{block.name}.inline"
     return bool(sch.sample_categorical([False, True], default=uses <= most_uses, name=choice))
+
+
+def _is_best_left_narrow(
+    sch: Schedule, block: Block, products: list[Block], computes: bool
+) -> bool:
+    """Frozen weights are computed only once. But narrow ones are fetched faster than wide ones."""
+
+    def size(name: str) -> int:
+        buffer = sch.program.buffers[name]
+        return math.prod(map(likely, buffer.shape)) * buffer.dtype.bytes
+
+    if 1.5 * sum(map(size, touched(block.value))) > size(block.target.buffer):
+        return False
+    runs = [likely_extent(sch, *sch.get_loops(one.name)) for one in (block, *products)]
+    return not computes or max(runs) <= MOST_USES_OF_NARROW * runs[0]
 
 
 def _reads_many_times(sch: Schedule, reader: Block, producer: Block) -> bool:

@@ -5,24 +5,37 @@ memory just once, while it computes with the panel before.
 """
 
 import functools
+import math
 
 from tir.analysis.frozen import depends_only_on
+from tir.ir.expr import Op
+from tir.ir.traversal import find
 from tir.schedule.estimates import lane_bytes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.packing import Operand, as_panels, fill
-from tir.schedule.rules.cpu.tiles import accumulate_in_registers, register_tile
+from tir.schedule.rules.cpu.tiles import accumulate_in_registers, lanes_of, register_tile
 from tir.schedule.rules.matmul import Matmul
 from tir.schedule.rules.nests import is_fixed, likely_extent
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 
 LEAST_ROWS = 4  # with fewer, memory sets the pace, and several rows of weights in place come faster
+MOST_UNROLLED = 128  # multiply-adds of vectors
 SHORT_TERMS = 4  # a loop over so few is unrolled
 
 
 def has_frozen_columns(matmul: Matmul) -> bool:
     sch, operands = matmul.sch, matmul.roles.right_operands
     is_frozen = all(depends_only_on(sch.program, load.buffer, sch._frozen) for load in operands)
-    return is_frozen and matmul.i.total >= LEAST_ROWS and not matmul.j.others
+    is_plain = len(operands) == 1 and not _periods(matmul)
+    has_rows = matmul.i.total >= LEAST_ROWS or not is_plain
+    return is_frozen and has_rows and not matmul.j.others
+
+
+def _periods(matmul: Matmul) -> list[int]:
+    """The numbers of terms that share a byte or a scale, as in `W[j, k // 2]`."""
+    divisions = (node for node in find(matmul.roles.right_operands, Op) if node.name == "//")
+    pairs = (node.args for node in divisions)
+    return [b for a, b in pairs if isinstance(b, int) and str(a) == matmul.k.axis]
 
 
 def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
@@ -30,7 +43,7 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     height, width = register_tile(matmul, is_padded=False)
     # A panel, the next one and the rows that they meet stay in level 2 together.
     most_terms = level_2 // matmul.choose("l2_part", [4, 6, 8, 12, 16], 6) // (width * item_bytes)
-    k_size = even_part(matmul.k.extent, most_terms)
+    k_size = even_part(matmul.k.extent, most_terms, math.lcm(*_periods(matmul)))
     k_outer, k_inner = fill(sch, matmul.k.others, most_terms // k_size)
     ko, ki = sch.split(matmul.k.loop, [None, k_size])
     row_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
@@ -47,7 +60,10 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch.reorder(*outer, *k_outer, ko, jo, io, *k_inner, ki, ii, ji)
     ko = functools.reduce(sch.fuse, [*k_outer, ko])
     product = accumulate_in_registers(matmul, ko, io, ii, ji, None)
-    if k_inner and k_size <= SHORT_TERMS and is_fixed(sch, ki):
+    vectors = height * width // lanes_of(matmul)
+    if periods := [one for one in _periods(matmul) if one * vectors <= MOST_UNROLLED]:
+        sch.unroll(sch.split(ki, [None, max(periods)])[1])
+    elif k_inner and k_size <= SHORT_TERMS and is_fixed(sch, ki):
         sch.unroll(ki)
 
     for load in matmul.roles.right_operands:

@@ -13,7 +13,9 @@ from tir.frontend.operators.indices import Shape, at_indices, generic, tidied
 from tir.frontend.operators.stages import Stage, users_by_buffer
 from tir.ir.arith import linear, row_major, stride, unravelled
 from tir.ir.expr import Expr, Load, Var
+from tir.ir.layouts import BufferType
 from tir.ir.traversal import variables
+from tir.text.names import Names
 
 Order = tuple[int, ...]  # the old axes of a buffer, in their new order
 
@@ -39,7 +41,7 @@ def with_products_last(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _is_product(stage: Stage) -> bool:
-    return stage.reducer is not None and len(stage.reads) > 1 and bool(_free_in_last(stage))
+    return stage.is_product and bool(_free_in_last(stage))
 
 
 def _free_in_last(stage: Stage) -> list[Load]:
@@ -69,6 +71,27 @@ def arranged(
         if stage.is_whole and not stage.reducer:
             result[at] = _along_source(result[at], shapes)
     return result, shapes
+
+
+def with_staged_results(
+    stages: Sequence[Stage], shapes: Mapping[str, Shape], names: Names
+) -> tuple[list[Stage], dict[str, BufferType]]:
+    """Pooling runs along its operand's last axis. If its output does not, it gets a temporary."""
+    result, added = [], {}
+    for stage in stages:
+        is_pooling = stage.reducer and not _is_product(stage) and stage.target.buffer not in shapes
+        is_plain = list(stage.target.indices) == generic(stage.shape)
+        order = _wanted_order(stage, [], shapes) if is_pooling and is_plain else None
+        if order is None or list(order) == sorted(order):
+            result.append(stage)
+            continue
+        name = names.claim(f"{stage.target.buffer}_staged")
+        element = replace(stage.target, buffer=name)
+        copy = Stage(stage.target, stage.shape, element, around=stage.around)
+        staged = _with_order(replace(stage, target=element), name, order)
+        added[name] = element.dtype[tuple(stage.shape[axis] for axis in order)]
+        result += [_in_order_of(staged, staged.target), _with_order(copy, name, order)]
+    return result, added
 
 
 def _wanted_order(

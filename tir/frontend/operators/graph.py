@@ -82,9 +82,9 @@ class Selection(Tensor):
 
 @dataclass(eq=False, repr=False)
 class LaidOut(Tensor):
-    """Its input, stored in a layout."""
+    """Its input, in a buffer of its own, which may have a layout."""
 
-    layout: Layout
+    layout: Layout | None = None
 
 
 @dataclass(eq=False, repr=False)

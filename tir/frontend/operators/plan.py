@@ -88,6 +88,7 @@ class Plan:
         With `recomputes`, no tensor is stored just because it has several readers.
         """
         self.temporaries: dict[str, BufferType] = {}
+        self.laid_out: set[str] = set()  # the temporaries whose shapes must stay as they are
         self.constants: dict[str, Array] = {}
 
         tensors = in_order([output.tensor for output in outputs])
@@ -95,7 +96,7 @@ class Plan:
         read = touched([x.element for x in tensors if isinstance(x, Formula)])
         updates = [output for output in outputs if output.buffer.name in read]
         results = [output for output in outputs if output.buffer.name not in read]
-        self._names = Names(taken)
+        self.names = Names(taken)
         self._most_size, self._hoists, self._recomputes = most_size, hoists, recomputes
         self._most_plain_terms = most_plain_terms(tensors)
         self._uses = _uses(tensors, outputs)
@@ -125,7 +126,10 @@ class Plan:
             case Constant():
                 return self._constant(x)
             case LaidOut():
-                return self._temporary(x, inputs[0].element, x.dtype[x.shape].with_layout(x.layout))
+                of = x.dtype[x.shape].with_layout(x.layout) if x.layout else None
+                element = self._temporary(x, inputs[0].element, of)
+                self.laid_out.add(element.buffer)
+                return element
             case Reduction():
                 return self._reduction(x, inputs)
             case View():
@@ -190,7 +194,7 @@ class Plan:
         # Each call of a jitted function brings its constants anew. They share one buffer.
         key = (x.name, x.dtype, x.shape, data)
         if key not in self._constant_names:
-            name = self._constant_names[key] = self._names.claim(x.name)
+            name = self._constant_names[key] = self.names.claim(x.name)
             self.constants[name] = array
         return Load(self._constant_names[key], tuple(at), x.dtype)
 
@@ -276,7 +280,7 @@ class Plan:
         if not isinstance(x, Reduction):
             return Stage(target, x.shape, value)
         most_terms = self._most_plain_terms.get(x, math.inf)
-        return Stage(target, x.shape, value, x.reducer, x.over, most_terms)
+        return Stage(target, x.shape, value, x.reducer, x.over, most_terms, x.is_product)
 
     def _temporary(
         self,
@@ -291,7 +295,7 @@ class Plan:
         return target
 
     def _claim(self, x: Tensor, of: BufferType) -> Load:
-        name = self._names.claim(x.name or "value")
+        name = self.names.claim(x.name or "value")
         self.temporaries[name] = of
         return Load(name, tuple(generic(x.shape)), x.dtype)
 

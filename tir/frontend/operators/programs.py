@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tir.analysis.facts import Facts
 from tir.errors import ProgramError
-from tir.frontend.operators.arranging import arranged, with_products_last
+from tir.frontend.operators.arranging import arranged, with_products_last, with_staged_results
 from tir.frontend.operators.copies import without_copies
 from tir.frontend.operators.indices import Shape, generic
 from tir.frontend.operators.nests import Extents, write_reduction
@@ -47,13 +47,15 @@ def program_for(
     if rearranges:
         stages = with_products_last(stages)
     stages = without_copies(stages, plan.temporaries)
-    shapes = {name: of.shape for name, of in plan.temporaries.items() if of.layout is None}
+    shapes = {name: of.shape for name, of in plan.temporaries.items() if name not in plan.laid_out}
     shapes |= {p.name: p.shape for p in params if isinstance(p, Buffer) and p.name in reshapable}
     stages, shapes = with_split_axes(stages, shapes, also_fixed=rearranges)
     if rearranges:
         free = {name: shapes[name] for name in plan.temporaries if name in shapes}
         stages, free = arranged(stages, free)
         shapes |= free
+        stages, added = with_staged_results(stages, free, plan.names)
+        plan.temporaries |= added
 
     draft = Draft(name)
     for param in params:

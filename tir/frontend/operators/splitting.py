@@ -58,7 +58,7 @@ def _with_split_loops(stage: Stage, also_fixed: bool) -> Stage:
 
 def _is_worth_splitting(stage: Stage, var: Var) -> bool:
     """A product copies its operands into panels anyway, and is best off with long axes."""
-    if not stage.reducer or len(stage.reads) < 2:
+    if not stage.is_product:
         return True
     return all(var.name in variables(load) for load in (stage.target, *stage.reads))
 

@@ -29,6 +29,7 @@ class Stage:
     reducer: str | None = None
     over: Shape = ()
     most_plain_terms: float = math.inf  # a sum of more is written as a long sum
+    is_product: bool = False
     is_whole: bool = True  # it writes each element of its buffer once
     guard: Expr = TRUE
     around: tuple[Around, ...] = ()  # outermost first; the stages of one loop are neighbours

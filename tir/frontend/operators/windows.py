@@ -7,19 +7,11 @@ from dataclasses import dataclass
 from tir.analysis.facts import Facts
 from tir.frontend.operators.elements import choose
 from tir.frontend.operators.extents import count_of, estimate, normal
-from tir.frontend.operators.graph import Tensor, Update, Write
-from tir.frontend.operators.indices import Indices, LazyArray, broadcast, replaced
-from tir.frontend.operators.maps import (
-    Padding,
-    converted,
-    elementwise,
-    full,
-    iota,
-    of_indices,
-    padded,
-)
+from tir.frontend.operators.graph import LaidOut, Tensor, Update, Write
+from tir.frontend.operators.indices import Indices, LazyArray, broadcast
+from tir.frontend.operators.maps import Padding, elementwise, full, iota, of_indices, padded
 from tir.frontend.operators.reductions import product, reduced
-from tir.frontend.operators.views import moved, reshaped, transposed, view
+from tir.frontend.operators.views import flipped, moved, reshaped, sliced, transposed, view
 from tir.ir.arith import in_range, row_major, simplify, unravelled
 from tir.ir.dtypes import DType, boolean, i64
 from tir.ir.expr import Expr, all_of, op
@@ -151,9 +143,9 @@ def convolution(
         return _by_pixels(windows(x, along, 0), weights, dtype)
     patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
     if has_many_channels and weights.shape[0] == groups:  # depthwise: vectors go along the channels
-        filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
-        result = product([patches, filters], ["n", "o", *places, "g"], dtype)
-        return moved(reshaped(result, replaced(result.shape, 1)), -1, 1)
+        last = moved(weights, 0, -1)
+        filters = LaidOut(last.shape, last.dtype, (last,)), ["c", *offsets, "g"]
+        return moved(product([patches, filters], ["n", *places, "g"], dtype), -1, 1)
     filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
     result = product([patches, filters], ["n", "g", "o", *places], dtype)
     return reshaped(result, (x.shape[0], weights.shape[0], *result.shape[3:]))
@@ -180,16 +172,42 @@ def transposed_convolution(
 ) -> Tensor:
     """The transpose of `convolution` with these weights, from a tensor with these last extents.
 
-    Each element of `x` is first multiplied by whole filters, so no product is spent on a gap.
+    With a stride of s, each element of the result meets only every s-th weight. So it is a plain
+    convolution with a channel for each such phase, whose results are then interleaved.
     """
-    places, offsets = _labels(along)
-    elements = _in_groups(x, 1, groups), ["n", "g", "o", *places]
-    filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
-    terms = product([filters, elements], ["n", "g", "c", *offsets, *places], dtype.computed_as)
-    rank, front = len(along), terms.shape[:3]
-    terms = transposed(terms, [0, 1, 2, *range(3 + rank, 3 + 2 * rank), *range(3, 3 + rank)])
-    total = converted(overlapped(terms, (*front, *extents), along), dtype)
-    return reshaped(total, (front[0], front[1] * front[2], *extents))
+    strides = [window.stride for window in along]
+    filters = _by_phases(weights, along, groups)
+    plain = [
+        Window(normal((window.low + extent - 1) // window.stride + 1), size, low=normal(size - 1))
+        for window, extent, size in zip(along, extents, filters.shape[2:], strict=True)
+    ]
+    result = convolution(x, filters, plain, groups, dtype)
+
+    rank, batch, channels = len(along), x.shape[0], weights.shape[1]
+    result = reshaped(result, (batch, groups, *strides, channels, *result.shape[2:]))
+    pairs = [axis for at in range(rank) for axis in (3 + rank + at, 2 + at)]
+    lengths = [one.count * stride for one, stride in zip(plain, strides, strict=True)]
+    result = transposed(result, [0, 1, 2 + rank, *pairs])
+    result = reshaped(result, (batch, groups * channels, *lengths))
+    for axis, (window, extent) in enumerate(zip(along, extents, strict=True), 2):
+        result = sliced(result, axis, window.low, extent)
+    return result
+
+
+def _by_phases(weights: Tensor, along: Sequence[Window], groups: Expr) -> Tensor:
+    """The filters of `transposed_convolution`, for the channels [group, phases..., channel]."""
+    rank, paddings, halves = len(along), [Padding()] * 2, []
+    for window in along:
+        length = (window.size - 1) * window.dilation + 1
+        taps = normal((length - 1) // window.stride + 1)
+        paddings.append(Padding(0, normal(taps * window.stride - length), int(window.dilation) - 1))
+        halves += [taps, window.stride]
+    spread = _in_groups(padded(weights, paddings, full((), 0, weights.dtype)), 0, groups)
+    taps_at, phases_at = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
+    split = flipped(reshaped(spread, (*spread.shape[:3], *halves)), taps_at)
+    ordered = transposed(split, [0, *phases_at, 2, 1, *taps_at])
+    filters = reshaped(ordered, (count_of(ordered.shape[: 2 + rank]), *ordered.shape[2 + rank :]))
+    return LaidOut(filters.shape, filters.dtype, (filters,))
 
 
 def weight_gradient(

@@ -42,8 +42,10 @@ def _factor(queries: Tensor, scale: float | None) -> Tensor:
 
 def _scores(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, factor: Tensor) -> Tensor:
     working = factor.dtype
-    products = _named("scores", product([(_grouped(q, k), QUERIES), (k, KEYS)], SCORES, working))
-    scores = maps.operated("*", working, products, factor)
+    # This also gives the queries a buffer of their own with plain indices, which the rules pack.
+    queries = maps.operated("*", working, maps.converted(_grouped(q, k), working), factor)
+    operands = [(_named("queries", queries), QUERIES), (k, KEYS)]
+    scores = _named("scores", product(operands, SCORES, working))
     if mask is not None:
         whole = views.broadcast_to(maps.converted(mask, working), (*q.shape[:3], k.shape[2]))
         scores = maps.operated("+", working, scores, _grouped(whole, k))
@@ -88,7 +90,7 @@ def _attention(
     if mask is not None:
         result = maps.elementwise(_unless_hidden, working, result, views.with_axis(greatest, last))
         logarithm = maps.elementwise(_unless_hidden, working, logarithm, greatest)
-    result = views.reshaped(maps.converted(result, q.dtype), call.shape)
+    result = views.reshaped(_named("attended", maps.converted(result, q.dtype)), call.shape)
     return [result, views.reshaped(logarithm, q.shape[:3])]
 
 
