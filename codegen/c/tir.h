@@ -25,6 +25,7 @@
 #include "halves.h"
 #include "vector_fma.h"
 #include "vector_math.h"
+#include "dots.h"
 
 /* Whether an index is in bounds. If it is not, the call will end with this code. The first failure
  * counts, as later ones may come from the work that was skipped for it. */

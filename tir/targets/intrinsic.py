@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tir.errors import ProgramError, unknown
-from tir.ir.expr import Expr, Load, Scalar
+from tir.ir.dtypes import DType
+from tir.ir.expr import Expr, Load, Scalar, Var
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import Block, For
+from tir.ir.stmt import Block, For, plain_axes
 from tir.ir.traversal import find, size_names
-from tir.ir.tree import paths, reads, touched
+from tir.ir.tree import nest, paths, reads, touched
 
 # In an intrinsic's code: an operand, as in `$A`, and perhaps a property of it, as in `$A.stride0`.
 PLACEHOLDER = re.compile(r"\$(\w+)(?:\.(stride\d|swizzle|valid|map|origin)\b)?")
@@ -190,3 +191,19 @@ def _unread_strides(buffer: Buffer, code: str) -> Strides:
         else:
             strides.append(math.prod(map(int, buffer.shape[axis + 1 :])))
     return tuple(strides)
+
+
+def element_at(buffer: str, indices: str, dtype: DType) -> Load:
+    """Each letter of `indices` is a variable."""
+    return Load(buffer, tuple(map(Var, indices)), dtype)
+
+
+def description(name: str, extents: Mapping[str, int], target: Load, value: Expr) -> Program:
+    """`target = value`, in loops of these extents."""
+    block = Block(target.buffer, plain_axes(list(extents)), target, value)
+    params = tuple(
+        Buffer(load.buffer, load.dtype, tuple(extents[str(var)] for var in load.indices))
+        for load in find(block, Load)
+    )
+    loops = [For(var, 0, extent, ()) for var, extent in extents.items()]
+    return Program(name, params, temporaries=(), assumptions=(), body=nest(loops, (block,)))

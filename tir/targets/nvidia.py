@@ -11,15 +11,11 @@ with `trans` if k runs down the rows in shared memory.
 
 import functools
 import re
-from collections.abc import Mapping
 
 from tir.ir.dtypes import STRONG, DType, f32
-from tir.ir.expr import Expr, Load, Var
-from tir.ir.program import Buffer, Program
-from tir.ir.stmt import Block, For, plain_axes
-from tir.ir.traversal import find
-from tir.ir.tree import nest
-from tir.targets.intrinsic import Fragment, Intrinsic, Requirements
+from tir.ir.expr import Expr
+from tir.ir.program import Program
+from tir.targets.intrinsic import Fragment, Intrinsic, Requirements, description, element_at
 
 EXAMPLES = (
     "mma_f16_nn",
@@ -157,28 +153,14 @@ def _booleans(*values: bool) -> str:
 def _copy(name: str, dtype: DType, **extents: int) -> Program:
     """The description of a copy from S to D."""
     indices = "".join(extents)
-    return _description(name, extents, _at("D", indices, dtype), _at("S", indices, dtype))
+    return description(
+        name, extents, element_at("D", indices, dtype), element_at("S", indices, dtype)
+    )
 
 
 def _product(name: str, dtype: DType, form: str, rows: int, columns: int) -> Program:
     """The description of `C += A * B`, over 16 values of k."""
-    a = _at("A", "ki" if form[0] == "t" else "ik", dtype)
-    b = _at("B", "kj" if form[1] == "n" else "jk", dtype)
-    c = _at("C", "ji" if form[2:] == "t" else "ij", f32)
-    return _description(name, {"i": rows, "j": columns, "k": 16}, c, c + f32(a) * f32(b))
-
-
-def _at(buffer: str, indices: str, dtype: DType) -> Load:
-    """Each letter of `indices` is a variable."""
-    return Load(buffer, tuple(map(Var, indices)), dtype)
-
-
-def _description(name: str, extents: Mapping[str, int], target: Load, value: Expr) -> Program:
-    """`target = value`, in loops of these extents."""
-    block = Block(target.buffer, plain_axes(list(extents)), target, value)
-    params = tuple(
-        Buffer(load.buffer, load.dtype, tuple(extents[str(var)] for var in load.indices))
-        for load in find(block, Load)
-    )
-    loops = [For(var, 0, extent, ()) for var, extent in extents.items()]
-    return Program(name, params, temporaries=(), assumptions=(), body=nest(loops, (block,)))
+    a = element_at("A", "ki" if form[0] == "t" else "ik", dtype)
+    b = element_at("B", "kj" if form[1] == "n" else "jk", dtype)
+    c = element_at("C", "ji" if form[2:] == "t" else "ij", f32)
+    return description(name, {"i": rows, "j": columns, "k": 16}, c, c + f32(a) * f32(b))

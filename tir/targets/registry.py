@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from tir.errors import ProgramError, unknown
 from tir.ir.program import Program
+from tir.targets import nvidia
+from tir.targets.dots import DOTS, dot
 from tir.targets.intrinsic import Intrinsic, operand_requirements
-from tir.targets.nvidia import EXAMPLES, shipped
 
 _DEFINED: dict[str, Intrinsic] = {}
 
@@ -47,8 +48,12 @@ def define_intrinsic(
     return _DEFINED[name]
 
 
+def shipped(name: str) -> Intrinsic | None:
+    return dot(name) if name in DOTS else nvidia.shipped(name)
+
+
 def intrinsic_named(name: str) -> Intrinsic:
     found = (_DEFINED.get(name) or shipped(name)) if isinstance(name, str) else None
     if found is None:
-        raise ProgramError(unknown("intrinsic", name, [*_DEFINED, *EXAMPLES]))
+        raise ProgramError(unknown("intrinsic", name, [*_DEFINED, *DOTS, *nvidia.EXAMPLES]))
     return found

@@ -10,6 +10,7 @@ from tir.ir.expr import Op
 from tir.ir.stmt import Block
 from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_lanes
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.cpu.byte_products import by_instruction, fits_instruction
 from tir.schedule.rules.cpu.channels import mixes_channels
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.prepacked import has_frozen_columns, prepacked
@@ -92,6 +93,8 @@ def _likely_batch(sch: Schedule, loops: list[LoopHandle]) -> int:
 
 
 def _form(matmul: Matmul) -> str:
+    if fits_instruction(matmul):
+        return "dot instruction"
     if has_frozen_columns(matmul):
         return "prepacked"
     rows, columns, depth = (dimension.total for dimension in matmul.dimensions)
@@ -179,6 +182,7 @@ def _dot_products(matmul: Matmul, threads: int) -> list[LoopHandle]:
 FORMS = {
     "tiny": _tiny,
     "packed": packed,
+    "dot instruction": by_instruction,
     "prepacked": prepacked,
     "streamed": _streamed,
     "dot products": _dot_products,

@@ -63,12 +63,13 @@ def accumulate_in_registers(
     ko: LoopHandle,
     tiles: LoopHandle,
     ii: LoopHandle,
-    ji: LoopHandle,
+    ji: LoopHandle | None,
     crop: str | None,
 ) -> BlockHandle:
     """Each iteration of `tiles` sums its part of k in registers, and adds that to the result.
 
     `ko` runs over those parts, and `ii` and `ji` over one tile. Gives the block that multiplies.
+    With no `ji`, the caller gives that block its vectors.
     """
     sch, name = matmul.sch, matmul.block
     partial: BlockHandle = sch.rfactor(ko, 0)
@@ -82,7 +83,8 @@ def accumulate_in_registers(
     inner = [rows, columns] if rows else [columns]
     sch.reorder(*(loop for loop in loops if loop not in inner), *inner)
     sch.unroll(ii)
-    sch.vectorize(ji)
+    if ji:
+        sch.vectorize(ji)
     if rows:
         sch.unroll(rows)
     sch.vectorize(columns)

@@ -11,8 +11,8 @@ from tir.frontend.operators.graph import Tensor
 from tir.frontend.operators.reductions import product, reduced
 from tir.frontend.operators.updates import cumulative, scanned
 from tir.frontend.torch.table import Call, as_tensor, axis_of, lowers
-from tir.ir.dtypes import boolean, f64, i64
-from tir.ir.expr import Expr, op
+from tir.ir.dtypes import boolean, f64, i32, i64, u8
+from tir.ir.expr import Expr, cast, op
 
 Dims = int | Sequence[int] | None
 ON_BOOLEANS = {"sum": "any", "max": "any", "prod": "all", "min": "all"}
@@ -129,7 +129,7 @@ def _log_cum_sum_exp(call: Call, x: Tensor, dim: int) -> Tensor:
 PRODUCTS = {
     "dot.default vdot": "k,k->",
     "mv": "ik,k->i",
-    "mm _int_mm": "ik,kj->ij",
+    "mm": "ik,kj->ij",
     "bmm": "bik,bkj->bij",
 }
 # These add a multiple of a tensor to a multiple of the product.
@@ -171,6 +171,17 @@ for _names, _spec in PRODUCTS.items():
     lowers(_names)(functools.partial(_product, _spec))
 for _names, _spec in PRODUCTS_WITH_SUM.items():
     lowers(_names)(functools.partial(_product_with_sum, _spec))
+
+
+@lowers("_int_mm")
+def _byte_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    """x86 multiplies unsigned bytes by signed ones, so `a` gets 128 added, which is then undone."""
+    if a.dtype is u8:
+        return _product("ik,kj->ij", call, a, b)
+    shifted = maps.elementwise(lambda one: cast(one, u8) ^ 128, u8, a)
+    columns = reduced(maps.converted(b, i32), "sum", [0])
+    total = _product("ik,kj->ij", call, shifted, b)
+    return maps.elementwise(lambda whole, column: whole - column * 128, i32, total, columns)
 
 
 @lowers("_trilinear")
