@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 
 SYMBOLIC = 0  # in place of an extent
 CALLS = 10_000
@@ -35,13 +36,19 @@ def once(extent: int) -> dict[str, float]:
     build(sch.program)
     built = time.perf_counter()
     kernel = build(program)
-    a, b, c = np.ones((3, 1, 1), np.float32)
-    call = min(timeit.repeat(lambda: kernel(a, b, c), number=CALLS)) / CALLS
+    import torch
+
+    def microseconds(function: Callable[..., object], *args: object) -> float:
+        return min(timeit.repeat(lambda: function(*args), number=CALLS)) / CALLS * 1e6
+
+    a, b = np.ones((2, 4, 4), np.float32)
     return {
         "import (s)": imported - start,
         "schedule (s)": scheduled - parsed,
         "cold build (s)": built - scheduled,
-        "call (us)": call * 1e6,
+        "call (us)": microseconds(kernel, a, b),
+        "np.matmul (us)": microseconds(np.matmul, a, b),
+        "call with tensors (us)": microseconds(kernel, torch.ones(4, 4), torch.ones(4, 4)),
     }
 
 

@@ -13,6 +13,7 @@ from tir.codegen.nodes import (
     Alloc,
     Check,
     Prefetch,
+    Raw,
     Store,
     Transpose,
     allocated,
@@ -85,13 +86,21 @@ class Loops(Entry):
         own = set(allocated(alloc))
         if self.in_tile or self.has_checks:
             return False
-        if len(own) < TILE_ACCUMULATORS or not own <= self.registers:
+        are_registers = len(own) >= TILE_ACCUMULATORS and own <= self.registers
+        if not are_registers and not self.feeds_intrinsics(alloc):
             return False
         if (touched(alloc) - own) & (self.registers | self.variables):
             return False
         loops = [loop for loop in find(alloc, For) if loop.kind != "vectorized"]
         iterations = math.prod(max(interval(loop.extent, ranges)[1], 1) for loop in loops)
         return iterations >= TILE_ITERATIONS and all(loop.kind == "serial" for loop in loops)
+
+    def feeds_intrinsics(self, alloc: Alloc) -> bool:
+        """Whether it has only small arrays, in which many calls of intrinsics accumulate."""
+        shapes = [(one.dtype.bytes, *one.shape) for one in allocated(alloc).values()]
+        size = sum(math.prod(interval(extent)[1] for extent in shape) for shape in shapes)
+        fits = size <= min(MOST_ON_STACK, STACK_BUDGET - self.stack_bytes)
+        return fits and len(list(find(alloc, Raw))) >= TILE_ACCUMULATORS
 
     def tile(self, alloc: Alloc, ranges: Ranges) -> list[str]:
         """A call of a function that holds the tile.

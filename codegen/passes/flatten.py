@@ -33,10 +33,12 @@ def _by_lines(
 ) -> Body:
     """Loops over the rows of a box, and over the cache lines of each row."""
     corner, extents, shape = prefetch.corner, list(prefetch.extents), list(buffer_shape)
+    if not extents:
+        return (prefetch,)
     while len(extents) > 1 and extents[-1] == shape[-1]:  # whole rows are one run
         extents[-2:] = [simplify(extents[-2] * extents[-1])]
         shape[-2:] = [simplify(shape[-2] * shape[-1])]
-    *rows, run = extents or [1]
+    *rows, run = extents
     per_line = LINE // corner.dtype.bytes
     # A run that starts in the middle of a line reaches into one more. That needs no prefetch if the
     # box is a single run, as the next iteration's starts in that line.
@@ -44,6 +46,6 @@ def _by_lines(
     row_loops = [For(claim("row", taken), 0, extent, ()) for extent in rows]
     line_loop = For(claim("line", taken), 0, ceil_div(reach, per_line), ())
     along: Expr = op("minimum", Var(line_loop.var) * per_line, run - 1)
-    offset = row_major([*(Var(loop.var) for loop in row_loops), along], shape or [1])
+    offset = row_major([*(Var(loop.var) for loop in row_loops), along], shape)
     element = replace(corner, indices=(simplify(corner.indices[0] + offset),))
     return nest([*row_loops, line_loop], (Prefetch(element),))

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from tir.codegen.nodes import Prefetch
+from tir.codegen.passes.flatten import LINE
 from tir.ir.arith import interval, row_major, simplify
 from tir.ir.expr import Expr, Var
 from tir.ir.nodes import Stmt
@@ -30,7 +31,8 @@ def with_prefetch(body: Body, prefetch: Prefetch, shape: tuple[Expr, ...]) -> Bo
     share = -(-count // iterations)
     done = row_major([Var(loop.var) for loop in loops], extents) * share
     start = replace(corner, indices=(*corner.indices[:-1], simplify(corner.indices[-1] + done)))
-    part = Prefetch(start, (*[1] * (len(shape) - 1), share))
+    is_one_line = share * corner.dtype.bytes <= LINE
+    part = Prefetch(start, () if is_one_line else (*[1] * (len(shape) - 1), share))
 
     def rule(loop: For) -> For | None:
         return replace(loop, body=(part, *loop.body)) if loop.id == loops[-1].id else None

@@ -7,7 +7,7 @@ from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Op
 from tir.ir.operators import MATH
 from tir.ir.stmt import Block
-from tir.ir.traversal import find
+from tir.ir.traversal import find, variables
 from tir.ir.tree import holding, reads, touched
 from tir.schedule.estimates import likely
 from tir.schedule.rules.nests import is_unscheduled, likely_extent
@@ -51,6 +51,8 @@ def _is_worth_it(
     products = [reader for reader in readers if contraction_of(reader)]
     if products and depends_only_on(sch.program, block.target.buffer, sch._frozen):
         return _is_best_left_narrow(sch, block, products, bool(operations))
+    if products and any(len(variables(one)) > 1 for one in block.target.indices):
+        return False  # the product's indices would get quotients and remainders
     if not operations:
         return True
     if any(_reads_many_times(sch, reader, block) for reader in readers):

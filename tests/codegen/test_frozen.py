@@ -1,10 +1,12 @@
 import pickle
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tir
-from tir.codegen import build
+from tir.codegen import as_target, build, validate
 from tir.ir.tree import written
 from tir.schedule import auto_schedule
 
@@ -64,3 +66,58 @@ def test_a_frozen_operand_is_packed_once(name):
 def test_refusals(frozen, message):
     with pytest.raises(tir.BuildError, match=message):
         build(tir.parse(SCALED), frozen=frozen)
+
+
+def product(signature, term, extents, before=""):
+    return tir.parse(f"""
+def f({signature}):
+    {before}
+    for i, j in tir.grid({extents[0]}, {extents[1]}):
+        Y[i, j] = tir.sum({term} for k in range({extents[2]}))
+""")
+
+
+def test_the_next_panel_is_fetched_a_little_at_a_time():
+    program = product(
+        "X: f32[M, 700], W: f32[90, 700], Y: f32[M, 90]", "X[i, k] * W[j, k]", "M 90 700".split()
+    )
+    x, w = normal(29, 700), normal(90, 700)
+    cpu = replace(as_target("c"), cache_bytes=(2**15, 2**18, 2**22), threads=2)
+    sch = auto_schedule(program, cpu, frozen=["W"])
+    kernel = build(sch.program, frozen={"W": w})
+    assert "prepacked" in sch.explain()
+    assert re.search(r"for \(\w+ ki = .*\n *tir_prefetch\(W_global", kernel.source)
+    for rows in 29, 3:
+        np.testing.assert_allclose(kernel(x[:rows]), x[:rows] @ w.T, atol=1e-3)
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(1, [tir.u8, tir.f32]), (40, [tir.f32])])
+def test_narrow_weights_stay_narrow_for_few_rows(rows, kept):
+    program = product(
+        f"X: f32[{rows}, 64], Codes: u8[37, 32], Scales: f32[37, 8], Y: f32[{rows}, 37]",
+        "X[i, k] * W[j, k]",
+        (rows, 37, 64),
+        "W = tir.alloc(f32[37, 64])\n    for j, k in tir.grid(37, 64):\n"
+        "        W[j, k] = f32(Codes[j, k // 2] >> k % 2 * 4 & 15) * Scales[j, k // 8]",
+    )
+    frozen = {"Codes": (normal(37, 32) * 99).astype(int).astype(np.uint8), "Scales": normal(37, 8)}
+    kernel, x = (
+        build(auto_schedule(program, frozen=frozen).program, frozen=frozen),
+        normal(rows, 64),
+    )
+    assert [one.dtype for one in kernel.program.constants] == kept
+    np.testing.assert_allclose(kernel(x), tir.interpret(program, x, *frozen.values()), atol=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "at"), [((70, 37), "k, j"), ((48, 64), "j, k")])
+def test_bytes_are_multiplied_four_at_a_time(shape, at):
+    """A CPU that lacks the instruction runs the same schedule with plain code for it."""
+    depth, columns = shape if at == "k, j" else shape[::-1]
+    signature = f"X: u8[13, {depth}], W: i8{list(shape)}, Y: i32[13, {columns}]"
+    program = product(signature, f"i32(X[i, k]) * i32(W[{at}])", (13, columns, depth))
+    cpu = as_target("c")
+    sch = auto_schedule(program, replace(cpu, instructions=cpu.instructions | {"avx512vnni"}))
+    assert "dot_u8i8" in str(sch.program)
+    x, w = np.full((13, depth), 255, np.uint8), np.full(shape, -128, np.int8)
+    np.testing.assert_array_equal(build(sch.program)(x, w), -255 * 128 * depth)
+    validate(sch.program, program)

@@ -217,3 +217,42 @@ def test_the_cuda_target_in_the_emulator():
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         compiled(scaled_sum, **options)[0](normal(2, 2))
+
+
+@torch.no_grad()
+def test_convolutions_keep_their_channels_last_between_the_ends():
+    net = nn.Sequential(
+        nn.Conv2d(3, 18, 3, 2, 1),
+        nn.BatchNorm2d(18),
+        nn.ReLU(),
+        nn.Conv2d(18, 18, 3, padding=1, groups=18),
+        nn.ConvTranspose2d(18, 17, (3, 4), (2, 3), 1, dilation=(2, 1)),
+        nn.MaxPool2d(2),
+    ).eval()
+    (group,) = same(net, (normal(2, 3, 9, 7),), freeze=True).groups
+    images = [one.shape for one in group.program.temporaries if one.shape[0] in (2, 40)]
+    assert len(images) > 3 and all(shape[-1] in (3, 17, 18) for shape in images)
+
+
+def test_a_product_of_shuffled_windows_reads_a_copy():
+    def windows(x, w):
+        return (x.view(3, 2, 3, 2, 8).transpose(1, 2).reshape(36, 8) @ w).relu()
+
+    (group,) = same(windows, (normal(6, 6, 8), normal(8, 20))).groups
+    assert "tir.sum(view[i0, k] * arg1_1[k, i1]" in str(group.program).replace("unsafe_", "")
+
+
+def test_a_product_of_signed_bytes():
+    a, b = ((normal(*shape) * 99).clamp(-128, 127).to(torch.int8) for shape in ((17, 40), (40, 24)))
+    same(torch._int_mm, (a, b))
+
+
+@torch.no_grad()
+def test_buffers_are_frozen_but_a_cache_at_a_fixed_address_is_not():
+    net, cache, x = nn.Module(), normal(30, 20), normal(9, 30)
+    net.register_buffer("table", normal(30, 20) + 1)
+    torch._dynamo.mark_static_address(cache)
+    fast, table = compiled(lambda x: x @ net.table + x @ cache, freeze=True)[0], net.table.clone()
+    fast(x)
+    cache.neg_(), net.table.zero_()
+    assert_close(fast(x), x @ table + x @ cache, **CLOSE)

@@ -45,6 +45,7 @@ from tir.codegen.harness.validate import _compare
 from tir.errors import TargetLimit
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite, size_names
+from tir.ir.tree import written
 from tir.running.arguments import Signature
 from tir.schedule import Schedule, Trace, auto_schedule, gate
 from tir.schedule.proposals import Inlined, Recomputed, Rehoused, Reordered
@@ -371,7 +372,8 @@ def fuzz_schedule(subject, family, rng, counts):
         with mock.patch.dict(os.environ, compiler), sizing:
             if by_rules:
                 subject.ruled_targets.add(target)
-                sch = auto_schedule(subject.program, target)
+                frozen = some_inputs(subject.program, rng)
+                sch = auto_schedule(subject.program, target, frozen=frozen)
             else:
                 if in_group and sch.program.body:
                     take_steps_in_group(sch, family, rng, target, counts)
@@ -406,6 +408,13 @@ def fuzz_program(rng, counts, family=None):
     except Exception as error:
         error.add_note(text)
         raise
+
+
+def some_inputs(program, rng):
+    """Often none. The rules take other forms for frozen ones, which must be right unfrozen too."""
+    inputs = [one.name for one in program.params if one.name in program.buffers]
+    share = rng.choice([0, 0.7])
+    return [name for name in inputs if name not in written(program.body) and rng.random() < share]
 
 
 def run_seed(seed):

@@ -4,13 +4,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tir.analysis.facts import Facts
 from tir.analysis.fills import writers
 from tir.analysis.groups import Group
 from tir.errors import Error, unknown
+from tir.ir.arith import is_affine
 from tir.ir.expr import Scalar
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
-from tir.ir.traversal import find, size_names
+from tir.ir.stmt import Block
+from tir.ir.traversal import find, rewrite, size_names, variables
 from tir.ir.tree import buffers_in, touched, written
 
 
@@ -60,11 +63,12 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
     """
     given = {*frozen, *(constant.name for constant in program.constants)}
     fixed = {buffer.name for buffer in program.temporaries if _can_be_kept(buffer)}
+    unguarded = [_at_any_size(program, stmt) for stmt in program.body]
     while True:
         known = given | fixed
         is_early = [
             set(buffers_in(stmt)) <= known and not size_names(stmt) and not _has_scalars(stmt)
-            for stmt in program.body
+            for stmt in unguarded
         ]
         late = tuple(stmt for stmt, early in zip(program.body, is_early, strict=True) if not early)
         unsettled = fixed & (written(late) | _read_before_written(program, is_early))
@@ -72,7 +76,7 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
             break
         fixed -= unsettled
 
-    early_body = tuple(stmt for stmt, early in zip(program.body, is_early, strict=True) if early)
+    early_body = tuple(stmt for stmt, early in zip(unguarded, is_early, strict=True) if early)
     used_early, used_late = (_buffers_of(body) for body in (early_body, late))
     results = [
         replace(buffer, scope="global", real=())
@@ -94,6 +98,20 @@ def split_frozen(program: Program, frozen: Collection[str]) -> Split:
     params = [*results, *(param for param in program.params if param.name not in unread)]
     finite = tuple(name for name in program.finite if name not in unread)
     return Split(once, replace(part(params, used_late), body=late, finite=finite), results)
+
+
+def _at_any_size(program: Program, stmt: Stmt) -> Stmt:
+    """A copy is made only `if M > 0`, as else nothing reads it. Making it anyway is harmless."""
+
+    def rule(block: Block) -> Block | None:
+        kept = tuple(test for test in block.where if variables(test) or touched(test))
+        on_sizes = [test for test in block.where if test not in kept]
+        if not on_sizes or len(writers(program, block.target.buffer)) > 1:
+            return None
+        may_hold = all(map(is_affine, on_sizes)) and Facts.of(program).allow(on_sizes)
+        return replace(block, where=kept) if may_hold else None
+
+    return rewrite(stmt, rule, Block) if size_names(program.params) else stmt
 
 
 def _has_scalars(root: object) -> bool:

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -35,10 +36,11 @@ def backend(
     if mode is not None:
         raise BuildError(f'the back end "tir" has no mode {mode!r}; it takes `options`')
     settings = checked_options(options or {})
+    weights = _weights(module, examples) if settings.freeze else None
     compile_graph = aot_autograd(
         fw_compiler=functools.partial(_compile, settings, "forward"),
         bw_compiler=functools.partial(_compile, settings, "backward"),
-        inference_compiler=functools.partial(_compile, settings, "inference"),
+        inference_compiler=functools.partial(_compile, settings, "inference", weights=weights),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -56,9 +58,16 @@ class _SegmentRefused(Exception):
         self.reasons = dict.fromkeys(segment.nodes, f"its kernel was refused, as {cause}")
 
 
-def _compile(options: Options, kind: str, module: GraphModule, examples: Sequence[Any]) -> Any:
+def _compile(
+    options: Options,
+    kind: str,
+    module: GraphModule,
+    examples: Sequence[Any],
+    weights: set[int] | None = None,
+) -> Any:
+    """`weights` has the positions of the arguments that are frozen, if any are to be."""
     graph = module.graph
-    frozen = _weights(graph) if options.freeze and kind == "inference" else set()
+    frozen = set() if weights is None else _only_read(graph, weights)
     refused: dict[Node, str] = {}
     while True:
         steps, left = partition(graph, refused)
@@ -104,15 +113,28 @@ def _calls(
     return calls[::-1]
 
 
-def _weights(graph: Graph) -> set[str]:
-    """The names of the parameters, buffers and constants that a graph only reads."""
-    arguments = graph.find_nodes(op="placeholder")
-    metadata = TracingContext.get().fw_metadata
-    static = [arguments[at] for at in metadata.static_input_indices] if metadata else []
+def _weights(module: GraphModule, examples: Sequence[Any]) -> set[int]:
+    """The positions of the parameters and buffers among the arguments of Dynamo's graph.
+
+    A key-value cache may have a fixed address too, but it is neither.
+    """
+    found = set()
+    for at, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        source = getattr(getattr(node, "_dynamo_source", None), "name", "")
+        if isinstance(examples[at], torch.nn.Parameter) or "._buffers[" in source:
+            found.add(at)
+    return found
+
+
+def _only_read(graph: Graph, weights: set[int]) -> set[str]:
+    """The names of those weights, and of the constants, that a graph does not change."""
+    fixed = graph.find_nodes(op="get_attr")
+    for node in graph.find_nodes(op="placeholder"):
+        origin = node.meta.get("desc")
+        if isinstance(origin, PlainAOTInput) and origin.idx in weights:
+            fixed.append(node)
     changed = {node.args[0] for node in graph.nodes if is_update(node)}
-    return {
-        node.name for node in (*static, *graph.find_nodes(op="get_attr")) if node not in changed
-    }
+    return {node.name for node in fixed if node not in changed}
 
 
 def _joined(calls: Sequence[Node | Launch], old: Graph) -> Graph:

@@ -21,8 +21,11 @@ from tir.frontend.torch.lowering import example_of
 from tir.frontend.torch.segments import Port, Segment
 from tir.ir.expr import Scalar
 from tir.ir.program import Buffer, Program
+from tir.ir.stmt import For
+from tir.ir.traversal import find
 from tir.schedule import Schedule, Trace
 from tir.schedule.rules import apply_recorded, apply_to_all, for_each_group
+from tir.targets.registry import intrinsic_named
 from tir.torch.options import Options
 from tir.torch.report import Group
 
@@ -59,7 +62,7 @@ def compiled(
             _Pickler(file).dump(made[0])
 
     graph = name, segment.description(), [node.name for node in results], sorted(frozen)
-    schedules = [(str(one._original), one.trace.to_json()) for one in options.schedules]
+    schedules = list(map(_described, options.schedules))
     records = Path(options.records).expanduser() if options.records else None
     tuned = _digest([records]) if records and records.is_file() else records
     settings = target, options.emulate, schedules, tuned
@@ -113,6 +116,12 @@ def _scheduled(
     sch._frozen = weights
     for_each_group(sch, target, schedule, watched)
     return sch.program, groups
+
+
+def _described(sch: Schedule) -> object:
+    """A trace has only the names of intrinsics, which a user may define anew."""
+    used = [intrinsic_named(x.intrinsic) for x in find(sch.program.body, For) if x.intrinsic]
+    return str(sch._original), sch.trace.to_json(), [(one.code, one.support) for one in used]
 
 
 class _Pickler(pickle.Pickler):

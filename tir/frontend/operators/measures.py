@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tir.ir.arith import linear
 from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Load, Op
 from tir.ir.nodes import per_node
@@ -32,6 +33,16 @@ def is_slow(value: Expr) -> bool:
     return any(node.name == "/" or node.name in MATH for node in find(value, Op))
 
 
+def is_tangled(value: Expr) -> bool:
+    """Whether an index joins several quotients or remainders, as those of shuffled windows do."""
+    indices = (position for load in find(value, Load) for position in load.indices)
+    return any(sum(_divides(atom) for atom in linear(one).terms) > 1 for one in indices)
+
+
+def _divides(part: Expr) -> bool:
+    return isinstance(part, Op) and part.name in ("//", "%") and part.dtype is index
+
+
 def has_deep_divisions(value: Expr) -> bool:
     return _measure(value).divisions > MOST_DIVISIONS
 
@@ -44,9 +55,8 @@ def _measure(value: Expr) -> _Measure:
 @recursive
 def _measure_of_parts(value: Op | Load) -> _Measure:
     parts = [_measure(part) for part in (value.args if isinstance(value, Op) else value.indices)]
-    divides = isinstance(value, Op) and value.name in ("//", "%") and value.dtype is index
     return _Measure(
         nodes=1 + sum(part.nodes for part in parts),
         levels=1 + max((part.levels for part in parts), default=0),
-        divisions=int(divides) + max((part.divisions for part in parts), default=0),
+        divisions=int(_divides(value)) + max((part.divisions for part in parts), default=0),
     )

@@ -37,7 +37,7 @@ from tir.frontend.operators.indices import (
     generic,
     tidied,
 )
-from tir.frontend.operators.measures import has_deep_divisions, is_large, is_slow
+from tir.frontend.operators.measures import has_deep_divisions, is_large, is_slow, is_tangled
 from tir.frontend.operators.stages import Around, Stage
 from tir.frontend.operators.sum_lengths import most_plain_terms
 from tir.ir.arith import is_affine, simplify
@@ -83,7 +83,8 @@ class Plan:
         hoists: bool,
         recomputes: bool,
     ) -> None:
-        """With `hoists`, a tensor that is dear to compute is stored before it is broadcast.
+        """With `hoists`, more is stored for speed: a tensor that is dear to compute before it is
+        broadcast, and a tangled view before a product reads it.
 
         With `recomputes`, no tensor is stored just because it has several readers.
         """
@@ -103,6 +104,7 @@ class Plan:
         self._homes = _homes(results)
         self._in_place = _in_place(tensors, updates)
         self._constant_names: dict[tuple[str, DType, Shape, bytes], str] = {}
+        self._stored: dict[object, Load] = {}
         self._arrays: dict[Tensor, LazyArray] = {}
         self._around: dict[Counter, Around] = {}
         self._bodies: dict[tuple[Counter, ...], list[Stage]] = defaultdict(list)  # by their loops
@@ -205,8 +207,19 @@ class Plan:
         if 0 in x.over:
             return literal(identity(x.reducer, x.dtype), x.dtype)
         dtype = x.dtype if x.is_product else x.inputs[0].dtype
+        if self._hoists and x.is_product:
+            inputs = list(map(self._untangled, x.inputs))
         factors = [cast(array[at], dtype) for array, at in zip(inputs, x.accesses, strict=True)]
         return self._store(x, functools.reduce(operator.mul, factors))
+
+    def _untangled(self, x: Tensor) -> LazyArray:
+        """A product's operand, copied if its indices would make proofs about tiles too hard."""
+        array = self._arrays[x]
+        if not is_tangled(array.element):
+            return array
+        element = self._store_once(x, array.element)
+        self.laid_out.add(element.buffer)
+        return LazyArray(element)
 
     def _update(self, x: Update, inputs: Sequence[LazyArray]) -> Expr:
         """A copy, and then the writes. `copies` removes the copy if the original is dead."""
@@ -272,9 +285,15 @@ class Plan:
                 stage = self._stage(x, _element_of(home.buffer), at_indices(value, inward))
                 self._add((), replace(stage, shape=shape))
                 return _element_in_output(home, x.shape)
-        target = self._claim(x, x.dtype[x.shape])
-        self._add(x.loops, self._stage(x, target, value))
-        return target
+        return self._store_once(x, value)
+
+    def _store_once(self, x: Tensor, value: Expr) -> Load:
+        """With `hoists`, tensors that come to the same stage share it."""
+        key = x.loops, self._stage(x, Load("", (), x.dtype), value)
+        if not self._hoists or key not in self._stored:
+            self._stored[key] = self._claim(x, x.dtype[x.shape])
+            self._add(x.loops, self._stage(x, self._stored[key], value))
+        return self._stored[key]
 
     def _stage(self, x: Tensor, target: Load, value: Expr) -> Stage:
         if not isinstance(x, Reduction):

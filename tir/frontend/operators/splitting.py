@@ -57,9 +57,9 @@ def _with_split_loops(stage: Stage, also_fixed: bool) -> Stage:
 
 
 def _is_worth_splitting(stage: Stage, var: Var) -> bool:
-    """A product copies its operands into panels anyway, and is best off with long axes."""
+    """Only a product's batch is, and the axis along which another stage's vectors run."""
     if not stage.is_product:
-        return True
+        return var == [0, *filter(variables, generic(stage.shape))][-1]
     return all(var.name in variables(load) for load in (stage.target, *stage.reads))
 
 
@@ -83,7 +83,7 @@ def _merged_axes(
         if load.buffer not in shapes:
             continue
         for axis, position in enumerate(load.indices):
-            is_filled_here = also_fixed and load is stage.target and stage.is_whole
+            is_filled_here = also_fixed and load is stage.target and stage.is_product
             if len(variables(position)) < 2 or (is_affine(position) and not is_filled_here):
                 continue
             for atom, step in linear(position).terms.items():
