@@ -166,7 +166,8 @@ def _along_source(stage: Stage, shapes: Mapping[str, Shape]) -> Stage:
 
 def _inverse(load: Load, shape: Shape, loops: Shape) -> list[Expr] | None:
     """The loops' indices for each element of a buffer, if its axes merge them in some order."""
-    own, found = generic(loops), {}
+    own = generic(loops)
+    found: dict[int, Expr] = {}
     for position, new, extent in zip(load.indices, generic(shape), shape, strict=True):
         terms = linear(position).terms
         if not all(isinstance(atom, Var) and atom in own for atom in terms):

@@ -144,8 +144,8 @@ def convolution(
     patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
     if has_many_channels and weights.shape[0] == groups:  # depthwise: vectors go along the channels
         last = moved(weights, 0, -1)
-        filters = LaidOut(last.shape, last.dtype, (last,)), ["c", *offsets, "g"]
-        return moved(product([patches, filters], ["n", *places, "g"], dtype), -1, 1)
+        taps = LaidOut(last.shape, last.dtype, (last,)), ["c", *offsets, "g"]
+        return moved(product([patches, taps], ["n", *places, "g"], dtype), -1, 1)
     filters = _in_groups(weights, 0, groups), ["g", "o", "c", *offsets]
     result = product([patches, filters], ["n", "g", "o", *places], dtype)
     return reshaped(result, (x.shape[0], weights.shape[0], *result.shape[3:]))

@@ -17,8 +17,7 @@ LEFT_WHOLE = """
     igamma gcd lcm frexp polar complex bucketize item sym_ is_ resize lift cudnn_ miopen_
     native_dropout. _fused_dropout lstm gru rnn_
 """.split()
-# On 16-bit floats, eager mode rounds even the coordinates, so it picks other elements than these.
-ROUNDING_EACH_STEP = (torch.ops.aten.grid_sampler_2d.default,)
+BICUBIC = 2  # as a mode of `grid_sample`
 
 
 @functools.cache
@@ -42,11 +41,19 @@ def _for_our_types(operator: Any, function: Callable[..., Any]) -> Callable[...,
     def decompose(*args: Any, **keywords: Any) -> Any:
         if any(map(_is_foreign, tree_leaves((args, keywords)))):
             return NotImplemented
-        if operator in ROUNDING_EACH_STEP and args[0].element_size() < 4:
+        if operator is torch.ops.aten.grid_sampler_2d.default and not _suits_sampling(*args):
             return NotImplemented
         return function(*args, **keywords)
 
     return decompose
+
+
+def _suits_sampling(x: torch.Tensor, grid: torch.Tensor, mode: int, *_: object) -> bool:
+    """On 16-bit floats, eager mode rounds even the coordinates, and so picks other elements.
+
+    The sixteen gathers of bicubic sampling would take most of a minute to compile.
+    """
+    return x.element_size() >= 4 and mode != BICUBIC
 
 
 def _is_foreign(value: object) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # it defines prims.fma, which Dynamo writes for optimizers
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from tir.errors import ProgramError
@@ -101,6 +102,7 @@ for _name in (*MATH, *ROUNDING, "abs", "neg", "maximum", "minimum"):
 _enter("round.default", functools.partial(op, "round"))
 _enter("prims.add", functools.partial(operate, "+"))
 _enter("prims.sub", functools.partial(operate, "-"))
+_enter("prims.fma", lambda a, b, c: a * b + c)
 _enter("reciprocal prims.reciprocal", lambda x: 1 / x)
 _enter("relu", lambda x: operate("maximum", x, elements.literal(0, dtype_of(x))))
 _enter("sign sgn prims.sign", _sign)
@@ -168,7 +170,7 @@ def _divisor(value: Any, dtype: DType) -> Any:
     return maps.checked(as_tensor(value, dtype), lambda one: op("!=", one, 0), DIVISOR_FAULT)
 
 
-@lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims.div")
+@lowers("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide prims.div")
 def _divide(call: Call, a: Any, b: Any, mode: str | None = None) -> Tensor:
     dtype = call.dtype
 
