@@ -26,7 +26,7 @@ def register_tile(matmul: Matmul, is_padded: bool = True) -> tuple[int, int]:
         for vectors in (1, 2, 3, 4)
         if height * vectors + vectors + SPARE_REGISTERS <= matmul.target.vector_registers
     ]
-    ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, *tile, is_padded=is_padded))
+    ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, tile[0], tile[1], is_padded))
     height, vectors = matmul.choose("tile", ranked[:TILES_TO_TUNE], ranked[0])
     return height, vectors * lanes_of(matmul)
 

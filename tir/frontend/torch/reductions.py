@@ -137,7 +137,6 @@ PRODUCTS_WITH_SUM = {
     "addmv": "ik,k->i",
     "addmm": "ik,kj->ij",
     "baddbmm": "bik,bkj->bij",
-    "addbmm": "bik,bkj->ij",
 }
 
 
@@ -171,6 +170,17 @@ for _names, _spec in PRODUCTS.items():
     lowers(_names)(functools.partial(_product, _spec))
 for _names, _spec in PRODUCTS_WITH_SUM.items():
     lowers(_names)(functools.partial(_product_with_sum, _spec))
+
+
+@lowers("addbmm")
+def _sum_of_products(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """Eager mode rounds its total after each product, which shows in small floats."""
+    if not call.dtype.is_small_float or a.shape[0] == 0:
+        return _product_with_sum("bik,bkj->ij", call, x, a, b, beta, alpha)
+    for at in range(int(a.shape[0])):
+        factors = views.picked(a, 0, at), views.picked(b, 0, at)
+        x = _product_with_sum("ik,kj->ij", call, x, *factors, 1 if at else beta, alpha)
+    return x
 
 
 @lowers("_int_mm")
