@@ -256,3 +256,11 @@ def test_buffers_are_frozen_but_a_cache_at_a_fixed_address_is_not():
     fast(x)
     cache.neg_(), net.table.zero_()
     assert_close(fast(x), x @ table + x @ cache, **CLOSE)
+
+
+def test_the_windows_of_a_dynamic_convolution_stay_fixed():
+    calls = [
+        (normal(2, 3, length), normal(4, 3, 2), step) for length, step in ((9, 2), (12, 2), (9, 3))
+    ]
+    report = same(lambda x, w, step: F.conv1d(x, w, stride=step), *calls, dynamic=True)
+    assert len(report.programs) == 2 and "f32[4, 3, 2]" in str(report.programs[0])

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tir.errors import BuildError, ProgramError
 from tir.frontend.torch.decompositions import decompositions
-from tir.frontend.torch.lowering import example_of, refusal, source_line
+from tir.frontend.torch.lowering import example_of, fix_windows, refusal, source_line
 from tir.frontend.torch.segments import Segment
 from tir.torch.compiling import compiled
 from tir.torch.launch import Launch
@@ -68,6 +68,7 @@ def _compile(
     """`weights` has the positions of the arguments that are frozen, if any are to be."""
     graph = module.graph
     frozen = set() if weights is None else _only_read(graph, weights)
+    fix_windows(graph)
     refused: dict[Node, str] = {}
     while True:
         steps, left = partition(graph, refused)

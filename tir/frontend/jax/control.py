@@ -18,6 +18,11 @@ Call = Callable[[Any, Tensors], list[Tensor]]  # gives the results of a jaxpr
 Params = Mapping[str, Any]
 
 
+def _open(called: Any) -> Any:
+    """JAX 0.10 wraps a jaxpr with its constants."""
+    return getattr(called, "jaxpr", called)
+
+
 def cond(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
     branches = [functools.partial(call, branch) for branch in params["branches"]]
     return switched(inputs[0], branches, inputs[1:])
@@ -26,7 +31,7 @@ def cond(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
 def scan(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
     """The stacked results are carried too, and each iteration fills its row of them."""
     called, length = params["jaxpr"], extent_of(params["length"])
-    fixed_count, carried_count = params["num_consts"], params["num_carry"]
+    fixed_count, carried_count = _counts(params, len(inputs))
     fixed, rest = inputs[:fixed_count], inputs[fixed_count:]
     firsts, stacks = rest[:carried_count], rest[carried_count:]
     empty = [
@@ -47,9 +52,17 @@ def scan(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
     return repeated(count, [*firsts, *empty], inputs, body)
 
 
+def _counts(params: Params, operands: int) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].update(range(operands)).unpack()
+    return len(list(fixed)), len(list(carried))
+
+
 def while_loop(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
     """Only one that counts up to a bound, as `fori_loop` makes it."""
-    test, called = params["cond_jaxpr"].jaxpr, params["body_jaxpr"]
+    test, called = _open(params["cond_jaxpr"]), params["body_jaxpr"]
     test_count, fixed_count = params["cond_nconsts"], params["body_nconsts"]
     fixed, firsts = inputs[test_count:][:fixed_count], inputs[test_count + fixed_count :]
     start, stop = _counted_range(test, called, fixed_count, [*inputs[:test_count], *firsts])
@@ -65,10 +78,10 @@ def while_loop(call: Call, params: Params, inputs: Tensors) -> list[Tensor]:
 
 def _counted_range(test: Any, called: Any, fixed_count: int, inputs: Tensors) -> Tensors:
     """The first value of the counter, and the bound, which the body must leave as it is."""
-    carried_count = len(called.jaxpr.outvars)
+    carried_count = len(_open(called).outvars)
     steps: dict[int, int | None] = {id(var): 0 for var in test.invars}
     for at, var in enumerate(test.invars[len(test.invars) - carried_count :]):
-        steps[id(var)] = _step(called.jaxpr, fixed_count, at)
+        steps[id(var)] = _step(_open(called), fixed_count, at)
     values = {id(var): x for var, x in zip(test.invars, inputs, strict=True)}
     match test.eqns:
         case [only] if only.primitive.name == "lt" and only.outvars[0] is test.outvars[0]:
@@ -109,7 +122,7 @@ def _with_counters(
 
     values = []
     for at, (x, first) in enumerate(zip(carried, firsts, strict=True)):
-        step = _step(called.jaxpr, fixed_count, at)
+        step = _step(_open(called), fixed_count, at)
         values.append(x if step is None else counting(first, step) if step else first)
     return values
 

@@ -1,7 +1,6 @@
 """The table from JAX's primitives to tensor operators."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 
 from tir.errors import ProgramError
@@ -61,6 +60,14 @@ def _convert(equation: Equation, x: Tensor) -> Tensor:
     return x if x.dtype is equation.dtype else elements.lower(equation, x)
 
 
+def _digamma(equation: Equation, x: Tensor) -> Tensor:
+    """Releases of JAX differ on its value at 0, so the one at hand is asked."""
+    import jax
+
+    with jax.ensure_compile_time_eval():
+        return special.digamma(x, at_zero=float(jax.lax.digamma(0.0)))
+
+
 def _polynomial(equation: Equation, x: Tensor, *coefficients: Tensor) -> Tensor:
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
@@ -89,7 +96,7 @@ PRIMITIVES: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "fmuladd": _multiply_add,
     "polynomial": _polynomial,
     "lgamma": lambda e, x: special.log_gamma(x),
-    "digamma": lambda e, x: special.digamma(x, at_zero=math.nan),
+    "digamma": _digamma,
     "erf_inv": lambda e, x: special.inverse_erf(x),
     "empty": lambda e: maps.full(e.shape, 0, e.dtype),
     "empty2": lambda e: maps.full(e.shape, 0, e.dtype),

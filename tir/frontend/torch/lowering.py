@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -26,7 +27,16 @@ from tir.frontend.torch.table import LOWERINGS, Call
 from tir.frontend.torch.values import check_tensor, element_type, shape_of
 from tir.text.language import WORDS
 
-__all__ = ["LOWERINGS", "example_of", "is_idle", "is_view", "lower", "refusal", "source_line"]
+__all__ = [
+    "LOWERINGS",
+    "example_of",
+    "fix_windows",
+    "is_idle",
+    "is_view",
+    "lower",
+    "refusal",
+    "source_line",
+]
 
 UNMARKED_VIEWS = (torch.ops.aten._unsafe_view.default, torch.ops.aten.unsafe_split.Tensor)
 
@@ -39,6 +49,21 @@ def example_of(node: Node) -> Any:
 def is_idle(node: Node) -> bool:
     """Whether a node only asserts what tracing has checked already."""
     return node.target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def fix_windows(graph: Graph) -> None:
+    """Has Dynamo guard the sizes of filters, and strides, paddings and groups, as constants.
+
+    `dynamic=True` makes even those symbolic, and their code would take the C compiler many minutes.
+    """
+    for node in graph.nodes:
+        name = getattr(node.target, "_opname", "")
+        if name.startswith(("convolution", "max_pool", "avg_pool")):
+            examples = tree_leaves(map_arg(node.args, example_of))
+            weights = {"convolution": 1, "convolution_backward": 2}.get(name)
+            for size in (*examples, *(examples[weights].shape if weights else ())):
+                if isinstance(size, torch.SymInt) and not free_unbacked_symbols(size):
+                    int(size)
 
 
 def refusal(node: Node, reason: object) -> str:
