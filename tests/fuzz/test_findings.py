@@ -285,3 +285,19 @@ def f(A: i32[M + 2, M + 2], B: i32[M, M]):
     sch.pad_for_divisibility([[["A_local", 0], 8]])
     sch.split(j, [None, 2])
     check_schedule(sch, text, [{"M": 5}])
+
+
+def test_a_temporary_with_two_reducers_is_parted():
+    text = """
+def f(A: i32[3, 4], B: i32[3], C: i32[3]):
+    T = tir.alloc(i32[3])
+    for i in range(3):
+        T[i] = tir.max(A[i, k] for k in range(4))
+        B[i] = T[i]
+    for i in range(3):
+        T[i] = tir.sum(A[i, k] for k in range(4))
+        C[i] = T[i]
+"""
+    sch = schedule(text)
+    sch.privatize("T", sch.get_loops("B")[0])
+    check_schedule(sch, text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
-from tir.analysis.flows import Flow, flows
+from tir.analysis.flows import Flow, flows, mixes_reducers
 from tir.analysis.formula import IN, OUT, Relation, named
 from tir.analysis.sites import Model, Site, element_vars, runs_before, sites
 from tir.analysis.witness import Witness, caveat, element, instance
@@ -92,7 +92,15 @@ def changed_dataflow(before: Program, after: Program, buffers: Collection[str]) 
             by_instance = pairs.apply_domain(old[reader].model.instances)
             expected[reader, writer] = new[reader].model.instances.apply_range(by_instance)
 
-    new_flows = [flow for name in changing if name in after.buffers for flow in flows(after, name)]
+    # If the updates of one buffer have been parted among two, they are still compared in order.
+    shared = [name for name in changing if name in before.buffers]
+    is_parted = len(shared) == 1 < len(changing) and mixes_reducers(before, shared[0])
+    new_flows = [
+        flow
+        for name in changing
+        if name in after.buffers
+        for flow in flows(after, name, updates_commute=False if is_parted else None)
+    ]
     for is_lost, key, wrong in differing_sources(expected, _instance_sources(new_flows)):
         reader, writer = key
         read = set(old[reader].model.shapes) if reader in old else {reader.strip("()")}

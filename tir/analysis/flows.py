@@ -77,30 +77,36 @@ class Flow:
 
 
 def flows(
-    program: Program, buffer: str, is_observed: bool = False, updates_commute: bool = False
+    program: Program, buffer: str, is_observed: bool = False, updates_commute: bool | None = None
 ) -> list[Flow]:
     """The caller reads each argument at the end, and a temporary too if it `is_observed`.
 
     Where updates have different reducers, each counts as a read and a plain write. With
     `updates_commute` they count as updates all the same, which tells what can influence a read but
-    not in which order.
+    not in which order. If that is False, they never do.
     """
     users = {site.name: site for site in sites(program, buffer) if buffer in site.model.shapes}
     models = [site.model for site in users.values()]
     positions = _ranks([site.position for site in users.values()])
-    reducers = {model.block.reducer for model in models if model.block.target.buffer == buffer}
     question = _Question(
         buffer,
         program.buffers[buffer].shape,
         context(program),
         is_read_at_exit=is_observed or not program.is_temporary(buffer),
-        is_mixed=len(reducers - {None}) > 1 and not updates_commute,
+        is_mixed=mixes_reducers(program, buffer)
+        if updates_commute is None
+        else not updates_commute,
         users=tuple(zip(models, positions, strict=True)),
     )
     return [
         Flow(buffer, users.get(reader), users.get(writer), pairs, spans)
         for reader, writer, pairs, spans in _answers(question)
     ]
+
+
+def mixes_reducers(program: Program, buffer: str) -> bool:
+    blocks = (site.model.block for site in sites(program, buffer))
+    return len({block.reducer for block in blocks if block.target.buffer == buffer} - {None}) > 1
 
 
 def _ranks(positions: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
