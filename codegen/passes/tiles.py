@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import Facts
 from tir.codegen.nodes import (
+    Alloc,
     Check,
     If,
     Prefetch,
@@ -113,11 +114,31 @@ def _unswitched(tile: Stmt, facts: Facts) -> Body:
     return descend(tile, facts, _visit)
 
 
+def _with_one_choice(body: Body, var: str) -> Body:
+    """Joins statements that all choose their version by one test, which a loop does not change.
+
+    The loop then gets two versions, and each can keep its sums in registers.
+    """
+    match body:
+        case [Alloc(_, inner) as alloc] if len(inner) > 1:
+            match _with_one_choice(inner, var):
+                case [If(test, fast, slow)]:
+                    edge = (replace(alloc, body=slow),) if slow else ()
+                    return (If(test, (replace(alloc, body=fast),), edge),)
+        case [If(test), _, *_] if is_affine(test) and var not in variables(test):
+            choices = [stmt for stmt in body if isinstance(stmt, If) and stmt.test == test]
+            if len(choices) == len(body):
+                fast = tuple(stmt for choice in choices for stmt in choice.body)
+                slow = tuple(stmt for choice in choices for stmt in choice.otherwise)
+                return (If(test, fast, slow),)
+    return body
+
+
 def _peeled(loop: Stmt, facts: Facts) -> Body:
     """Moves the choice between two versions out of a loop that has only prefetches besides."""
     if not isinstance(loop, For):
         return (loop,)
-    *before, choice = loop.body
+    *before, choice = _with_one_choice(loop.body, loop.var)
     if not all(isinstance(stmt, Prefetch) for stmt in before):
         return (loop,)
     if not isinstance(choice, If) or not is_affine(choice.test):

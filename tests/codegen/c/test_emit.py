@@ -10,6 +10,10 @@ import pytest
 from plain_python import MATMUL, check_schedule, schedule
 
 from tir.codegen import build
+from tir.codegen.lower import lower
+from tir.ir.stmt import For
+from tir.ir.traversal import find
+from tir.ir.tree import touched
 
 ROWS = """
 def exp_sums(A: f32[M, N], S: f32[M]):
@@ -88,3 +92,20 @@ def test_any_name_that_python_allows(names):
     sch.parallel(outer)
     sch.vectorize(inner)
     check_schedule(sch, text, [{size: 11}])
+
+
+def test_sums_stay_in_registers_where_a_guard_cuts_only_the_last_vector():
+    text = """
+def f(P: f32[203], F: f32[203, 2]):
+    for i, j in tir.grid(203, 203):
+        s = P[j] - P[i]
+        F[i, 0] += s
+        F[i, 1] += s * s
+"""
+    sch = schedule(text)
+    _, inner = sch.split(sch.get_loops("s")[0], [None, 160])
+    sch.vectorize(inner)
+    check_schedule(sch, text)
+    lowered = lower(sch.program, 32)
+    hot = next(loop for loop in find(lowered.body, For) if loop.var == "j")
+    assert "F" not in touched(hot)
