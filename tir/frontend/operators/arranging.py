@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tir.frontend.operators.extents import count_of
-from tir.frontend.operators.indices import Shape, at_indices, generic, tidied
+from tir.frontend.operators.indices import Shape, at_indices, generic
 from tir.frontend.operators.stages import Stage, users_by_buffer
 from tir.ir.arith import linear, row_major, stride, unravelled
 from tir.ir.expr import Expr, Load, Var
@@ -182,6 +182,5 @@ def _inverse(load: Load, shape: Shape, loops: Shape) -> list[Expr] | None:
 
 
 def _over(stage: Stage, shape: Shape, old_indices: Sequence[Expr]) -> Stage:
-    parts = at_indices((stage.target, stage.value, stage.guard), old_indices)
-    target, value, guard = tidied(parts, shape, stage.over)
-    return replace(stage, shape=shape, target=target, value=value, guard=guard)
+    target, value, guard = at_indices((stage.target, stage.value, stage.guard), old_indices)
+    return replace(stage, shape=shape, target=target, value=value, guard=guard).tidied()

@@ -319,13 +319,8 @@ class Plan:
         return Load(name, tuple(generic(x.shape)), x.dtype)
 
     def _add(self, loops: tuple[Counter, ...], stage: Stage) -> None:
-        target, value, guard = tidied(
-            (stage.target, stage.value, stage.guard), stage.shape, stage.over
-        )
         around = tuple(self._around[counter] for counter in loops)
-        self._bodies[loops].append(
-            replace(stage, target=target, value=value, guard=guard, around=around)
-        )
+        self._bodies[loops].append(replace(stage.tidied(), around=around))
 
 
 def _element_of(buffer: Buffer) -> Load:

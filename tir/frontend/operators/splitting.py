@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tir.frontend.operators.extents import divided, normal, quotient
-from tir.frontend.operators.indices import Shape, at_indices, extents_of, generic, replaced, tidied
+from tir.frontend.operators.indices import Shape, at_indices, extents_of, generic, replaced
 from tir.frontend.operators.stages import Stage, users_by_buffer
 from tir.ir.arith import is_affine, linear
 from tir.ir.dtypes import index
@@ -71,7 +71,7 @@ def _split(stage: Stage, var: Var, outer: Expr, inner: Expr) -> Stage:
     old_indices = [*at[:axis], at[axis] * inner + at[axis + 1], *at[axis + 2 :]]
     target, value, guard = at_indices((stage.target, stage.value, stage.guard), old_indices, stem)
     stage = replace(stage, shape=new) if stem == "i" else replace(stage, over=new)
-    return _tidied(replace(stage, target=target, value=value, guard=guard))
+    return replace(stage, target=target, value=value, guard=guard).tidied()
 
 
 def _merged_axes(
@@ -100,9 +100,4 @@ def _with_split_buffer(stage: Stage, name: str, axis: int, inner: Expr) -> Stage
         parts = position // inner, position % inner
         return replace(load, indices=replaced(load.indices, axis, *parts))
 
-    return _tidied(stage.with_loads(rule))
-
-
-def _tidied(stage: Stage) -> Stage:
-    target, value, guard = tidied((stage.target, stage.value, stage.guard), stage.shape, stage.over)
-    return replace(stage, target=target, value=value, guard=guard)
+    return stage.with_loads(rule).tidied()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tir.frontend.operators.indices import Shape
+from tir.frontend.operators.indices import Shape, tidied
 from tir.ir.expr import TRUE, Expr, Load
 from tir.ir.traversal import find, rewrite
 
@@ -42,6 +42,10 @@ class Stage:
     @functools.cached_property
     def buffers(self) -> set[str]:
         return {load.buffer for load in (self.target, *self.reads)}
+
+    def tidied(self) -> "Stage":
+        target, value, guard = tidied((self.target, self.value, self.guard), self.shape, self.over)
+        return replace(self, target=target, value=value, guard=guard)
 
     def with_loads(self, rule: Callable[[Load], Expr | None]) -> "Stage":
         """`rule` gives what stands for a load or the target, or None."""
