@@ -102,6 +102,15 @@ class Function:
 
         return tuple(map(value, self.signature.shapes[param.name]))
 
+    def input_gradients(
+        self, backward: Callable[..., Any], inputs: Sequence[Any], gradients: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """From those of the outputs. An input that has none gets None."""
+        outputs = zip(self.outputs, gradients, strict=True)
+        given = [gradient for param, gradient in outputs if param.dtype.is_float]
+        results = iter(unpacked(backward(*inputs, *given)))
+        return tuple(next(results) if x in self.differentiable else None for x in self.inputs)
+
     def check_backward(self, backward: "Function") -> None:
         """Only floats have gradients."""
         if self.updated:
@@ -117,6 +126,10 @@ class Function:
                     f"the backward kernel must {verb}, like ({_listed(wanted)}), but"
                     f" {backward.name} has ({_listed(given)})"
                 )
+
+
+def unpacked(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _has_gradient(param: Param) -> bool:

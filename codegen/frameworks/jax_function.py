@@ -11,7 +11,7 @@ import numpy as np
 
 from tir.codegen.c.runner import CRunner
 from tir.codegen.c.toolchain import compile_library
-from tir.codegen.frameworks.function import Function
+from tir.codegen.frameworks.function import Function, unpacked
 from tir.codegen.nodes import BAD_SIZES, TOO_LARGE
 from tir.codegen.runner import NO_MEMORY, load, words
 from tir.errors import CallError
@@ -87,20 +87,11 @@ def _with_gradient(
     function: Function, call: Callable[..., Any], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
     def pull_back(inputs: Sequence[Any], gradients: Any) -> tuple[Any, ...]:
-        outputs = zip(function.outputs, _unpacked(gradients), strict=True)
-        given = [gradient for param, gradient in outputs if param.dtype.is_float]
-        results = iter(_unpacked(backward(*inputs, *given)))
-        return tuple(
-            next(results) if x in function.differentiable else None for x in function.inputs
-        )
+        return function.input_gradients(backward, inputs, unpacked(gradients))
 
     differentiable = jax.custom_vjp(call)
     differentiable.defvjp(lambda *inputs: (call(*inputs), inputs), pull_back)
     return differentiable
-
-
-def _unpacked(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 class _Handler:

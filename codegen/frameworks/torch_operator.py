@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tir.codegen.frameworks.function import Function, Param
+from tir.codegen.frameworks.function import Function, Param, unpacked
 from tir.codegen.runner import MOST_SHAPES_KEPT
 from tir.errors import CallError
 from tir.ir.program import Buffer
@@ -60,10 +60,6 @@ def _packed(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
-def _unpacked(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
 class _Caller:
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -104,10 +100,10 @@ def _mapped(operator: Any, caller: _Caller, info: Any, axes: Sequence[Any], *inp
     if info.batch_size:
         batch = range(info.batch_size)
         calls = ([x if axis is None else x.select(axis, at) for x, axis in pairs] for at in batch)
-        results = zip(*(_unpacked(operator(*call)) for call in calls), strict=True)
+        results = zip(*(unpacked(operator(*call)) for call in calls), strict=True)
         outputs = list(map(torch.stack, results))
     else:
-        patterns = _unpacked(
+        patterns = unpacked(
             caller.trace(*(x if at is None else x.sum(at, dtype=x.dtype) for x, at in pairs))
         )
         outputs = [pattern.new_empty(0, *pattern.shape) for pattern in patterns]
@@ -123,11 +119,6 @@ class _Gradient:
         ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in inputs]
 
     def backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        function, saved = self._function, zip(ctx.saved_tensors, ctx.numbers, strict=True)
+        saved = zip(ctx.saved_tensors, ctx.numbers, strict=True)
         inputs = [number if tensor is None else tensor for tensor, number in saved]
-        outputs = zip(function.outputs, gradients, strict=True)
-        given = [gradient for param, gradient in outputs if param.dtype.is_float]
-        results = iter(_unpacked(self._operator(*inputs, *given)))
-        return tuple(
-            next(results) if x in function.differentiable else None for x in function.inputs
-        )
+        return self._function.input_gradients(self._operator, inputs, gradients)
