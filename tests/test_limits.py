@@ -9,6 +9,7 @@ from tir.analysis import limits
 from tir.analysis.formula import isl
 from tir.analysis.limits import proof_budget
 from tir.codegen import build
+from tir.codegen.passes import storage
 from tir.schedule import auto_schedule, rules
 
 HEAD = "def f(A: f32[600], B: f32[8]):\n for i in range(8):\n  "
@@ -252,3 +253,23 @@ def f(A: f32[900, 900], B: f32[900, 900]):
     kernel, a = build(sch.program), np.arange(900**2, dtype=np.float32).reshape(900, 900)
     assert kernel.scratch_bytes() == a.nbytes
     np.testing.assert_array_equal(kernel(a), a[:, ::-1] + 1)
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_where_privacy_is_too_hard_to_find_only_parallel_loops_get_copies(monkeypatch, is_parallel):
+    sch = schedule("""
+def f(A: f32[900, 50], B: f32[900, 50]):
+    T = tir.alloc(f32[50])
+    for i in range(900):
+        for j in range(50):
+            T[j] = A[i, j] + 1
+        for j in range(50):
+            B[i, j] = T[49 - j]
+""")
+    if is_parallel:
+        sch.parallel(sch.get_loops("B")[0])
+    monkeypatch.setattr(storage, "if_affordable", lambda *_, **__: None)
+    (home,) = storage.plan_storage(sch.program)
+    assert (home is not None) == is_parallel
+    a = np.arange(900 * 50, dtype=np.float32).reshape(900, 50)
+    np.testing.assert_array_equal(build(sch.program)(a), a[:, ::-1] + 1)

@@ -1,12 +1,13 @@
 """Decides where each temporary lives, and shrinks it to the region in use there."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tir.analysis.dataflow import is_private
 from tir.analysis.limits import if_affordable
+from tir.analysis.order import iterations_meet
 from tir.analysis.regions import footprint
 from tir.analysis.sites import Access, Site, element_vars, sites
 from tir.ir.arith import ceil_div, product, row_major, simplify
@@ -122,8 +123,8 @@ def _homes(
 ) -> dict[int | None, _Home]:
     """By the id of the loop. No copy lives in one of the `excluded` loops."""
     # A negative id marks an outer loop of an Unravel, which has no body of its own.
-    around = {loop.id for site in users for loop in site.loops if loop.id >= 0} - excluded
-    private = {loop_id for loop_id in around if is_private(program, buffer, loop_id)}
+    around = {loop.id: loop for site in users for loop in site.loops if loop.id >= 0}
+    private = _private_to(program, buffer, [around[one] for one in around if one not in excluded])
     homes: dict[int | None, _Home] = {}
     for site in users:
         depths = [depth for depth, loop in enumerate(site.loops, 1) if loop.id in private]
@@ -134,6 +135,25 @@ def _homes(
             if access.kind != "read" or not access.exact:  # an exact read is of what is written
                 home.accesses.append(access)
     return homes
+
+
+def _private_to(program: Program, buffer: str, loops: list[For]) -> set[int]:
+    """The ids of the loops whose iterations each get a copy of a temporary.
+
+    A copy in a serial loop only saves memory. So if the flows are too hard to find, only the loops
+    that would race without one are asked about. The gate has paid for that answer before.
+    """
+
+    def among(some: Iterable[For]) -> set[int]:
+        return {loop.id for loop in some if is_private(program, buffer, loop.id)}
+
+    if program.buffers[buffer].scope != "global":
+        return among(loops)
+    found = if_affordable(lambda: among(loops), shares=4)
+    if found is not None:
+        return found
+    at_once = [loop for loop in loops if loop.kind not in ("serial", "unrolled")]
+    return among(loop for loop in at_once if iterations_meet(program, loop, buffer))
 
 
 def _box(

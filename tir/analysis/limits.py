@@ -68,7 +68,7 @@ def program_budget(error: type[Error], body: Body) -> AbstractContextManager[Non
     return proof_budget(error, len(list(find(body, For))), body, STEPS_IN_A_PROGRAM)
 
 
-def if_affordable(work: Callable[[], T]) -> T | None:
+def if_affordable(work: Callable[[], T], shares: int = 1) -> T | None:
     """The result of work that has a small budget of its own, or None if it needs more.
 
     isl cannot say how much of the budget around it was left, so that starts anew afterwards.
@@ -76,7 +76,7 @@ def if_affordable(work: Callable[[], T]) -> T | None:
     if _is_spent() or len(_budgets) > 1:  # other threads share the counter
         return work()
     isl.DEFAULT_CONTEXT.reset_operations()
-    isl.DEFAULT_CONTEXT.set_max_operations(MOST_OPTIONAL_OPERATIONS)
+    isl.DEFAULT_CONTEXT.set_max_operations(shares * MOST_OPTIONAL_OPERATIONS)
     try:
         result = work()
         return None if _is_spent() else result

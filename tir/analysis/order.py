@@ -144,6 +144,15 @@ def _carried(first: Access, second: Access, depth: int) -> Relation | None:
     return None if pairs.is_empty() else pairs
 
 
+def iterations_meet(program: Program, loop: For, buffer: str) -> bool:
+    """Whether an iteration of a loop may store to an element that another one touches."""
+    inside = [site for site in sites(program, loop.id) if site.depth_of(loop.id) is not None]
+    return any(
+        a.buffer == buffer and _carried(a, b, first.depth_of(loop.id)) is not None
+        for first, a, _, b in access_pairs(inside, updates_commute=False)
+    )
+
+
 def race(
     program: Program, loop: For, updates_commute: bool, private: set[str] | None = None
 ) -> str | None:
