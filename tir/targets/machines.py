@@ -5,12 +5,12 @@ schedule for it comes out the same wherever it is made.
 """
 
 import re
+from typing import NamedTuple
 
 from tir.targets.target import Target
 
 KIB, MIB = 1 << 10, 1 << 20
 TYPICAL_THREADS = 8
-TYPICAL_MULTIPROCESSORS = 132  # an H100's
 
 # A CPU's instructions are named as the compiler's macros name them: __AVX2__ is "avx2", and
 # __ARM_FEATURE_DOTPROD is "dotprod".
@@ -54,30 +54,50 @@ _CPUS = (
 )
 CPUS = {cpu.name: cpu for cpu in _CPUS}
 
-GPU_NAME = re.compile(r"cuda:sm_(8[0679]|90a|1\d\d)")
-# In KiB: the most shared memory in one block, and the caches at levels 1 and 2.
-GPU_MEMORY = {
-    "sm_80": (163, 192, 40960),
-    "sm_87": (163, 192, 4096),
-    "sm_90a": (227, 256, 51200),
-    "sm_100": (227, 256, 129024),
-    "sm_103": (227, 256, 129024),
+
+class _Cards(NamedTuple):
+    """An architecture's limits for one multiprocessor, and then the size of its typical card."""
+
+    shared_kib: int  # of which the system keeps 1 KiB for each block
+    level_1_kib: int  # the cache, with the shared memory
+    resident_threads: int
+    resident_blocks: int
+    multiprocessors: int
+    level_2_mib: int
+
+
+_GPUS = {
+    "sm_80": _Cards(164, 192, 2048, 32, 108, 40),  # A100
+    "sm_86": _Cards(100, 128, 1536, 16, 84, 6),  # A40
+    "sm_87": _Cards(164, 192, 1536, 16, 16, 4),  # Jetson AGX Orin
+    "sm_89": _Cards(100, 128, 1536, 24, 142, 96),  # L40S
+    "sm_90a": _Cards(228, 256, 2048, 32, 132, 50),  # H100
+    "sm_100": _Cards(228, 256, 2048, 32, 148, 126),  # B200
+    "sm_103": _Cards(228, 256, 2048, 32, 148, 126),  # B300
+    "sm_110": _Cards(228, 256, 1536, 24, 20, 32),  # Jetson Thor
+    "sm_120": _Cards(100, 128, 1536, 24, 170, 96),  # RTX 5090
+    "sm_121": _Cards(100, 128, 1536, 24, 48, 24),  # DGX Spark
 }
-OTHER_GPU_MEMORY = (99, 128, 6144)
+GPU_NAME = re.compile(r"cuda:sm_(8[06789]|90a|1\d\d)")
 AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
 HOPPER = AMPERE | {"tma", "wgmma"}
 
 
 def gpu(architecture: str) -> Target:
-    """The NVIDIA cards of an architecture, such as "sm_80"."""
-    shared, *caches = (size * KIB for size in GPU_MEMORY.get(architecture, OTHER_GPU_MEMORY))
+    """The NVIDIA cards of an architecture, such as "sm_80".
+
+    One that is not listed gets the limits of sm_86, which are the lowest.
+    """
+    cards = _GPUS.get(architecture, _GPUS["sm_86"])
     return Target(
         f"cuda:{architecture}",
         vector_bytes=16,
         vector_registers=255,
-        cache_bytes=tuple(caches),
+        cache_bytes=(cards.level_1_kib * KIB, cards.level_2_mib * MIB),
         threads=1024,
         instructions=HOPPER if architecture == "sm_90a" else AMPERE,
-        shared_bytes=shared,
-        multiprocessors=TYPICAL_MULTIPROCESSORS,
+        shared_bytes=(cards.shared_kib - 1) * KIB,
+        multiprocessors=cards.multiprocessors,
+        resident_threads=cards.resident_threads,
+        resident_blocks=cards.resident_blocks,
     )

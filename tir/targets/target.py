@@ -21,6 +21,8 @@ class Target:
     shared_bytes: int = 0  # the most shared memory in one block of a GPU
     multiprocessors: int = 0  # of a GPU; each runs blocks of its own
     flags: tuple[str, ...] = ()  # select the CPU in GCC and Clang; none means this machine's
+    resident_threads: int = 0  # the most that one multiprocessor holds at once
+    resident_blocks: int = 0  # likewise
 
     @property
     def is_gpu(self) -> bool:
