@@ -64,19 +64,22 @@ class _Cards(NamedTuple):
     resident_blocks: int
     multiprocessors: int
     level_2_mib: int
+    gigabytes_per_second: int
+    megahertz: int  # when it boosts
+    products: tuple[int, int, int]  # as in Target
 
 
 _GPUS = {
-    "sm_80": _Cards(164, 192, 2048, 32, 108, 40),  # A100
-    "sm_86": _Cards(100, 128, 1536, 16, 84, 6),  # A40
-    "sm_87": _Cards(164, 192, 1536, 16, 16, 4),  # Jetson AGX Orin
-    "sm_89": _Cards(100, 128, 1536, 24, 142, 96),  # L40S
-    "sm_90a": _Cards(228, 256, 2048, 32, 132, 50),  # H100
-    "sm_100": _Cards(228, 256, 2048, 32, 148, 126),  # B200
-    "sm_103": _Cards(228, 256, 2048, 32, 148, 126),  # B300
-    "sm_110": _Cards(228, 256, 1536, 24, 20, 32),  # Jetson Thor
-    "sm_120": _Cards(100, 128, 1536, 24, 170, 96),  # RTX 5090
-    "sm_121": _Cards(100, 128, 1536, 24, 48, 24),  # DGX Spark
+    "sm_80": _Cards(164, 192, 2048, 32, 108, 40, 2039, 1410, (64, 32, 1024)),  # A100
+    "sm_86": _Cards(100, 128, 1536, 16, 84, 6, 696, 1740, (128, 2, 512)),  # A40
+    "sm_87": _Cards(164, 192, 1536, 16, 16, 4, 205, 1300, (128, 2, 1024)),  # Jetson AGX Orin
+    "sm_89": _Cards(100, 128, 1536, 24, 142, 96, 864, 2520, (128, 2, 512)),  # L40S
+    "sm_90a": _Cards(228, 256, 2048, 32, 132, 50, 3350, 1980, (128, 64, 2048)),  # H100
+    "sm_100": _Cards(228, 256, 2048, 32, 148, 126, 8000, 1965, (128, 64, 4096)),  # B200
+    "sm_103": _Cards(228, 256, 2048, 32, 148, 126, 8000, 2032, (128, 2, 4096)),  # B300
+    "sm_110": _Cards(228, 256, 1536, 24, 20, 32, 273, 1575, (128, 2, 4096)),  # Jetson Thor
+    "sm_120": _Cards(100, 128, 1536, 24, 170, 96, 1792, 2410, (128, 2, 512)),  # RTX 5090
+    "sm_121": _Cards(100, 128, 1536, 24, 48, 24, 273, 2500, (128, 2, 512)),  # DGX Spark
 }
 GPU_NAME = re.compile(r"cuda:sm_(8[06789]|90a|1\d\d)")
 AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
@@ -100,4 +103,7 @@ def gpu(architecture: str) -> Target:
         multiprocessors=cards.multiprocessors,
         resident_threads=cards.resident_threads,
         resident_blocks=cards.resident_blocks,
+        bytes_per_second=cards.gigabytes_per_second * 1e9,
+        hertz=cards.megahertz * 1e6,
+        products=cards.products,
     )

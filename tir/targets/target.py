@@ -23,6 +23,11 @@ class Target:
     flags: tuple[str, ...] = ()  # select the CPU in GCC and Clang; none means this machine's
     resident_threads: int = 0  # the most that one multiprocessor holds at once
     resident_blocks: int = 0  # likewise
+    # A GPU's peak rates, from which a profile's bound on the time follows.
+    bytes_per_second: float = field(default=0, repr=False)  # of its memory
+    hertz: float = field(default=0, repr=False)
+    # The multiply-adds of a multiprocessor in a cycle: of f32, of f64, and of f16 on tensor cores.
+    products: tuple[int, int, int] = field(default=(0, 0, 0), repr=False)
 
     @property
     def is_gpu(self) -> bool:

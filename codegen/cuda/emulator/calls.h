@@ -27,6 +27,19 @@ __attribute__((const)) unsigned char* tir_shared_memory();
 u32 tir_shared_address(const void* pointer);
 void tir_check_access(const void* pointer, int bytes);
 
+// For the counters, in a module that is profiled. `site` tells the instructions of a line apart.
+enum class tir_Access { load, store, atomic };
+void tir_count(tir_Access access, const void* pointer, u64 bytes, const void* site = nullptr);
+void tir_count_tensor(int products, int operand_bytes);  // the thread's share of the multiply-adds of a tensor core
+void tir_at_line(int line);
+struct tir_Loop {  // lives as long as a loop of the kernel runs
+  u64 outside, trips = 0;
+  tir_Loop(int line);
+  ~tir_Loop();
+  bool is_new();
+  bool next_trip();
+};
+
 void __syncthreads();
 void __syncwarp(u32 mask = ~0u);
 void tir_sync(int id, int threads);

@@ -59,6 +59,7 @@ void tir_launch(int kernel, const i64* grid, const i64* block, i64 shared_bytes,
     call->async_view.resize(call->shared_bytes + 1);
     run_grid({u32(grid[0]), u32(grid[1]), u32(grid[2])}, {u32(block[0]), u32(block[1]), u32(block[2])});
     check_margins();
+    count_launch(grid, block, shared_bytes);
   }
   call->kernel = nullptr;
 }

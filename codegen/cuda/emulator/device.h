@@ -2,6 +2,11 @@
 // It includes no system header, so it builds fast and takes no names from users.
 #pragma once
 
+#ifdef TIR_PROFILED
+void tir_count_product(int bytes);  // a fused multiply-add of floats, which scalars.h asks for by these names
+#define __builtin_fma(...) (tir_count_product(8), __builtin_fma(__VA_ARGS__))
+#define __builtin_fmaf(...) (tir_count_product(4), __builtin_fmaf(__VA_ARGS__))
+#endif
 #include "calls.h"
 #undef TIR_INLINE
 #undef TIR_MATH
@@ -13,6 +18,17 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __restrict__  // other fibers write through the same pointer while this one waits at a barrier
+
+// In a profiled module the compiler reports each plain access, but in the functions that count for themselves.
+#ifdef TIR_PROFILED
+#define TIR_COUNT(...) __VA_ARGS__
+#define TIR_SELF_COUNTING __attribute__((no_sanitize("thread")))
+#define TIR_FOR(line) for (tir_Loop tir_loop(line); tir_loop.is_new();) TIR_TRIPS
+#define TIR_TRIPS(...) for (__VA_ARGS__) if (tir_loop.next_trip())
+#else
+#define TIR_COUNT(...)
+#define TIR_SELF_COUNTING
+#endif
 
 #define threadIdx (tir_place()->thread)
 #define blockIdx (tir_place()->block)
@@ -56,12 +72,13 @@ static inline f64 __longlong_as_double(i64 x) { return tir_bits<f64>(x); }
   static inline T __shfl_xor_sync(u32 mask, T value, int distance, int width = 32) {  \
     return tir_bits<T>(tir_shuffle_xor(mask, tir_bits<u64>(value), distance, width)); \
   }
-#define TIR_ATOMIC(T, name, result, ...)          \
-  static inline T name(T* address, __VA_ARGS__) { \
-    tir_check_access(address, sizeof(T));         \
-    const T old = *address;                       \
-    *address = result;                            \
-    return old;                                   \
+#define TIR_ATOMIC(T, name, result, ...)                            \
+  TIR_SELF_COUNTING static inline T name(T* address, __VA_ARGS__) { \
+    tir_check_access(address, sizeof(T));                           \
+    TIR_COUNT(tir_count(tir_Access::atomic, address, sizeof(T)));   \
+    const T old = *address;                                         \
+    *address = result;                                              \
+    return old;                                                     \
   }
 #define TIR_ADD(T, Wrapping) TIR_ATOMIC(T, atomicAdd, (T)((Wrapping)old + value), T value)
 #define TIR_SWAP(T) TIR_ATOMIC(T, atomicCAS, old == expected ? value : old, T expected, T value)
@@ -70,24 +87,32 @@ TIR_ADD(i32, u32) TIR_ADD(u32, u32) TIR_ADD(u64, u64) TIR_ADD(f32, f32) TIR_ADD(
 TIR_SWAP(i32) TIR_SWAP(u32) TIR_SWAP(u64)
 
 template <class T, int N>
-void tir_load(T (&to)[N], const T* from) {
+TIR_SELF_COUNTING void tir_load(T (&to)[N], const T* from) {
   static_assert(sizeof to == 4 || sizeof to == 8 || sizeof to == 16, "a vector has 4, 8 or 16 bytes");
   tir_check_access(from, sizeof to);
+  TIR_COUNT(tir_count(tir_Access::load, from, sizeof to));
   __builtin_memcpy(to, from, sizeof to);
 }
 template <class T, int N>
-void tir_store(T* to, const T (&from)[N]) {
+TIR_SELF_COUNTING void tir_store(T* to, const T (&from)[N]) {
   static_assert(sizeof from == 4 || sizeof from == 8 || sizeof from == 16, "a vector has 4, 8 or 16 bytes");
   tir_check_access(to, sizeof from);
+  TIR_COUNT(tir_count(tir_Access::store, to, sizeof from));
   __builtin_memcpy(to, from, sizeof from);
 }
 
 template <int PENDING>
 void tir_cp_wait() { tir_cp_wait_for(PENDING); }
 template <bool TRANSPOSED>
-void tir_ldmatrix(u32 (&r)[4], u32 address) { tir_load_matrices(TRANSPOSED, r, address); }
+void tir_ldmatrix(u32 (&r)[4], u32 address) {
+  TIR_COUNT(tir_count(tir_Access::load, tir_shared_memory() + (address - tir_shared_address(tir_shared_memory())), 16));
+  tir_load_matrices(TRANSPOSED, r, address);
+}
 template <bool IS_BF16>
-void tir_mma(f32* d, const u32* a, u32 b0, u32 b1) { tir_multiply(IS_BF16, d, a, b0, b1); }
+void tir_mma(f32* d, const u32* a, u32 b0, u32 b1) {
+  TIR_COUNT(tir_count_tensor(16 * 8 * 16 / 32, 2));
+  tir_multiply(IS_BF16, d, a, b0, b1);
+}
 
 template <class... Rest>
 void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Rest... rest) {
@@ -98,11 +123,13 @@ void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Res
 template <int N, bool IS_BF16, bool A_MN_MAJOR, bool B_MN_MAJOR>
 void tir_wgmma(f32* d, u64 a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  TIR_COUNT(tir_count_tensor(64 * N * 16 / 128, 2));
   tir_wgmma_issue(N, IS_BF16, A_MN_MAJOR, B_MN_MAJOR, d, a, b, nullptr);
 }
 template <int N, bool IS_BF16, bool B_MN_MAJOR>
 void tir_wgmma(f32* d, const u16* a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  TIR_COUNT(tir_count_tensor(64 * N * 16 / 128, 2));
   tir_wgmma_issue(N, IS_BF16, false, B_MN_MAJOR, d, 0, b, a);
 }
 template <int PENDING>

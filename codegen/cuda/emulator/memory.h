@@ -96,6 +96,7 @@ void tir_cp_async(u32 to, const void* from, int bytes) {
   check_global("cp.async", from, 16);
   u8* pointer = shared_at("cp.async", to, 16, 16);
   poison(pointer, 16);
+  count_access(tir_Access::load, from, bytes), count_access(tir_Access::store, pointer, 16);
   call->thread->copies.push({pointer, from, bytes});
 }
 
@@ -165,6 +166,7 @@ void tir_tma_load_at(u32 to, const TensorMap* map, u32 address, int rank, const 
   copy.bytes = tensor.element_bytes;
   for (int axis = 0; axis < rank; ++axis) copy.corner[axis] = corner[axis], copy.bytes *= tensor.box[axis];
   poison(shared_at("TMA load", to, copy.bytes, 128), copy.bytes);
+  count_box(tir_Access::load, tensor, corner);
   MBarrier& barrier = mbarrier_at(address);
   barrier.copies.push_back(copy);
   notify(barrier);

@@ -41,7 +41,7 @@ class EmulatedRunner(Runner):
     def __init__(self, program: Program, module: Module, target: Target | None = None) -> None:
         target = target or gpu(module.architecture)
         self.module = module
-        self._library_source = _library_source(module, target, len(program.params))
+        self.library_source = _library_source(module, target, len(program.params))
         super().__init__(Signature(program), target, module.device, self.sanitized())
         self.library.tir_last_failure.restype = ctypes.c_char_p
         self.library.tir_keep_failures()
@@ -50,18 +50,21 @@ class EmulatedRunner(Runner):
         return EmulatedRunner, (self.program, self.module, self.target)
 
     def sanitized(self, *flags: str) -> Path:
-        core = compile_cxx('#include "emulator/core.h"\n', *FLAGS, *flags, "-O3", "-c")
-        return compile_cxx(self._library_source, *FLAGS, *flags, "-O1", "-shared", str(core))
+        return compile_cxx(self.library_source, *FLAGS, *flags, "-O1", "-shared", core(*flags))
 
     def call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
         arrays, solved = self.signature.bind(args, given)
         self.signature.tell_autograd(args)
         sizes = self.size_list(solved)
         aligned, scratch = [_aligned(array) for array in arrays], self._scratch(sizes)
-        if status := self.enter([one.ctypes.data for one in aligned], sizes, scratch.ctypes.data):
+        if status := self.emulate(aligned, sizes, scratch):
             raise self.failure(status)
         self.copy_back(arrays, aligned)
         return self.signature.results(args, arrays)
+
+    def emulate(self, arrays: Sequence[Array], sizes: Sequence[int], scratch: Array) -> int:
+        """Runs the program, and returns its status."""
+        return self.enter([array.ctypes.data for array in arrays], sizes, scratch.ctypes.data)
 
     def repeatable(self, args: Sequence[Any], given: Mapping[str, int]) -> NoReturn:
         raise CallError(
@@ -80,6 +83,11 @@ class EmulatedRunner(Runner):
             return aligned_empty((size,), np.dtype(np.uint8), SCRATCH_ALIGNMENT)
         except MemoryError:
             raise self.failure(NO_MEMORY) from None
+
+
+def core(*flags: str) -> str:
+    """The path of the object file that each module is linked with."""
+    return str(compile_cxx('#include "emulator/core.h"\n', *FLAGS, *flags, "-O3", "-c"))
 
 
 def _aligned(array: Array) -> Array:

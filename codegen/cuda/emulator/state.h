@@ -10,6 +10,7 @@
 
 #include "calls.h"
 #include "fibers.h"
+#include "requests.h"
 
 namespace emulator {
 
@@ -70,11 +71,13 @@ struct Thread {
   std::map<f32*, Accumulator> accumulators;
   size_t products_issued = 0;
   bool has_fenced = false;
+  Trail trail;
 };
 
 struct Warp {
   Thread* threads;
   u32 alive = 0, ready = 0, gathered = 0;  // a bit for each lane
+  OpenRequests requests;
 
   template <class T>
   T& operands(int lane) { return *(T*)threads[lane].operands; }

@@ -1,7 +1,7 @@
 // Running a block's threads, and where they wait for each other.
 #pragma once
 
-#include "state.h"
+#include "counters.h"
 
 namespace emulator {
 
@@ -34,6 +34,7 @@ static void act_if_gathered(Warp& warp, const Thread& first) {
            [&](int lane) { is_complete &= warp.threads[lane].action == first.action && warp.threads[lane].mask == first.mask; });
   if (!is_complete) return;
   warp.gathered &= ~lanes;
+  if (lanes == warp.alive) count_requests(warp);
   first.action(warp, lanes);
 }
 
@@ -64,13 +65,13 @@ static void release_if_full(Barrier& barrier) {
 }
 
 static void wait_at_barrier(const char* instruction, int id, int threads) {
-  using Request = std::pair<int, int>;
-  Request own = {id, threads};
+  using Arrival = std::pair<int, int>;
+  Arrival own = {id, threads};
   gather(instruction, ~0u, &own, [](Warp& warp, u32 lanes) {
-    const Request request = warp.operands<Request>(__builtin_ctz(lanes));
+    const Arrival request = warp.operands<Arrival>(__builtin_ctz(lanes));
     Barrier& barrier = call->block.barriers[request.first];
     bool agree = !barrier.warps || barrier.threads == request.second;
-    each_bit(lanes, [&](int lane) { agree &= warp.operands<Request>(lane) == request; });
+    each_bit(lanes, [&](int lane) { agree &= warp.operands<Arrival>(lane) == request; });
     if (!agree) fail("threads at barrier %d disagree about its number or about how many take part", request.first);
     barrier.threads = request.second;
     barrier.warps |= 1u << warp.threads->number / 32;
@@ -87,6 +88,7 @@ static void run_thread() {
   warp.alive &= ~(1u << thread.number % 32);
   each_bit(warp.gathered, [&](int lane) { act_if_gathered(warp, warp.threads[lane]); });
   if (!warp.alive) {
+    count_requests(warp);
     call->block.warps_alive &= ~(1u << thread.number / 32);
     release_if_full(call->block.barriers[0]);
   }
