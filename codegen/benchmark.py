@@ -96,13 +96,14 @@ def _require_amount(name: str, value: object) -> None:
 
 def _sample(call: Repeatable, count: int) -> float:
     """The mean time of `count` runs in a row."""
+    run = call.run
+
+    def runs() -> None:
+        for _ in range(count):
+            run()
+
     call.restore()
-    call.wait()
-    run, start = call.run, time.perf_counter()
-    for _ in range(count):
-        run()
-    call.wait()
-    return max((time.perf_counter() - start) / count, 1e-9)
+    return max(call.seconds(runs) / count, 1e-9)
 
 
 def _traffic(signature: Signature, sizes: Mapping[str, int]) -> int:

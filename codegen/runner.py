@@ -5,13 +5,14 @@ Each back end compiles a program into a library with the same two functions:
     int tir_entry(void* const* arguments, const i64* sizes, char* scratch);
     f64 tir_scratch_bytes(const i64* sizes);
 
-`arguments` points at the program's parameters, and then at all its constants, which are in main
-memory. `tir_entry` returns a status: 0, or the code of a check that failed.
+`arguments` points at the program's parameters, and then at all its constants.
+`tir_entry` returns a status: 0, or the code of a check that failed.
 """
 
 import ctypes
 import math
 import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -33,6 +34,12 @@ MOST_SHAPES_KEPT = 1024  # a kernel remembers what it worked out for so many sha
 CONSTANT_ALIGNMENT = 64  # a cache line
 
 
+def wall_seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 class Repeatable(NamedTuple):
     """One call, ready to be repeated on copies of the arguments that it writes."""
 
@@ -41,6 +48,7 @@ class Repeatable(NamedTuple):
     wait: Callable[[], None]  # returns when the runs so far are done
     restore: Callable[[], None]  # gives the arguments that a run updates their first values
     may_batch: bool  # whether runs may follow each other without a `restore`
+    seconds: Callable[[Callable[[], object]], float] = wall_seconds  # that some runs take
 
 
 class Runner(ABC):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +20,8 @@ ALIGNMENT = 16  # of every buffer, as kernels assume
 ON_CARD = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 LEGACY_STREAM, NO_WAIT = 1, -1  # as DLPack numbers streams; the driver agrees on the first
 KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+Glance = Callable[[Any], tuple[int, object] | None]
 
 
 class Library:
@@ -39,18 +43,71 @@ class Library:
         """A new array on the card, or None if the library cannot make one."""
         return None
 
+    # A library with streams has the rest too, for shortcut.py.
+
+    def plain_types(self) -> tuple[type, ...]:
+        """Those that `glance` can read. A subclass may mean something else by its attributes."""
+        return ()
+
+    def glance(self, array: Any) -> tuple[int, object] | None:
+        """An array's address, and all else that a call's checks depend on.
+
+        It is None if the array must be checked at every call.
+        """
+        raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
+    ) -> Callable[[], Any]:
+        """Makes what `empty` would, and does not keep `like` alive."""
+        raise NotImplementedError
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        pass
+
 
 class Torch(Library):
     has_streams = True
 
     def stream(self, device: int) -> int:
-        return sys.modules["torch"].cuda.current_stream(device).cuda_stream or LEGACY_STREAM
+        """`torch.cuda.current_stream` is the same, wrapped in an object that is slow to make."""
+        return sys.modules["torch"]._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM
 
     def plain(self, array: Any) -> Any:
         return array.detach().resolve_neg()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+        return self.allocator(shape, dtype, like)()
+
+    def plain_types(self) -> tuple[type, ...]:
+        return sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter
+
+    def glance(self, array: Any) -> tuple[int, object] | None:
+        if array.is_neg() or (array.requires_grad and sys.modules["torch"].is_grad_enabled()):
+            return None
+        try:
+            address = array.data_ptr()
+            form = array.device, array.dtype, array.shape, array.is_contiguous()
+        except RuntimeError:  # it is sparse, or stands for another tensor
+            return None
+        return (address, form) if address else None
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
+    ) -> Callable[[], Any]:
+        torch = sys.modules["torch"]
+        return functools.partial(
+            torch.empty, shape, dtype=getattr(torch, dtype.name), device=like.device
+        )
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(arrays)
 
 
 class CuPy(Library):
@@ -60,7 +117,29 @@ class CuPy(Library):
         return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
-        return sys.modules["cupy"].empty(shape, dtype)
+        return self.allocator(shape, dtype, like)()
+
+    def plain_types(self) -> tuple[type, ...]:
+        return (sys.modules["cupy"].ndarray,)
+
+    def glance(self, array: Any) -> tuple[int, object] | None:
+        memory = array.data
+        return memory.ptr, (memory.device_id, array.dtype, array.shape, array.strides)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def allocator(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
+    ) -> Callable[[], Any]:
+        """CuPy allocates on the current card, which need not be that of `like`."""
+        cupy, device = sys.modules["cupy"], like.device
+
+        def allocate() -> Any:
+            with device:
+                return cupy.empty(shape, dtype)
+
+        return allocate
 
 
 class Jax(Library):

@@ -9,6 +9,8 @@ from typing import Any
 
 from tir.errors import CallError
 
+CUDA_VERSION = 12000  # whose prototypes card.h has
+
 
 @dataclass(frozen=True)
 class Card:
@@ -32,6 +34,15 @@ def call(name: str, *args: Any) -> Any:
     if status:
         raise CallError(f"{name} failed with {status.name}")
     return values[0] if values else None
+
+
+def address_of(name: str) -> int:
+    """Of a function of the driver, for C to call."""
+    flags = api().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    address = call("cuGetProcAddress", name.encode(), CUDA_VERSION, int(flags))
+    if not address:
+        raise CallError(f"the driver has no {name}; kernels need one for CUDA 12 or later")
+    return int(address)
 
 
 def card(device: int = 0) -> Card | None:
@@ -84,14 +95,14 @@ def _probe(device: int) -> Card | str:
 
 
 @functools.cache
-def _primary_context(device: int) -> Any:
+def context(device: int) -> Any:
+    """The primary one, which the array libraries use too."""
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
 
 
 @contextlib.contextmanager
 def on_device(device: int) -> Iterator[None]:
-    """Makes current the context that the array libraries use too."""
-    call("cuCtxPushCurrent", _primary_context(device))
+    call("cuCtxPushCurrent", context(device))
     try:
         yield
     finally:

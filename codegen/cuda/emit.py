@@ -11,9 +11,9 @@ from tir.codegen.cuda.scalars import CudaNames
 from tir.codegen.nodes import TensorMap
 from tir.errors import TargetLimit
 from tir.ir.arith import Ranges, product, simplify
-from tir.ir.expr import Expr, Scalar, op
+from tir.ir.expr import Expr, op
 from tir.ir.nodes import Stmt
-from tir.ir.program import Buffer, Program
+from tir.ir.program import Program
 from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, For
 
 
@@ -45,19 +45,6 @@ class _Host(Entry):
             "tir_clear_fault(tir_faults);",
         ]
         return [*start, *body, "return tir_read_fault(tir_faults);"]
-
-    def parameter(self, param: Buffer | Scalar) -> str:
-        """A constant comes in main memory, and its own name is for its copy on the card."""
-        name = self.names[param.name]
-        is_constant = isinstance(param, Buffer) and param in self.program.constants
-        return f"tir_{name}_data" if is_constant else name
-
-    def constant(self, buffer: Buffer) -> list[str]:
-        name = self.names[buffer.name]
-        return [
-            self.declaration(buffer),
-            f"tir_upload({name}, {self.parameter(buffer)}, {len(buffer.data)});",
-        ]
 
     def statement(self, stmt: Stmt, ranges: Ranges) -> list[str]:
         if isinstance(stmt, For) and stmt.axis:

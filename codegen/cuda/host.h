@@ -16,18 +16,15 @@ TIR_INLINE f64 tir_lines(f64 tir_bytes) { return tir_bytes < 0x1p52 ? (f64)(((i6
 
 typedef struct __attribute__((aligned(64))) TensorMap { u64 opaque[16]; } TensorMap;
 
-/* The emulator defines these functions. For the card they are pointers, which launcher.py sets.
- * Once one has failed, the rest do nothing, and the call raises. */
+/* The emulator defines these functions, and card.h has them for a card. Once one has failed, the rest do nothing, and the call
+ * raises. */
 #ifdef TIR_EMULATED
-#define TIR_HOOK(name) name
-#else
-#define TIR_HOOK(name) (*name)
-#endif
-
 /* The arrays have `rank` entries, innermost first. What lies out of bounds loads as zero, and an extent may be 0. */
-void TIR_HOOK(tir_tensor_map)(TensorMap* map, const void* data, int element_bytes, int rank, const i64* extents,
-                              const i64* stride_bytes, const i64* box, int swizzle_bytes);
-void TIR_HOOK(tir_launch)(int kernel, const i64* grid, const i64* block, i64 shared_bytes, void** args);
-void TIR_HOOK(tir_upload)(void* device_pointer, const void* from, i64 bytes);
-void TIR_HOOK(tir_clear_fault)(int* device_pointer);
-int TIR_HOOK(tir_read_fault)(int* device_pointer); /* waits for the launches before it */
+void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int rank, const i64* extents, const i64* stride_bytes,
+                    const i64* box, int swizzle_bytes);
+void tir_launch(int kernel, const i64* grid, const i64* block, i64 shared_bytes, void** args);
+void tir_clear_fault(int* device_pointer);
+int tir_read_fault(int* device_pointer); /* waits for the launches before it */
+#else
+#include "card.h"
+#endif

@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tir.codegen.c.toolchain import compile_library
 from tir.codegen.cuda import driver
 from tir.codegen.cuda.arrays import DeviceArray, device_of, library_of
-from tir.codegen.cuda.launcher import Launcher, connect
+from tir.codegen.cuda.launcher import Launcher
+from tir.codegen.cuda.loaded import Loaded
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import HERE, compile_cubin
+from tir.codegen.cuda.shortcut import NUMBERS, Plan, Shortcut
 from tir.codegen.cuda.transfers import Transfers
 from tir.codegen.runner import MOST_SHAPES_KEPT, Repeatable, Runner
 from tir.errors import CallError
@@ -27,6 +31,7 @@ from tir.targets.target import Target
 class _Call:
     """The checked arguments of one call, by position."""
 
+    loaded: Loaded
     transfers: Transfers
     on_card: dict[int, DeviceArray]
     on_host: dict[int, Array]  # all the others, outputs that were left out included
@@ -50,8 +55,8 @@ class CardRunner(Runner):
         path = compile_library(module.host, f"-I{HERE}")
         target = target or gpu(module.architecture)
         super().__init__(_RememberingSignature(program), target, module.device, path)
-        self._functions_by_device: dict[int, dict[str, Any]] = {}
-        connect(self.library)
+        self._loaded_by_device: dict[int, Loaded] = {}
+        self.shortcut = self._shortcut = Shortcut()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CardRunner, (self.program, self.module, self.target)
@@ -60,6 +65,8 @@ class CardRunner(Runner):
         with self._opened(args, given) as call:
             self.signature.tell_autograd(args)
             made = self._run(call, len(args))
+        if not given and (plan := self._plan(call, args)):
+            self._shortcut.remember(args, plan)
         results = []
         for at, output in made.items():
             if output is None:  # it came back to main memory, and becomes the inputs' kind of array
@@ -95,22 +102,20 @@ class CardRunner(Runner):
                 for copy in copies:
                     driver.call("cuMemcpyDtoDAsync", *copy, launcher.stream)
 
-            run = functools.partial(self._launch, launcher, addresses, sizes, scratch)
-            yield Repeatable(call.sizes, run, launcher.wait, restore, may_batch)
+            run = functools.partial(self._launch, call, addresses, sizes, scratch)
+            yield Repeatable(call.sizes, run, launcher.wait, restore, may_batch, launcher.seconds)
 
     @contextlib.contextmanager
     def _opened(self, args: Sequence[Any], given: Mapping[str, int]) -> Iterator[_Call]:
         """Checks the arguments, and makes their card and their library's stream current."""
         device, positions = self._placed(args)
-        card = driver.require_card(device)
+        loaded = self._loaded(device)
         like = args[positions[0]] if positions else None
-        with driver.on_device(device):
-            functions = self._functions(device, card)
-            with Launcher(functions, library_of(like).stream(device)) as launcher:
-                transfers, params = Transfers(launcher, like), self.program.params
-                on_card = {at: transfers.view(params[at].name, args[at]) for at in positions}
-                arrays, sizes = self._bound(args, on_card, given)
-                yield _Call(transfers, on_card, arrays, sizes)
+        with driver.on_device(device), Launcher(library_of(like).stream(device)) as launcher:
+            transfers, params = Transfers(launcher, like), self.program.params
+            on_card = {at: transfers.view(params[at].name, args[at]) for at in positions}
+            arrays, sizes = self._bound(args, on_card, given)
+            yield _Call(loaded, transfers, on_card, arrays, sizes)
 
     def _placed(self, args: Sequence[Any]) -> tuple[int, list[int]]:
         """The card to run on, and the positions of the arguments that are on it."""
@@ -124,14 +129,14 @@ class CardRunner(Runner):
             raise CallError(f"the arguments are on different cards: {places}")
         return next(iter(devices.values()), 0), list(devices)
 
-    def _functions(self, device: int, card: driver.Card) -> dict[str, Any]:
-        """The kernels, loaded on a card.
+    def _loaded(self, device: int) -> Loaded:
+        """The module, on a card.
 
         A cubin runs only on its own generation of cards, so for another the source is compiled
         again.
         """
-        if device not in self._functions_by_device:
-            module, cubin = self.module, self.cubin
+        if device not in self._loaded_by_device:
+            module, cubin, card = self.module, self.cubin, driver.require_card(device)
             if not card.can_run(module.architecture):
                 raise CallError(
                     f"this kernel is for {module.architecture} only,"
@@ -140,8 +145,10 @@ class CardRunner(Runner):
                 )
             if card.architecture != module.architecture:
                 cubin = compile_cubin(module.device, card.architecture)
-            self._functions_by_device[device] = driver.functions(device, cubin.data, module.kernels)
-        return self._functions_by_device[device]
+            constants = [constant.data for constant in self.program.constants]
+            loaded = Loaded(module, cubin.data, self.library, constants, device)
+            self._loaded_by_device.setdefault(device, loaded)  # another thread may have been first
+        return self._loaded_by_device[device]
 
     def _bound(
         self, args: Sequence[Any], on_card: Mapping[int, DeviceArray], given: Mapping[str, int]
@@ -168,15 +175,46 @@ class CardRunner(Runner):
                 address, made[at] = transfers.output(param.name, call.on_host[at], is_all_written)
             addresses.append(address)
         scratch = transfers.scratch(self.scratch_to_allocate(sizes))
-        self._launch(transfers.launcher, addresses, sizes, scratch)
+        self._launch(call, addresses, sizes, scratch)
         transfers.finish()
         return made
 
     def _launch(
-        self, launcher: Launcher, addresses: Sequence[int], sizes: Sequence[int], scratch: int
+        self, call: _Call, addresses: Sequence[int], sizes: Sequence[int], scratch: int
     ) -> None:
-        if status := launcher.serve(lambda: self.enter(addresses, sizes, scratch)):
+        if status := call.loaded.run(call.transfers.launcher.stream, addresses, sizes, scratch):
             raise self.failure(status)
+
+    def _plan(self, call: _Call, args: Sequence[Any]) -> Plan | None:
+        """How to repeat a call, if it needed no copy, no wait and no zeros."""
+        library, like, params = call.transfers.library, call.transfers.like, self.program.params
+        left_out = range(len(args), len(params))
+        numbers = [
+            (at, NUMBERS.get((params[at].dtype, type(arg))))
+            for at, arg in enumerate(args)
+            if at not in call.on_card
+        ]
+        if (
+            call.transfers.must_wait
+            or not all(view.fits_kernels() for view in call.on_card.values())
+            or not all(c_type and not isinstance(params[at], Buffer) for at, c_type in numbers)
+            or not all(self.signature.pure_outputs[params[at].name] for at in left_out)
+        ):
+            return None
+        spans = {at: view.stand_in().nbytes for at, view in call.on_card.items()}
+        written = [at for at in spans if params[at].name in self.signature.written]
+        pairs = [
+            (one, spans[one], other, spans[other])
+            for one in written
+            for other in spans
+            if other != one
+        ]
+        outputs = [call.on_host[at] for at in left_out]
+        allocators = [library.allocator(one.shape, one.dtype, like) for one in outputs]
+        sizes = self.size_list(call.sizes)
+        needed = self.scratch_to_allocate(sizes)
+        scratch = library.allocator((needed,), np.dtype(np.uint8), like) if needed else None
+        return Plan(call.loaded, library, sizes, numbers, written, pairs, allocators, scratch)
 
 
 def _with_stand_ins(args: Sequence[Any], on_card: Mapping[int, DeviceArray]) -> list[Any]:

@@ -164,9 +164,11 @@ def _cuda_sections(program: Program, module: Module) -> list[_Section]:
 
 
 def _cuda_flags(architecture: str) -> tuple[str, ...]:
+    """They add PTX, which the driver compiles for a newer card. That of sm_90a fits no other."""
     # With a plain -arch=sm_90a, nvcc would also make code for sm_90, which lacks its instructions.
     virtual = architecture.replace("sm", "compute")
-    return "-std=c++17", "-O2", "--fmad=false", f"-gencode=arch={virtual},code={architecture}"
+    codes = [f"-gencode=arch={virtual},code={code}" for code in (architecture, virtual)]
+    return "-std=c++17", "-O2", "--fmad=false", *codes
 
 
 def _cuda_advice(source: Path, flags: Sequence[str]) -> list[str]:

@@ -52,6 +52,8 @@ def _about_arguments(interface: Interface, has_checks: bool) -> list[str]:
     if interface.is_cuda:
         waits = "waits" if has_checks else "does not wait"
         lines.append(f"`{interface.stream}` is a cudaStream_t. The call {waits} for it.")
+        if program.constants:
+            lines.append("The first call on each card copies the constants there, and waits.")
     return lines
 
 

@@ -111,14 +111,19 @@ class Interface:
                 addresses.append(f"&tir_scalar_{at}")
             else:
                 addresses.append(f"(void*){name}")
-        addresses += [f"(void*)({constants.symbol} + {offset})" for offset in constants.offsets]
+        start = constants.symbol
+        if self.is_cuda:
+            lines.append(f"tir_call = {{(cudaStream_t){self.stream}, false}};")
+        if self.is_cuda and constants.offsets:
+            start, size = "tir_constants", len(constants.data)
+            lines.append(f"const char* const {start} = tir_on_card({constants.symbol}, {size});")
+        addresses += [f"(void*)({start} + {offset})" for offset in constants.offsets]
         lines.append(f"void* const tir_arguments[] = {{{', '.join(addresses) or 0}}};")
         call = f"tir_entry(tir_arguments, tir_sizes, tir_aligned({self.scratch}))"
         if not self.is_cuda:
             return [*lines, f"return {call};"]
         return [
             *lines,
-            f"tir_call = {{(cudaStream_t){self.stream}, false}};",
             f"const int tir_status = {call};",
             "return tir_call.has_failed ? (int)TIR_CUDA_FAILED : tir_status;",
         ]

@@ -17,8 +17,21 @@ static inline void tir_launch(int kernel, const i64* grid, const i64* block, i64
                             shared_bytes, tir_call.stream));
 }
 
-static inline void tir_upload(void* to, const void* from, i64 bytes) {
-  if (bytes) TIR_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, tir_call.stream));
+// The constants, on the current card. The first call on each card copies them there and waits, and the copy stays.
+static inline const char* tir_on_card(const char* constants, i64 bytes) {
+  enum { MOST_CARDS = 256 };
+  static void* copies[MOST_CARDS];
+  int card = 0;
+  if (TIR_CUDA(cudaGetDevice(&card) || card >= MOST_CARDS)) return nullptr;
+  void *first = __atomic_load_n(&copies[card], __ATOMIC_ACQUIRE), *copy = nullptr;
+  if (first || !bytes) return (const char*)first;
+  TIR_CUDA(cudaMalloc(&copy, bytes));
+  TIR_CUDA(cudaMemcpyAsync(copy, constants, bytes, cudaMemcpyHostToDevice, tir_call.stream));
+  TIR_CUDA(cudaStreamSynchronize(tir_call.stream));
+  if (!tir_call.has_failed && __atomic_compare_exchange_n(&copies[card], &first, copy, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    return (const char*)copy;
+  if (copy) cudaFree(copy);  // the copy failed, or another thread was first
+  return (const char*)first;
 }
 
 static inline void tir_clear_fault(int* fault) { TIR_CUDA(cudaMemsetAsync(fault, 0, sizeof(int), tir_call.stream)); }

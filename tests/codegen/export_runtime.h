@@ -45,6 +45,15 @@ static int cudaMemsetAsync(void* to, int byte, u64 size, cudaStream_t stream) {
 static int cudaMemcpyAsync(void* to, const void* from, u64 size, int, cudaStream_t stream) {
   return __builtin_memcpy(to, from, size), stream != MOCK_STREAM;
 }
+// There is room for one copy of the constants.
+static int cudaMalloc(void** memory, u64 size) {
+  alignas(256) static char room[256];
+  static bool is_taken;
+  if (is_taken || size > sizeof room) return 1;
+  return *memory = room, is_taken = true, 0;
+}
+static int cudaFree(void*) { return 0; }
+static int cudaGetDevice(int* card) { return *card = 0; }
 static int cudaStreamSynchronize(cudaStream_t stream) { return stream != MOCK_STREAM; }
 static int cudaGetSymbolAddress(void** address, void* symbol) { return *address = symbol, 0; }
 

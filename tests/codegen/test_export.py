@@ -421,10 +421,10 @@ def test_cuda_in_the_emulator(cuda_exports):
     with pytest.raises(tir.CallError, match="index of Table is out of bounds"):
         gather(np.ones(3, np.float32), np.array([0, 3]), 1.0)
     ones, constant = np.ones(2, np.float32), np.zeros(1, np.float32)
-    assert emulated(*cuda_exports["names"])(
-        ones, ones, 5, np.ones((2, 3), np.float32), constant
-    ).tolist() == [9, 9]
-    assert constant[0] == 3
+    names = emulated(*cuda_exports["names"])
+    for _ in range(2):  # the stand-in has room for only one copy of the constants
+        assert names(ones, ones, 5, np.ones((2, 3), np.float32), constant).tolist() == [9, 9]
+        assert constant[0] == 3
     hopper = emulated(*cuda_exports["hopper"])
     for shape in ((70, 131, 77), (3, 3, 0)):
         assert_multiplies(hopper, "f16", "nn", *shape)
@@ -433,7 +433,7 @@ def test_cuda_in_the_emulator(cuda_exports):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 def test_cuda_with_nvcc(cuda_exports, tmp_path):
     """The program only makes calls that are refused before they reach a card."""
-    for name, (_, one) in cuda_exports.items():
+    for name, (kernel, one) in cuda_exports.items():
         run(
             "nvcc",
             *one.flags,
@@ -443,7 +443,11 @@ def test_cuda_with_nvcc(cuda_exports, tmp_path):
             one.source,
             "-o",
             tmp_path / f"{name}.o",
+            "--no-compress",
         )
+        assert f".target {kernel.module.architecture}".encode() in (
+            (tmp_path / f"{name}.o").read_bytes()
+        ), "there is no PTX for a newer card"
     includes = "".join(f'#include "{one.header}"\n' for _, one in cuda_exports.values())
     calls = (
         "gather_run(0, 0, 1, 0, 1, 3, 0, 0, 0) != -1 || gather_run(0, 0, 1, 0, 1, 2, 0, 0, 0) != -2"

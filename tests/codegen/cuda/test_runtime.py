@@ -2,28 +2,24 @@
 the emulator.
 """
 
-import contextlib
-import ctypes
 import importlib
 import pickle
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from mock_driver import MILLISECONDS_A_LAUNCH, MockArray, cu, mock_cupy, mocked_driver
 
 import tir
-from tir.codegen import Kernel, benchmark
+from tir.codegen import Kernel, build
 from tir.codegen.cuda import driver
 from tir.codegen.cuda.arrays import exported
-from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.nvrtc import compile_cubin
 from tir.codegen.cuda.runner import CardRunner
 from tir.errors import BuildError, CallError
 from tir.schedule.tuning.timing import seconds_per_call
 
-cu = pytest.importorskip("cuda.bindings.driver")
 needs_card = pytest.mark.skipif(driver.card() is None, reason="there is no card")
 
 PROGRAM = tir.parse("""
@@ -74,121 +70,25 @@ def gather(is_checked=False, architecture="sm_80", before=""):
     )
 
 
-class MockDriver:
-    """Its memory is main memory.
-
-    Each call first goes to the real bindings, which convert the arguments and find no driver.
-    """
-
-    def __init__(self):
-        self.calls, self.memory, self.failures, self.capability = [], {}, {}, (9, 0)
-        host = """#include "host.h"
-        TIR_EXPORT f64 tir_scratch_bytes(const i64* sizes) { return 0; }
-        TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {
-          const i64* launch = (const i64*)arguments[0];
-          tir_launch(launch[0] - 1, launch + 1, launch + 4, launch[7], (void**)launch[8]);
-          return 0;
-        }"""
-        program = tir.parse("def launch(words: i64[9]):\n    words[0] = words[1]")
-        self.emulated = Kernel(
-            EmulatedRunner(program, Module(DEVICE, host, ("pick", "scale"), "sm_80"))
-        )
-
-    def __getattr__(self, name):
-        if not name[2].isupper() or not name.startswith("cu"):
-            return getattr(cu, name)
-
-        def function(*args):
-            with pytest.raises(RuntimeError, match="(?i)cuda"):
-                getattr(cu, name)(*args)
-            self.calls.append((name, *args))
-            return self.failures.get(name, cu.CUresult.CUDA_SUCCESS), (
-                None if name in self.failures else self.answer(name, args)
-            )
-
-        return function
-
-    def answer(self, name, args):
-        match name, *args:
-            case "cuDeviceGetName", *_:
-                return b"Mock\0  "
-            case "cuDeviceGetAttribute", attribute, _:
-                return {"MAJOR": self.capability[0], "MINOR": self.capability[1]}.get(
-                    attribute.name[-5:], 132
-                )
-            case "cuModuleGetFunction", _, kernel:
-                return cu.CUfunction([b"pick", b"scale"].index(kernel) + 1)
-            case "cuMemAllocAsync", size, _:
-                memory = np.full(size, 0xFF, np.uint8)
-                self.memory[memory.ctypes.data] = memory
-                return cu.CUdeviceptr(memory.ctypes.data)
-            case "cuMemFreeAsync", address, _:
-                del self.memory[address]
-            case (
-                "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync",
-                to,
-                source,
-                size,
-                _,
-            ):
-                ctypes.memmove(to, source, size)
-            case "cuMemsetD8Async", to, byte, size, _:
-                ctypes.memset(to, byte, size)
-            case "cuLaunchKernel", function, *shape, _, pointers, _:
-                self.emulated(np.array([int(function), *shape, pointers]))
-            case "cuTensorMapEncodeTiled", *_:
-                return cu.CUtensorMap()
-        return 1
-
-    def named(self, name):
-        return [args for called, *args in self.calls if called == name]
-
-
-class MockArray:
-    """Enough of a CuPy array."""
-
-    def __init__(self, array, device=0):
-        self.array, self.device = array, device
-
-    def __dlpack_device__(self):
-        return 2, self.device
-
-    def __dlpack__(self, *, stream):
-        self.stream = stream
-        return self.array.__dlpack__()
-
-    def __setitem__(self, index, other):
-        self.array[index] = other.array
-
-
-def forget_driver():
-    for cache in (driver._probe, driver._primary_context, driver.functions):
-        cache.cache_clear()
-
-
 @pytest.fixture
 def mock(monkeypatch):
-    with contextlib.suppress(RuntimeError):
-        cu.cuDriverGetVersion()
-        pytest.skip("a real driver would get the mock's calls")
-    found = MockDriver()
-    monkeypatch.setattr(driver, "api", lambda: found)
-    forget_driver()
-    yield found
-    forget_driver()
-    assert not found.memory
-    assert len(found.named("cuCtxPushCurrent")) == len(found.named("cuCtxPopCurrent"))
+    with mocked_driver(monkeypatch) as found:
+        found.emulate(Module(DEVICE, "", ("pick", "scale"), "sm_80"))
+        yield found
 
 
 @pytest.fixture
 def cupy(monkeypatch):
-    streams = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=77))
-    library = SimpleNamespace(
-        ndarray=MockArray,
-        cuda=streams,
-        empty=lambda shape, dtype: MockArray(np.full(shape, 9, dtype)),
-    )
-    monkeypatch.setitem(sys.modules, "cupy", library)
+    mock_cupy(monkeypatch)
+
+
+@pytest.fixture
+def torch(monkeypatch):
+    """Its tensors in main memory pass for tensors on the card."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda tensor: (2, 0))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)
+    return torch
 
 
 @pytest.fixture(params=["mock", pytest.param("card", marks=needs_card)])
@@ -205,18 +105,11 @@ def test_a_benchmark_leaves_the_arrays_alone(either):
         gather(is_checked=True).benchmark(X, AT + 1, 2.0, seconds=0)
 
 
-def test_a_benchmark_reads_the_clock_only_when_the_card_is_idle(mock, cupy, monkeypatch):
-    def clock():
-        readings.append(mock.calls[-1])
-        return len(readings) * 0.005
-
-    readings, y = [], np.zeros_like(X)
-    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=clock))
-    updating = Kernel(
-        CardRunner(tir.parse(str(PROGRAM).replace("Y[i] =", "Y[i] +=")), gather().module)
-    )
-    assert updating.benchmark(MockArray(X), AT, 2.0, MockArray(y), seconds=0).calls == 5
-    assert set(readings) == {("cuStreamSynchronize", 77)} and not y.any()
+def test_a_benchmark_takes_the_time_between_events_on_the_stream(mock, cupy):
+    y, updating = np.zeros_like(X), Kernel(CardRunner(UPDATING, gather().module))
+    timing = updating.benchmark(MockArray(X), AT, 2.0, MockArray(y), seconds=0)
+    assert (timing.calls, timing.seconds) == (5, 2 * MILLISECONDS_A_LAUNCH / 1000)
+    assert {stream for _, stream in mock.named("cuEventRecord")} == {77} and not y.any()
     assert len(mock.named("cuMemcpyHtoDAsync")) == 1 and not mock.named("cuMemcpyDtoHAsync")
     assert len(mock.named("cuLaunchKernel")) == 2 * len(mock.named("cuMemcpyDtoDAsync")) == 14
 
@@ -359,25 +252,70 @@ def test_driver_errors_are_named_and_end_the_call(mock, name):
     )
 
 
-def test_tensor_maps_reach_the_driver(mock):
-    encode = (
-        "TensorMap m; i64 e[] = {N, 3}, s[] = {4, 208}, b[] = {32, 8}; tir_tensor_map(&m, X, 4, 2,"
-        " e, s, b, 128);"
-    )
-    kernel = gather(before=encode)
-    kernel(X, AT, 2.0), kernel(X[:0], AT[:0], 2.0)
-    full, empty = (
-        (
-            kind.name[-6:],
-            rank,
-            bool(data),
-            *([int(n) for n in numbers] for numbers in lists),
-            swizzle.name[-4:],
-        )
-        for kind, rank, data, *lists, _, swizzle, _, _ in mock.named("cuTensorMapEncodeTiled")
-    )
-    assert full == ("UINT32", 2, True, [50, 3], [208], [32, 8], [1, 1], "128B")
-    assert empty == ("UINT32", 2, True, [1, 1], [16], [32, 8], [1, 1], "128B")
+def test_a_tensor_map_is_aligned_and_is_encoded_once(mock, cupy):
+    encode = """TensorMap m = {{0}};
+    i64 e[] = {N, 3}, s[] = {4, 208}, b[] = {32, 8};
+    tir_tensor_map(&m, X, 4, 2, e, s, b, 128);
+    if (N && m.opaque[0] != (u64)X) return 1;"""
+    kernel, other = gather(before=encode), X.copy()
+    for x in (X, X, X[:7], other, X, X[:0]):
+        kernel(MockArray(x), MockArray(0 * AT[: len(x)]), 2.0)
+    described = []
+    for to, kind, rank, data, *lists, plain, swizzle, promotion, fill in mock.named(
+        "cuTensorMapEncodeTiled"
+    ):
+        assert to % 64 == 0 and (rank, plain, fill) == (2, 0, 0)
+        assert cu.CUtensorMapDataType(kind).name.endswith("_UINT32")
+        assert cu.CUtensorMapSwizzle(swizzle).name.endswith("_128B")
+        assert cu.CUtensorMapL2promotion(promotion).name.endswith("_256B")
+        described.append((data, *lists))
+    [zeros] = mock.memory
+    assert not mock.memory[zeros].any()
+    assert described == [
+        (X.ctypes.data, [50, 3], [208], [32, 8], [1, 1]),
+        (X.ctypes.data, [7, 3], [208], [32, 8], [1, 1]),
+        (other.ctypes.data, [50, 3], [208], [32, 8], [1, 1]),
+        (zeros, [1, 1], [16], [32, 8], [1, 1]),
+    ]
+
+
+def test_constants_go_to_the_card_once(mock, cupy):
+    text = """
+    def f(A: i32[3], step: i32, B: i32[3]):
+        Table = tir.constant(i32[3], [5, 6, 7])
+        for i in range(3):
+            B[i] = A[i] + Table[i] * step"""
+    kernel = build(tir.parse(text), "cuda:sm_80")
+    mock.emulate(kernel.module)
+    for step in (1, -2):
+        got = kernel(MockArray(AT[:3]), step).array
+        np.testing.assert_array_equal(got, AT[:3] + step * np.array([5, 6, 7]))
+    with pytest.raises(CallError, match="i32 cannot hold"):
+        kernel(MockArray(AT[:3]), 2**31)
+    assert len(mock.named("cuMemcpyHtoDAsync")) == len(mock.memory) == 1
+
+
+def test_a_repeated_call_skips_the_checks_and_lets_nothing_wrong_through(mock, torch, monkeypatch):
+    kernel, at, y = gather(is_checked=True), torch.tensor(AT), torch.zeros(50)
+    kernel(0 * y, at, 1.0), kernel(0 * y, at, 1.0, y), kernel(0 * y, at, 1)
+    x, version = torch.tensor(X), y._version
+    with monkeypatch.context() as patch:
+        patch.delattr(CardRunner, "_opened")
+        assert kernel(x, at, 2.0, y) is None and y._version > version
+        assert kernel(x, at, 2.0).tolist() == y.tolist() == EXPECTED.tolist()
+        with pytest.raises(CallError, match="index of X is out of bounds"):
+            kernel(x, at + 1, 2.0)
+    assert {launch[8] for launch in mock.named("cuLaunchKernel")} == {77}
+    wide = torch.tensor(np.r_[np.float32(0), X, X.repeat(2)])
+    for unusual in 2 * [torch._neg_view(-x), wide[1:51], wide[52::2][:50], x]:
+        assert kernel(unusual, at[-len(unusual) :], 2.0).tolist()[-2:] == [2, 0]
+    for outputs, inputs in ((wide[48:98], wide[:50]), (wide[:50], wide[48:98])):
+        with pytest.raises(CallError, match="output Y overlaps argument X"):
+            kernel(inputs, at, 2.0, outputs)
+    with pytest.raises(CallError, match="X has dtype i32"):
+        kernel(at, at, 2.0)
+    with pytest.warns(match="X requires grad"):
+        kernel(x.requires_grad_(), at, 2.0)
 
 
 def test_reading_dlpack():
