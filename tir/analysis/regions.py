@@ -197,22 +197,29 @@ def instances_named(program: Program, name: str, path: Path, needed: Region) -> 
 
 
 def instances_ready(program: Program, block: Block, path: Path) -> Region:
-    """The instances of a block for which each iteration of `path` writes the last input."""
+    """The instances of a block for which each iteration of `path` writes the last input.
+
+    An instance that runs several times, as where tiles overlap, is ready once for each of them.
+    """
     site, outer = site_of(program, block.name), visible_vars(path)
-    waits = []  # from instances to the iterations that write their inputs
+    instances = site.model.instances
+    runs_once = instances.is_injective()
+    waits = []  # from instances, or else executions, to the iterations that write their inputs
     for buffer in sorted(touched(block) - {block.target.buffer}):
         for flow in flows(program, buffer):
             if flow.reader is not site or flow.writer is None:
                 continue
             iteration = _iteration(flow.writer, path)
             if iteration is not None:
-                waits.append(flow.pairs.apply_domain(site.model.instances).apply_range(iteration))
+                pairs = flow.pairs.apply_domain(instances) if runs_once else flow.pairs
+                waits.append(pairs.apply_range(iteration))
     names = site.model.axis_vars
     if not waits:
         return Region(NEVER, names, outer)
     all_waits = functools.reduce(lambda some, more: some.union(more), waits).coalesce()
     last = all_waits if all_waits.is_single_valued() else all_waits.lexmax()
-    return Region(named(last, names, outer), names, outer)
+    ready = last if runs_once else last.apply_domain(instances)
+    return Region(named(ready, names, outer), names, outer)
 
 
 def _solved(

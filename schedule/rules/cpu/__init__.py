@@ -7,6 +7,7 @@ from tir.schedule.rules import branches, fusion, inlining, sums
 from tir.schedule.rules.attention_search import each_attention
 from tir.schedule.rules.cpu import (
     attention,
+    chains,
     diagonals,
     interchange,
     loops,
@@ -29,6 +30,7 @@ def rules(skip_neutral: bool) -> list[Rule[Any]]:
         Rule("attention", each_attention, partial(attention.schedule, skip_neutral=skip_neutral)),
         Rule("branches", each_nest, branches.merge),
         Rule("inlining", each_block, inlining.inline),
+        Rule("chain", pipelines.each_last_stage, chains.schedule),
         Rule("product's own loops", each_block, products.normalise),
         # These three sum in parts by themselves, and could not take a sum that is cut already.
         Rule("panels", each_nest, panels.schedule),

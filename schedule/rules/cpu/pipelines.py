@@ -1,7 +1,8 @@
 """The stages of an image pipeline, computed tile by tile, so that no whole image is stored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Load
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
@@ -29,11 +30,11 @@ LEAST_SIDE = 16
 def each_last_stage(sch: Schedule) -> Iterator[Block]:
     """From the end, so that a pipeline is met at its result."""
     for name in reversed(blocks_in(sch.program.body)):
-        if is_unscheduled(sch, name) and _is_stage(sch, name):
+        if is_unscheduled(sch, name) and is_stage(sch, name):
             yield sch.get(name)
 
 
-def _is_stage(sch: Schedule, name: str) -> bool:
+def is_stage(sch: Schedule, name: str) -> bool:
     """Whether a block is alone in its nest, and computes each element from a few others."""
     loops = sch.get_loops(name)
     if len(loops) < 2 or blocks_in(nest := sch.get(loops[0])) != [name]:
@@ -48,20 +49,15 @@ def _is_stage(sch: Schedule, name: str) -> bool:
 
 def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
     """It leaves the threads and the vectors to the rule for loops."""
-    stages = _stages_of(sch, last)
+    stages = stages_of(sch, last)
     loops = sch.get_loops(last.name)
     kept = variables(accesses(last)[0])
     long = [x for x in loops if x.name in kept and likely_extent(sch, x) >= LEAST_SIDE]
     if len(long) < 2 or not _has_window([last, *stages], {one.target.buffer for one in stages}):
         return
     rows, columns = long[-2:]
-    for stage in stages:
-        uses = [load for load in reads(last) if load.buffer == stage.target.buffer]
-        is_last_use = [one.name for one in sch.get_consumers(stage.name)] == [last.name]
-        if stage.over and is_last_use and len(set(uses)) == 1 and not last.over:
-            if sch.sample_categorical([True, False], name=f"{stage.name}.inline"):
-                sch.compute_inline(stage.name)
-    stages = _stages_of(sch, sch.get(last.name))
+    inline_sums(sch, stages, into=last.name)
+    stages = stages_of(sch, sch.get(last.name))
     height = sch.sample_categorical([12, ROWS, 48, 96], default=ROWS, name=f"{last.name}.strip")
     point_bytes = sum(stage.target.dtype.bytes for stage in stages)
     room = cpu.cache_bytes[1] // 2 // (height * point_bytes)
@@ -80,16 +76,37 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
             sch.compute_at(stage.name, tiles[-1], preserve_unit_loops=True)
 
 
-def _stages_of(sch: Schedule, last: Block) -> list[Block]:
-    """The producers of temporaries that nothing outside the pipeline reads, consumers first."""
+def inline_sums(sch: Schedule, stages: list[Block], into: str | None = None) -> None:
+    """Joins each short sum to its one reader, if that only works on the result."""
+    for stage in stages:
+        names = [one.name for one in sch.get_consumers(stage.name)]
+        if not stage.over or len(names) != 1:
+            continue
+        reader = sch.get(names[0])
+        uses = {load for load in reads(reader) if load.buffer == stage.target.buffer}
+        is_turned = any(load.indices[-1] != reader.target.indices[-1] for load in uses)
+        if len(uses) == 1 and not reader.over and (reader.name == into if into else not is_turned):
+            if sch.sample_categorical([True, False], name=f"{stage.name}.inline"):
+                sch.compute_inline(stage.name)
+
+
+def stages_of(
+    sch: Schedule, last: Block, may_join: Callable[[Schedule, str], bool] = is_stage
+) -> list[Block]:
+    """The producers of temporaries that nothing outside the pipeline reads, consumers first.
+
+    What is computed from frozen arguments alone stays outside, where it runs only once.
+    """
     program, members = sch.program, [last]
     for member in members:  # it grows as they are found
         for buffer in filter(program.is_temporary, sorted(touched(reads(member)))):
             users = [one for one in find(holding(program, buffer), Block) if buffer in touched(one)]
             producer, *readers = users
             is_inside = all(one in members and one.target.buffer != buffer for one in readers)
-            if producer not in members and is_inside and _is_stage(sch, producer.name):
-                members.append(producer)
+            is_frozen = depends_only_on(program, buffer, sch._frozen)
+            if producer not in members and is_inside and not is_frozen:
+                if may_join(sch, producer.name):
+                    members.append(producer)
     return members[1:]
 
 

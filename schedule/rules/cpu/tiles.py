@@ -1,6 +1,7 @@
 """A contraction's register tile on a CPU: its size, and how its results reach memory."""
 
-from tir.ir.expr import Var
+from tir.ir.expr import Op, Var
+from tir.ir.traversal import find
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.matmul import Matmul, elementwise_consumer
@@ -10,6 +11,7 @@ from tir.schedule.schedule import Schedule
 
 LEAST_ACCUMULATORS = 11  # with fewer, a multiply-add waits for the result of an earlier one
 LOAD_COST = 1.3  # in multiply-adds, which run beside the loads
+ADDRESS_COST = 10  # to find a pixel from its number
 SPARE_REGISTERS = 2  # for the left operand's broadcasts
 TILES_TO_TUNE = 12
 
@@ -48,7 +50,16 @@ def _time_per_term(matmul: Matmul, height: int, vectors: int, is_padded: bool) -
     full, last = divmod(matmul.i.extent, height)
     heights = {height: full + bool(last)} if is_padded or not last else {height: full, last: 1}
     times = (count * time_per_term(rows, one) for rows, count in heights.items() for one in widths)
-    return sum(times)
+    if all(length % height == 0 for length in _row_lengths(matmul)):
+        return sum(times)
+    return sum(times) + matmul.i.extent * len(widths) * ADDRESS_COST / matmul.k.total
+
+
+def _row_lengths(matmul: Matmul) -> list[int]:
+    """Of the image whose pixels i runs over. A tile that stays in one row needs one address."""
+    remainders = (node for node in find(matmul.roles.left_operands, Op) if node.name == "%")
+    pairs = (node.args for node in remainders)
+    return [b for a, b in pairs if isinstance(b, int) and str(a) == matmul.i.axis]
 
 
 def has_narrow_edge(matmul: Matmul, width: int) -> bool:
