@@ -112,6 +112,11 @@ TIR_INLINE f64 f64_fma(f64 a, f64 b, f64 c) { return tir_rounded(a * b) + c; }
   TIR_INLINE T T##_minus_square(T c, T a) { return T##_fma(-a, a, c); }       \
   TIR_INLINE T T##_rsqrt(T a) { return 1 / TIR_MATH(sqrt##f)(a); }            \
   TIR_INLINE T T##_sigmoid(T a) { return 1 / (1 + TIR_MATH(exp##f)(-a)); }    \
+  /* GCC's vectorizer takes a bare square root for a power of one half. */    \
+  TIR_INLINE T T##_pow(T a, T b) {                                            \
+    if (b != (T)0.5) return TIR_MATH(pow##f)(a, b);                           \
+    return a < 0 && a + a == a ? -a : TIR_MATH(sqrt##f)(a) + 0;               \
+  }                                                                           \
   /* It has the sign of the divisor. */                                       \
   TIR_INLINE T T##_mod(T a, T b) {                                            \
     const T rest = TIR_MATH(fmod##f)(a, b);                                   \

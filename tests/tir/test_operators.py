@@ -202,6 +202,16 @@ def test_a_float_that_no_integer_holds_becomes_the_least():
     check(casts, a, a.astype(np.float64), expected=[as_i32, as_i64, as_u64] * 2)
 
 
+def test_a_power_of_one_half_is_no_square_root():
+    a = np.array([-np.inf, -0.0, 4], np.float32)
+    check(
+        ["a ** 0.5", "1 / a ** 0.5"],
+        a,
+        a,
+        expected=[np.float32([np.inf, 0, 2]), np.float32([0, np.inf, 0.5])],
+    )
+
+
 def test_a_negative_power_of_an_integer_rounds_towards_zero():
     a, b = np.array([[2, 1, -1, -1, 0, 3], [-1, -5, -3, -2, -1, 4]], np.int32)
     check(["a ** b"], a, b, expected=[np.array([0, 1, -1, 1, 0, 81])])

@@ -99,6 +99,10 @@ class Operator:
 
 
 def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        # For one exponent of 0.5 NumPy takes the square root, which differs at -inf and at -0.0.
+        is_edge = (exponent == 0.5) & ((base == 0) | np.isinf(base))
+        return np.power(np.where(is_edge, np.abs(base), base), exponent)
     if base.dtype.kind != "i":
         return np.power(base, exponent)
     # NumPy refuses a negative power of an integer; here it is the true value, rounded towards zero.
@@ -131,7 +135,7 @@ _TABLE = (
     Operator("%", "arithmetic", 2, np.remainder, Precedence.PRODUCT,
              exact=integers.remainder, bounds=intervals.remainder, c="{T}_mod"),
     Operator("**", "arithmetic", 2, _power, Precedence.POWER,
-             exact=integers.power, bounds=intervals.power, c="pow", c_integer="{T}_pow"),
+             exact=integers.power, bounds=intervals.power, c="{T}_pow"),
     Operator("neg", "arithmetic", 1, np.negative, Precedence.UNARY, never_rounds=True,
              exact=operator.neg, bounds=intervals.negative, c="-"),
     Operator("abs", "arithmetic", 1, np.abs, never_rounds=True,
