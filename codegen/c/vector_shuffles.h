@@ -23,3 +23,19 @@
     tir_to;                                                                                  \
   })
 #endif
+
+/* Of 16 floats, the one that the last four bits of each lane of `at` name. */
+#ifndef __clang__
+#define tir_look_up(table, at) __builtin_shuffle(table, at)
+#elif defined(__AVX512F__)
+#define tir_look_up(table, at) __builtin_ia32_permvarsf512(table, at)
+#else
+#define tir_look_up(table, at)                                     \
+  ({                                                               \
+    const __typeof__(at) tir_at = (at) & 15;                       \
+    __typeof__(+(table)) tir_all = (table), tir_to = tir_all;      \
+    for (int tir_lane = 0; tir_lane < 16; ++tir_lane)              \
+      tir_to[tir_lane] = tir_all[tir_at[tir_lane]];                \
+    tir_to;                                                        \
+  })
+#endif

@@ -12,6 +12,7 @@ from tir.codegen.c.lanes import Mask
 from tir.codegen.c.narrowing import fits_i32, narrowed
 from tir.codegen.c.scalar_loops import access_tests
 from tir.codegen.c.scalars import ZERO, as_bits, is_moved, needs_128_bits
+from tir.codegen.c.tables import ENTRIES, as_lookup
 from tir.codegen.nodes import Check, Inline, Store, has_check
 from tir.ir.arith import Linear, is_affine, linear, simplify, solve, stride
 from tir.ir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u8, u32, u64
@@ -227,6 +228,9 @@ class Vectors(Accesses):
         dtype = dtype_of(expr)
         if self.lane not in variables(expr):
             return self._splat(expr, mask)
+        if self.lanes == ENTRIES and (found := as_lookup(expr, self.lane)):
+            table, position = self.value(found.table, None), self.value(found.position, mask)
+            return call("tir_look_up", dtype, table, position)
         match expr:
             case Var():
                 return self._call("lanes", i64)

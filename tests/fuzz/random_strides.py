@@ -51,6 +51,7 @@ def random_strides(rng):
     (read_shape, read), (written_shape, written) = rng.choice(ways), rng.choice(ways)
     element, own = f"A[{read}]", f"B[{written}]"
     divisor = rng.choice([3, 7, 16, -5, 1009])
+    four_bits = rng.choice(["& 15", ">> 4", ">> 3 & 15"])
     terms = [
         element,
         element,
@@ -58,6 +59,7 @@ def random_strides(rng):
         f"({element} if j % 3 != 1 else 0)",
         f"i32({element}) {rng.choice(['//', '%'])} {divisor}",
         f"{element} + (j - 5 * i) {rng.choice(['//', '%'])} {divisor}",
+        f"f32({rng.choice(SHORT_TYPES)}({element}) {four_bits}) - 8",
         f"T[i32({element}) % {short}, j]",
         f"T[i, i32({element}) % {long}]",
         f"T[i32(T[i, 0]) % {short}, j]",

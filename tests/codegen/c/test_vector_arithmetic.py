@@ -9,7 +9,7 @@ from plain_python import TYPES
 from random_strides import widened_arithmetic
 
 import tir
-from tir.codegen import build, validate
+from tir.codegen import as_target, build, validate
 
 INTEGERS = ["i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64"]
 COUNT = 256
@@ -49,6 +49,15 @@ def test_division_rounds_down(machine, dtype):
     values = [f"A[i] {symbol} {divisor}" for divisor in divisors for symbol in ("//", "%")]
     program = rows_of([*values, "tir.minimum(A[i], C[i])", "tir.maximum(A[i], C[i])"], dtype, dtype)
     validate(program, program, machine, inputs=whole_range(dtype))
+
+
+@pytest.mark.parametrize("source", ["u8", "i8", "i32"])
+def test_a_function_of_four_bits_is_looked_up(machine, source):
+    bits = ["A[i] & 15", "A[i] >> 4", "A[i] >> 3 & 15", "A[i] & 15 ^ 8", "A[i] & 31"]
+    program = rows_of([f"(f32({one}) - 8) * 0.3 * f32(C[i])" for one in bits], source, "f32")
+    validate(program, program, machine, inputs=whole_range(source))
+    looked_up = build(program, machine).source.count("tir_look_up")
+    assert looked_up == (as_target(machine).vector_bytes == 64) * (4 if source == "u8" else 3)
 
 
 def test_a_remainder_takes_no_lane_by_itself():
