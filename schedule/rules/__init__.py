@@ -1,5 +1,6 @@
 """Automatic schedules, written with the public primitives alone. docs/rules.md describes them."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,7 +48,7 @@ def auto_schedule(
             apply_to_all(part, machine, skip_neutral)
 
     if not is_tuned(sch):
-        for_each_group(sch, machine, schedule)
+        for_each_group(sch, machine, schedule, has_records=records is not None)
     return sch
 
 
@@ -71,14 +72,18 @@ def for_each_group(
     target: Target,
     schedule: Callable[[Schedule], None],
     watched: Callable[[list[Any]], Iterable[Any]] = iter,
+    has_records: bool = False,
 ) -> None:
     """Calls `schedule` for each distinct group of a large program, or else for the whole.
 
     The list of those groups is run through by way of `watched`, which may show progress.
+    `tune` knows nothing of frozen arguments, so with records, those do not change the groups.
     """
     sch._target = target
+    has_chains = bool(sch._frozen) and not target.is_gpu and not has_records
+    largest_image = target.cache_bytes[1] if has_chains else math.inf
     # On a GPU, what an instruction may load depends on where in its buffer a tile lies.
-    kinds = kinds_of_groups(sch.program, by_parts=not target.is_gpu)
+    kinds = kinds_of_groups(sch.program, not target.is_gpu, largest_image)
     is_done = bool(kinds)
     for first, *others in watched(kinds):
         blocks, repeats = first.form.blocks, [other.form.blocks[0] for other in others]

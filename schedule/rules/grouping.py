@@ -1,19 +1,21 @@
 """Cuts a large program into groups of nests, so that the rules see each distinct group once.
 
 Nothing is fused across a cut. So a cut goes before a product, whose operands must be complete
-anyway, and the layers of a network are all cut alike.
+anyway, and the layers of a network are all cut alike. The exception is a chain of layers on images
+that are too large for the cache, which the rules compute strip by strip.
 """
 
 import bisect
 import itertools
+import math
 from collections.abc import Hashable
 
-from tir.analysis.groups import Group, cut_to_size, equal_groups, group_at, possible_cuts
+from tir.analysis.groups import Group, cut_to_size, equal_groups, group_at, lifetimes, possible_cuts
 from tir.ir.expr import Op
 from tir.ir.nodes import Stmt
 from tir.ir.program import Program
 from tir.ir.stmt import Block
-from tir.ir.traversal import find, variables
+from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import reads, touched, written
 from tir.schedule.rules.attention_search import EXPONENTIALS
 
@@ -21,15 +23,18 @@ MOST_UNGROUPED = 48  # blocks in a program that the rules see whole
 LONGEST = 32  # nests in a group, if there is a place to cut it
 
 
-def kinds_of_groups(program: Program, by_parts: bool) -> list[list[Group]]:
+def kinds_of_groups(
+    program: Program, by_parts: bool, largest_image: float = math.inf
+) -> list[list[Group]]:
     """Lists of equal groups, which cover the program. There are none if it is to stay whole.
 
-    With `by_parts`, groups are equal even if they use different parts of a buffer.
+    With `by_parts`, groups are equal even if they use different parts of a buffer. A product that
+    is the last to read an image of more bytes than `largest_image` stays with what writes that.
     """
     if sum(1 for _ in find(program.body, Block)) <= MOST_UNGROUPED:
         return []
     possible = sorted(set(possible_cuts(program)) - _inside_attention(program))
-    ends = {0, len(program.body), *_before_products(program).intersection(possible)}
+    ends = {0, len(program.body), *_before_products(program, largest_image).intersection(possible)}
     cuts = [0]
     kinds: dict[Hashable, int] = {}
     for end in sorted(ends)[1:]:
@@ -52,16 +57,24 @@ def _is_product(block: Block) -> bool:
     return any(variables(load) & reducing and spatial - variables(load) for load in reads(block))
 
 
-def _before_products(program: Program) -> set[int]:
+def _before_products(program: Program, largest_image: float) -> set[int]:
     """The places before each product, and before the nests that only prepare it."""
     found = set()
     for at, nest in enumerate(program.body):
-        if any(map(_is_product, find(nest, Block))):
+        if any(map(_is_product, find(nest, Block))) and _image_ending(program, at) <= largest_image:
             start = at
             while start and _prepares(program.body[start - 1], nest):
                 start -= 1
             found.add(start)
     return found
+
+
+def _image_ending(program: Program, at: int) -> int:
+    """The bytes of the largest temporary of four dimensions that this nest is the last to use."""
+    names = filter(program.is_temporary, touched(program.body[at]))
+    ending = [program.buffers[name] for name in names if lifetimes(program)[name][-1] == at]
+    images = [one for one in ending if len(one.shape) == 4 and not size_names(one)]
+    return max((math.prod(map(int, one.shape)) * one.dtype.bytes for one in images), default=0)
 
 
 def _prepares(earlier: Stmt, product: Stmt) -> bool:

@@ -121,3 +121,31 @@ def test_bytes_are_multiplied_four_at_a_time(shape, at):
     x, w = np.full((13, depth), 255, np.uint8), np.full(shape, -128, np.int8)
     np.testing.assert_array_equal(build(sch.program)(x, w), -255 * 128 * depth)
     validate(sch.program, program)
+
+
+CHAIN = """
+def f(X: f32[2, 5, 23, 21], W: f32[32, 5], Taps: f32[3, 32], Y: f32[2, 32, 23, 21]):
+    Wide = tir.alloc(f32[966, 32])
+    Padded = tir.alloc(f32[2, 25, 21, 32])
+    Blurred = tir.alloc(f32[2, 23, 21, 32])
+    for p, o in tir.grid(966, 32):
+        Wide[p, o] = tir.sum(X[p // 483, c, p // 21 % 23, p % 21] * W[o, c] for c in range(5))
+    for n, y, x, o in tir.grid(2, 25, 21, 32):
+        Padded[n, y, x, o] = Wide[n * 483 + (y - 1) * 21 + x, o] if 1 <= y < 24 else 0
+    for n, y, x, o in tir.grid(2, 23, 21, 32):
+        Blurred[n, y, x, o] = tir.sum(Padded[n, y + r, x, o] * Taps[r, o] for r in range(3))
+    for n, o, y, x in tir.grid(2, 32, 23, 21):
+        Y[n, o, y, x] = Blurred[n, y, x, o]
+"""
+
+
+def test_layers_on_a_large_image_go_strip_by_strip():
+    x, frozen = normal(2, 5, 23, 21), {"W": normal(32, 5), "Taps": normal(3, 32)}
+    cpu = replace(as_target("c"), cache_bytes=(2**15, 2**17, 2**22), threads=2)
+    sch = auto_schedule(tir.parse(CHAIN), cpu, frozen=frozen)
+    kernel = build(sch.program, frozen=frozen)
+    (nest,) = kernel.program.body
+    assert nest.kind == "parallel"
+    wide = np.pad(np.einsum("ncyx,oc->noyx", x, frozen["W"]), [(0, 0), (0, 0), (1, 1), (0, 0)])
+    want = sum(wide[:, :, r : r + 23] * frozen["Taps"][r, :, None, None] for r in range(3))
+    np.testing.assert_allclose(kernel(x), want, atol=1e-4)

@@ -33,6 +33,24 @@ def test_a_stencil_at_every_depth(step, moved, host, depth):
     check_schedule(sch, BLUR, SIZES)
 
 
+def test_a_block_that_overlapping_tiles_repeat_moves_inside_each_of_them():
+    text = """
+def f(A: f32[10, 3], B: f32[8]):
+    T = tir.alloc(f32[10])
+    for y in range(10):
+        T[y] = tir.sum(A[y, k] for k in range(3))
+    for y in range(8):
+        B[y] = T[y] - T[y + 2]
+"""
+    sch = schedule(text)
+    sch.compute_at("T", sch.split(sch.get_loops("B")[0], [None, 4])[0])
+    _, rows, k = sch.get_loops("T")
+    sch.rfactor(k, 0)
+    sch.reverse_compute_at("T", rows)
+    assert extents(sch, "T") == [2, 6, 3]
+    check_schedule(sch, text)
+
+
 def test_a_producer_covers_just_what_a_tile_reads():
     sch = schedule(BLUR)
     yo, _ = sch.split(sch.get_loops("B")[0], [None, 4])

@@ -114,7 +114,7 @@ def _scheduled(
 
     sch = Schedule(program)
     sch._frozen = weights
-    for_each_group(sch, target, schedule, watched)
+    for_each_group(sch, target, schedule, watched, has_records=bool(options.records))
     return sch.program, groups
 
 

@@ -1,5 +1,6 @@
 """Products of unsigned and signed bytes, on a CPU with an instruction for four terms at once."""
 
+from tir.analysis.frozen import depends_only_on
 from tir.ir.dtypes import i8, i32, u8
 from tir.ir.expr import Expr, Var, cast
 from tir.schedule.handles import LoopHandle
@@ -19,7 +20,8 @@ def fits_instruction(matmul: Matmul) -> bool:
     is_product = matmul.sch.get(matmul.block).value == cast(left, i32) * cast(right, i32)
     has_types = (left.dtype, right.dtype, matmul.dtype) == (u8, i8, i32)
     is_matrix = {str(position) for position in right.indices} == {matmul.j.axis, matmul.k.axis}
-    has_rows = matmul.i.total >= LEAST_ROWS or right.buffer in matmul.sch._frozen
+    is_frozen = depends_only_on(matmul.sch.program, right.buffer, matmul.sch._frozen)
+    has_rows = matmul.i.total >= LEAST_ROWS or is_frozen
     is_plain = not matmul.outer and not matmul.k.others and runs_along(left, matmul.k.axis)
     return is_product and has_types and is_matrix and has_rows and is_plain
 
