@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tir.codegen.cuda.nodes import Across, Atomic, Position, derived_from
+from tir.codegen.cuda.nodes import Across, Atomic, Position
 from tir.codegen.cuda.passes.hazards import Access, Hazards, accesses
-from tir.codegen.nodes import Alloc, Call, Store, bound_inside
+from tir.codegen.nodes import Alloc, Call, Let, Store, bound_inside
 from tir.errors import TargetLimit
 from tir.ir.arith import is_affine
 from tir.ir.expr import Load, Var, const, op
@@ -44,7 +44,7 @@ def _combined(
     axes = tuple(
         axis
         for axis in THREAD_AXES
-        if hazards.extents[axis] != 1 and not derived_from(path, {axis}) & variables(target)
+        if hazards.extents[axis] != 1 and not _derived_along(path, {axis}) & variables(target)
     )
     other_axes = set(THREAD_AXES) - set(axes)
     is_regular = axes and not touched(target.indices)
@@ -62,12 +62,24 @@ def _combined(
     update = replace(store, target=partial[()])
     terms = _replaced((outermost,), (0, *access.position[depth + 1 :]), update)
 
-    varying = derived_from(path, set(axes)) | bound_inside(outermost)
+    varying = _derived_along(path, set(axes)) | bound_inside(outermost)
     writers = [op("==", Var(axis), 0) for axis in axes]
     writers += [test for test in store.guards if is_affine(test) and not variables(test) & varying]
     total = Across(target, partial[()], store.reducer, axes=axes, writers=tuple(writers))
     reduction = Alloc((partial,), (start, *terms, total))
     return _replaced(kernel, access.position[: depth + 1], reduction)
+
+
+def _derived_along(path: Body, names: set[str]) -> set[str]:
+    """These variables, and those that the statements of a path compute from them.
+
+    The nests beside the path do not count: they may give the same names other meanings.
+    """
+    found = set(names)
+    for stmt in path:
+        if isinstance(stmt, Let) and variables(stmt.value) & found:
+            found.add(stmt.var)
+    return found
 
 
 def _only_accumulates(stmt: Stmt, target: Load) -> bool:
