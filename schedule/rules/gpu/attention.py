@@ -3,6 +3,7 @@
 docs/cuda.md describes the schedules.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -39,6 +40,7 @@ from tir.schedule.rules.gpu.copies import (
 from tir.schedule.rules.gpu.hardware import (
     FRAGMENT,
     HALF_BYTES,
+    MMA_RESERVE,
     WARP,
     WARPGROUP,
     WGMMA_RESERVE,
@@ -54,6 +56,8 @@ from tir.targets.target import Target
 
 FEW_ROWS = 4  # queries or keys; up to here, a tile of them would be mostly padding
 WIDEST_HEAD = 256  # whose running sums a thread's registers hold
+MMA_STAGES = 2
+MMA_GAP = 8  # elements after each row of a tile, so that ldmatrix meets no bank twice
 
 Form = Callable[[Chain, Target], Tiles]
 
@@ -74,15 +78,30 @@ def _forms(chain: Chain, gpu: Target) -> dict[str, Form]:
     """Those that suit the shapes and types, the fastest first."""
     sch, products = chain.sch, [*chain.products, chain.output]
     forms: dict[str, Form] = {}
-    has_many_rows = min(chain.query_count, chain.key_count) > FEW_ROWS
-    if has_many_rows and all(_head_fits_registers(chain, name) for name in products):
-        if all(tensor_core_factors(sch.get(name)) for name in products):
-            if "wgmma" in gpu.instructions:
-                forms["wgmma"] = _with_wgmma
-            forms["mma.sync"] = _with_mma
-        forms["a thread for each query"] = _with_a_thread_for_each_query
+    if min(chain.query_count, chain.key_count) > FEW_ROWS:
+        if any(tensor_core_factors(sch.get(name)) for name in products):
+            with sch.attempt("tensor cores"):  # so that `explain` says why they are not used
+                _require_tensor_core_products(chain)
+                if "wgmma" in gpu.instructions:
+                    forms["wgmma"] = _with_wgmma
+                forms["mma.sync"] = _with_mma
+        if all(_head_fits_registers(chain, name) for name in products):
+            forms["a thread for each query"] = _with_a_thread_for_each_query
     forms["threads along the head"] = _with_threads_along_the_head
     return forms
+
+
+def _require_tensor_core_products(chain: Chain) -> None:
+    for name in (*chain.products, chain.output):
+        if not tensor_core_factors(chain.sch.get(name)):
+            advice = "; cast the weights to the type of the values" if name == chain.output else ""
+            raise ScheduleError(
+                f"block {name} does not multiply two operands of one 16-bit type in f32{advice}"
+            )
+        if not _head_fits_registers(chain, name):
+            raise ScheduleError(
+                f"the head of block {name} is not one axis of a fixed size from 2 to {WIDEST_HEAD}"
+            )
 
 
 def _head_fits_registers(chain: Chain, product: str) -> bool:
@@ -142,11 +161,11 @@ def _leave_gaps(sch: Schedule, tile: SharedTile, gap: int) -> None:
     sch.storage_align(tile.copy, 0, -2, 2 * gap, gap)
 
 
-def _tile_bytes(chain: Chain, depth: int) -> tuple[int, int]:
+def _tile_bytes(chain: Chain, depth: int, gap: int = 0) -> tuple[int, int]:
     """Of the 16-bit operands, for each query and for each key."""
 
     def row_bytes(product: str) -> int:
-        return HALF_BYTES * rounded_up(head_size(chain, product), depth)
+        return HALF_BYTES * (rounded_up(head_size(chain, product), depth) + gap)
 
     per_query = sum(map(row_bytes, chain.products))
     return per_query, per_query + row_bytes(chain.output)
@@ -194,22 +213,37 @@ def _multiply_by_wgmma(sch: Schedule, product: Product) -> None:
 def _with_mma(chain: Chain, gpu: Target) -> Tiles:
     """A warp with 32 queries uses each fragment of K and V twice."""
     sch = chain.sch
-    _, per_key = _tile_bytes(chain, FRAGMENT)
     shapes = [(min(tile_count(chain.query_count, FRAGMENT), 4), FRAGMENT)]
     if chain.query_count > 64 and head_size(chain, chain.output) <= 128:
         shapes = [(4, 32), (8, 16), (4, 16)]
     warps, rows = sch.sample_categorical(shapes, name="warps_and_rows")
-    default_keys = 64 if per_key <= 256 else 32
+    default_keys, default_layout = _fitting_step(chain, gpu, warps * rows)
     keys = sch.sample_categorical([64, 32, 128], default=default_keys, name="mma_keys")
-    stages = sch.sample_categorical([2, 3], name="mma_stages")
-    # Gaps are the default, as a swizzle costs each ldmatrix 3 instructions.
-    swizzles = sch.sample_categorical(["gaps", "swizzled"], name="mma_layout") == "swizzled"
+    stages = sch.sample_categorical([MMA_STAGES, 3], name="mma_stages")
+    layouts = ["gaps", "swizzled"]
+    swizzles = sch.sample_categorical(layouts, default=default_layout, name="mma_layout") != "gaps"
 
     tiles = in_groups(chain, "warp", warps, rows, keys, FRAGMENT)
     for product in tiles.products:
         _multiply_by_mma(sch, product, warps * WARP, swizzles)
     sch.pipeline(tiles.key_tiles, stages)
     return tiles
+
+
+def _fitting_step(chain: Chain, gpu: Target, queries: int) -> tuple[int, str]:
+    """The most keys in a step, and a layout, for which the tiles fit into shared memory.
+
+    Gaps come first, as a swizzle costs each ldmatrix 3 instructions.
+    """
+    steps = [64, 32] if _tile_bytes(chain, FRAGMENT)[1] <= 256 else [32]
+    gaps = {"gaps": MMA_GAP}
+    if all(head_size(chain, name) % PANEL == 0 for name in (*chain.products, chain.output)):
+        gaps["swizzled"] = 0
+    for keys, (layout, gap) in itertools.product(steps, gaps.items()):
+        per_query, per_key = _tile_bytes(chain, FRAGMENT, gap)
+        if queries * per_query + MMA_STAGES * keys * per_key + MMA_RESERVE <= gpu.shared_bytes:
+            return keys, layout
+    return FRAGMENT, "gaps"
 
 
 def _multiply_by_mma(sch: Schedule, product: Product, threads: int, swizzles: bool) -> None:
@@ -228,7 +262,7 @@ def _multiply_by_mma(sch: Schedule, product: Product, threads: int, swizzles: bo
         if swizzles and likely_extent(sch, copy_loops(sch, tile)[-1]) % PANEL == 0:
             _swizzle(sch, tile)
         else:
-            _leave_gaps(sch, tile, 8)
+            _leave_gaps(sch, tile, MMA_GAP)
         _load(sch, tile, threads)
     sch.unroll(steps)
     dtype = sch.get(product.right.copy).target.dtype

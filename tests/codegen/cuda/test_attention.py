@@ -106,14 +106,14 @@ def check(function, target, args, **options):
         (heads_side_by_side, HOPPER, "float16", (70, 70, 6 * 64, 1), (WGMMA,)),
         (heads_side_by_side, AMPERE, "float16", (9, 9, 6 * 24, 1), (MMA,)),
         (all_in_half, AMPERE, "float32", (70, 37, 5, 7), ()),
-        (capped_with_a_finite_fill, HOPPER, "float16", (1, 300, 24, 40), ()),
+        (capped_with_a_finite_fill, HOPPER, "float16", (2, 300, 24, 40), ()),
         (all_in_half, AMPERE, "float16", (5, 131, 3, 260), ()),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_it_is_fused_and_keeps_its_meaning(function, target, dtype, shape, calls):
     kernel = check(function, target, arrays(jnp.dtype(dtype), *shape))
-    assert all(call in kernel.source for call in calls)
+    assert all(call in kernel.source for call in calls) and "tir_atomic" not in kernel.source
     if calls:
         assert_all_in_registers(kernel)
         assert "f32* const" not in kernel.source  # no score or sum is in shared memory
@@ -130,6 +130,19 @@ def test_tiles_outside_a_window_are_not_read(target):
         np.testing.assert_array_equal(
             kernel(q, k, spoiled, keep)[:, unharmed], kernel(q, k, v, keep)[:, unharmed]
         )
+
+
+def test_a_wide_head_keeps_its_tensor_cores_in_little_shared_memory():
+    kernel = check(all_in_half, "cuda:sm_86", arrays(np.float16, 50, 40, 256, 256))
+    assert MMA in kernel.source
+
+
+def test_explain_says_why_the_tensor_cores_are_lost():
+    def uncast(q, k, v, keep):
+        return jax.nn.softmax(scores(q, k)) @ v
+
+    sch = auto_schedule(tir.from_jax(uncast, *arrays(np.float16, 9, 9, 8, 8)), AMPERE)
+    assert "cast the weights to the type of the values" in " ".join(sch.explain().split())
 
 
 def test_between_other_kernels_it_stays_on_the_tensor_cores():
