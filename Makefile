@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz tutorials
+.PHONY: demo test lint fuzz tutorials gpu-check
 
 demo: $(VENV)/with-core
 	$(BIN)/python tutorials/demo.py
@@ -15,6 +15,10 @@ test: $(VENV)/with-test
 SCHEDULES ?= 2000
 fuzz: $(VENV)/with-test
 	$(BIN)/python tests/fuzz/schedule_fuzzer.py $(SCHEDULES)
+
+# For a machine with an NVIDIA card. It writes build/gpu-check.md.
+gpu-check: $(VENV)/with-test
+	$(BIN)/python benchmarks/gpu_check.py
 
 # mypy reads the libraries that the tests install.
 lint: $(VENV)/with-test $(VENV)/with-lint

@@ -10,98 +10,20 @@ import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import tir
-from tir.codegen import build
+from gpu_cases import CASES, Case
+
 from tir.codegen.cuda.driver import card
-from tir.schedule import auto_schedule
 
-MATMUL = """
-def matmul(A: {0}[M, K], B: {0}[K, N], C: {0}[M, N]):
-    for i, j in tir.grid(M, N):
-        C[i, j] = tir.sum(f32(A[i, k]) * f32(B[k, j]) for k in range(K))
-"""
-SOFTMAX = """
-def softmax(A: f32[M, N], B: f32[M, N]):
-    for i in range(M):
-        top = tir.max(A[i, k] for k in range(N))
-        total = tir.sum(tir.exp(A[i, k] - top) for k in range(N))
-        for j in range(N):
-            B[i, j] = tir.exp(A[i, j] - top) / total
-"""
-TRANSPOSE = """
-def transpose(A: f32[M, N], B: f32[N, M]):
-    for i, j in tir.grid(M, N):
-        B[j, i] = A[i, j]
-"""
-ATTENTION = """
-def attention(
-    Q: f16[B, H, S, D],
-    K: f16[B, H, S, D],
-    V: f16[B, H, S, D],
-    Keep: boolean[B, S],
-    Out: f16[B, H, S, D]
-):
-    Dot = tir.alloc(f32[B, H, S, S])
-    Score = tir.alloc(f32[B, H, S, S])
-    Top = tir.alloc(f32[B, H, S])
-    Total = tir.alloc(f32[B, H, S])
-    Weight = tir.alloc(f16[B, H, S, S])
-    for b, h, i in tir.grid(B, H, S):
-        for j in range(S):
-            Dot[b, h, i, j] = tir.sum(f32(Q[b, h, i, d]) * f32(K[b, h, j, d]) for d in range(D))
-            Score[b, h, i, j] = Dot[b, h, i, j] * D**-0.5 if {} else -tir.inf
-        Top[b, h, i] = tir.max(Score[b, h, i, j] for j in range(S))
-        Total[b, h, i] = tir.sum(tir.exp(Score[b, h, i, j] - Top[b, h, i]) for j in range(S))
-        for j in range(S):
-            Weight[b, h, i, j] = tir.exp(Score[b, h, i, j] - Top[b, h, i]) / Total[b, h, i]
-        for d in range(D):
-            Out[b, h, i, d] = tir.sum(
-                f32(Weight[b, h, i, j]) * f32(V[b, h, j, d]) for j in range(S)
-            )
-"""
-HEADS = (4, 16, 4096, 128)
 BACK_ENDS = {
     "FlashAttention-2": "FLASH_ATTENTION",
     "cuDNN": "CUDNN_ATTENTION",
     "memory-efficient": "EFFICIENT_ATTENTION",
 }
-ODD = [(4095, 4095, 4095), (4097, 4097, 4097), (4096, 50257, 768), (2047, 11007, 4095)]
 CALLS, ROUNDS = 10, 9  # in one graph, and replays of it
 
 Run = Callable[[], object]
-
-
-class Case(NamedTuple):
-    name: str
-    text: str
-    shape: tuple[int, ...]  # M and N; or M, N and K; or B, H, S and D
-    goals: dict[str, float]  # by peer, the least ratio to its speed that an H100 should give
-
-    def __str__(self) -> str:
-        return f"{self.name} {' x '.join(map(str, self.shape))}"
-
-    def built(self, target: str) -> Any:
-        names = "BHSD" if len(self.shape) == 4 else "MNK"
-        sizes = dict(zip(names, self.shape, strict=False))
-        program = tir.parse(self.text).specialize(**sizes)
-        return build(auto_schedule(program, target).program, target)
-
-
-HALF_MATMUL = MATMUL.format("f16")
-# These are the fused back ends that take a mask.
-MASKED_GOALS = {"cuDNN": 1.3, "memory-efficient": 1.3}
-CASES = [
-    *(Case("f16", HALF_MATMUL, (n, n, n), {"cuBLAS": 0.95}) for n in (2048, 4096, 8192)),
-    *(Case("f16", HALF_MATMUL, shape, {"cuBLAS": 2.7, "pad-then-cuBLAS": 1.1}) for shape in ODD),
-    Case("f32", MATMUL.format("f32"), (4096, 4096, 4096), {"cuBLAS": 0.8}),
-    Case("softmax", SOFTMAX, (16384, 4096), {"copy": 0.8}),
-    Case("transpose", TRANSPOSE, (8192, 8192), {"copy": 0.8}),
-    Case("attention", ATTENTION.format("True"), HEADS, {"FlashAttention-2": 1.3}),
-    Case("causal attention", ATTENTION.format("j <= i"), HEADS, {"FlashAttention-2": 1.3}),
-    Case("key-masked attention", ATTENTION.format("Keep[b, j]"), HEADS, MASKED_GOALS),
-]
 
 
 def report_resources(target: str) -> None:
@@ -151,8 +73,11 @@ def checked_rows(torch: Any, kernel: Any, name: str, m: int, n: int) -> dict[str
 def checked_attention(torch: Any, kernel: Any, name: str, *shape: int) -> dict[str, Run]:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    q, k, v = torch.randn((3, *shape), dtype=torch.float16, device="cuda")
-    batch, heads, length, _ = shape
+    batch, heads, queries, length, depth = shape
+    q, k, v = (
+        torch.randn((batch, heads, rows, depth), dtype=torch.float16, device="cuda")
+        for rows in (queries, length, length)
+    )
     keep = torch.rand((batch, length), device="cuda") < 0.7
     out = torch.full_like(q, torch.nan)
     options = {
@@ -172,16 +97,16 @@ def checked_attention(torch: Any, kernel: Any, name: str, *shape: int) -> dict[s
     return {"ours": partial(kernel, q, k, v, keep, out), **peers}
 
 
-CHECKS_BY_RANK = {2: checked_rows, 3: checked_matmul, 4: checked_attention}
+CHECKS_BY_RANK = {2: checked_rows, 3: checked_matmul, 5: checked_attention}
 
 
 def rate(case: Case, time: float) -> str:
     points = math.prod(case.shape)
     if len(case.shape) == 2:
         return f"{8e-9 * points / time:.0f} GB/s"  # an f32 is read, and one is written
-    multiply_adds = points
-    if len(case.shape) == 4:
-        multiply_adds *= 2 * case.shape[2]  # two products, over all the keys
+    if case.name == "decoding":
+        return f"{4e-9 * points / time:.0f} GB/s"  # an f16 of K, and one of V
+    multiply_adds = 2 * points if len(case.shape) == 5 else points  # attention has two products
     if "causal" in case.name:
         multiply_adds //= 2
     return f"{2e-12 * multiply_adds / time:.0f} TFLOP/s"

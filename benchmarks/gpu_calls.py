@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from cuda.bindings import driver as bindings
-from gpu import ATTENTION, HALF_MATMUL, SOFTMAX, Case
+from gpu_cases import ATTENTION, HALF_MATMUL, SOFTMAX, Case
 
 from tir.codegen.c.toolchain import compile_library
 from tir.codegen.cuda import driver
@@ -44,12 +44,12 @@ def halves(*shape: int) -> torch.Tensor:
 
 def calls() -> dict[str, Any]:
     def built(text: str, *shape: int) -> Any:
-        return Case("", text, shape, {}).built("cuda")
+        return Case("", text, shape).built("cuda")
 
     even, odd = built(HALF_MATMUL, 1024, 1024, 1024), built(HALF_MATMUL, 1023, 1023, 1023)
-    heads = 1, 4, 512, 128
-    q, k, v, out = (halves(*heads) for _ in range(4))
-    attention, keep = built(ATTENTION.format("j <= i"), *heads), torch.ones(1, 512, dtype=bool)
+    attention = built(ATTENTION.format("j <= i"), 1, 4, 512, 512, 128)
+    q, k, v, out = (halves(1, 4, 512, 128) for _ in range(4))
+    keep = torch.ones(1, 512, dtype=bool)
     return {
         "softmax": partial(built(SOFTMAX, 64, 1024), *torch.empty(2, 64, 1024)),
         "matmul": partial(even, *(halves(1024, 1024) for _ in range(3))),

@@ -1,6 +1,6 @@
 """Prints the mix of instructions in the hot loops of kernels, side by side. It needs no card.
 
-A kernel is a case of gpu.py, as in "attention 4 x 16 x 4096 x 128", or a cubin's path. The start of
+A kernel is a case of gpu_cases.py, as in "f16 4096 x 4096 x 4096", or a cubin's path. The start of
 a case's name is enough.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda.pathfinder import find_nvidia_binary_utility
-from gpu import CASES
+from gpu_cases import CASES
 
 LINE = re.compile(r"(?m)^(\.L\w+):|^\s+/\*\w+\*/\s+(@\S+ )?([\w.]+)([^;]*);")
 # Of the suffixes, only an access's width and a tensor core's shape tell instructions apart.
