@@ -1,6 +1,7 @@
 """Blocks and threads for the nests on a GPU that no other rule has taken."""
 
 import itertools
+import math
 
 from tir.analysis.facts import Facts
 from tir.errors import ScheduleError
@@ -33,16 +34,16 @@ BANK_BYTES = 4  # of shared memory
 
 def schedule(sch: Schedule, gpu: Target, nest: For) -> None:
     with one_proof_budget(nest):
-        _schedule_loop(sch, gpu, nest)
+        _schedule_loop(sch, gpu, nest, frozenset())
 
 
-def _schedule_loop(sch: Schedule, gpu: Target, loop: For) -> None:
-    """Takes the first way that is not refused."""
-    band, inside = _parallel_band(sch, loop)
+def _schedule_loop(sch: Schedule, gpu: Target, loop: For, host: frozenset[str]) -> None:
+    """Takes the first way that is not refused. `host` has the variables of the loops around it."""
+    band, inside = _parallel_band(sch, loop, host)
     if not band:
-        _without_parallel_loops(sch, gpu, loop)
+        _without_parallel_loops(sch, gpu, loop, host)
         return
-    if rows := [inner for inner in find(inside, For) if _is_row(inner)]:
+    if rows := [inner for inner in find(inside, For) if _is_row(sch, inner)]:
         with sch.attempt("a block for each row") as tried:
             _by_rows(sch, gpu, band, rows)
         if tried.refusal is None:
@@ -56,13 +57,17 @@ def _schedule_loop(sch: Schedule, gpu: Target, loop: For) -> None:
         _elementwise(sch, gpu, band)
 
 
-def _parallel_band(sch: Schedule, outermost: For) -> tuple[list[LoopHandle], Body]:
+def _parallel_band(
+    sch: Schedule, outermost: For, host: frozenset[str]
+) -> tuple[list[LoopHandle], Body]:
     """The perfectly nested loops from one on that can be bound, and the body inside them."""
     band: list[LoopHandle] = []
     inside: Body = (outermost,)
     while len(inside) == 1:
         (loop,) = inside
-        if not (isinstance(loop, For) and _is_invariant(loop) and is_parallel(sch, handle(loop))):
+        if not isinstance(loop, For) or not is_invariant(loop, host):
+            break
+        if not is_parallel(sch, handle(loop)):
             break
         band.append(handle(loop))
         inside = loop.body
@@ -72,13 +77,13 @@ def _parallel_band(sch: Schedule, outermost: For) -> tuple[list[LoopHandle], Bod
     return band, inside
 
 
-def _is_invariant(loop: For) -> bool:
-    """Whether the sizes alone decide a loop's range, so that it is known at the launch."""
+def is_invariant(loop: For, host: frozenset[str] = frozenset()) -> bool:
+    """Whether the sizes and the host's loops decide a range, so that it is known at the launch."""
     bounds = (loop.start, loop.stop)
-    return not variables(bounds) and not touched(bounds)
+    return variables(bounds) <= host and not touched(bounds)
 
 
-def _without_parallel_loops(sch: Schedule, gpu: Target, loop: For) -> None:
+def _without_parallel_loops(sch: Schedule, gpu: Target, loop: For, host: frozenset[str]) -> None:
     if _is_whole_reduction(sch, loop):
         with sch.attempt("whole reduction") as tried:
             _whole_reduction(sch, gpu, blocks_in(loop)[0])
@@ -91,19 +96,42 @@ def _without_parallel_loops(sch: Schedule, gpu: Target, loop: For) -> None:
         if tried.refusal is None:
             for name in names[:2]:
                 part = next(outer for outer in sch.get_loops(name) if outer.name == loop.var)
-                _schedule_loop(sch, gpu, sch.get(part))
+                _schedule_loop(sch, gpu, sch.get(part), host)
             return
-    if _is_invariant(loop):  # it runs on the host, with a launch for each iteration
-        for inner in loop.body:
-            if isinstance(inner, For):
-                _schedule_loop(sch, gpu, inner)
+    if not is_invariant(loop, host):
+        return
+    inner_nests = [inner for inner in loop.body if isinstance(inner, For)]
+    if len(loop.body) == 1 and inner_nests:
+        band, _ = _parallel_band(sch, inner_nests[0], host)
+        if band and _can_stand_outside(sch, band, handle(loop)):
+            sch.reorder(*band, handle(loop))
+            _schedule_loop(sch, gpu, sch.get(band[0]), host)
+            return
+    for inner in inner_nests:  # the loop runs on the host, with a launch for each iteration
+        _schedule_loop(sch, gpu, inner, host | {loop.var})
 
 
-def _is_row(loop: For) -> bool:
-    """Whether a loop is innermost, is worth a warp, and runs along memory."""
+def _can_stand_outside(sch: Schedule, band: list[LoopHandle], serial: LoopHandle) -> bool:
+    """Whether some loops would still be parallel around the one that holds them."""
+    trial = sch.copy()
+    with trial.attempt() as tried:
+        trial.reorder(*band, serial)
+    return tried.refusal is None and all(is_parallel(trial, loop) for loop in band)
+
+
+def _is_row(sch: Schedule, loop: For) -> bool:
+    """Whether a loop is innermost, is worth a warp, and runs along the largest of its buffers."""
     if not is_innermost(loop) or likely(loop.extent) < WARP:
         return False
-    return any(runs_along(load, loop.var) for one in find(loop, Block) for load in accesses(one))
+    return any(runs_along(load, loop.var) for load in _largest_accesses(sch, loop))
+
+
+def _largest_accesses(sch: Schedule, loop: For) -> list[Load]:
+    """Of those that move with a loop, gathers aside."""
+    loads = [load for block in find(loop, Block) for load in accesses(block)]
+    moving = [load for load in loads if loop.var in variables(load) and not touched(load.indices)]
+    sizes = [math.prod(map(likely, sch.program.buffers[load.buffer].shape)) for load in moving]
+    return [load for load, size in zip(moving, sizes, strict=True) if size == max(sizes)]
 
 
 def _lanes(gpu: Target, loop: For) -> int:
@@ -124,8 +152,10 @@ def _spread(sch: Schedule, gpu: Target, loop: LoopHandle, count: int) -> LoopHan
     """
     found = sch.get(loop)
     lanes = _lanes(gpu, found)
-    is_whole_vectors = op("==", found.extent % lanes, 0)
-    takes_vectors = is_innermost(found) and Facts.of(sch.program).allow([is_whole_vectors])
+    shapes = [sch.program.buffers[load.buffer].shape for load in _largest_accesses(sch, found)]
+    lengths = [found.extent, *(shape[-1] for shape in shapes if len(shape) > 1)]
+    are_whole_vectors = [op("==", length % lanes, 0) for length in lengths]
+    takes_vectors = is_innermost(found) and Facts.of(sch.program).allow(are_whole_vectors)
     factors = [None, count, lanes] if takes_vectors else [None, PER_THREAD, count]
     parts: list[LoopHandle] = sch.split(loop, factors)
     outer, middle, inner = parts
@@ -138,17 +168,30 @@ def _spread(sch: Schedule, gpu: Target, loop: LoopHandle, count: int) -> LoopHan
     return outer
 
 
+def by_threads(sch: Schedule, loops: list[LoopHandle], down: int, across: int) -> LoopHandle:
+    """A block of `down` by `across` threads takes turns at some loops. Returns the innermost."""
+    parts: list[LoopHandle] = sch.split(sch.fuse(*loops), [None, down, across])
+    sch.bind(parts[1], "threadIdx.y")
+    sch.bind(parts[2], "threadIdx.x")
+    return parts[2]
+
+
 def _by_rows(sch: Schedule, gpu: Target, band: list[LoopHandle], rows: list[For]) -> None:
     """A block for each row, whose threads share the loops along it."""
     lanes = min(_lanes(gpu, row) for row in rows)
     longest = max(likely(row.extent) for row in rows)
     threads = _thread_count(sch, gpu, blocks_in(rows)[0], longest // (2 * lanes))
+    rows_of_largest = variables([_largest_accesses(sch, row) for row in rows])
     before = sch.program
     for row in rows:
         with sch.attempt("threads"):
             _spread(sch, gpu, handle(row), threads)
     if sch.program is before:
         raise ScheduleError("each row is serial")
+    # Blocks that read the same row are neighbours, so that it is still in the cache.
+    if sharing := [loop for loop in band if loop.name not in rows_of_largest]:
+        band = [*(loop for loop in band if loop not in sharing), *sharing]
+        sch.reorder(*band)
     bind_grid(sch, band)
 
 
@@ -215,7 +258,7 @@ def _is_whole_reduction(sch: Schedule, nest: For) -> bool:
     if others or not block.reducer or variables(block.target):
         return False
     is_outermost = sch.get_loops(block.name)[0] == handle(nest)
-    return is_outermost and all(map(_is_invariant, find(nest, For)))
+    return is_outermost and all(map(is_invariant, find(nest, For)))
 
 
 def _whole_reduction(sch: Schedule, gpu: Target, name: str) -> None:
