@@ -149,7 +149,10 @@ class Device(Statements):
             case Atomic(target, value, _, guards):
                 scalars = self.scalars(ranges)
                 term = f"({target.dtype})({scalars.converted(value, target.dtype).text})"
-                line = f"tir_atomic(&{scalars.element(target)}, {term}, {self.combiner(stmt)});"
+                operands = f"&{scalars.element(target)}, {term}"
+                line = f"tir_atomic({operands}, {self.combiner(stmt)});"
+                if stmt.reducer == "sum" and self.has_atomic_sum(target):
+                    line = f"tir_atomic_sum({operands});"
                 return self.guarded(guards, [line], ranges)
             case Shuffle(target, value):
                 own = self.scalars(ranges).code(value).text
@@ -166,6 +169,12 @@ class Device(Statements):
                 inside = within(ranges, stmt.var, stmt.start, stmt.stop)
                 return [*before, *braced(head, self.body(stmt.body, inside))]
         return super().statement(stmt, ranges)
+
+    def has_atomic_sum(self, target: Load) -> bool:
+        """The card's own addition to an f32 in global memory would flush denormals to zero."""
+        if target.dtype.is_float and target.dtype.bytes == 4:
+            return target.buffer in self.shared
+        return target.dtype.bytes >= 4
 
     def combiner(self, store: Atomic | Across) -> str:
         """The store's reducer, as a lambda of two values."""

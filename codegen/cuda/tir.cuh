@@ -39,6 +39,10 @@ TIR_INLINE void tir_atomic(T* element, T term, Combine combine) {
   }
 }
 
+template <class T>
+TIR_INLINE void tir_atomic_sum(T* element, T term) { atomicAdd(element, term); }
+TIR_INLINE void tir_atomic_sum(i64* element, i64 term) { atomicAdd((u64*)element, (u64)term); }
+
 // The value of the lane whose number is this one's XOR `distance`. The whole warp calls it.
 template <class T>
 TIR_INLINE T tir_shuffled(T value, int distance) {

@@ -72,14 +72,23 @@ def test_blocks_need_rfactor():
     assert len(check_cuda(sch, text, [{"N": 200}, {"N": 0}]).module.kernels) > 1
 
 
-@pytest.mark.parametrize("dtype", ["f32", "u8", "i16", "f64"])
-def test_a_histogram_is_atomic(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "call"),
+    [
+        ("f32", "tir_atomic("),
+        ("u8", "tir_atomic("),
+        ("i16", "tir_atomic("),
+        ("f64", "tir_atomic_sum("),
+        ("i64", "tir_atomic_sum("),
+    ],
+)
+def test_a_histogram_is_atomic(dtype, call):
     text = (
         f"def f(At: i32[N], W: {dtype}[N], H: {dtype}[8]):\n for k in range(N):\n  H[At[k]] += W[k]"
     )
     sch = schedule(text)
     sch.bind(sch.split(sch.get_loops("H")[0], [None, 40])[1], "threadIdx.x")
-    assert "tir_atomic(" in check_cuda(sch, text, [{"N": 100}], At=lambda at: at % 8).source
+    assert call in check_cuda(sch, text, [{"N": 100}], At=lambda at: at % 8).source
 
 
 def test_diagonals_that_threads_share():
