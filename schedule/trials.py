@@ -15,6 +15,8 @@ from tir.errors import Error
 from tir.ir.program import Program
 from tir.targets.target import Target
 
+NO_CARD = "no card: estimated from the profile"  # as a task's hardware
+
 
 class TuningError(Error):
     """A tuning cannot run, or its records cannot be used."""
@@ -33,7 +35,7 @@ class Task:
     def here(program: Program, target: str | Target, sizes: Mapping[str, int] | None) -> "Task":
         """The task of timing a program on this machine."""
         target = as_target(target, program)
-        hardware = _gpu_description() if target.is_gpu else _cpu_description(target)
+        hardware = _gpu_description(target) if target.is_gpu else _cpu_description(target)
         return Task(str(program), target.name, hardware, None if sizes is None else _json(sizes))
 
     @property
@@ -78,6 +80,8 @@ def _cpu_description(target: Target) -> str:
     return f"{names[0]} ({'/'.join(numbers)}), {8 * target.vector_bytes}-bit vectors, {threads}"
 
 
-def _gpu_description() -> str:
+def _gpu_description(target: Target) -> str:
     found = card()
-    return f"{found.name}, {found.multiprocessors} multiprocessors" if found else "no GPU"
+    if found is None or not found.can_run(target.architecture):
+        return NO_CARD
+    return f"{found.name}, {found.multiprocessors} multiprocessors"

@@ -1,60 +1,21 @@
-"""What a profile holds, and the figures that follow from its counts."""
+"""The records that `profile` returns, and the bound on their time."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from tir.codegen.profiler.counts import SECTOR_BYTES, Counts, Statement, total
 from tir.codegen.profiler.occupancy import occupancy
+from tir.codegen.profiler.tables import Row, Table, as_html, as_text, microseconds
 from tir.targets.target import Target
 
-SECTOR_BYTES = 32
 PORT_BYTES = 64  # that a multiprocessor exchanges with the level 2 cache in a cycle
 
 
-@dataclass(frozen=True, kw_only=True)
-class Counts:
-    """A request is one instruction of one warp. A pass moves up to 128 bytes, in one cycle."""
-
-    loaded_bytes: int  # of global memory: the distinct ones of each request, summed
-    load_sectors: int  # likewise
-    stored_bytes: int
-    store_sectors: int
-    distinct_sectors: int  # that no earlier request of the launch touched
-    shared_requests: int  # loads and stores
-    bank_passes: int  # that those take
-    fewest_passes: int  # that they would take with no conflicts
-    global_atomics: int  # counted for each thread
-    shared_atomics: int
-    other_passes: int  # of global requests and of atomics, which share the path to shared memory
-    f32_products: int  # fused multiply-adds
-    f64_products: int
-    tensor_bytes: int  # the multiply-adds of tensor cores, each times the bytes of an operand
-
-    @property
-    def load_efficiency(self) -> float:
-        return _ratio(self.loaded_bytes, self.load_sectors * SECTOR_BYTES)
-
-    @property
-    def store_efficiency(self) -> float:
-        return _ratio(self.stored_bytes, self.store_sectors * SECTOR_BYTES)
-
-    @property
-    def shared_passes(self) -> float:
-        """It is 1 if there is no bank conflict."""
-        return _ratio(self.bank_passes, self.fewest_passes)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Statement(Counts):
-    """A line of the CUDA source."""
-
-    line: int
-    text: str
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Launch(Counts):
     kernel: str
-    target: Target = field(repr=False)
+    target: Target
     blocks: int
     threads: int  # in a block
     shared_bytes: int  # of a block
@@ -96,6 +57,12 @@ class Launch(Counts):
         bounds = self.bounds()
         return max(bounds, key=bounds.__getitem__)
 
+    def __repr__(self) -> str:
+        return as_text(_tables([self]))
+
+    def _repr_html_(self) -> str:
+        return as_html(_tables([self]))
+
 
 class Profile(tuple[Launch, ...]):
     """The launches of a call, in order."""
@@ -106,13 +73,48 @@ class Profile(tuple[Launch, ...]):
     def least_seconds(self) -> float:
         return sum(launch.least_seconds for launch in self)
 
+    def __repr__(self) -> str:
+        return as_text(_tables(self))
 
-def total(parts: Iterable[Counts]) -> dict[str, int]:
-    """The sum of each count, by its name."""
-    listed = list(parts)
-    return {one.name: sum(getattr(part, one.name) for part in listed) for one in fields(Counts)}
+    def _repr_html_(self) -> str:
+        return as_html(_tables(self))
 
 
-def _ratio(part: int, whole: int) -> float:
-    """Where nothing is moved, nothing is wasted."""
-    return part / whole if whole else 1.0
+def _tables(launches: Sequence[Launch]) -> list[Table]:
+    """One for each kernel, with all its launches added up."""
+    by_kernel = defaultdict(list)
+    for launch in launches:
+        by_kernel[launch.kernel].append(launch)
+    return [Table(_heading(own), _rows(own), _bound(own)) for own in by_kernel.values()]
+
+
+def _heading(launches: Sequence[Launch]) -> str:
+    largest = max(launches, key=lambda launch: launch.blocks)
+    grid = f"{largest.blocks:,} × {largest.threads} threads"
+    if len(launches) > 1:
+        grid = f"{len(launches):,} launches of up to {grid}"
+    parts = [grid, f"{largest.registers} registers"]
+    if largest.spill_bytes:
+        parts.append(f"{largest.spill_bytes} bytes spilled")
+    if largest.shared_bytes:
+        parts.append(f"{largest.shared_bytes:,} bytes shared")
+    return f"{largest.kernel}: {', '.join(parts)}, occupancy {largest.occupancy:.0%}"
+
+
+def _rows(launches: Sequence[Launch]) -> list[Row]:
+    by_line: dict[int, list[Statement]] = defaultdict(list)
+    seconds: dict[int, float] = defaultdict(float)
+    for launch in launches:
+        for statement in launch.statements:
+            by_line[statement.line].append(statement)
+            seconds[statement.line] += max(launch.bounds(statement).values())
+    return [
+        Row(Statement(line=line, text=own[0].text, **total(own)), seconds[line])
+        for line, own in sorted(by_line.items())
+    ]
+
+
+def _bound(launches: Sequence[Launch]) -> str:
+    seconds = sum(launch.least_seconds for launch in launches)
+    limit = max(launches, key=lambda launch: launch.least_seconds).limit
+    return f"at least {microseconds(seconds)} µs on {launches[0].target}, set by {limit}"

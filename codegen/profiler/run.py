@@ -15,7 +15,8 @@ from tir.codegen.cuda.emit import emit
 from tir.codegen.cuda.emulator.runner import FLAGS, EmulatedRunner, core
 from tir.codegen.cuda.lower import lower
 from tir.codegen.cuda.nvrtc import compile_cubin
-from tir.codegen.profiler.records import Launch, Profile, Statement, total
+from tir.codegen.profiler.counts import Statement, total
+from tir.codegen.profiler.records import Launch, Profile
 from tir.codegen.runner import words
 from tir.codegen.targets import as_target
 from tir.errors import BuildError

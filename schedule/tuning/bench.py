@@ -14,7 +14,6 @@ import numpy as np
 
 from tir.codegen import Kernel, build, validate
 from tir.codegen.cache import cached
-from tir.codegen.cuda.driver import card
 from tir.codegen.harness.inputs import packed, random_arguments
 from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.sandbox import arrays_from_bytes
@@ -31,7 +30,7 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
 from tir.schedule.trials import Task, Trial, TuningError
 from tir.schedule.tuning.job import Job
-from tir.schedule.tuning.timing import seconds_per_call
+from tir.schedule.tuning.timing import estimated_seconds, seconds_per_call
 from tir.targets.registry import _DEFINED
 from tir.text.parser import parse
 
@@ -52,23 +51,17 @@ class Bench:
         self.programs: dict[str, Program] = {}
         self.kernels: dict[str, Kernel] = {}
         self.expected: dict[str, bytes] = {}  # the reference's outputs, by a hash of the arguments
+        self.estimates: dict[str, float] = {}  # of seconds, where there is no card
         self.timing_args: dict[str, Array] = {}
 
     def task(self) -> Task:
-        """Raises TuningError unless this machine can time the target's kernels."""
-        if runs_here(self.target):
-            return Task.here(self.program, self.target, self.job.sizes)
-        if not self.target.is_gpu:
+        """Raises TuningError unless this machine can time the target's kernels, or profile them."""
+        if not self.target.is_gpu and not runs_here(self.target):
             raise TuningError(
                 f"tuning for {self.target} times its instructions, and this CPU lacks some;"
                 " auto_schedule needs no such CPU"
             )
-        found = card()
-        lack = f"the {found.name} cannot run it" if found else "there is none here"
-        raise TuningError(
-            f"tuning for {self.job.target} times kernels on a GPU, and {lack};"
-            " auto_schedule needs no card"
-        )
+        return Task.here(self.program, self.target, self.job.sizes)
 
     def schedule(self, wanted: Mapping[str, Any]) -> tuple[Trial, dict[str, Choice]]:
         """A trial that is "ok" so far or has failed, and the choices on the way to it."""
@@ -107,7 +100,12 @@ class Bench:
         args = dict(self.timing_args)
         for name in set(self.signature.written) - set(self.signature.pure_outputs):
             args[name] = args[name].copy()  # the kernel updates it
-        return seconds_per_call(kernel, packed(kernel.program, args, sizes), sizes, duration)
+        args = packed(kernel.program, args, sizes)
+        if runs_here(self.target):
+            return seconds_per_call(kernel, args, sizes, duration)
+        if trace not in self.estimates:
+            self.estimates[trace] = estimated_seconds(kernel, args, sizes)
+        return self.estimates[trace]
 
     def _replayed(self, trace: Trace) -> Schedule:
         sch = Schedule(self.program)

@@ -10,13 +10,13 @@ from typing import Any
 from tir.codegen.c.host import host_cpu
 from tir.codegen.c.toolchain import usable_cores
 from tir.codegen.harness.inputs import given_shapes
-from tir.errors import CallError, unknown
+from tir.errors import CallError, unknown, warn
 from tir.ir.program import Program
 from tir.running.arguments import Signature
 from tir.schedule.records import Records, RecordsPath
 from tir.schedule.schedule import Schedule
 from tir.schedule.trace import Trace
-from tir.schedule.trials import Task, Trial, TuningError
+from tir.schedule.trials import NO_CARD, Task, Trial, TuningError
 from tir.schedule.tuning.cluster import ray_stations
 from tir.schedule.tuning.job import Job, Space, library
 from tir.schedule.tuning.session import Session, Verdict
@@ -61,7 +61,7 @@ class Tuned(Schedule):
         axes.set(
             title=self.program.name,
             xlabel="seconds of tuning",
-            ylabel="milliseconds a call",
+            ylabel="milliseconds a call" + (", estimated" if self.hardware == NO_CARD else ""),
             yscale="log",
         )
         axes.legend()
@@ -87,7 +87,8 @@ def tune(
 ) -> Tuned:
     """The fastest schedule found in about `seconds`, or in `trials` candidates.
 
-    Ctrl-C ends the search and keeps its result.
+    Ctrl-C ends the search and keeps its result. With no card, CUDA candidates are ranked by their
+    profiles.
 
     `space` is a function that takes steps on a Schedule and declares its choices; by default it is
     `auto_schedule`'s rules. A symbolic program is timed at `sizes`. `records` is a file to resume
@@ -115,6 +116,11 @@ def tune(
         stations = [LocalStation(job, min(usable_cores(), MOST_WORKERS), threads, time_limit)]
     try:
         session = Session(stations, file, seed)
+        if session.task.hardware == NO_CARD:
+            warn(
+                f"there is no card for {session.task.target} here, so tune ranks the candidates by"
+                " their profiles in the emulator; its times are estimates, and none is measured"
+            )
         with tqdm(total=100, desc=program.name, bar_format=BAR_FORMAT, disable=not progress) as bar:
 
             def show() -> None:
@@ -187,7 +193,8 @@ def _summary(session: Session, verdict: Verdict | None = None) -> str:
     parts = [f"{count} {status}" for status, count in counts.items()]
     best = verdict.seconds if verdict else session.best_seconds
     if best:
-        parts.append(f"best {1e3 * best:.3g} ms")
+        note = " by the profile" if session.task.hardware == NO_CARD else ""
+        parts.append(f"best {1e3 * best:.3g} ms{note}")
     if verdict and verdict.speedup:
         parts.append(f"{verdict.speedup:.2f} x the default's speed")
     return ", ".join(parts)

@@ -1,5 +1,6 @@
 """auto_schedule for CUDA. tests/codegen/cuda/test_tensor_cores.py has its 16-bit contractions."""
 
+import numpy as np
 import pytest
 from on_cuda import (
     AMPERE,
@@ -14,7 +15,7 @@ from on_cuda import (
 from programs import SOFTMAX
 
 import tir
-from tir.codegen import validate
+from tir.codegen import build, profile, validate
 from tir.schedule import auto_schedule
 
 SIZES = [{"M": 3, "N": 261}, {"M": 37, "N": 40}, {"M": 0, "N": 2}, {"M": 2, "N": 1}]
@@ -94,8 +95,6 @@ def f(A: f32[M, N], B: f32[M, M]):
 def f(A: f32[M, 300], Count: u8[M], B: f32[M]):
     for i in range(M):
         B[i] = tir.sum(A[i, k] for k in range(Count[i]))""",
-}
-SERIAL = {
     "histogram": (
         "def f(A: i32[M, N], H: i32[10]):\n for i, j in tir.grid(M, N):\n  H[abs(A[i, j])] += 1"
     ),
@@ -103,6 +102,8 @@ SERIAL = {
         "def f(A: i32[M + 1, N + 1]):\n for i, j in tir.grid(M, N):\n  A[i + 1, j + 1] = A[i, j +"
         " 1] + A[i + 1, j]"
     ),
+}
+SERIAL = {
     "carried scalar": """
 def f(A: f32[M, N], B: f32[M, N]):
     for i in range(1, M):
@@ -129,6 +130,45 @@ def test_fixed_sizes(name):
     sch = auto_schedule(tir.parse(PARALLEL[name]).specialize(M=19, N=136), HOPPER)
     kernel = check_cuda(sch, PARALLEL[name], [{"M": 19, "N": 136}], HOPPER)
     assert min(threads_of(kernel)) >= 32 and len(kernel.module.kernels) == 1 + (name == "whole sum")
+
+
+FEW_RESULTS = {
+    "three rows times a matrix": (
+        matmul_text("f16").replace("range(K))", "range(K)) + 1"),
+        {"M": 3, "N": 72, "K": 601},
+        2,
+    ),
+    "columns": (PARALLEL["columns"], {"M": 600, "N": 40}, 6),
+    "long rows": (PARALLEL["matrix-vector"], {"M": 2, "N": 33001}, 16),
+    "histogram": (PARALLEL["histogram"], {"M": 100, "N": 130}, 4),
+    "rows by segment": (
+        "def f(At: u8[M], A: i32[M, N], H: i32[4, N]):\n for i, j in tir.grid(M, N):\n"
+        "  H[At[i] % 4, j] += A[i, j]",
+        {"M": 300, "N": 40},
+        6,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FEW_RESULTS)
+def test_blocks_share_the_terms_of_few_results(name):
+    text, sizes, blocks = FEW_RESULTS[name]
+    program, rng = tir.parse(text).specialize(**sizes), np.random.default_rng(0)
+    got = [
+        rng.integers(0, 2 if "rows" in name else 10, one.shape).astype(one.dtype.dtype)
+        for one in program.params
+    ]
+    want = [array.copy() for array in got]
+    build(program)(*want)
+    parts, _ = profile(auto_schedule(program, AMPERE).program, AMPERE, *got)
+    np.testing.assert_array_equal(got[-1], want[-1])
+    assert parts.blocks >= blocks and parts.load_efficiency > 0.55 and not parts.global_atomics
+
+
+def test_a_wavefront_of_several_tiles():
+    text, sizes = PARALLEL["wavefront"], {"M": 70, "N": 131}
+    sch = auto_schedule(tir.parse(text).specialize(**sizes), AMPERE)
+    assert "blockIdx.x" in check_cuda(sch, text, [sizes]).source
 
 
 @pytest.mark.parametrize("name", SERIAL)

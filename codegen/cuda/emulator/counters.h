@@ -5,7 +5,7 @@
 
 namespace emulator {
 
-// The fields of `Counts` in profiler/records.py.
+// The fields of `Counts` in profiler/counts.py.
 #define TIR_COUNTS(each)                                                                                                    \
   each(loaded_bytes) each(load_sectors) each(stored_bytes) each(store_sectors) each(distinct_sectors) each(shared_requests) \
   each(bank_passes) each(fewest_passes) each(global_atomics) each(shared_atomics) each(other_passes) each(f32_products)     \
@@ -113,6 +113,7 @@ static void count_box(tir_Access access, const Tensor& tensor, const int* corner
       if (sector != last) ++sectors, counters->touch(counts, sector);
   }
   Counters::add_traffic(counts, access, rows * row_bytes, sectors);
+  counts.other_passes += rows * row_bytes / PASS_BYTES;
 }
 
 static void count_launch(const i64* grid, const i64* block, i64 shared_bytes) {

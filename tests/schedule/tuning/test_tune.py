@@ -216,10 +216,21 @@ def test_a_missing_extra(lab, monkeypatch):
         tune(lab.program)
 
 
+@pytest.mark.skipif(not card(), reason="there is no card")
 def test_cuda_is_timed_on_a_card():
     program = tir.einsum("ij->ji", f32[500, 700])
-    if card():
-        assert [trial.status for trial in tune(program, "cuda", trials=3).trials] == ["ok"] * 3
-    else:
-        with pytest.raises(TuningError, match="times kernels on a GPU, and there is none here"):
-            tune(program, "cuda")
+    assert [trial.status for trial in tune(program, "cuda", trials=3).trials] == ["ok"] * 3
+
+
+@pytest.mark.skipif(bool(card()), reason="there is a card")
+def test_with_no_card_cuda_is_ranked_by_its_profile():
+    def space(sch):
+        loops = sch.get_loops("Out")
+        is_across = sch.sample_categorical([True, False], name="across")
+        sch.bind(loops[is_across], "blockIdx.x")
+        sch.bind(loops[not is_across], "threadIdx.x")
+
+    program = tir.einsum("ij,j->ij", f32[256, 256], f32[256])
+    with pytest.warns(UserWarning, match="no card .* ranks the candidates by their profiles"):
+        sch = tune(program, "cuda:sm_80", space=space, progress=False)
+    assert sch.trace.decisions == {"across": False} and "profile" in sch.hardware
