@@ -8,9 +8,15 @@ pytest.register_assert_rewrite("plain_python")
 
 
 def pytest_collection_finish():
-    """Otherwise each full collection of garbage walks through JAX and all else that is loaded."""
+    """Otherwise collections of garbage walk again and again through JAX and all that is loaded."""
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.disable()
+
+
+def pytest_runtest_logfinish():
+    """What a test leaves in the caches is looked at just once."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

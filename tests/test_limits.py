@@ -5,7 +5,7 @@ import pytest
 from plain_python import MATMUL, assert_runs_as, check_program, check_schedule, refused, schedule
 
 import tir
-from tir.analysis import limits
+from tir.analysis import formula, limits
 from tir.analysis.formula import isl
 from tir.analysis.limits import proof_budget
 from tir.codegen import build
@@ -120,12 +120,13 @@ def test_unrolled_loops_multiply():
 def test_isl_runs_out_in_parsing_steps_and_building(monkeypatch):
     text = "def f(A: f32[{0}]):\n for i in range({0}):\n  A[i * 7 % {0}] += A[i * 7 % {0}]"
     sch = schedule(text.format(1009))
-    allow(monkeypatch, 20)
+    allow(monkeypatch, 5)
     with pytest.raises(tir.ProgramError, match=OVER):
         tir.parse(text.format(1013))
     with refused(sch, OVER):
         sch.parallel(*sch.get_loops("A"))
     for target in ("c", "cuda:sm_80"):
+        formula._with_test.cache_clear()  # or parsing would have left all the answers
         with pytest.raises(tir.BuildError, match=OVER):
             build(sch.program, target)
     monkeypatch.undo()

@@ -41,3 +41,29 @@ def test_a_missed_write_would_be_noticed(monkeypatch):
     with pytest.raises(AssertionError, match="isl's flows of B lack"):
         assert_flows_agree(program, defaultdict(lambda: 7))
     flows._answers.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "is_quick"),
+    [("j", "3 - j", True), ("j // 2 * 2", "j // 2 * 2", False), ("(j + i) % 5", "j", False)],
+    ids=["once", "twice", "in an earlier iteration"],
+)
+def test_a_temporary_that_each_iteration_writes_anew(monkeypatch, written, read, is_quick):
+    program = tir.parse(f"""
+def f(A: f32[N, 4], B: f32[N, 4]):
+    T = tir.alloc(f32[5])
+    for i in range(N):
+        for j in range(4):
+            T[{written}] = A[i, j]
+        for j in range(4):
+            T[{written}] += 1
+        for j in range(4):
+            B[i, j] = T[{read}]
+""")
+    assert assert_flows_agree(program, {"N": 6}) > 0
+    flows._answers.cache_clear()
+    searches = []
+    monkeypatch.setattr(flows, "_any_writes", lambda *args: searches.append(args) or [])
+    flows.flows(program, "T")
+    flows._answers.cache_clear()
+    assert bool(searches) != is_quick

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, relation, sample
+from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, is_possible, relation, sample
 from tir.ir.arith import Ranges, in_range, is_affine, simplify, simplify_op, within
 from tir.ir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op
 from tir.ir.nodes import per_node
@@ -58,7 +58,7 @@ class Facts:
                 continue
             own = holds(test)
             if own.n_basic_set() == 1 or own.n_basic_set() * formula.n_basic_set() <= MOST_CASES:
-                formula = formula.intersect(own)
+                formula = all_hold([test], formula)
         return Facts(formula, self.ranges)
 
     def over(self, var: str, start: Expr, stop: Expr) -> Facts:
@@ -75,7 +75,7 @@ class Facts:
         test = simplify(test, self.ranges)
         if is_const(test) and number(test):
             return True
-        return bool(self.formula.intersect(holds(test, False)).is_empty())
+        return not is_possible(test, False, self.formula)
 
     def allow(self, tests: Iterable[Expr]) -> bool:
         """Whether the tests may all hold at once."""

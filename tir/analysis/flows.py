@@ -6,7 +6,7 @@ That is the last plain write of its element, and all the updates of the element 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -174,27 +174,39 @@ def _all_flows(question: _Question) -> list[_Answer]:
 def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> list[Found] | None:
     """The usual case, which is ten times faster, or None if it is not this case.
 
-    Each element gets one plain write at most, then its updates, and then its reads.
+    Each element gets one plain write at most, then its updates, and then its reads. That holds of
+    the whole call, or of each iteration of the loops around all the uses. In the second case, each
+    read must have its write in its own iteration, which then hides all earlier ones.
     """
     writes = [use for use in uses if use[1].kind == "write"]
     updates = [use for use in uses if use[1].kind == "update"]
     reads = [use for use in uses if use[1].kind == "read"]
-    if len(writes) > 1:
+    if len(writes) > 1 or any(not access.exact for _, access in writes):
         return None
-    if any(not access.exact or not access.elements.is_injective() for _, access in writes):
-        return None
+    depth = 0
+    for writer, write in writes:
+        if not write.elements.is_injective():
+            depth = min(writer.shared_loops(site) for site, _ in uses)
+            if is_read_at_exit or not depth or _repeats(writer, write, depth):
+                return None
 
     found: list[Found] = []
     for writer, write in (*writes, *updates):
         must_follow = reads + updates if write.kind == "write" else reads
         for reader, read in must_follow:
-            pairs = conflicts(read, write)
+            pairs = same_iteration(conflicts(read, write), depth)
             if not pairs.is_subset(runs_before(writer, reader).reverse()):
                 return None
-            if read.kind == "read":
-                found.append((reader.name, writer.name, pairs))
+            if read.kind != "read":
+                continue
+            if depth and write.kind == "write":
+                if not read.elements.is_subset(pairs.apply_range(write.elements)):
+                    return None
+            found.append((reader.name, writer.name, pairs))
         if is_read_at_exit:
             found.append((EXIT, writer.name, callers.apply_range(write.elements.reverse())))
+    if depth:
+        return found
 
     # What no plain write reaches comes from the caller.
     readers = [(site.name, access.elements) for site, access in reads]
@@ -205,6 +217,12 @@ def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> 
             elements = elements.subtract_range(write.elements.range())
         found.append((name, ENTRY, elements))
     return found
+
+
+def _repeats(site: Site, write: Access, depth: int) -> bool:
+    """Whether one iteration of the outermost `depth` loops stores twice to an element."""
+    twins = same_iteration(conflicts(write, write), depth)
+    return not twins.is_disjoint(runs_before(site, site))
 
 
 def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list[Found]:
@@ -239,14 +257,15 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
 def _schedule(uses: list[Use], rank: int) -> Any:
     """Gives each execution a time: its block's positions, with its loops' variables in between."""
     length = 2 * max((len(site.position) for site, _ in uses), default=1)
-    times = [_time(ENTRY, rank, [-1], length), _time(EXIT, rank, [len(uses) + 2**30], length)]
+    times = [_time(ENTRY, rank, (-1,), length), _time(EXIT, rank, (len(uses) + 2**30,), length)]
     for site in dict.fromkeys(site for site, _ in uses):
         steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")]
-        times.append(_time(site.name, len(site.model.vars), steps[:-1], length))
+        times.append(_time(site.name, len(site.model.vars), tuple(steps[:-1]), length))
     return _union(times)
 
 
-def _time(name: str, rank: int, steps: Sequence[object], length: int) -> Relation:
+@functools.lru_cache(maxsize=1024)
+def _time(name: str, rank: int, steps: tuple[object, ...], length: int) -> Relation:
     own = ", ".join(f"x{at}" for at in range(rank))
     padded = ", ".join(map(str, [*steps, *[0] * (length - len(steps))]))
     return isl.Map(f"{{ [{own}] -> [{padded}] }}").set_tuple_name(IN, name)

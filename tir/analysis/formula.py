@@ -166,8 +166,42 @@ def _split_on_arms(inequality: Expr) -> Formula | None:
 
 def all_hold(tests: Iterable[Expr], given: Formula = ALWAYS) -> Formula:
     for test in tests:
-        given = given.intersect(holds(test))
+        given = _with_test(_Same(given), test)
     return given
+
+
+def is_possible(test: Expr, outcome: bool, given: Formula) -> bool:
+    """Whether a condition may have this outcome where `given` holds."""
+    return _is_possible(test, outcome, _Same(given))
+
+
+class _Same:
+    """A formula as a key that is equal only for the very same object, which is quick to test.
+
+    Each pass and each step walks through the same loops again. As `_with_test` is cached, they
+    arrive at the same objects, and so find their answers in these caches too.
+    """
+
+    __slots__ = ("formula",)
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+
+    def __hash__(self) -> int:
+        return id(self.formula)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.formula is other.formula
+
+
+@functools.lru_cache(maxsize=8192)
+def _with_test(given: _Same, test: Expr) -> Formula:
+    return given.formula.intersect(holds(test))
+
+
+@functools.lru_cache(maxsize=8192)
+def _is_possible(test: Expr, outcome: bool, given: _Same) -> bool:
+    return not given.formula.intersect(holds(test, outcome)).is_empty()
 
 
 def equal(names: Iterable[str], values: Iterable[Expr]) -> list[Expr]:
