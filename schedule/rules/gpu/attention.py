@@ -5,17 +5,12 @@ docs/cuda.md describes the schedules.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 from tir.analysis.definitions import downstream
-from tir.analysis.limits import proof_budget
-from tir.codegen.cuda.emit import emit
-from tir.codegen.cuda.lower import lower
-from tir.errors import BuildError, ScheduleError
+from tir.errors import ScheduleError
 from tir.ir.expr import Expr, Load
-from tir.ir.stmt import For
-from tir.ir.traversal import find, size_names, variables
-from tir.ir.tree import holding, substitute, touched, written
+from tir.ir.traversal import find, variables
+from tir.ir.tree import substitute, touched, written
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.attention import Chain
 from tir.schedule.rules.attention_search import AttentionBlocks
@@ -29,6 +24,7 @@ from tir.schedule.rules.gpu.attention_tiles import (
     in_groups,
     loop_along,
 )
+from tir.schedule.rules.gpu.building import require_buildable
 from tir.schedule.rules.gpu.copies import (
     PANEL,
     copy_async_if_possible,
@@ -37,6 +33,7 @@ from tir.schedule.rules.gpu.copies import (
     copy_by_tma,
     swizzle_in_panels,
 )
+from tir.schedule.rules.gpu.decoding import FEW_ROWS, is_faster_apart
 from tir.schedule.rules.gpu.hardware import (
     FRAGMENT,
     HALF_BYTES,
@@ -54,7 +51,6 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 from tir.targets.target import Target
 
-FEW_ROWS = 4  # queries or keys; up to here, a tile of them would be mostly padding
 WIDEST_HEAD = 256  # whose running sums a thread's registers hold
 MMA_STAGES = 2
 MMA_GAP = 8  # elements after each row of a tile, so that ldmatrix meets no bank twice
@@ -65,6 +61,8 @@ Form = Callable[[Chain, Target], Tiles]
 def schedule(sch: Schedule, gpu: Target, blocks: AttentionBlocks, skip_neutral: bool) -> None:
     """Takes the first form whose steps are all allowed and whose kernel can be built."""
     chain = Chain(sch, blocks)
+    if is_faster_apart(chain, gpu):
+        raise ScheduleError("so few queries are faster apart, where blocks can share their keys")
     for name, form in _forms(chain, gpu).items():
         with sch.attempt(name) as tried:
             _as_kernel(chain, gpu, form(chain, gpu), skip_neutral)
@@ -122,24 +120,7 @@ def _as_kernel(chain: Chain, gpu: Target, tiles: Tiles, skip_neutral: bool) -> N
             with sch.attempt("last queries first"):
                 sch.reverse(tiles.query_tiles)
     bind_grid(sch, [tiles.query_tiles], tiles.batch[-1:], tiles.batch[:-1])
-    _require_buildable(sch, gpu, tiles.key_tiles)
-
-
-def _require_buildable(sch: Schedule, gpu: Target, loop: LoopHandle) -> None:
-    """Lowers a loop's nest, with just those others that decide how its temporaries are stored."""
-    program = sch.program
-    own = {name for name in touched(holding(program, loop.id)) if program.is_temporary(name)}
-    body = holding(program, loop.id, *own)
-    foreign = touched(body) - own
-    as_params = [replace(one, scope="global") for one in program.temporaries if one.name in foreign]
-    temporaries = tuple(one for one in program.temporaries if one.name in own)
-    params = (*program.params, *as_params)
-    part = replace(program, params=params, temporaries=temporaries, body=body)
-    try:
-        with proof_budget(BuildError, len(list(find(body, For)))):
-            emit(lower(part, gpu.architecture), size_names(program.params), gpu.architecture)
-    except BuildError as error:
-        raise ScheduleError(str(error)) from None
+    require_buildable(sch, gpu, tiles.key_tiles)
 
 
 def _load(sch: Schedule, tile: SharedTile, threads: int) -> None:

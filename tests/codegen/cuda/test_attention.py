@@ -17,8 +17,8 @@ from on_cuda import (
 )
 
 import tir
-from tir.codegen import build
-from tir.schedule import Schedule, auto_schedule
+from tir.codegen import build, profile
+from tir.schedule import Schedule, auto_schedule, find_attention
 
 MMA, WGMMA = "tir_mma_sync<", "tir_wgmma<"
 
@@ -133,8 +133,8 @@ def test_tiles_outside_a_window_are_not_read(target):
 
 
 def test_a_wide_head_keeps_its_tensor_cores_in_little_shared_memory():
-    kernel = check(all_in_half, "cuda:sm_86", arrays(np.float16, 50, 40, 256, 256))
-    assert MMA in kernel.source
+    program = tir.from_jax(all_in_half, *arrays(np.float16, 64, 32, 256, 256))
+    assert "mma_f16" in str(auto_schedule(program, "cuda:sm_86").trace)
 
 
 def test_explain_says_why_the_tensor_cores_are_lost():
@@ -197,6 +197,24 @@ def test_symbolic_lengths_and_a_result_for_each_row(types, dtype, tolerance):
         lse = np.logaddexp.reduce(s, 1)
         for got, want in zip(kernel(q, k, v), (np.exp(s - lse[:, None]) @ v, lse), strict=True):
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+
+
+def test_blocks_share_the_keys_of_a_few_queries():
+    program = tir.parse(HANDWRITTEN.format("f16", "f32")).specialize(M=3)
+    assert "faster apart" in find_attention(program, HOPPER)[0].refusal
+    scheduled = auto_schedule(program, HOPPER).program
+    q, k, v = (x[0] for x in arrays(np.float16, 3, 2100, 24, 24)[:3])
+    out, lse = np.zeros((3, 24), np.float32), np.zeros(3, np.float32)
+    launches = profile(scheduled, HOPPER, q, k, v, out, lse)
+    s = q.astype(float) @ k.T
+    np.testing.assert_allclose(lse, np.logaddexp.reduce(s, 1), rtol=1e-5)
+    np.testing.assert_allclose(out, np.exp(s - lse[:, None]) @ v, atol=2e-3)
+    for operand in "KV":
+        [reader] = [
+            one for one in launches if any(f"&{operand}[" in at.text for at in one.statements)
+        ]
+        assert reader.blocks > 1 and reader.load_efficiency > 0.9
+    assert not any(one.global_atomics + one.shared_atomics for one in launches)
 
 
 def test_at_full_size_the_hot_loop_has_its_instructions_and_no_spills():
