@@ -267,6 +267,10 @@ def _in_strips(sch: Schedule, reduction: Reduction, shape: _Shape) -> None:
                 most = likely_extent(sch, step, ky, *rows)
                 copying = _cached(sch, own, load, "shared", ko, most)
                 by_threads(sch, copying, shape.down, shape.across)
+        elif step not in follows:
+            with sch.attempt("invariant in registers"):
+                most = likely_extent(sch, *follows)
+                _in_registers(sch, _cached(sch, own, load, "local", jx, most))
         elif rows and follows == {step, lane}:
             with sch.attempt("operand in registers"):
                 _in_registers(sch, _cached(sch, own, load, "local", step, shape.lanes))
