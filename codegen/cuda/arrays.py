@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ ON_CARD = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
 LEGACY_STREAM, NO_WAIT = 1, -1  # as DLPack numbers streams; the driver agrees on the first
 KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
+Allocator = Callable[[], Any]
 Glance = Callable[[Any], tuple[int, object] | None]
 
 
@@ -43,44 +45,44 @@ class Library:
         """A new array on the card, or None if the library cannot make one."""
         return None
 
-    # A library with streams has the rest too, for shortcut.py.
 
+class StreamLibrary(Library, ABC):
+    """One with a current stream and an allocator. shortcut.py repeats calls on its arrays."""
+
+    has_streams = True
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
+        return self.allocator(shape, dtype, like)()
+
+    @abstractmethod
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Allocator:
+        """Makes arrays on the card of `like`, and does not keep that alive."""
+
+    @abstractmethod
     def plain_types(self) -> tuple[type, ...]:
         """Those that `glance` can read. A subclass may mean something else by its attributes."""
-        return ()
 
+    @abstractmethod
     def glance(self, array: Any) -> tuple[int, object] | None:
         """An array's address, and all else that a call's checks depend on.
 
         It is None if the array must be checked at every call.
         """
-        raise NotImplementedError
 
-    def address(self, array: Any) -> int:
-        raise NotImplementedError
-
-    def allocator(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
-    ) -> Callable[[], Any]:
-        """Makes what `empty` would, and does not keep `like` alive."""
-        raise NotImplementedError
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
-        pass
+        """Tells the library that a kernel changes these, if it keeps track."""
 
 
-class Torch(Library):
-    has_streams = True
-
+class Torch(StreamLibrary):
     def stream(self, device: int) -> int:
         """`torch.cuda.current_stream` is the same, wrapped in an object that is slow to make."""
         return sys.modules["torch"]._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM
 
     def plain(self, array: Any) -> Any:
         return array.detach().resolve_neg()
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
-        return self.allocator(shape, dtype, like)()
 
     def plain_types(self) -> tuple[type, ...]:
         return sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter
@@ -98,9 +100,7 @@ class Torch(Library):
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
-    ) -> Callable[[], Any]:
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Allocator:
         torch = sys.modules["torch"]
         return functools.partial(
             torch.empty, shape, dtype=getattr(torch, dtype.name), device=like.device
@@ -110,14 +110,9 @@ class Torch(Library):
         sys.modules["torch"].autograd.graph.increment_version(arrays)
 
 
-class CuPy(Library):
-    has_streams = True
-
+class CuPy(StreamLibrary):
     def stream(self, device: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(device).ptr or LEGACY_STREAM
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
-        return self.allocator(shape, dtype, like)()
 
     def plain_types(self) -> tuple[type, ...]:
         return (sys.modules["cupy"].ndarray,)
@@ -129,9 +124,7 @@ class CuPy(Library):
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def allocator(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any
-    ) -> Callable[[], Any]:
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Allocator:
         """CuPy allocates on the current card, which need not be that of `like`."""
         cupy, device = sys.modules["cupy"], like.device
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tir.codegen.c.toolchain import compile_library
 from tir.codegen.cuda import driver
-from tir.codegen.cuda.arrays import DeviceArray, device_of, library_of
+from tir.codegen.cuda.arrays import DeviceArray, StreamLibrary, device_of, library_of
 from tir.codegen.cuda.launcher import Launcher
 from tir.codegen.cuda.loaded import Loaded
 from tir.codegen.cuda.module import Module
@@ -188,19 +188,22 @@ class CardRunner(Runner):
     def _plan(self, call: _Call, args: Sequence[Any]) -> Plan | None:
         """How to repeat a call, if it needed no copy, no wait and no zeros."""
         library, like, params = call.transfers.library, call.transfers.like, self.program.params
+        if call.transfers.must_wait or not isinstance(library, StreamLibrary):
+            return None
+        if not all(view.fits_kernels() for view in call.on_card.values()):
+            return None
         left_out = range(len(args), len(params))
+        if not all(self.signature.pure_outputs[params[at].name] for at in left_out):
+            return None
+        # An array in main memory would have made the call wait, so the others are scalars.
         numbers = [
             (at, NUMBERS.get((params[at].dtype, type(arg))))
             for at, arg in enumerate(args)
             if at not in call.on_card
         ]
-        if (
-            call.transfers.must_wait
-            or not all(view.fits_kernels() for view in call.on_card.values())
-            or not all(c_type and not isinstance(params[at], Buffer) for at, c_type in numbers)
-            or not all(self.signature.pure_outputs[params[at].name] for at in left_out)
-        ):
+        if not all(c_type for _, c_type in numbers):
             return None
+
         spans = {at: view.stand_in().nbytes for at, view in call.on_card.items()}
         written = [at for at in spans if params[at].name in self.signature.written]
         pairs = [

@@ -4,10 +4,10 @@ It takes arrays of one library with streams, which kernels can use in place, and
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tir.codegen.cuda.arrays import ALIGNMENT, Glance, Library
+from tir.codegen.cuda.arrays import ALIGNMENT, Allocator, Glance, StreamLibrary
 from tir.codegen.cuda.loaded import Loaded
 from tir.codegen.runner import MOST_SHAPES_KEPT, UNUSUAL
 from tir.ir.dtypes import f32, f64, i32, i64
@@ -25,14 +25,14 @@ class Plan(NamedTuple):
     """What the checks have found out. Arguments are given by their positions."""
 
     loaded: Loaded
-    library: Library
+    library: StreamLibrary
     sizes: Sequence[int]
     numbers: Sequence[tuple[int, Any]]  # each with its type in C
     written: Sequence[int]
     # An array that is written and its bytes, and then another array and its bytes.
     must_not_overlap: Sequence[tuple[int, int, int, int]]
-    outputs: Sequence[Callable[[], Any]]  # allocate those that are left out
-    scratch: Callable[[], Any] | None
+    outputs: Sequence[Allocator]  # allocate those that are left out
+    scratch: Allocator | None
 
 
 class Shortcut:
