@@ -13,7 +13,7 @@ from tir.ir.tree import substitute
 
 def accesses(block: Block) -> list[Load]:
     """The element that a block writes, then those that it reads, in terms of its loops."""
-    parts = (block.target, block.value, block.when)
+    parts = (block.target, block.value, *block.when)
     return list(find(substitute(parts, block.bindings), Load))
 
 

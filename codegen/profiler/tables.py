@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from tir.codegen.profiler.counts import Statement
 
 COLUMNS = ("line", "loaded", "used", "stored", "used", "shared", "passes", "atomics", "µs")
-TEXT_WIDTH = 44  # of a statement in a table, so that a row has about 120 characters
+TEXT_WIDTH, HTML_WIDTH = 44, 72  # of a statement; a row of text has up to about 120 characters
 BAR_PIXELS = 160
 NEEDED_COLOUR, WASTED_COLOUR = "#1f80e0", "#e0562a"  # these read on white and on black
+LEFT = ' style="text-align:left;white-space:nowrap"'
 TOLERABLE = 0.9  # an efficiency that is not worth a remark
 
 
@@ -79,19 +80,19 @@ def _filled_columns(table: Table) -> list[list[str]]:
     return [list(cells) for cells in zip(*filled, strict=True)] or [[]]
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, width: int) -> str:
     """A long statement loses its guard first."""
-    if len(text) > TEXT_WIDTH and text.startswith("if (") and text.endswith(";"):
+    if len(text) > width and text.startswith("if (") and text.endswith(";"):
         depths = itertools.accumulate((letter == "(") - (letter == ")") for letter in text[3:])
         end = 3 + next((at for at, depth in enumerate(depths) if not depth), 0)
         text = "if …" + text[end + 1 :]
-    return text if len(text) <= TEXT_WIDTH else text[: TEXT_WIDTH - 1] + "…"
+    return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def _text(table: Table) -> str:
     grid = _filled_columns(table)
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-    texts = ["statement", *(_shortened(row.statement.text) for row in table.rows)]
+    texts = ["statement", *(_shortened(row.statement.text, TEXT_WIDTH) for row in table.rows)]
     lines = [
         "  ".join([*map(str.rjust, cells, widths), text])
         for cells, text in zip(grid, texts, strict=True)
@@ -102,19 +103,19 @@ def _text(table: Table) -> str:
 def _html(table: Table, longest: float) -> str:
     heads, *grid = _filled_columns(table)
     key = f'<span style="color:{WASTED_COLOUR}">wasted</span>'
-    rows = [_tags("th", [*heads, f"time, {key}", "statement"])]
+    rows = [_tags("th", heads) + _tags("th", [f"time, {key}", "statement"], LEFT)]
     for cells, row in zip(grid, table.rows, strict=True):
         text = row.statement.text
-        code = f'<code title="{html.escape(text)}">{html.escape(_shortened(text))}</code>'
-        rows.append(_tags("td", cells) + _tags("td", [_bar(row, longest), code], "left"))
+        shown = html.escape(_shortened(text, HTML_WIDTH))
+        code = f'<code title="{html.escape(text)}">{shown}</code>'
+        rows.append(_tags("td", cells) + _tags("td", [_bar(row, longest), code], LEFT))
     footer = "<br>".join(map(html.escape, table.footer))
     heading = f"<p><b>{html.escape(table.heading)}</b></p>"
     return f"{heading}<table>{_tags('tr', rows)}</table><p>{footer}</p>"
 
 
-def _tags(name: str, contents: Sequence[str], alignment: str = "right") -> str:
-    style = f"text-align:{alignment};white-space:nowrap"
-    return "".join(f'<{name} style="{style}">{content}</{name}>' for content in contents)
+def _tags(name: str, contents: Sequence[str], attributes: str = "") -> str:
+    return "".join(f"<{name}{attributes}>{content}</{name}>" for content in contents)
 
 
 def _bar(row: Row, longest: float) -> str:

@@ -118,10 +118,13 @@ def _with_tables(sch: Schedule, gpu: Target, scatter: _Scatter, size: int) -> No
     threads = THREADS if table_bytes <= SMALL_TABLE_BYTES else gpu.threads
     copies = []
     if table_bytes <= gpu.shared_bytes - MMA_RESERVE:
-        grid = _merged(sch, _strips_of_clearing(sch, scatter, clearing), grid)
-        copies = [clearing, sch.cache_read(scatter.name, tables, "global").name]
-        sch.reverse_compute_at(copies[-1], grid[-1], preserve_unit_loops=True)
-        sch.set_scope(tables, "shared")
+        with sch.attempt("shared tables"):
+            twins = _strips_of_clearing(sch, scatter, clearing)
+            merged = [sch.merge(*pair) for pair in zip(twins, grid, strict=True)]
+            writing = sch.cache_read(scatter.name, tables, "global").name
+            sch.reverse_compute_at(writing, merged[-1], preserve_unit_loops=True)
+            sch.set_scope(tables, "shared")
+            grid, copies = merged, [clearing, writing]
     down = _on_threads(sch, [run, *scatter.terms[1:]][-1], lanes, threads)
     for copy in copies:
         by_threads(sch, loops_inside(sch, copy, grid[-1]), down, width)
@@ -158,10 +161,6 @@ def _strips_of_clearing(sch: Schedule, scatter: _Scatter, clearing: str) -> list
     outer = [sch.get_loops(clearing)[0], *twins.values()]
     along = twins[scatter.along] if scatter.along else None
     return _strips(sch, clearing, outer, along, scatter.width)[0]
-
-
-def _merged(sch: Schedule, first: list[LoopHandle], second: list[LoopHandle]) -> list[LoopHandle]:
-    return [sch.merge(one, other) for one, other in zip(first, second, strict=True)]
 
 
 def _on_threads(sch: Schedule, terms: LoopHandle, lanes: LoopHandle | None, threads: int) -> int:
