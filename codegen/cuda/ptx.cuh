@@ -13,7 +13,8 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 TIR_INLINE u32 tir_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 TIR_INLINE unsigned char* tir_shared_memory() {
   extern __shared__ __align__(16) unsigned char tir_dynamic[];
-  return tir_dynamic + (-tir_shared_address(tir_dynamic) & 1023);
+  // The gap is a multiple of 16. With 1023 as the mask the compiler would not know that, and would join no loads into vectors.
+  return tir_dynamic + (-tir_shared_address(tir_dynamic) & 1008);
 }
 
 // A barrier for `threads`, a multiple of 32. Barrier 0 is that of __syncthreads.

@@ -145,7 +145,8 @@ struct tir_ring {
   __device__ void publish() { tir_mbarrier_expect(full(slot), bytes), advance(); }
 
   __device__ void wait() { tir_mbarrier_wait(full(slot), phase); }
-  __device__ void release() {  // the slot before the current one
+  // Frees the slot before the current one. A thread that read it other than by wgmma needs a tir_fence_async first.
+  __device__ void release() {
     __syncwarp();
     if (unreleased >= 0 && threadIdx.x % 32 == 0) tir_mbarrier_arrive(full(STAGES + unreleased));
     unreleased = -1;

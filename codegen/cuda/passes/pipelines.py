@@ -26,6 +26,7 @@ from tir.ir.tree import substitute, touched
 from tir.targets.registry import intrinsic_named
 
 COMMIT = Raw(("tir_cp_commit();",))
+PROXY_FENCE = Raw(("tir_fence_async();",))
 
 
 def place_pipelines(program: Program) -> Program:
@@ -155,9 +156,17 @@ def _with_tma(
     if overlaps:  # an iteration releases the slot of the one before, once that one's wgmma is done
         after = *_awaited(rest), release
         rest = *_issued(on_ring(rest)), Raw(("tir_wgmma_wait<1>();",)), release, advance
+    elif filled & touched(_without_products(rest)):
+        # An mbarrier orders plain loads and ldmatrix before the next TMA load only through a fence.
+        rest = *rest, advance, PROXY_FENCE, release
     else:
         rest = *rest, advance, release
     return replace(loop, body=(producer, ring_call("wait"), *rest), stages=1), *after
+
+
+def _without_products(body: Body) -> Body:
+    """What is left reaches memory through the generic proxy."""
+    return rewrite(body, lambda call: () if _completion(call) == "wgmma" else None, Call)
 
 
 def _pinned(body: Body) -> Body:
