@@ -53,6 +53,8 @@ def _is_worth_it(
         return _is_best_left_narrow(sch, block, products, bool(operations))
     if products and any(len(variables(one)) > 1 for one in block.target.indices):
         return False  # the product's indices would get quotients and remainders
+    if products and target.is_gpu and _narrows_to_operand(block):
+        return False
     if not operations:
         return True
     if any(_reads_many_times(sch, reader, block) for reader in readers):
@@ -64,6 +66,12 @@ def _is_worth_it(
         most_uses += 2
     choice = f"{block.name}.inline"
     return bool(sch.sample_categorical([False, True], default=uses <= most_uses, name=choice))
+
+
+def _narrows_to_operand(block: Block) -> bool:
+    """Whether a block stores wider values as the 8 or 16 bits that tensor cores load."""
+    size = block.target.dtype.bytes
+    return size <= 2 and any(load.dtype.bytes > size for load in reads(block))
 
 
 def _is_best_left_narrow(

@@ -115,7 +115,14 @@ def as_matmul(sch: Schedule, target: Target, name: str) -> Matmul | None:
             i, j, roles = j, i, roles.mirrored()
 
     isolate(sch, name)
-    loops = loops_by_axis(sch, name)
+    return matmul_along(sch, target, name, roles, i, j, k)
+
+
+def matmul_along(
+    sch: Schedule, target: Target, name: str, roles: Contraction, i: str | None, j: str, k: str
+) -> Matmul:
+    """A contraction in a nest of its own, with these of its axes as the matmul's."""
+    block, loops = sch.get(name), loops_by_axis(sch, name)
     summed = [axis for axis in loops if axis not in variables(block.target)]
     batch = [loops[axis] for axis in loops if axis not in (*roles.left, *roles.right, *summed)]
 

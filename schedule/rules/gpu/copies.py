@@ -1,21 +1,33 @@
 """Copies into and out of a GPU's shared memory, for contractions and for attention."""
 
+from tir.ir.dtypes import DType
 from tir.ir.expr import Expr
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu.hardware import ASYNC_BYTES, FRAGMENT, HALF_BYTES
 from tir.schedule.schedule import Schedule
 
 SWIZZLE_BYTES = 128
-PANEL = SWIZZLE_BYTES // HALF_BYTES  # elements in a swizzled row
+PANEL = SWIZZLE_BYTES // HALF_BYTES  # 16-bit elements in a swizzled row
+
+
+def panel_of(dtype: DType) -> int:
+    """The elements in a swizzled row."""
+    return SWIZZLE_BYTES // dtype.bytes
+
+
+def fragment_depth(dtype: DType) -> int:
+    """The terms that one instruction of the tensor cores adds."""
+    return FRAGMENT * HALF_BYTES // dtype.bytes
 
 
 def swizzle_in_panels(sch: Schedule, copy: str, rows: int = -2, columns: int = -1) -> None:
     """Stores two dimensions of a buffer last, in panels of swizzled rows."""
+    panel = panel_of(sch.get(copy).target.dtype)
 
     def layout(*point: Expr) -> tuple[Expr, ...]:
         moved = (rows % len(point), columns % len(point))
         others = [index for at, index in enumerate(point) if at not in moved]
-        return *others, point[columns] // PANEL, point[rows], point[columns] % PANEL
+        return *others, point[columns] // panel, point[rows], point[columns] % panel
 
     sch.transform_layout(copy, layout)
     sch.swizzle(copy, SWIZZLE_BYTES)
@@ -49,18 +61,20 @@ def copy_async_if_possible(
 
 def copy_by_tma(sch: Schedule, copy: str, loops: list[LoopHandle]) -> None:
     rows, columns = loops
-    panels, _ = sch.split(columns, [None, PANEL])
+    dtype = sch.get(copy).target.dtype
+    panels, _ = sch.split(columns, [None, panel_of(dtype)])
     sch.reorder(panels, rows)
     sch.unroll(panels)
-    sch.tensorize(rows, f"tma_{sch.get(copy).target.dtype}_{sch.get(rows).extent}")
+    sch.tensorize(rows, f"tma_{dtype}_{sch.get(rows).extent}")
 
 
 def copy_by_ldmatrix(
     sch: Schedule, copy: str, loops: list[LoopHandle], side: str, is_transposed: bool
 ) -> None:
     """From shared memory into the fragments of the side "a" or "b" of an mma.sync."""
+    dtype = sch.get(copy).target.dtype
     down, rows = sch.split(loops[0], [None, FRAGMENT])
-    across, _ = sch.split(loops[1], [None, FRAGMENT])
+    across, _ = sch.split(loops[1], [None, fragment_depth(dtype)])
     sch.reorder(down, across, rows)
     form = f"{side}_trans" if is_transposed else side
-    sch.tensorize(rows, f"ldmatrix_{sch.get(copy).target.dtype}_{form}")
+    sch.tensorize(rows, f"ldmatrix_{dtype}_{form}")
