@@ -9,6 +9,7 @@ from tir.codegen.cuda.nodes import derived_from, runs_on_threads
 from tir.codegen.cuda.passes.fragments import spread_fragments
 from tir.codegen.cuda.passes.kernels import split_kernels
 from tir.codegen.cuda.passes.pipelines import await_products, place_pipelines
+from tir.codegen.cuda.passes.stores import check_tma_stores
 from tir.codegen.cuda.passes.tiles import separate_full_fragments
 from tir.codegen.cuda.passes.units import fold_unit_variables
 from tir.codegen.cuda.passes.vectors import vectorize_accesses
@@ -30,7 +31,9 @@ def lower(program: Program, architecture: str) -> Program:
     program = settle_rounding(program)  # before any pass that simplifies
     program = rewrite(program, _without_cpu_annotations, For)
     blocks = replace(program, body=expand(program.body))
-    program = open_blocks(blocks, matches(program))
+    tensorized = matches(program)
+    check_tma_stores(program, tensorized)
+    program = open_blocks(blocks, tensorized)
     program = fold_unit_variables(program)
     # Before guards change its loops.
     program = spread_fragments(program, lambda loop: not race(blocks, loop, updates_commute=True))

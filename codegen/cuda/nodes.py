@@ -23,7 +23,7 @@ class Barrier(Stmt):
     """Waits for all threads of the block, or for the first `threads`."""
 
     threads: int = 0
-    fence: bool = False  # whether wgmma reads what was stored before it
+    fence: bool = False  # whether wgmma or TMA reads what was stored before it
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 #define __builtin_nanf(payload) __int_as_float(0x7fc00000)
 #define __builtin_inf() __longlong_as_double(0x7ff0000000000000)
 #define __builtin_nan(payload) __longlong_as_double(0x7ff8000000000000)
+#define tir_copy_bytes memcpy
 
 // Dynamic shared memory from its first multiple of 1024, where swizzles repeat. A launch asks for 1024 bytes more than it uses.
 TIR_INLINE u32 tir_shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
@@ -103,6 +104,19 @@ TIR_INLINE void tir_mma(f32* d, const u32* a, u32 b0, u32 b1) {
   if constexpr (IS_BF16) TIR_MMA(".bf16.bf16");
   else TIR_MMA(".f16.f16");
 }
+// The same for bytes: a is 16 x 32 and b 32 x 8, with four elements to a register where the other has two. The sums wrap.
+#define TIR_FOR_SIGNS(instruction, ...)                                      \
+  if constexpr (A_SIGNED && B_SIGNED) instruction(".s8.s8", __VA_ARGS__);    \
+  if constexpr (A_SIGNED && !B_SIGNED) instruction(".s8.u8", __VA_ARGS__);   \
+  if constexpr (!A_SIGNED && B_SIGNED) instruction(".u8.s8", __VA_ARGS__);   \
+  if constexpr (!A_SIGNED && !B_SIGNED) instruction(".u8.u8", __VA_ARGS__)
+template <bool A_SIGNED, bool B_SIGNED>
+TIR_INLINE void tir_mma(i32* d, const u32* a, u32 b0, u32 b1) {
+#define TIR_BYTE_MMA(types, ...)                                                                                         \
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32" types ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : __VA_ARGS__)
+  TIR_FOR_SIGNS(TIR_BYTE_MMA, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
 
 // sm_90a
 
@@ -123,7 +137,7 @@ TIR_INLINE void tir_mbarrier_arrive(u32 barrier) {
 TIR_INLINE void tir_mbarrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-// Orders earlier plain accesses to shared memory before those of TMA and wgmma.
+// Orders earlier plain loads and stores to shared memory before those of TMA and wgmma.
 TIR_INLINE void tir_fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Loads the box whose first element is at these coordinates, innermost first. `to` is a multiple of 128.
@@ -143,6 +157,25 @@ TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, 
   TIR_TMA_LOAD("5d", "%3,%4,%5,%6,%7", "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4));
 }
 
+// Stores a box, but for what lies past the tensor's end. No coordinate is negative.
+#define TIR_TMA_STORE(rank, corner, ...)                                                             \
+  asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%1, {" corner "}], [%0];" \
+               ::"r"(from), "l"(map), __VA_ARGS__ : "memory")
+TIR_INLINE void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1) { TIR_TMA_STORE("2d", "%2,%3", "r"(c0), "r"(c1)); }
+TIR_INLINE void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1, int c2) {
+  TIR_TMA_STORE("3d", "%2,%3,%4", "r"(c0), "r"(c1), "r"(c2));
+}
+TIR_INLINE void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1, int c2, int c3) {
+  TIR_TMA_STORE("4d", "%2,%3,%4,%5", "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+}
+TIR_INLINE void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1, int c2, int c3, int c4) {
+  TIR_TMA_STORE("5d", "%2,%3,%4,%5,%6", "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4));
+}
+// Waits until this thread's TMA stores have read shared memory. Only the kernel's end says that they have written.
+TIR_INLINE void tir_tma_store_wait() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // The accumulator's registers: their numbers in the text, and their operands.
 #define TIR_TEN(tens) \
   "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
@@ -151,14 +184,13 @@ TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, 
 #define TIR_TEXT_64 TIR_THIRTY(, 1, 2) TIR_THIRTY(3, 4, 5) "%60,%61,%62,%63"
 #define TIR_TEXT_128 \
   TIR_THIRTY(, 1, 2) TIR_THIRTY(3, 4, 5) TIR_THIRTY(6, 7, 8) TIR_THIRTY(9, 10, 11) "%120,%121,%122,%123,%124,%125,%126,%127"
-#define TIR_HELD_8(d) \
-  "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3]), "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
-#define TIR_HELD_32(d) TIR_HELD_8(d), TIR_HELD_8(d + 8), TIR_HELD_8(d + 16), TIR_HELD_8(d + 24)
-#define TIR_HELD_64(d) TIR_HELD_32(d), TIR_HELD_32(d + 32)
-#define TIR_HELD_128(d) TIR_HELD_64(d), TIR_HELD_64(d + 64)
+#define TIR_HELD_8(as, d) as((d)[0]), as((d)[1]), as((d)[2]), as((d)[3]), as((d)[4]), as((d)[5]), as((d)[6]), as((d)[7])
+#define TIR_HELD_32(as, d) TIR_HELD_8(as, d), TIR_HELD_8(as, d + 8), TIR_HELD_8(as, d + 16), TIR_HELD_8(as, d + 24)
+#define TIR_HELD_64(as, d) TIR_HELD_32(as, d), TIR_HELD_32(as, d + 32)
+#define TIR_HELD_128(as, d) TIR_HELD_64(as, d), TIR_HELD_64(as, d + 64)
 #define TIR_WGMMA_OF(types, columns, count, operands, ...)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" types " {" TIR_TEXT_##count "}, " operands ";" \
-               : TIR_HELD_##count(d) : __VA_ARGS__)
+               : TIR_HELD_##count("+f", d) : __VA_ARGS__)
 #define TIR_WGMMA(columns, ...)                                                          \
   if constexpr (N == columns && IS_BF16) TIR_WGMMA_OF(".bf16.bf16", columns, __VA_ARGS__); \
   if constexpr (N == columns && !IS_BF16) TIR_WGMMA_OF(".f16.f16", columns, __VA_ARGS__)
@@ -187,6 +219,17 @@ TIR_INLINE void tir_wgmma(f32* d, const u16* a, u64 b) {
   TIR_WGMMA(128, 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", TIR_HELD_A);
   TIR_WGMMA(256, 128, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133", TIR_HELD_A);
 }
+// For bytes: a is 64 x 32 and b 32 x N, both K-major in shared memory. The sums wrap.
+template <int N, bool A_SIGNED, bool B_SIGNED>
+TIR_INLINE void tir_wgmma(i32* d, u64 a, u64 b) {
+  static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+#define TIR_BYTE_WGMMA(types, columns, count, operands)                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32" types " {" TIR_TEXT_##count "}, " operands ", 1;" \
+               : TIR_HELD_##count("+r", d) : "l"(a), "l"(b))
+  if constexpr (N == 64) { TIR_FOR_SIGNS(TIR_BYTE_WGMMA, 64, 32, "%32, %33"); }
+  if constexpr (N == 128) { TIR_FOR_SIGNS(TIR_BYTE_WGMMA, 128, 64, "%64, %65"); }
+  if constexpr (N == 256) { TIR_FOR_SIGNS(TIR_BYTE_WGMMA, 256, 128, "%128, %129"); }
+}
 // Comes before the first wgmma, and between any other use of its registers and the next wgmma on them.
 TIR_INLINE void tir_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TIR_INLINE void tir_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -197,6 +240,11 @@ template <int N>
 TIR_INLINE void tir_pin(f32 (&d)[N]) {
 #pragma unroll
   for (int e = 0; e < N; ++e) asm volatile("" : "+f"(d[e])::"memory");
+}
+template <int N>
+TIR_INLINE void tir_pin(i32 (&d)[N]) {
+#pragma unroll
+  for (int e = 0; e < N; ++e) asm volatile("" : "+r"(d[e])::"memory");
 }
 template <int N>
 TIR_INLINE void tir_pin(u16 (&a)[N]) {

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from tir.codegen.c.code import ATOM, Code, c_cast, call, conditional
 from tir.codegen.c.names import Names
 from tir.codegen.c.scalars import Scalars
+from tir.codegen.passes.swizzles import split_at_period
 from tir.ir.arith import Ranges, interval
 from tir.ir.dtypes import DType, f32, index, u16, u32, u64
 from tir.ir.expr import Expr, Load, Op
@@ -57,8 +58,11 @@ class CudaScalars(Scalars):
         span = self.swizzles.get(load.buffer)
         if not span:
             return super().element(load)
-        place = self.code(load.indices[0]).text
-        return f"{self.names[load.buffer]}[tir_swizzle<{span}, {load.dtype.bytes}>({place})]"
+        periods, rest = split_at_period(load.indices[0], span, load.dtype.bytes)
+        place = f"tir_swizzle<{span}, {load.dtype.bytes}>({self.code(rest).text})"
+        if periods != 0:
+            place = f"{self.code(periods).text} + {place}"
+        return f"{self.names[load.buffer]}[{place}]"
 
     def stored(self, value: Expr, dtype: DType) -> Code:
         """A result that is rounded to a small float is not widened only to be rounded again."""

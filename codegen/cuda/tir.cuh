@@ -85,41 +85,56 @@ TIR_INLINE T tir_reduce(T value, Combine combine, T* room, int position) {
 
 // Where a swizzle of SPAN bytes puts the element at `index`, for elements of BYTES.
 template <int SPAN, int BYTES>
-TIR_INLINE u32 tir_swizzle(u32 index) {
+TIR_INLINE i32 tir_swizzle(u32 index) {
   return SPAN ? index ^ index / (128 / BYTES) % (SPAN ? SPAN / 16 : 1) * (16 / BYTES) : index;
 }
 
+// The shared address of an element that lies `offset` after a `base` at which the swizzle's pattern starts.
 template <int SPAN, class T>
-TIR_INLINE void tir_copy_async(T* to, const T* from, int count) {
-  tir_cp_async(tir_swizzle<SPAN, 1>(tir_shared_address(to)), from, count * (int)sizeof(T));
+TIR_INLINE u32 tir_swizzled_address(const T* base, int offset) {
+  return tir_shared_address(base) + tir_swizzle<SPAN, 1>(offset * (int)sizeof(T));
 }
 
-// Tensor cores. A fragment is 16 x 16, and a register holds two neighbours of a row (or of a column, if it is transposed).
+template <int SPAN, class T>
+TIR_INLINE void tir_copy_async(T* base, int offset, const T* from, int count) {
+  tir_cp_async(tir_swizzled_address<SPAN>(base, offset), from, count * (int)sizeof(T));
+}
 
-template <bool TRANSPOSED, bool IS_RIGHT, int SPAN>
-TIR_INLINE void tir_load_fragment(u16* to, const u16* corner, int stride) {
-  // Each lane gives a row of one of four 8 x 8 matrices, in the order in which mma.sync takes that operand's registers.
+template <class... Index>
+TIR_INLINE void tir_store_box(const void* from, const TensorMap* map, Index... origin) {
+  tir_tma_store(tir_shared_address(from), map, (int)origin...);
+}
+
+// Tensor cores. An operand's fragment has 16 rows of 32 bytes, and a register holds neighbours in a row (or in a column, if
+// the fragment is transposed).
+
+template <bool TRANSPOSED, bool IS_RIGHT, int SPAN, class T>
+TIR_INLINE void tir_load_fragment(T* to, const T* base, int offset, int stride) {
+  // Each lane gives a row of one of four matrices of 8 x 16 bytes, in the order in which mma.sync takes that operand's registers.
   const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
   const int down = TRANSPOSED == IS_RIGHT ? first : second, across = TRANSPOSED == IS_RIGHT ? second : first;
-  u32 pairs[4];
-  tir_ldmatrix<TRANSPOSED>(pairs, tir_swizzle<SPAN, 1>(tir_shared_address(corner) + 2 * ((down * 8 + lane % 8) * stride + across * 8)));
-#pragma unroll
-  for (int at = 0; at < 4; ++at) to[2 * at] = (u16)pairs[at], to[2 * at + 1] = (u16)(pairs[at] >> 16);
+  offset += (down * 8 + lane % 8) * stride + across * (16 / (int)sizeof(T));
+  u32 words[4];
+  tir_ldmatrix<TRANSPOSED>(words, tir_swizzled_address<SPAN>(base, offset));
+  tir_copy_bytes(to, words, sizeof words);
 }
 
-template <bool IS_BF16>
-TIR_INLINE void tir_mma_sync(f32* sums, const u16* left, const u16* right) {
+// TYPES are the flags of tir_mma.
+template <bool... TYPES, class Sum, class Left, class Right>
+TIR_INLINE void tir_mma_sync(Sum* sums, const Left* left, const Right* right) {
   u32 a[4], b[4];
-#pragma unroll
-  for (int at = 0; at < 4; ++at) a[at] = left[2 * at] | (u32)left[2 * at + 1] << 16, b[at] = right[2 * at] | (u32)right[2 * at + 1] << 16;
-  tir_mma<IS_BF16>(sums, a, b[0], b[1]);
-  tir_mma<IS_BF16>(sums + 4, a, b[2], b[3]);
+  tir_copy_bytes(a, left, sizeof a), tir_copy_bytes(b, right, sizeof b);
+  tir_mma<TYPES...>(sums, a, b[0], b[1]);
+  tir_mma<TYPES...>(sums + 4, a, b[2], b[3]);
 }
 
-// A wgmma operand with rows of 128 bytes and that swizzle. If k runs down the rows, panels are `panel_stride` elements apart.
-TIR_INLINE u64 tir_descriptor(const u16* corner, int panel_stride = 8) {
-  const u64 address = tir_shared_address(corner) & 0x3ffff, eight_rows = 1024, swizzle = 1;
-  return address / 16 | (u64)(panel_stride / 8) << 16 | eight_rows / 16 << 32 | swizzle << 62;
+// A wgmma operand with rows of 128 bytes and that swizzle. If k runs down the rows, panels are `panel_stride` halves apart.
+TIR_INLINE u64 tir_descriptor(const void* corner, int panel_stride = 8) {
+  // With the mask on the start of shared memory, and 32 bits for the rest, a loop only adds to one word.
+  const u32 start = tir_shared_address(tir_shared_memory()), offset = tir_shared_address(corner) - start;
+  const u32 low = (start & 0x3ffff) / 16 + (panel_stride / 8 << 16) + offset / 16;
+  const u64 eight_rows = 1024, swizzle = 1;
+  return low | eight_rows / 16 << 32 | swizzle << 62;
 }
 
 // A ring of slots between the thread that issues TMA loads and the warps that read them. Each thread has its own cursor.

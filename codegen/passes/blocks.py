@@ -36,9 +36,11 @@ from tir.ir.tree import (
     swap,
     written,
 )
+from tir.targets.intrinsic import Requirements
 
 T = TypeVar("T")
 Scope = Mapping[str, Storage]
+Plan = dict[int | None, list[Storage]]
 
 
 def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
@@ -56,10 +58,30 @@ def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
     return replace(program, params=params, temporaries=(), body=body, assumptions=context(program))
 
 
+def _knows_its_end(needs: Requirements) -> bool:
+    return needs.zero_filled or needs.clipped
+
+
+def _whole_where_needed(plan: Plan, matches: Mapping[int, Match]) -> Plan:
+    """A temporary is not shrunk if an instruction compares indices with its shape."""
+    names = {
+        load.buffer
+        for match in matches.values()
+        for role, load in match.operands.items()
+        if _knows_its_end(match.intrinsic.operand(role))
+    }
+
+    def kept(storage: Storage) -> Storage:
+        is_needed = storage.buffer.name in names and storage.buffer.scope == "global"
+        return replace(whole(storage.buffer), name=storage.name) if is_needed else storage
+
+    return {home: list(map(kept, group)) for home, group in plan.items()}
+
+
 class _Opener:
     def __init__(self, program: Program, matches: Mapping[int, Match]) -> None:
         self.program, self.matches = program, matches
-        self.plan = plan_storage(program)
+        self.plan = _whole_where_needed(plan_storage(program), matches)
         self.unproved = unproved_accesses(program)
         self.numbers = {name: number for number, name in enumerate(program.buffers, 1)}
         self.taken = all_names(program)
@@ -114,7 +136,7 @@ class _Opener:
         for role, load in match.operands.items():
             storage = scope[load.buffer]
             place = storage.element(load.indices)
-            if intrinsic.operand(role).zero_filled:
+            if _knows_its_end(intrinsic.operand(role)):
                 if not storage.is_whole_by_rows:
                     raise TargetLimit(
                         f"{intrinsic.name} needs {load.buffer} stored whole and row by row, to know"

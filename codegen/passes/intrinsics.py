@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tir.analysis.facts import Facts
 from tir.codegen.nodes import Call, Raw, TensorMap, allocated, descend, transform, under
+from tir.codegen.passes.swizzles import split_at_period
 from tir.errors import BuildError, TargetLimit, warn
-from tir.ir.arith import is_affine, linear, product, simplify
+from tir.ir.arith import is_affine, linear, product, row_major, simplify
 from tir.ir.expr import Expr, Load, Var, all_of, op, select
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
@@ -268,6 +269,12 @@ def _filled(
             return [_tensor_map(call, tile, facts)]
         case "swizzle":
             return [tile.buffer.swizzle]
+        case "base" | "offset":  # an address where the swizzle's pattern starts, and elements more
+            buffer, origin = tile.buffer, tile.origin
+            position = simplify(row_major(origin.indices, buffer.shape))
+            periods, rest = split_at_period(position, buffer.swizzle, origin.dtype.bytes)
+            base = replace(origin, indices=(*[0] * (len(buffer.shape) - 1), periods))
+            return [base if attribute == "base" else rest]
         case "origin":  # as TMA takes it: the innermost index first
             parts: list[CodePart] = []
             for index in reversed(tile.origin.indices):

@@ -10,9 +10,9 @@ from typing import Any
 
 from tir.analysis.limits import program_budget
 from tir.codegen.build import require_program
-from tir.codegen.c.toolchain import compile_cxx, cxx_compiler
+from tir.codegen.c.toolchain import cxx_compiler
 from tir.codegen.cuda.emit import emit
-from tir.codegen.cuda.emulator.runner import FLAGS, EmulatedRunner, core
+from tir.codegen.cuda.emulator.runner import EmulatedRunner
 from tir.codegen.cuda.lower import lower
 from tir.codegen.cuda.nvrtc import compile_cubin
 from tir.codegen.profiler.counts import Statement, total
@@ -26,7 +26,7 @@ from tir.running.arrays import Array
 from tir.targets.target import Target
 
 # Unoptimized, so that the accesses are those of the source, whichever compiler builds it.
-REPORTING = ("-DTIR_PROFILED", "-O0", "-fsanitize=thread")
+REPORTING = ("-DTIR_PROFILED", "-O0")
 # Clang leaves out a load if a store to the same address follows.
 CLANG_REPORTING = ("-mllvm", "-tsan-instrument-read-before-write")
 KERNEL_HEAD = 'extern "C" __global__'
@@ -76,10 +76,7 @@ class _CountingRunner(EmulatedRunner):
 
     def sanitized(self, *flags: str) -> Path:
         is_clang = cxx_compiler().defines("__clang__")
-        reporting = (*REPORTING, *CLANG_REPORTING) if is_clang else REPORTING
-        module = compile_cxx(self.library_source, *FLAGS, *reporting, "-c")
-        receivers = '#include "emulator/plain_accesses.h"\n'
-        return compile_cxx(receivers, *FLAGS, "-O2", "-shared", str(module), core())
+        return self.reporting(*REPORTING, *(CLANG_REPORTING if is_clang else ()))
 
     def emulate(self, arrays: Sequence[Array], sizes: Sequence[int], scratch: Array) -> int:
         buffers = [*arrays, *self.constants, scratch]

@@ -9,7 +9,7 @@ from tir.analysis.regions import writes_once
 from tir.analysis.sites import element_vars
 from tir.errors import ScheduleError, unknown
 from tir.ir.arith import is_affine, is_invariant, product, simplify, unravelled
-from tir.ir.expr import Expr, Load, Op, Var, is_const
+from tir.ir.expr import Expr, Load, Op, Var, dtype_of, is_const
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block, Body, For, plain_axes
 from tir.ir.traversal import find, rebuild, variables
@@ -103,7 +103,7 @@ def reindex(
     def copy_of(original: Expr, axes: list[str]) -> _Copy:
         load = next(find(original, Load))
         shape = tuple(new.extents[axis] for axis in axes)
-        buffer = Buffer(claim(f"{load.buffer}_reindex", taken), load.dtype, shape)
+        buffer = Buffer(claim(f"{load.buffer}_reindex", taken), dtype_of(original), shape)
         return _Copy(buffer, axes, simplify(substitute(original, new.old_values)))
 
     operands: dict[Expr, _Copy] = {}
@@ -160,8 +160,10 @@ def _new_axes(
 
 
 def _is_operand(node: Any) -> bool:
-    """A load, or one that gives way to a constant at a border."""
+    """A load, perhaps cast to a narrower type, or one that gives way to a constant at a border."""
     match node:
+        case Op("cast", (Load() as load,), dtype):
+            return dtype.bytes < load.dtype.bytes
         case Op("select", (test, Load() as load, fill) | (test, fill, Load() as load), dtype):
             return is_affine(test) and is_const(fill) and dtype is load.dtype
     return isinstance(node, Load)

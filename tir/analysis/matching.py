@@ -66,7 +66,12 @@ def _matched(program: Program, top: For, around: Path, intrinsic: Intrinsic) -> 
     loops = _box(top)
     _require_same_kind(block, intrinsic.block, around, loops)
     facts = Facts.of(program, (*around, *loops))
-    guards = _tile_guards(block, loops, facts)
+    unclipped: list[Expr] = []
+    if intrinsic.operand(intrinsic.block.target.buffer).clipped:
+        indices = substitute(block.target.indices, block.bindings)
+        shape = program.buffers[block.target.buffer].shape
+        unclipped = [op("<", index, extent) for index, extent in zip(indices, shape, strict=True)]
+    guards = _tile_guards(block, loops, facts, unclipped)
     for loop in loops:
         if fault := race(program, loop, updates_commute=True):
             raise ProgramError(f"its iterations depend on each other: {fault.rstrip('.')}")
@@ -143,11 +148,16 @@ def _verb(block: Block) -> str:
     return f"stores {block.target.dtype}"
 
 
-def _tile_guards(block: Block, loops: Sequence[For], facts: Facts) -> tuple[Expr, ...]:
-    """A block's guards at the tile's first element, which must decide for all its elements."""
+def _tile_guards(
+    block: Block, loops: Sequence[For], facts: Facts, unclipped: Sequence[Expr]
+) -> tuple[Expr, ...]:
+    """A block's guards at the tile's first element, which must decide for all its elements.
+
+    `unclipped` are the tests that the instruction itself makes of each element.
+    """
     starts = {loop.var: loop.start for loop in loops}
     guards = simplify(substitute(block.where, starts))
-    for premise, conclusion in ((guards, block.where), (block.where, guards)):
+    for premise, conclusion in (((*guards, *unclipped), block.where), (block.where, guards)):
         if not facts.given(premise).proves(all_of(conclusion)):
             raise ProgramError(
                 f"the guard `{all_of(block.where)}` cuts through the tile; use pad_einsum first"

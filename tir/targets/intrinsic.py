@@ -21,7 +21,7 @@ from tir.ir.traversal import find, size_names
 from tir.ir.tree import nest, paths, reads, touched
 
 # In an intrinsic's code: an operand, as in `$A`, and perhaps a property of it, as in `$A.stride0`.
-PLACEHOLDER = re.compile(r"\$(\w+)(?:\.(stride\d|swizzle|valid|map|origin)\b)?")
+PLACEHOLDER = re.compile(r"\$(\w+)(?:\.(stride\d|swizzle|base|offset|valid|map|origin)\b)?")
 
 # For each dimension of an operand, the elements from one index to the next. None allows any.
 Strides: TypeAlias = tuple[int | None, ...]
@@ -61,6 +61,8 @@ class Requirements:
     panel: int | None = None
     # Whether the instruction reads elements outside the buffer as 0.
     zero_filled: bool = False
+    # Whether it skips the elements that it would store past the buffer's end.
+    clipped: bool = False
     # If given, the operand is in registers.
     fragment: Fragment | None = None
     # Whether the operand's second index runs down the fragment's rows.
@@ -85,7 +87,7 @@ class Intrinsic:
     operands: Mapping[str, Requirements] = field(default_factory=dict)
     support: str = ""  # C that goes at the top of the file
     threads: int = 1  # how many run it together
-    completion: str | None = None  # "copy", "tma" or "wgmma", if it has to be waited for
+    completion: str | None = None  # "copy", "tma", "store" or "wgmma", if it must be waited for
 
     @property
     def block(self) -> Block:

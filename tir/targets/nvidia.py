@@ -1,7 +1,7 @@
 """The intrinsics that ship: NVIDIA's tensor-core instructions and asynchronous copies.
 
 tir.cuh has the functions that they call. A name is an instruction, a type, perhaps a size, and
-perhaps a form.
+perhaps a form. A product of bytes may name two types, that of A and that of B.
 
 The form of a product has a letter for A and one for B: `n` if it is indexed as written, `A[i, k]`
 or `B[k, j]`, and `t` if it is transposed. `r` is `n` in registers. A third letter `t` says that the
@@ -12,25 +12,36 @@ with `trans` if k runs down the rows in shared memory.
 import functools
 import re
 
-from tir.ir.dtypes import STRONG, DType, f32
-from tir.ir.expr import Expr
+from tir.ir.dtypes import STRONG, DType, f32, i8, i32, u8
+from tir.ir.expr import Expr, cast
 from tir.ir.program import Program
 from tir.targets.intrinsic import Fragment, Intrinsic, Requirements, description, element_at
 
 EXAMPLES = (
     "mma_f16_nn",
+    "mma_i8_nt",
     "ldmatrix_f16_a",
     "ldmatrix_f16_b_trans",
     "cp_async_f16",
     "tma_f16_64",
+    "tma_store_f16_64",
     "wgmma_f16_256_nn",
 )
 NAME = re.compile(
-    r"(?P<instruction>mma|wgmma|ldmatrix|cp_async|tma)_(?P<dtype>\w+?)"
+    r"(?P<instruction>mma|wgmma|ldmatrix|cp_async|tma_store|tma)_(?P<dtype>\w+?)"
     r"(?:_(?P<size>[1-9]\d*))?"
     r"(?:_(?P<form>[ntr][nt]t?|[ab](?:_trans)?))?"
 )
 _TYPES = {dtype.name: dtype for dtype in STRONG}
+_FACTORS = {
+    **{
+        name: (dtype, dtype) for name, dtype in _TYPES.items() if dtype.is_half or dtype in (i8, u8)
+    },
+    "u8i8": (u8, i8),
+    "i8u8": (i8, u8),
+}
+Factors = tuple[DType, DType]  # the types of A and B
+DEPTH_BYTES = 32  # along k, in one instruction of the tensor cores
 
 
 def _by_rows(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
@@ -52,53 +63,95 @@ def _by_columns(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
     return _by_rows(thread, register % 2 + register // 4 * 2 + register // 2 % 2 * 4)
 
 
+def _of_bytes(pairs: Fragment) -> Fragment:
+    """The fragment that has four bytes in each register where another has two 16-bit elements."""
+
+    def element(thread: Expr, register: Expr) -> tuple[Expr, Expr]:
+        row, column = pairs.element(thread, register // 4 * 2)
+        return row, column * 2 + register % 4
+
+    return Fragment((pairs.shape[0], pairs.shape[1] * 2), pairs.threads, element)
+
+
 OF_WARP = Fragment((16, 16), 32, _by_rows, row_threads=4)
 OF_WARPGROUP = Fragment((64, 16), 128, _by_rows, row_threads=4)
 RIGHT_OPERAND = Fragment((16, 16), 32, _by_columns)
+# The operands of mma.sync, by their side and the bytes of an element.
+_OPERANDS = {
+    ("a", 2): OF_WARP,
+    ("b", 2): RIGHT_OPERAND,
+    ("a", 1): _of_bytes(OF_WARP),
+    ("b", 1): _of_bytes(RIGHT_OPERAND),
+}
 
 
 @functools.cache
 def shipped(name: str) -> Intrinsic | None:
     """The intrinsic that a name spells, if there is one."""
     found = NAME.fullmatch(name)
-    if found is None or found["dtype"] not in _TYPES:
+    if found is None:
         return None
-    dtype, size = _TYPES[found["dtype"]], int(found["size"] or 0)
-    match found["instruction"], size, found["form"]:
-        case "mma", 0, str(form) if dtype.is_half and form[0] in "nt":
-            return _mma(name, dtype, form)
-        case "ldmatrix", 0, "a" | "a_trans" | "b" | "b_trans" as form if dtype.is_half:
+    instruction, size, form = found["instruction"], int(found["size"] or 0), found["form"]
+    if instruction in ("mma", "wgmma"):
+        factors = _FACTORS.get(found["dtype"])
+        return (
+            _shipped_product(name, instruction, factors, size, form) if factors and form else None
+        )
+    dtype = _TYPES.get(found["dtype"])
+    if dtype is None:
+        return None
+    is_box = size % 8 == 0 and 0 < size <= 256
+    match instruction, size, form:
+        case "ldmatrix", 0, "a" | "b" if dtype.name in _FACTORS:
+            return _ldmatrix(name, dtype, form)
+        case "ldmatrix", 0, "a_trans" | "b_trans" if dtype.is_half:
             return _ldmatrix(name, dtype, form)
         case "cp_async", 0, None:
             return _cp_async(name, dtype)
-        case "tma", _, None if size % 8 == 0 and 0 < size <= 256:
+        case "tma", _, None if is_box:
             return _tma(name, dtype, rows=size)
-        case "wgmma", 64 | 128 | 256, str(form) if dtype.is_half and form[0] in "ntr":
-            return _wgmma(name, dtype, form, columns=size)
+        case "tma_store", _, None if is_box:
+            return _tma_store(name, dtype, rows=size)
     return None
 
 
-def _mma(name: str, dtype: DType, form: str) -> Intrinsic:
-    """A warp multiplies 16 x 16 tiles in its registers."""
+def _shipped_product(
+    name: str, instruction: str, factors: Factors, size: int, form: str
+) -> Intrinsic | None:
+    if not factors[0].is_half and not form.startswith("nt"):  # no instruction transposes bytes
+        return None
+    if instruction == "mma" and size == 0 and form[0] in "nt":
+        return _mma(name, factors, form)
+    if instruction == "wgmma" and size in (64, 128, 256) and form[0] in "ntr":
+        return _wgmma(name, factors, form, columns=size)
+    return None
+
+
+def _mma(name: str, factors: Factors, form: str) -> Intrinsic:
+    """A warp multiplies tiles in its registers, for 16 x 16 sums."""
+    dtype = factors[0]
     operands = {
         "C": Requirements(fragment=OF_WARP, transposed=form[2:] == "t"),
-        "A": Requirements(fragment=OF_WARP, transposed=form[0] == "t"),
-        "B": Requirements(fragment=RIGHT_OPERAND, transposed=form[1] == "n"),
+        "A": Requirements(fragment=_OPERANDS["a", dtype.bytes], transposed=form[0] == "t"),
+        "B": Requirements(fragment=_OPERANDS["b", dtype.bytes], transposed=form[1] == "n"),
     }
-    code = f"tir_mma_sync<{_booleans(dtype.name == 'bf16')}>($C, $A, $B); // mma.sync"
-    return Intrinsic(name, _product(name, dtype, form, 16, 16), code, "cuda", operands, threads=32)
+    code = f"tir_mma_sync<{_type_flags(factors)}>($C, $A, $B); // mma.sync"
+    return Intrinsic(
+        name, _product(name, factors, form, 16, 16), code, "cuda", operands, threads=32
+    )
 
 
 def _ldmatrix(name: str, dtype: DType, form: str) -> Intrinsic:
-    """A warp loads a 16 x 16 tile from shared memory into its registers."""
-    transposed, is_right = form.endswith("trans"), form.startswith("b")
+    """A warp loads 16 rows of 32 bytes from shared memory into its registers."""
+    transposed, fragment = form.endswith("trans"), _OPERANDS[form[0], dtype.bytes]
     operands = {
-        "D": Requirements(fragment=RIGHT_OPERAND if is_right else OF_WARP, transposed=transposed),
+        "D": Requirements(fragment=fragment, transposed=transposed),
         "S": Requirements("shared", 16, swizzle=None),
     }
-    function = f"tir_load_fragment<{_booleans(transposed, is_right)}, $S.swizzle>"
-    code = f"{function}($D, $S, $S.stride0); // ldmatrix"
-    return Intrinsic(name, _copy(name, dtype, i=16, j=16), code, "cuda", operands, threads=32)
+    function = f"tir_load_fragment<{_booleans(transposed, form[0] == 'b')}, $S.swizzle>"
+    code = f"{function}($D, $S.base, $S.offset, $S.stride0); // ldmatrix"
+    program = _copy(name, dtype, i=16, j=fragment.shape[1])
+    return Intrinsic(name, program, code, "cuda", operands, threads=32)
 
 
 def _cp_async(name: str, dtype: DType) -> Intrinsic:
@@ -107,7 +160,7 @@ def _cp_async(name: str, dtype: DType) -> Intrinsic:
         "D": Requirements("shared", 16, swizzle=None),
         "S": Requirements("global", 16, zero_filled=True),
     }
-    code = "tir_copy_async<$D.swizzle>($D, $S, $S.valid); // cp.async"
+    code = "tir_copy_async<$D.swizzle>($D.base, $D.offset, $S, $S.valid); // cp.async"
     program = _copy(name, dtype, i=16 // dtype.bytes)
     return Intrinsic(name, program, code, "cuda", operands, completion="copy")
 
@@ -123,7 +176,18 @@ def _tma(name: str, dtype: DType, rows: int) -> Intrinsic:
     return Intrinsic(name, program, code, "cuda:sm_90a", operands, completion="tma")
 
 
-def _wgmma(name: str, dtype: DType, form: str, columns: int) -> Intrinsic:
+def _tma_store(name: str, dtype: DType, rows: int) -> Intrinsic:
+    """A thread starts a copy of rows of 128 bytes from shared to global memory."""
+    operands = {
+        "D": Requirements("global", 16, clipped=True),
+        "S": Requirements("shared", 128, swizzle=128),
+    }
+    code = "tir_store_box($S, $D.map, $D.origin); // cp.async.bulk.tensor"
+    program = _copy(name, dtype, i=rows, j=128 // dtype.bytes)
+    return Intrinsic(name, program, code, "cuda:sm_90a", operands, completion="store")
+
+
+def _wgmma(name: str, factors: Factors, form: str, columns: int) -> Intrinsic:
     """Four warps start a product of 64 rows. B is in shared memory, and A there or in registers."""
     # Whether an operand in shared memory has k running down its rows, and not along them.
     k_runs_down = {"A": form[0] == "t", "B": form[1] == "n"}
@@ -139,10 +203,19 @@ def _wgmma(name: str, dtype: DType, form: str, columns: int) -> Intrinsic:
             operands[operand] = Requirements("shared", 16, swizzle=128)
             arguments[operand] = f"tir_descriptor(${operand})"
     operands["C"] = Requirements(fragment=OF_WARPGROUP, transposed=form[2:] == "t")
-    flags = _booleans(dtype.name == "bf16", *k_runs_down.values())
+    flags = _type_flags(factors)
+    if factors[0].is_half:
+        flags += f", {_booleans(*k_runs_down.values())}"
     code = f"tir_wgmma<{columns}, {flags}>($C, {arguments['A']}, {arguments['B']});"
-    program = _product(name, dtype, form, 64, columns)
+    program = _product(name, factors, form, 64, columns)
     return Intrinsic(name, program, code, "cuda:sm_90a", operands, threads=128, completion="wgmma")
+
+
+def _type_flags(factors: Factors) -> str:
+    """Whether 16-bit factors are bf16, or for each factor of a byte, whether it is signed."""
+    if factors[0].is_half:
+        return _booleans(factors[0].name == "bf16")
+    return _booleans(*(dtype is i8 for dtype in factors))
 
 
 def _booleans(*values: bool) -> str:
@@ -158,9 +231,11 @@ def _copy(name: str, dtype: DType, **extents: int) -> Program:
     )
 
 
-def _product(name: str, dtype: DType, form: str, rows: int, columns: int) -> Program:
-    """The description of `C += A * B`, over 16 values of k."""
-    a = element_at("A", "ki" if form[0] == "t" else "ik", dtype)
-    b = element_at("B", "kj" if form[1] == "n" else "jk", dtype)
-    c = element_at("C", "ji" if form[2:] == "t" else "ij", f32)
-    return description(name, {"i": rows, "j": columns, "k": 16}, c, c + f32(a) * f32(b))
+def _product(name: str, factors: Factors, form: str, rows: int, columns: int) -> Program:
+    """The description of `C += A * B`."""
+    wide = f32 if factors[0].is_half else i32
+    a = element_at("A", "ki" if form[0] == "t" else "ik", factors[0])
+    b = element_at("B", "kj" if form[1] == "n" else "jk", factors[1])
+    c = element_at("C", "ji" if form[2:] == "t" else "ij", wide)
+    extents = {"i": rows, "j": columns, "k": DEPTH_BYTES // factors[0].bytes}
+    return description(name, extents, c, c + cast(a, wide) * cast(b, wide))

@@ -26,6 +26,7 @@ __attribute__((const)) const tir_Place* tir_place();
 __attribute__((const)) unsigned char* tir_shared_memory();
 u32 tir_shared_address(const void* pointer);
 void tir_check_access(const void* pointer, int bytes);
+void tir_watch(const void* pointer, u64 bytes);  // a plain access, in a module whose compiler reports those
 
 // For the counters, in a module that is profiled. `site` tells the instructions of a line apart.
 enum class tir_Access { load, store, atomic };
@@ -60,11 +61,16 @@ void tir_mbarrier_arrive(u32 barrier);
 void tir_mbarrier_expect(u32 barrier, int bytes);
 void tir_fence_async();
 void tir_tma_load_at(u32 to, const TensorMap* map, u32 barrier, int rank, const int* corner);
+void tir_tma_store_at(u32 from, const TensorMap* map, int rank, const int* corner);
+void tir_tma_store_wait();
 
 void tir_load_matrices(bool transposed, u32* registers, u32 address);
-void tir_multiply(bool is_bf16, f32* d, const u32* a, u32 b0, u32 b1);
+enum class tir_Factor { f16, bf16, i8, u8 };
+void tir_multiply(tir_Factor a_type, tir_Factor b_type, void* d, const u32* a, u32 b0, u32 b1);
 
+void tir_pin_bytes(const void* registers, int bytes);
 void tir_wgmma_fence();
-void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b, const u16* held_a);
+void tir_wgmma_issue(int columns, tir_Factor a_type, tir_Factor b_type, bool a_mn_major, bool b_mn_major, void* d, u64 a, u64 b,
+                     const u16* held_a);
 void tir_wgmma_commit();
 void tir_wgmma_wait_for(int pending);

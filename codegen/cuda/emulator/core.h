@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "matrices.h"
+#include "warpgroups.h"
 
 namespace emulator {
 
@@ -38,6 +38,7 @@ static void run_grid(tir_Triple grid, tir_Triple block) {
   for (u64 done = 0; done < count && call->failure.empty(); ++done, at = (at + step) % count) {
     poison(call->shared(), call->shared_bytes);
     run_block({{}, {u32(at % grid.x), u32(at / grid.x % grid.y), u32(at / grid.x / grid.y)}, block, grid});
+    check_warpgroups();
   }
 }
 
@@ -58,6 +59,8 @@ void tir_launch(int kernel, const i64* grid, const i64* block, i64 shared_bytes,
     call->arena.assign(MARGIN + call->shared_bytes + MARGIN, POISON);
     call->async_view.resize(call->shared_bytes + 1);
     run_grid({u32(grid[0]), u32(grid[1]), u32(grid[2])}, {u32(block[0]), u32(block[1]), u32(block[2])});
+    for (const LateWrite& write : call->late_writes) std::memcpy(write.to, write.values, write.bytes);
+    call->late_writes.clear();
     check_margins();
     count_launch(grid, block, shared_bytes);
   }
@@ -67,6 +70,7 @@ void tir_launch(int kernel, const i64* grid, const i64* block, i64 shared_bytes,
 void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int rank, const i64* extents, const i64* stride_bytes,
                     const i64* box, int swizzle_bytes) {
   require_hopper("a tensor map");
+  call->has_tensor_maps = true;
   if (rank < 2 || rank > 5) return fail("a tensor map has rank 2 to 5, not %d", rank);
   if (element_bytes < 1 || element_bytes > 8 || element_bytes & (element_bytes - 1))
     return fail("a tensor map's elements have 1, 2, 4 or 8 bytes, not %d", element_bytes);
@@ -95,7 +99,6 @@ void tir_tensor_map(TensorMap* map, const void* data, int element_bytes, int ran
   std::memcpy(map, &tensor, sizeof tensor);
 }
 
-void tir_upload(void* device_pointer, const void* from, i64 bytes) { __builtin_memcpy(device_pointer, from, bytes); }
 void tir_clear_fault(int* device_pointer) { *device_pointer = 0; }
 
 int tir_read_fault(int* device_pointer) { return *device_pointer; }

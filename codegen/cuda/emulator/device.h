@@ -30,6 +30,8 @@ void tir_count_product(int bytes);  // a fused multiply-add of floats, which sca
 #define TIR_SELF_COUNTING
 #endif
 
+#define tir_copy_bytes __builtin_memcpy
+
 #define threadIdx (tir_place()->thread)
 #define blockIdx (tir_place()->block)
 #define blockDim (tir_place()->threads)
@@ -108,10 +110,17 @@ void tir_ldmatrix(u32 (&r)[4], u32 address) {
   TIR_COUNT(tir_count(tir_Access::load, tir_shared_memory() + (address - tir_shared_address(tir_shared_memory())), 16));
   tir_load_matrices(TRANSPOSED, r, address);
 }
+constexpr tir_Factor tir_half(bool is_bf16) { return is_bf16 ? tir_Factor::bf16 : tir_Factor::f16; }
+constexpr tir_Factor tir_byte(bool is_signed) { return is_signed ? tir_Factor::i8 : tir_Factor::u8; }
 template <bool IS_BF16>
 void tir_mma(f32* d, const u32* a, u32 b0, u32 b1) {
   TIR_COUNT(tir_count_tensor(16 * 8 * 16 / 32, 2));
-  tir_multiply(IS_BF16, d, a, b0, b1);
+  tir_multiply(tir_half(IS_BF16), tir_half(IS_BF16), d, a, b0, b1);
+}
+template <bool A_SIGNED, bool B_SIGNED>
+void tir_mma(i32* d, const u32* a, u32 b0, u32 b1) {
+  TIR_COUNT(tir_count_tensor(16 * 8 * 32 / 32, 1));
+  tir_multiply(tir_byte(A_SIGNED), tir_byte(B_SIGNED), d, a, b0, b1);
 }
 
 template <class... Rest>
@@ -119,23 +128,34 @@ void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Res
   const int corner[] = {c0, c1, (int)rest...};
   tir_tma_load_at(to, map, barrier, 2 + sizeof...(Rest), corner);
 }
+template <class... Rest>
+void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1, Rest... rest) {
+  const int corner[] = {c0, c1, (int)rest...};
+  tir_tma_store_at(from, map, 2 + sizeof...(Rest), corner);
+}
 
 template <int N, bool IS_BF16, bool A_MN_MAJOR, bool B_MN_MAJOR>
 void tir_wgmma(f32* d, u64 a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
   TIR_COUNT(tir_count_tensor(64 * N * 16 / 128, 2));
-  tir_wgmma_issue(N, IS_BF16, A_MN_MAJOR, B_MN_MAJOR, d, a, b, nullptr);
+  tir_wgmma_issue(N, tir_half(IS_BF16), tir_half(IS_BF16), A_MN_MAJOR, B_MN_MAJOR, d, a, b, nullptr);
 }
 template <int N, bool IS_BF16, bool B_MN_MAJOR>
 void tir_wgmma(f32* d, const u16* a, u64 b) {
   static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
   TIR_COUNT(tir_count_tensor(64 * N * 16 / 128, 2));
-  tir_wgmma_issue(N, IS_BF16, false, B_MN_MAJOR, d, 0, b, a);
+  tir_wgmma_issue(N, tir_half(IS_BF16), tir_half(IS_BF16), false, B_MN_MAJOR, d, 0, b, a);
+}
+template <int N, bool A_SIGNED, bool B_SIGNED>
+void tir_wgmma(i32* d, u64 a, u64 b) {
+  static_assert(N == 64 || N == 128 || N == 256, "wgmma has 64, 128 or 256 columns");
+  TIR_COUNT(tir_count_tensor(64 * N * 32 / 128, 1));
+  tir_wgmma_issue(N, tir_byte(A_SIGNED), tir_byte(B_SIGNED), false, false, d, a, b, nullptr);
 }
 template <int PENDING>
 void tir_wgmma_wait() { tir_wgmma_wait_for(PENDING); }
 template <class T, int N>
-void tir_pin(T (&)[N]) {}
+void tir_pin(T (&registers)[N]) { tir_pin_bytes(registers, sizeof registers); }
 template <int N>
 void tir_release_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0, "setmaxnreg takes 24, 32, ... 256"); }
 template <int N>

@@ -1,4 +1,4 @@
-// 16-bit floats and the tensor cores' instructions.
+// 16-bit floats, and the instructions by which one warp uses the tensor cores.
 #pragma once
 
 #include "memory.h"
@@ -7,7 +7,23 @@ namespace emulator {
 
 static f32 as_float(u32 bits) { return __builtin_bit_cast(f32, bits); }
 static u32 as_bits(f32 value) { return __builtin_bit_cast(u32, value); }
-static f32 widen(bool is_bf16, u16 half) { return is_bf16 ? bf16_widen(half) : f16_widen(half); }
+
+constexpr int DEPTH_BYTES = 32;  // along k, in one instruction
+
+static int bytes_of(tir_Factor type) { return type == tir_Factor::f16 || type == tir_Factor::bf16 ? 2 : 1; }
+
+// One instruction's sum of products of bytes is exact in f32 too.
+static f32 factor_at(tir_Factor type, const void* elements, int at) {
+  switch (type) {
+    case tir_Factor::f16: return f16_widen(((const u16*)elements)[at]);
+    case tir_Factor::bf16: return bf16_widen(((const u16*)elements)[at]);
+    case tir_Factor::i8: return ((const i8*)elements)[at];
+    default: return ((const u8*)elements)[at];
+  }
+}
+
+// The bits of an accumulator's element, an f32 or an i32, after a sum is added.
+static u32 plus(tir_Factor type, u32 bits, f32 sum) { return bytes_of(type) == 2 ? as_bits(as_float(bits) + sum) : bits + (i32)sum; }
 
 static void require_whole_warp(const char* instruction, u32 lanes) {
   if (lanes != ~0u) fail("%s needs all 32 threads of a warp, but only %d are left", instruction, __builtin_popcount(lanes));
@@ -16,83 +32,6 @@ static void require_whole_warp(const char* instruction, u32 lanes) {
 // Where element `e` of a thread's accumulator lies in the product: each warp has 16 rows.
 static int row_of(int thread, int e) { return thread / 32 * 16 + thread % 32 / 4 + e / 2 % 2 * 8; }
 static int column_of(int thread, int e) { return e / 4 * 8 + thread % 4 * 2 + e % 2; }
-
-// Appends the `rows` x 16 matrix that a wgmma descriptor gives, with the rows innermost.
-static void read_operand(std::vector<u16>& values, u64 descriptor, bool is_mn_major, int rows) {
-  if (descriptor >> 46 != 1 << 16)
-    fail("the wgmma descriptor %#llx is not one with a 128-byte swizzle and no base offset, which is all that is emulated",
-         descriptor);
-  const auto field = [&](int at) { return u32(descriptor >> at & 0x3fff) << 4; };
-  const u32 start = field(0), leading = field(16), stride = field(32), first = values.size();
-  values.resize(first + rows * 16);
-  for (int k = 0; k < 16; k += is_mn_major ? 1 : 8)
-    for (int row = 0; row < rows; row += is_mn_major ? 8 : 1) {
-      const u32 offset = is_mn_major ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                     : row / 8 * stride + row % 8 * 128 + k * 2;
-      const u8* chunk = shared_at("a wgmma operand", swizzled(start + offset, 128), 16, 16);
-      if (std::memcmp(chunk, async_view_of(chunk), 16))
-        fail("wgmma reads byte %td of shared memory, which a store or cp.async wrote with no tir_fence_async after it",
-             chunk - call->shared());
-      for (int at = 0; at < 8; ++at)
-        std::memcpy(&values[first + k * rows + row + at * (is_mn_major ? 1 : rows)], chunk + 2 * at, 2);
-    }
-}
-
-static void read_operands(std::vector<u16>& values, const Product& product) {
-  settle_fence();
-  if (product.held_a) values.resize(64 * 16);
-  else read_operand(values, product.a, product.a_mn_major, 64);
-  read_operand(values, product.b, product.b_mn_major, product.columns);
-}
-
-static bool same_instruction(const Product& x, const Product& y) {
-  return x.columns == y.columns && x.is_bf16 == y.is_bf16 && x.a_mn_major == y.a_mn_major && x.b_mn_major == y.b_mn_major &&
-         x.a == y.a && x.b == y.b && !x.held_a == !y.held_a;
-}
-
-// The card may read an operand at any time from the issue to the wait, so one that changed in between is poison.
-static void finish_product(Warpgroup& group, Thread* threads, size_t number) {
-  static thread_local std::vector<u16> halves;
-  const Product& product = threads->products.operations[number].second;
-  const int columns = product.columns;
-  halves.clear();
-  read_operands(halves, product);
-  f32 operands[(64 + 256) * 16], sums[64][256];
-  const std::vector<u16>& at_issue = group.operands.front();
-  for (size_t at = 0; at < halves.size(); ++at)
-    operands[at] = widen(product.is_bf16, halves[at] == at_issue[at] ? halves[at] : 0xffff);
-  group.operands.pop_front();
-  for (int at = 0; at < 128 && product.held_a; ++at) {
-    const Product& own = threads[at].products.operations[number].second;
-    for (int e = 0; e < 8; ++e) {
-      const u16 half = own.held_a[e] == own.held_at_issue[e] ? own.held_a[e] : 0xffff;
-      operands[column_of(at, e) * 64 + row_of(at, e)] = widen(product.is_bf16, half);
-    }
-  }
-  const f32 *a = operands, *b = operands + 64 * 16;
-  for (int row = 0; row < 64; ++row)
-    for (int column = 0; column < columns; ++column) {
-      f32 sum = 0;
-      for (int k = 0; k < 16; ++k) sum += a[k * 64 + row] * b[k * columns + column];
-      sums[row][column] = sum;
-    }
-  for (int at = 0; at < 128; ++at) {
-    const Product& own = threads[at].products.operations[number].second;
-    Accumulator& held = threads[at].accumulators[own.d];
-    for (int e = 0; e < columns / 2; ++e) {
-      if (as_bits(own.d[e]) != ~0u) fail("an accumulator was written while wgmma held it");
-      held.values[e] += sums[row_of(at, e)][column_of(at, e)];
-    }
-    if (!--held.products) std::memcpy(own.d, held.values.data(), columns / 2 * sizeof(f32));
-  }
-}
-
-static Warpgroup& warpgroup() {
-  require_hopper("wgmma");
-  const size_t number = call->thread->number / 128;
-  if (number >= call->block.warpgroups.size()) fail("wgmma needs all 128 threads of a warpgroup");
-  return call->block.warpgroups[number];
-}
 
 }  // namespace emulator
 
@@ -117,6 +56,7 @@ f16 f16_narrow(f32 value) {
 void tir_load_matrices(bool transposed, u32* registers, u32 address) {
   struct Load { bool transposed; u32* registers; const u8* row; };
   Load own = {transposed, registers, shared_at("ldmatrix", address, 16, 16)};
+  note_generic(own.row);
   gather("ldmatrix", ~0u, &own, [](Warp& warp, u32 lanes) {
     require_whole_warp("ldmatrix", lanes);
     u16 rows[32][8];
@@ -135,70 +75,29 @@ void tir_load_matrices(bool transposed, u32* registers, u32 address) {
   });
 }
 
-void tir_multiply(bool is_bf16, f32* d, const u32* a, u32 b0, u32 b1) {
-  struct Fragments { bool is_bf16; f32* d; const u32* a; u32 b[2]; };
-  Fragments own = {is_bf16, d, a, {b0, b1}};
+void tir_multiply(tir_Factor a_type, tir_Factor b_type, void* d, const u32* a, u32 b0, u32 b1) {
+  struct Fragments { tir_Factor a_type, b_type; u32* d; const u32* a; u32 b[2]; };
+  Fragments own = {a_type, b_type, (u32*)d, a, {b0, b1}};
   gather("mma.sync", ~0u, &own, [](Warp& warp, u32 lanes) {
     require_whole_warp("mma.sync", lanes);
-    f32 a[16][16], b[16][8], sums[16][8] = {};
+    const int run = 4 / bytes_of(warp.operands<Fragments>(0).a_type);  // the neighbours along k in one register
+    f32 a[16][DEPTH_BYTES], b[DEPTH_BYTES][8], sums[16][8] = {};
     for (int lane = 0; lane < 32; ++lane) {
       const Fragments& given = warp.operands<Fragments>(lane);
-      const auto element = [&](const u32* pairs, int e) { return widen(given.is_bf16, pairs[e / 2] >> e % 2 * 16); };
-      for (int e = 0; e < 8; ++e) a[row_of(lane, e)][column_of(lane, e)] = element(given.a, e);
-      for (int e = 0; e < 4; ++e) b[e / 2 * 8 + lane % 4 * 2 + e % 2][lane / 4] = element(given.b, e);
+      for (int word = 0; word < 4; ++word)
+        for (int at = 0; at < run; ++at) {
+          const int group = lane / 4, k = lane % 4 * run + at;
+          a[group + word % 2 * 8][k + word / 2 * 4 * run] = factor_at(given.a_type, given.a + word, at);
+          if (word < 2) b[k + word * 4 * run][group] = factor_at(given.b_type, given.b + word, at);
+        }
     }
     for (int row = 0; row < 16; ++row)
-      for (int k = 0; k < 16; ++k)
+      for (int k = 0; k < 8 * run; ++k)
         for (int column = 0; column < 8; ++column) sums[row][column] += a[row][k] * b[k][column];
-    for (int lane = 0; lane < 32; ++lane)
-      for (int e = 0; e < 4; ++e) warp.operands<Fragments>(lane).d[e] += sums[row_of(lane, e)][column_of(lane, e)];
+    for (int lane = 0; lane < 32; ++lane) {
+      const Fragments& given = warp.operands<Fragments>(lane);
+      for (int e = 0; e < 4; ++e) given.d[e] = plus(given.a_type, given.d[e], sums[row_of(lane, e)][column_of(lane, e)]);
+    }
     warp.ready |= lanes;
-  });
-}
-
-void tir_wgmma_fence() { call->thread->has_fenced = true; }
-
-void tir_wgmma_issue(int columns, bool is_bf16, bool a_mn_major, bool b_mn_major, f32* d, u64 a, u64 b, const u16* held_a) {
-  Thread& thread = *call->thread;
-  Warpgroup& group = warpgroup();
-  if (!thread.has_fenced) fail("wgmma needs a tir_wgmma_fence before it");
-  Product product = {columns, is_bf16, a_mn_major, b_mn_major, a, b, d, held_a, {}};
-  if (held_a) std::memcpy(product.held_at_issue.data(), held_a, sizeof product.held_at_issue);
-  if (++thread.products_issued > group.products_issued) {
-    ++group.products_issued;
-    read_operands(group.operands.emplace_back(), product);
-  }
-  thread.products.push(product);
-  Accumulator& held = thread.accumulators[d];
-  if (!held.products++) {
-    held.values.assign(d, d + columns / 2);
-    std::memset(d, POISON, columns / 2 * sizeof(f32));
-  }
-  if ((int)held.values.size() != columns / 2) fail("wgmmas of different shapes hold one accumulator");
-}
-
-void tir_wgmma_commit() { ++call->thread->products.groups; }
-
-// The whole warpgroup meets here, so that any one of its threads may then hand the operands' memory back.
-void tir_wgmma_wait_for(int pending) {
-  warpgroup();
-  size_t own = call->thread->products.due(pending);
-  gather("wgmma.wait_group", ~0u, &own, [](Warp& warp, u32 lanes) {
-    require_whole_warp("wgmma", lanes);
-    Warpgroup& group = warpgroup();
-    group.warps_waiting |= 1u << warp.threads->number / 32;
-    if (__builtin_popcount(group.warps_waiting) < 4) return;
-    Thread* threads = &call->block.threads[warp.threads->number / 128 * 128];
-    const size_t count = *(size_t*)threads->operands;
-    for (int at = 0; at < 128; ++at)
-      if (*(size_t*)threads[at].operands != count) fail("the threads of a warpgroup wait for different numbers of wgmmas");
-    for (int at = 0; at < 128; ++at)
-      for (size_t number = 0; number < count; ++number)
-        if (!same_instruction(threads[at].products.operations[number].second, threads->products.operations[number].second))
-          fail("the threads of a warpgroup gave wgmma different descriptors or shapes");
-    for (size_t number = 0; number < count; ++number) finish_product(group, threads, number);
-    for (int at = 0; at < 128; ++at) threads[at].products.drop(count);
-    wake_warps(group.warps_waiting);
-    group.warps_waiting = 0;
   });
 }

@@ -1,4 +1,4 @@
-// Shared memory and the asynchronous copies into it. A copy's destination is poison until a thread waits for the copy.
+// Shared memory and the asynchronous copies to and from it. A copy's destination is poison until a thread waits for the copy.
 #pragma once
 
 #include "threads.h"
@@ -32,8 +32,6 @@ static u8* shared_at(const char* access, u32 address, u32 bytes, u32 alignment) 
 
 static bool is_shared(const void* pointer) { return (size_t)pointer - (size_t)call->arena.data() < call->arena.size(); }
 
-static u8* async_view_of(const u8* pointer) { return call->async_view.data() + (pointer - call->shared()); }
-
 static void poison(u8* pointer, u32 bytes) {
   std::memset(pointer, POISON, bytes);
   std::memset(async_view_of(pointer), POISON, bytes);
@@ -44,7 +42,9 @@ static u32 swizzled(u32 address, u32 swizzle_bytes) {
   return swizzle_bytes ? address ^ (address >> 3 & (swizzle_bytes - 16)) : address;
 }
 
-static void land(const BoxCopy& copy) {
+// Calls `visit(shared, global, bytes)` for each 16 bytes of a box, of which the first `bytes` lie inside the tensor.
+template <class Visit>
+static void each_run(const BoxCopy& copy, Visit visit) {
   const Tensor& tensor = copy.tensor;
   const u32 row_bytes = tensor.box[0] * tensor.element_bytes;
   for (u32 done = 0; done < copy.bytes; done += 16) {
@@ -55,11 +55,31 @@ static void land(const BoxCopy& copy) {
       if (index < 0 || index >= tensor.extents[axis]) inside = 0;
       else offset += index * tensor.strides[axis];
     }
-    u8* to = shared_at("a TMA load", swizzled(copy.to + done, tensor.swizzle_bytes), 16, 16);
-    std::memset(to, 0, 16);
-    if (inside > 0) std::memcpy(to, tensor.data + offset, inside);
-    std::memcpy(async_view_of(to), to, 16);
+    u8* shared = shared_at("a TMA copy", swizzled(copy.shared + done, tensor.swizzle_bytes), 16, 16);
+    visit(shared, inside > 0 ? (u8*)tensor.data + offset : nullptr, tir_max(inside, 0));
   }
+}
+
+static void land(const BoxCopy& copy) {
+  each_run(copy, [](u8* shared, const u8* global, size_t bytes) {
+    std::memset(shared, 0, 16);
+    if (bytes) std::memcpy(shared, global, bytes);
+    std::memcpy(async_view_of(shared), shared, 16);
+  });
+}
+
+static BoxCopy box_copy(const char* instruction, u32 shared, const TensorMap* map, int rank, const int* corner) {
+  BoxCopy copy = {shared};
+  std::memcpy(&copy.tensor, map, sizeof(Tensor));
+  const Tensor& tensor = copy.tensor;
+  if (rank != tensor.rank) fail("a %s has %d coordinates, but its tensor map has rank %d", instruction, rank, tensor.rank);
+  if ((i64)corner[0] * tensor.element_bytes % 16)
+    fail("misaligned %s: its box starts at byte %lld of a row, and needs a multiple of 16", instruction,
+         (i64)corner[0] * tensor.element_bytes);
+  copy.bytes = tensor.element_bytes;
+  for (int axis = 0; axis < rank; ++axis) copy.corner[axis] = corner[axis], copy.bytes *= tensor.box[axis];
+  shared_at(instruction, shared, copy.bytes, 128);
+  return copy;
 }
 
 static MBarrier& mbarrier_at(u32 address) {
@@ -87,15 +107,19 @@ u32 tir_shared_address(const void* pointer) {
 }
 
 void tir_check_access(const void* pointer, int bytes) {
-  if (is_shared(pointer)) shared_at("access", tir_shared_address(pointer), bytes, bytes);
+  if (is_shared(pointer)) note_generic(shared_at("access", tir_shared_address(pointer), bytes, bytes));
   else check_global("access", pointer, bytes);
+}
+
+void tir_watch(const void* pointer, u64 bytes) {
+  if (call && call->thread && is_shared(pointer)) note_generic(shared_at("access", tir_shared_address(pointer), bytes, 1));
 }
 
 void tir_cp_async(u32 to, const void* from, int bytes) {
   if (bytes < 0 || bytes > 16) fail("cp.async reads 0 to 16 bytes, not %d", bytes);
   check_global("cp.async", from, 16);
   u8* pointer = shared_at("cp.async", to, 16, 16);
-  poison(pointer, 16);
+  poison(pointer, 16), note_generic(pointer);
   count_access(tir_Access::load, from, bytes), count_access(tir_Access::store, pointer, 16);
   call->thread->copies.push({pointer, from, bytes});
 }
@@ -115,8 +139,7 @@ void tir_cp_wait_for(int pending) {
 
 void tir_fence_async() {
   require_hopper("fence.proxy.async");
-  call->block.owes_fence = true;
-  if (!call->warp().ready) settle_fence();
+  fence_proxies();
 }
 
 void tir_mbarrier_init(u32 address, int arrivals) {
@@ -156,18 +179,33 @@ void tir_mbarrier_wait(u32 address, u32 parity) {
 }
 
 void tir_tma_load_at(u32 to, const TensorMap* map, u32 address, int rank, const int* corner) {
-  BoxCopy copy = {to};
-  std::memcpy(&copy.tensor, map, sizeof(Tensor));
-  const Tensor& tensor = copy.tensor;
-  if (rank != tensor.rank) fail("a TMA load has %d coordinates, but its tensor map has rank %d", rank, tensor.rank);
-  if ((i64)corner[0] * tensor.element_bytes % 16)
-    fail("misaligned TMA load: its box starts at byte %lld of a row, and needs a multiple of 16",
-         (i64)corner[0] * tensor.element_bytes);
-  copy.bytes = tensor.element_bytes;
-  for (int axis = 0; axis < rank; ++axis) copy.corner[axis] = corner[axis], copy.bytes *= tensor.box[axis];
-  poison(shared_at("TMA load", to, copy.bytes, 128), copy.bytes);
-  count_box(tir_Access::load, tensor, corner);
+  const BoxCopy copy = box_copy("TMA load", to, map, rank, corner);
+  u8* pointer = shared_at("TMA load", to, copy.bytes, 128);
+  require_fence_before_overwriting(pointer, copy.bytes);
+  poison(pointer, copy.bytes);
+  count_box(tir_Access::load, copy.tensor, corner);
   MBarrier& barrier = mbarrier_at(address);
   barrier.copies.push_back(copy);
   notify(barrier);
+}
+
+void tir_tma_store_at(u32 from, const TensorMap* map, int rank, const int* corner) {
+  BoxStore& store = call->thread->stores.emplace_back();
+  store.copy = box_copy("TMA store", from, map, rank, corner);
+  if (*std::min_element(corner, corner + rank) < 0) fail("a TMA store takes no negative coordinate");
+  each_run(store.copy, [&](const u8* shared, u8*, size_t) { store.chunks.push_back(fenced_chunk("a TMA store", shared)); });
+  count_box(tir_Access::store, store.copy.tensor, corner);
+}
+
+// What the stores have read reaches global memory only at the end of the launch.
+void tir_tma_store_wait() {
+  for (BoxStore& store : call->thread->stores) {
+    require_unchanged("a TMA store", store.chunks);
+    each_run(store.copy, [](const u8* shared, u8* global, size_t bytes) {
+      if (!bytes) return;
+      call->late_writes.push_back({global, bytes});
+      std::memcpy(call->late_writes.back().values, shared, 16);
+    });
+  }
+  call->thread->stores.clear();
 }

@@ -1,10 +1,10 @@
-// A profiled module is compiled with -fsanitize=thread, for which the compiler puts a call before each load and store. It is
-// linked with these functions in place of the sanitizer's.
+// A module that is profiled, or that uses TMA, is compiled with -fsanitize=thread, for which the compiler puts a call before each
+// load and store. It is linked with these functions in place of the sanitizer's.
 #pragma once
 
 #include "calls.h"
 
-#define TIR_REPORT(access, bytes) tir_count(tir_Access::access, pointer, bytes, __builtin_return_address(0))
+#define TIR_REPORT(access, bytes) tir_watch(pointer, bytes), tir_count(tir_Access::access, pointer, bytes, __builtin_return_address(0))
 #define TIR_SIZE(prefix, bytes)                                             \
   void __tsan_##prefix##read##bytes(void* pointer) { TIR_REPORT(load, bytes); } \
   void __tsan_##prefix##write##bytes(void* pointer) { TIR_REPORT(store, bytes); }

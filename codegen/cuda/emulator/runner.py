@@ -41,7 +41,9 @@ class EmulatedRunner(Runner):
     def __init__(self, program: Program, module: Module, target: Target | None = None) -> None:
         target = target or gpu(module.architecture)
         self.module = module
-        self.library_source = _library_source(module, target, len(program.params))
+        self.library_source = _library_source(
+            module, target, len(program.params) + len(program.constants)
+        )
         super().__init__(Signature(program), target, module.device, self.sanitized())
         self.library.tir_last_failure.restype = ctypes.c_char_p
         self.library.tir_keep_failures()
@@ -50,7 +52,15 @@ class EmulatedRunner(Runner):
         return EmulatedRunner, (self.program, self.module, self.target)
 
     def sanitized(self, *flags: str) -> Path:
+        if "tir_tensor_map(" in self.module.host and not flags:
+            return self.reporting("-O1")  # a plain load needs a fence before TMA overwrites it
         return compile_cxx(self.library_source, *FLAGS, *flags, "-O1", "-shared", core(*flags))
+
+    def reporting(self, *flags: str) -> Path:
+        """A library whose kernels tell the emulator of each plain load and store."""
+        module = compile_cxx(self.library_source, *FLAGS, *flags, "-fsanitize=thread", "-c")
+        receivers = '#include "emulator/plain_accesses.h"\n'
+        return compile_cxx(receivers, *FLAGS, "-O2", "-shared", str(module), core())
 
     def call(self, args: Sequence[Any], given: Mapping[str, int], key: bytes | None) -> Any:
         arrays, solved = self.signature.bind(args, given)
@@ -99,7 +109,7 @@ def _aligned(array: Array) -> Array:
     return copy
 
 
-def _library_source(module: Module, target: Target, param_count: int) -> str:
+def _library_source(module: Module, target: Target, argument_count: int) -> str:
     """The module's own `tir_entry` is renamed, and runs inside the emulator's."""
     most_threads = {name: most for most, name in LAUNCH_BOUNDS.findall(module.device)}
     table = "".join(
@@ -117,7 +127,7 @@ def _library_source(module: Module, target: Target, param_count: int) -> str:
         "#undef tir_entry",
         f"static const tir_Kernel tir_kernels[] = {{{table}{{}}}};",
         "TIR_EXPORT int tir_entry(void* const* arguments, const i64* sizes, char* scratch) {",
-        f"  tir_Module module = {{tir_host_entry, {param_count}, tir_kernels, {limits}}};",
+        f"  tir_Module module = {{tir_host_entry, {argument_count}, tir_kernels, {limits}}};",
         "  return tir_emulate(module, arguments, sizes, scratch);",
         "}",
     ]

@@ -45,17 +45,49 @@ struct Copy {
 
 struct Product {
   int columns;
-  bool is_bf16, a_mn_major, b_mn_major;
+  tir_Factor a_type, b_type;
+  bool a_mn_major, b_mn_major;
   u64 a, b;
-  f32* d;
+  u32* d;
   const u16* held_a;  // the thread's part of a, if that is in registers
   std::array<u16, 8> held_at_issue;
 };
 
-// The values of registers that wgmma holds.
+// The bits of registers that wgmma holds.
 struct Accumulator {
   int products = 0;
-  std::vector<f32> values;
+  std::vector<u32> values;
+};
+
+// Registers, as they were at a tir_pin.
+struct Pinned {
+  const void* registers;
+  std::vector<u8> bytes;
+};
+
+// A part of shared memory, as it was when an asynchronous instruction began to read it.
+struct Chunk {
+  const u8* place;
+  u8 bytes[16];
+};
+
+struct Tensor {
+  const u8* data;
+  i64 extents[5], strides[5];
+  u16 box[5];
+  u8 rank, element_bytes, swizzle_bytes;
+};
+static_assert(sizeof(Tensor) <= sizeof(TensorMap));
+
+struct BoxCopy {
+  u32 shared, bytes;
+  Tensor tensor;
+  int corner[5];
+};
+
+struct BoxStore {
+  BoxCopy copy;
+  std::vector<Chunk> chunks;
 };
 
 struct Thread {
@@ -68,9 +100,11 @@ struct Thread {
   void* operands = nullptr;
   Queue<Copy> copies;
   Queue<Product> products;
-  std::map<f32*, Accumulator> accumulators;
+  std::map<u32*, Accumulator> accumulators;
   size_t products_issued = 0;
-  bool has_fenced = false;
+  std::vector<Pinned> pinned, fenced;  // since the last wgmma fence, and before it
+  std::vector<BoxStore> stores;        // by TMA, since the last wait
+  u64 last_fence = 0;                  // its last proxy fence, by its number in the block
   Trail trail;
 };
 
@@ -78,15 +112,29 @@ struct Warp {
   Thread* threads;
   u32 alive = 0, ready = 0, gathered = 0;  // a bit for each lane
   OpenRequests requests;
+  std::vector<u32> unfenced;  // the chunks of shared memory that it has used since its last proxy fence
 
   template <class T>
   T& operands(int lane) { return *(T*)threads[lane].operands; }
 };
 
+// Of one wgmma, as they were when the first thread issued it.
+struct Operands {
+  Product product;
+  std::vector<Chunk> chunks;
+  std::vector<f32> a, b;
+  int warps_finished = 0;
+};
+
 struct Warpgroup {
-  u32 warps_waiting = 0;
-  size_t products_issued = 0;
-  std::deque<std::vector<u16>> operands;  // of each product in flight, as they were when it was issued
+  size_t products_finished = 0;
+  std::deque<Operands> operands;  // of the products after those
+};
+
+// The generic accesses to 16 bytes of shared memory that no proxy fence has followed.
+struct Unfenced {
+  u32 warps = 0;
+  u64 fences_before = 0;  // in the block, before the last of them
 };
 
 struct Barrier {
@@ -94,18 +142,10 @@ struct Barrier {
   int threads = 0;  // 0 for all that have not exited
 };
 
-struct Tensor {
-  const u8* data;
-  i64 extents[5], strides[5];
-  u16 box[5];
-  u8 rank, element_bytes, swizzle_bytes;
-};
-static_assert(sizeof(Tensor) <= sizeof(TensorMap));
-
-struct BoxCopy {
-  u32 to, bytes;
-  Tensor tensor;
-  int corner[5];
+struct LateWrite {
+  u8* to;
+  size_t bytes;
+  u8 values[16];
 };
 
 struct MBarrier {
@@ -124,6 +164,8 @@ struct Block {
   std::map<u32, MBarrier> mbarriers;
   u32 warps_alive = 0;
   bool owes_fence = false;
+  u64 fences = 0;
+  std::vector<Unfenced> unfenced;
 };
 
 struct Call {
@@ -137,8 +179,10 @@ struct Call {
   const tir_Kernel* kernel = nullptr;
   void** args = nullptr;
   std::vector<u8> arena;       // a margin, shared memory, a margin
-  std::vector<u8> async_view;  // shared memory as wgmma sees it: without the plain writes since the last proxy fence
+  std::vector<u8> async_view;  // shared memory as TMA and wgmma see it: without the plain writes since the last proxy fence
   u32 shared_bytes = 0;
+  bool has_tensor_maps = false;
+  std::vector<LateWrite> late_writes;  // of this launch's TMA stores
   Block block;
   Thread* thread = nullptr;
 

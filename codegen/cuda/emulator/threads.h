@@ -1,7 +1,7 @@
 // Running a block's threads, and where they wait for each other.
 #pragma once
 
-#include "counters.h"
+#include "proxies.h"
 
 namespace emulator {
 
@@ -49,12 +49,6 @@ static void gather(const char* instruction, u32 mask, void* operands, Action act
   sleep_at(instruction);
 }
 
-// A proxy fence copies all of shared memory, so the fences of a warp's lanes are done as one.
-static void settle_fence() {
-  if (call->block.owes_fence) std::memcpy(call->async_view.data(), call->shared(), call->shared_bytes);
-  call->block.owes_fence = false;
-}
-
 // The card counts warps: one arrives, as 32 threads, when all its lanes that have not exited are there.
 static void release_if_full(Barrier& barrier) {
   if (barrier.threads ? 32 * __builtin_popcount(barrier.warps) < barrier.threads : barrier.warps != call->block.warps_alive)
@@ -84,6 +78,7 @@ static void run_thread() {
   call->kernel->run(call->args);
 
   Thread& thread = *call->thread;
+  if (!thread.stores.empty()) fail("a thread exits before it has waited for its TMA store");
   Warp& warp = call->warp();
   warp.alive &= ~(1u << thread.number % 32);
   each_bit(warp.gathered, [&](int lane) { act_if_gathered(warp, warp.threads[lane]); });
@@ -116,6 +111,7 @@ static void run_block(tir_Place place) {
   block.threads.clear(), block.warps.clear(), block.warpgroups.clear(), block.mbarriers.clear();
   block.threads.resize(count), block.warpgroups.resize(call->is_hopper() ? count / 128 : 0);
   block.owes_fence = false;
+  block.unfenced.assign(call->has_tensor_maps ? call->shared_bytes / 16 + 1 : 0, {});
   for (u32 at = 0; at < count; ++at) {
     place.thread = {at % shape.x, at / shape.x % shape.y, at / shape.x / shape.y};
     block.threads[at].place = place, block.threads[at].number = at;

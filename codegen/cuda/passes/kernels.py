@@ -118,7 +118,8 @@ def _kernel(
     body = combine_across_threads(as_one_thread(body), hazards, taken)
     body = place_barriers(body, hazards, {buffer.name for buffer in shared})
 
-    needs_fence = bool(touched([call.sources for call in _wgmmas(body)]) & stored_to(body))
+    readers = _calls(body, "wgmma", "store")
+    needs_fence = bool(touched([call.sources for call in readers]) & stored_to(body))
     body = rewrite(body, lambda _: Barrier(fence=needs_fence), Barrier)
     if producers:
         body, extents = _with_producer(body, producer, producers, extents)
@@ -128,9 +129,9 @@ def _kernel(
     return settle(nest([For(axis, 0, extents[axis], (), axis) for axis in AXES], body)[0], facts)
 
 
-def _wgmmas(body: Body) -> list[Call]:
+def _calls(body: Body, *completions: str) -> list[Call]:
     calls = find(body, Call)
-    return [call for call in calls if intrinsic_named(call.intrinsic).completion == "wgmma"]
+    return [call for call in calls if intrinsic_named(call.intrinsic).completion in completions]
 
 
 def _check_threads(extents: dict[str, Expr]) -> None:
@@ -182,7 +183,7 @@ def _with_producer(
 
     consumers = rewrite(body, without_producer, Stmt)
     issuer: Body = (If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES)),)
-    if threads == 2 * WARPGROUP and _wgmmas(consumers):
+    if threads == 2 * WARPGROUP and _calls(consumers, "wgmma"):
         # Equal shares of the registers, 168 a thread, leave too few beside the widest accumulator.
         # These shares add up to the same.
         consumers = Raw(("tir_claim_registers<224>();",)), *consumers

@@ -26,6 +26,7 @@ from tir.ir.tree import substitute, touched
 from tir.targets.registry import intrinsic_named
 
 COMMIT = Raw(("tir_cp_commit();",))
+STORE_WAIT = Raw(("tir_tma_store_wait();",))
 PROXY_FENCE = Raw(("tir_fence_async();",))
 
 
@@ -36,6 +37,8 @@ def place_pipelines(program: Program) -> Program:
         match _completions(stmt):
             case ["copy"]:
                 return stmt, COMMIT, Raw(("tir_cp_wait<0>();",))
+            case ["store"]:
+                return stmt, STORE_WAIT
             case ["tma"]:
                 raise TargetLimit(
                     f"the TMA load of {min(stored_to(stmt))} must be at the start of a loop with a"

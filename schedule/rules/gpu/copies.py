@@ -1,13 +1,17 @@
-"""Copies into and out of a GPU's shared memory, for contractions and for attention."""
+"""Copies of operands and results on a GPU, for contractions and for attention."""
 
 from tir.ir.dtypes import DType
 from tir.ir.expr import Expr
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.gpu.hardware import ASYNC_BYTES, FRAGMENT, HALF_BYTES
+from tir.schedule.rules.gpu.hardware import ASYNC_BYTES, FRAGMENT, HALF_BYTES, bind_grid
+from tir.schedule.rules.nests import is_fixed, likely_extent
+from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
 
 SWIZZLE_BYTES = 128
 PANEL = SWIZZLE_BYTES // HALF_BYTES  # 16-bit elements in a swizzled row
+ROW_THREADS = 256  # that copy a part of a long row
+IN_FLIGHT = 16  # the loads of each
 
 
 def panel_of(dtype: DType) -> int:
@@ -22,7 +26,7 @@ def fragment_depth(dtype: DType) -> int:
 
 def swizzle_in_panels(sch: Schedule, copy: str, rows: int = -2, columns: int = -1) -> None:
     """Stores two dimensions of a buffer last, in panels of swizzled rows."""
-    panel = panel_of(sch.get(copy).target.dtype)
+    panel = panel_of(sch.program.buffers[copy].dtype)
 
     def layout(*point: Expr) -> tuple[Expr, ...]:
         moved = (rows % len(point), columns % len(point))
@@ -59,13 +63,15 @@ def copy_async_if_possible(
     copy_by_threads(sch, loops, threads)
 
 
-def copy_by_tma(sch: Schedule, copy: str, loops: list[LoopHandle]) -> None:
+def copy_by_tma(
+    sch: Schedule, copy: str, loops: list[LoopHandle], instruction: str = "tma"
+) -> None:
     rows, columns = loops
     dtype = sch.get(copy).target.dtype
     panels, _ = sch.split(columns, [None, panel_of(dtype)])
     sch.reorder(panels, rows)
     sch.unroll(panels)
-    sch.tensorize(rows, f"tma_{dtype}_{sch.get(rows).extent}")
+    sch.tensorize(rows, f"{instruction}_{dtype}_{sch.get(rows).extent}")
 
 
 def copy_by_ldmatrix(
@@ -78,3 +84,20 @@ def copy_by_ldmatrix(
     sch.reorder(down, across, rows)
     form = f"{side}_trans" if is_transposed else side
     sch.tensorize(rows, f"ldmatrix_{dtype}_{form}")
+
+
+def copy_long_rows(sch: Schedule, copy: str) -> None:
+    """Schedules a copy in global memory whose source may be misaligned, and so gives no vectors.
+
+    A thread starts all its loads before its first store, which keeps as many bytes in flight.
+    """
+    *rows, columns = sch.get_loops(copy)
+    most = IN_FLIGHT * ROW_THREADS
+    length = likely_extent(sch, columns) if is_fixed(sch, columns) else most // 2
+    size = even_part(length, most, ROW_THREADS)
+    parts, turns, threads = sch.split(columns, [None, size // ROW_THREADS, ROW_THREADS])
+    sch.reorder(threads, turns)
+    sch.unroll(turns)
+    sch.precompute(copy, threads, turns, whole_tiles=True)
+    sch.bind(threads, "threadIdx.x")
+    bind_grid(sch, [parts], rows)

@@ -27,9 +27,10 @@ def schedule(sch: Schedule, gpu: Target, block: Block) -> None:
     if matmul.i.total <= FEW_ROWS:
         raise ScheduleError(f"with at most {FEW_ROWS} rows, a tile would share too little")
 
-    if factors_of(sch.get(block.name)) and len(matmul.operands) == 2:
+    factors = factors_of(sch.get(block.name))
+    if factors and len(matmul.operands) == 2:
         with sch.attempt("tensor cores") as tried:
-            with_tensor_cores(matmul)
+            with_tensor_cores(matmul, factors)
         if tried.refusal is None:
             return
     with sch.attempt("register tiles") as tried:

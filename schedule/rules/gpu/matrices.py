@@ -17,16 +17,14 @@ from tir.ir.stmt import Block
 from tir.ir.traversal import variables
 from tir.ir.tree import reads, touched
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.gpu.copies import panel_of
+from tir.schedule.rules.gpu.copies import ROW_THREADS, copy_long_rows, panel_of
 from tir.schedule.rules.gpu.hardware import ASYNC_BYTES
 from tir.schedule.rules.matmul import Dimension, Matmul, matmul_along
-from tir.schedule.rules.nests import is_fixed, loops_by_axis
-from tir.schedule.rules.tile_sizes import rounded_up
+from tir.schedule.rules.nests import is_fixed, likely_extent, loops_by_axis
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import runs_along
+from tir.schedule.strides import accesses, all_run_along, runs_along
 
-LEAST_FILL = 0.7  # the share of a tile that an axis should use, or it is joined with the others
-LEAST_TILE = 64
+SHORT_AXIS = 32  # under this, most of a tile would be padding, so the axis is joined with others
 MOST_DIMENSIONS = 5  # of a buffer that TMA reads
 
 
@@ -50,9 +48,9 @@ class Sources(NamedTuple):
 
 
 def with_plain_result(sch: Schedule, block: Block) -> None:
-    """Has a product that stores to such as `C[i, h * 64 + j]` store to a copy with plain indices."""
+    """Gives a product whose result is indexed as `C[i, h * 64 + j]` a copy with plain indices."""
     axes = tuple(Var(axis) for axis in block.bindings if axis in variables(block.target))
-    if contraction_of(block) or touched(block.target.indices) or block.target.buffer in touched(reads(block)):
+    if contraction_of(block) or touched(block.target.indices):
         return
     roles = contraction_of(replace(block, target=replace(block.target, indices=axes)))
     if not roles or not roles.left or not roles.right:
@@ -108,15 +106,14 @@ def _joined_axes(matmul: Matmul, dimension: Dimension) -> list[str]:
     if dimension is matmul.k:
         axes = [*others, axis]
     else:
-        in_result = [index.name for index in sch.get(matmul.block).target.indices if variables(index)]
+        in_result = map(str, sch.get(matmul.block).target.indices)
         axes = [name for name in in_result if name in (*others, axis)]
     if not is_fixed(sch, *(loops[name] for name in axes[1:])):
         return [axis]
-    fill = dimension.extent / rounded_up(max(dimension.extent, 1), LEAST_TILE)
     has_window = any(
         _has_window(matmul, load) for load in matmul.operands if axis in variables(load)
     )
-    return axes if has_window or (dimension.is_fixed and fill < LEAST_FILL) else [axis]
+    return axes if has_window or dimension.extent < SHORT_AXIS else [axis]
 
 
 def _has_window(matmul: Matmul, load: Load) -> bool:
@@ -161,7 +158,7 @@ def _spans(sch: Schedule, handle: LoopHandle, load: Load, at: int) -> bool:
     return isinstance(load.indices[at], Var) and (loop.start, loop.stop) == (0, extent)
 
 
-def is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, int]) -> bool:
+def _is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, int]) -> bool:
     """Whether asynchronous copies can read an operand where it lies.
 
     Its axes will be padded to these multiples. Such a copy fills in zeros only past a buffer's end.
@@ -173,7 +170,7 @@ def is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, i
     if not isinstance(source, Load) or len(operand.indices) < 2:
         return False
     loops = loops_by_axis(sch, reader)
-    if not _has_aligned_rows(sch, source, loops):
+    if not has_aligned_rows(sch, source):
         return False
 
     places = []
@@ -187,59 +184,67 @@ def is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, i
         places += moving
     if places[0] >= places[1] or places[1] != len(source.indices) - 1:
         return False
-    start = linear(source.indices[-1]).plus(linear(operand.indices[-1]), -1)
-    per_copy = ASYNC_BYTES // source.dtype.bytes
-    return all(part % per_copy == 0 for part in (start.constant, *start.terms.values()))
+    row_start = source.indices[-1] - operand.indices[-1]
+    return is_multiple(row_start, ASYNC_BYTES // source.dtype.bytes)
 
 
-def _has_aligned_rows(sch: Schedule, load: Load, loops: dict[str, LoopHandle]) -> bool:
-    """A temporary is stored only as far as it is used, so the load must use all of it."""
+def is_multiple(index: Expr, of: int) -> bool:
+    """Whether each of its terms is."""
+    form = linear(index)
+    return all(part % of == 0 for part in (form.constant, *form.terms.values()))
+
+
+def has_aligned_rows(sch: Schedule, load: Load) -> bool:
+    """Whether asynchronous copies can reach each row of the buffer that an element is in."""
     buffer = sch.program.buffers[load.buffer]
-    if buffer.layout or buffer.scope != "global" or len(buffer.shape) > MOST_DIMENSIONS:
+    if buffer.layout or buffer.scope != "global" or not 2 <= len(buffer.shape) <= MOST_DIMENSIONS:
         return False
-    if sch.program.is_temporary(load.buffer):
-        for at, index in enumerate(load.indices):
-            if str(index) not in loops or not _spans(sch, loops[str(index)], load, at):
-                return False
     if buffer.align:
         return buffer.align == ((len(buffer.shape) - 2, panel_of(load.dtype), 0),)
     row_bytes = buffer.shape[-1] * load.dtype.bytes
     return Facts.of(sch.program).proves(op("==", row_bytes % ASYNC_BYTES, 0))
 
 
-def place_operands(
-    matrices: Matrices, multiples: dict[str | None, int], may_copy: bool
-) -> Sources:
+def place_operands(matrices: Matrices, multiples: dict[str | None, int], may_copy: bool) -> Sources:
     """With `may_copy`, an operand that asynchronous copies cannot read gets a copy that they can.
 
-    So does one that must be transposed, in any case. A later rule schedules those copies.
+    So does one that must be transposed, in any case.
     """
     matmul, sch = matrices.matmul, matrices.matmul.sch
-    are_loadable, kept = [], set()
+    are_loadable, inlined = [], list(matrices.copies)
     for operand in matmul.operands:
-        if is_loadable(matrices, operand, multiples):
+        copy = matrices.copy_of(operand)
+        if _is_loadable(matrices, operand, multiples):
             are_loadable.append(True)
-            continue
-        writer = _writer_to_align(matrices, operand, may_copy)
-        if writer:
-            sch.storage_align(writer, 0, -2, panel_of(operand.dtype), 0)
-            kept.add(writer)
-        are_loadable.append(writer is not None)
-    return Sources(are_loadable, [copy for copy in matrices.copies if copy not in kept])
+        elif not 2 <= len(operand.indices) <= MOST_DIMENSIONS:
+            are_loadable.append(False)
+        elif not copy and _may_get_gaps(sch, operand.buffer):
+            _align_rows(sch, writers(sch.program, operand.buffer)[0])
+            are_loadable.append(True)
+        elif may_copy or (copy and _transposes(sch.get(copy))):
+            if copy:
+                inlined.remove(copy)
+            _keep(sch, copy or sch.cache_read(matmul.block, operand.buffer, "global").name)
+            are_loadable.append(True)
+        else:
+            are_loadable.append(False)
+    return Sources(are_loadable, inlined)
 
 
-def _writer_to_align(matrices: Matrices, operand: Load, may_copy: bool) -> str | None:
-    """A block that writes the whole operand to a temporary, if there is to be one."""
-    sch = matrices.matmul.sch
-    if not 2 <= len(operand.indices) <= MOST_DIMENSIONS:
-        return None
-    if copy := matrices.copy_of(operand):
-        return copy if may_copy or _transposes(sch.get(copy)) else None
-    if _may_get_gaps(sch, operand.buffer):
-        return writers(sch.program, operand.buffer)[0].name
-    if may_copy:
-        return str(sch.cache_read(matrices.matmul.block, operand.buffer, "global").name)
-    return None
+def _align_rows(sch: Schedule, writer: Block) -> None:
+    sch.storage_align(writer.name, 0, -2, panel_of(writer.target.dtype), 0)
+
+
+def _keep(sch: Schedule, name: str) -> None:
+    """Gives a copy aligned rows. One that does more than copy long rows is left to later rules."""
+    copy = sch.get(name)
+    _align_rows(sch, copy)
+    columns = sch.get_loops(name)[-1]
+    is_straight = all_run_along(accesses(copy), columns.name)
+    is_long = not is_fixed(sch, columns) or likely_extent(sch, columns) > 2 * ROW_THREADS
+    if is_straight and is_long:
+        with sch.attempt("copy of long rows"):
+            copy_long_rows(sch, name)
 
 
 def _transposes(copy: Block) -> bool:

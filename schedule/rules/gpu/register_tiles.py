@@ -7,7 +7,14 @@ from tir.ir.traversal import variables
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu.copies import SWIZZLE_BYTES, copy_async_if_possible
 from tir.schedule.rules.gpu.matrices import as_matrices, place_operands
-from tir.schedule.rules.gpu.tiling import Grid, accumulator_read, bind_tiles, choose_tile, place_epilogue, tiled
+from tir.schedule.rules.gpu.tiling import (
+    Grid,
+    accumulator_read,
+    bind_tiles,
+    choose_tile,
+    place_epilogue,
+    tiled,
+)
 from tir.schedule.rules.matmul import Dimension, Matmul
 from tir.schedule.rules.nests import inner_loops, loops_inside
 from tir.schedule.schedule import Schedule
@@ -91,7 +98,12 @@ def _in_vectors(sch: Schedule, loops: list[LoopHandle]) -> None:
 
 
 def _share(
-    sch: Schedule, i: LoopHandle, j: LoopHandle, down: _Side, across: _Side, others: list[LoopHandle]
+    sch: Schedule,
+    i: LoopHandle,
+    j: LoopHandle,
+    down: _Side,
+    across: _Side,
+    others: list[LoopHandle],
 ) -> tuple[LoopHandle, list[LoopHandle], list[LoopHandle]]:
     """Gives the loop over the threads, and those over one thread's rows and its columns."""
     row_turns, threads_down, row_lanes = sch.split(i, list(down))
@@ -126,7 +138,7 @@ def _lay_out_by_threads(matmul: Matmul, grid: Grid, down: _Side, across: _Side) 
     """Puts the results of one thread side by side, so that its registers hold no others."""
     sch = matmul.sch
     result = sch.get(grid.product).target
-    sides = {Var(str(matmul.i.axis)): down, Var(str(matmul.j.axis)): across}
+    sides: dict[Expr, _Side] = {Var(str(matmul.i.axis)): down, Var(str(matmul.j.axis)): across}
 
     def layout(*point: Expr) -> tuple[Expr, ...]:
         outer, own = [], []

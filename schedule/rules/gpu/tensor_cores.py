@@ -1,9 +1,12 @@
 """Matmuls of 16-bit floats or of bytes, by wgmma or by mma.sync."""
 
 from tir.errors import ScheduleError
+from tir.ir.arith import simplify
 from tir.ir.dtypes import i8, i32, u8
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of
 from tir.ir.stmt import Block
+from tir.ir.traversal import variables
+from tir.ir.tree import reads, touched
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu.copies import (
     SWIZZLE_BYTES,
@@ -23,13 +26,31 @@ from tir.schedule.rules.gpu.hardware import (
     WGMMA_ROWS,
     tensor_core_factors,
 )
-from tir.schedule.rules.gpu.matrices import Matrices, as_matrices, is_loadable, place_operands
-from tir.schedule.rules.gpu.tiling import Tile, bind_tiles, choose_tile, grouped, place_epilogue, tiled
+from tir.schedule.rules.gpu.matrices import (
+    Matrices,
+    as_matrices,
+    has_aligned_rows,
+    is_multiple,
+    place_operands,
+)
+from tir.schedule.rules.gpu.tiling import (
+    Grid,
+    Tile,
+    bind_tiles,
+    choose_tile,
+    grouped,
+    place_epilogue,
+    tiled,
+)
 from tir.schedule.rules.matmul import Matmul
-from tir.schedule.rules.nests import inner_loops, is_fixed, likely_extent
+from tir.schedule.rules.nests import inner_loops, is_fixed, likely_extent, loops_inside
 from tir.schedule.schedule import Schedule
+from tir.schedule.strides import accesses
 
 SMALL = 2**28  # multiply-adds; under this, another launch costs more than asynchronous loads save
+STAGED_PANELS = (
+    2  # of the result that a TMA store takes at once; more would cost the pipeline a stage
+)
 
 
 def factors_of(block: Block) -> tuple[Expr, Expr] | None:
@@ -43,9 +64,8 @@ def factors_of(block: Block) -> tuple[Expr, Expr] | None:
     return tensor_core_factors(block)
 
 
-def with_tensor_cores(written: Matmul) -> None:
+def with_tensor_cores(written: Matmul, factors: tuple[Expr, Expr]) -> None:
     sch = written.sch
-    factors = factors_of(sch.get(written.block)) or ()
     matrices = as_matrices(
         written,
         along_k=dtype_of(factors[0]).bytes == 1,  # no instruction transposes bytes
@@ -59,10 +79,7 @@ def with_tensor_cores(written: Matmul) -> None:
     if "wgmma" in matmul.target.instructions:
         with sch.attempt("wgmma") as tried:
             tile = choose_tile(matmul, [(128, 256), (128, 128), (64, 128), (64, 64)], depth)
-            multiples = tile.multiples(matmul)
-            if is_small and not all(is_loadable(matrices, one, multiples) for one in matmul.operands):
-                raise ScheduleError("TMA would need a copy of an operand, and the product is small")
-            _with_wgmma(matrices, tile)
+            _with_wgmma(matrices, tile, may_copy=not is_small)
         if tried.refusal is None:
             return
     with sch.attempt("mma.sync") as tried:
@@ -106,14 +123,17 @@ def _swizzled(sch: Schedule, copy: str, ko: LoopHandle) -> list[LoopHandle]:
     return inner_loops(sch, copy, 2)
 
 
-def _with_wgmma(matrices: Matrices, tile: Tile) -> None:
+def _with_wgmma(matrices: Matrices, tile: Tile, may_copy: bool) -> None:
     """Each warpgroup has 64 rows of the tile.
 
     The blocks are persistent, so that one tile's loads overlap another's stores.
     """
     matmul = matrices.matmul
     sch, order = matmul.sch, _operand_order(matmul)
-    grid = tiled(matrices, place_operands(matrices, tile.multiples(matmul), may_copy=True), tile)
+    sources = place_operands(matrices, tile.multiples(matmul), may_copy)
+    if not all(sources.are_loadable):
+        raise ScheduleError("TMA would need a copy of an operand, and the product is too small")
+    grid = tiled(matrices, sources, tile)
     warpgroups, rows = sch.split(grid.ii, [None, WGMMA_ROWS])
     steps, depth = sch.split(grid.ki, [None, fragment_depth(matmul.operands[0].dtype)])
     sch.reorder(warpgroups, *matmul.k.others, grid.ko, steps, rows, grid.ji, depth)
@@ -121,9 +141,12 @@ def _with_wgmma(matrices: Matrices, tile: Tile) -> None:
     sch.bind(warpgroups, "warpgroup")
     for copy in grid.copies:
         copy_by_tma(sch, copy, _swizzled(sch, copy, grid.ko))
+    reserve = WGMMA_RESERVE
+    with sch.attempt("TMA store"):
+        reserve += _store_by_tma(matmul, grid, tile, warpgroups)
     sch.unroll(steps)
     sch.tensorize(rows, f"wgmma_{_operand_types(matmul)}_{tile.width}_{order}")
-    sch.pipeline(grid.ko, _stage_count(matmul, tile, WGMMA_RESERVE, 6))
+    sch.pipeline(grid.ko, _stage_count(matmul, tile, reserve, 6))
 
     tiles = sch.fuse(*grouped(matmul, grid, 8 * tile.width // tile.height))
     multiprocessors = matmul.target.multiprocessors
@@ -131,6 +154,38 @@ def _with_wgmma(matrices: Matrices, tile: Tile) -> None:
         turns, tiles = sch.split(tiles, [None, multiprocessors])
         sch.reorder(tiles, turns)
     sch.bind(tiles, "blockIdx.x")
+
+
+def _store_by_tma(matmul: Matmul, grid: Grid, tile: Tile, warpgroups: LoopHandle) -> int:
+    """The results leave through shared memory, some panels at a time. Gives the bytes for that."""
+    sch = matmul.sch
+    epilogue, loops = sch.get(grid.epilogue), loops_inside(sch, grid.epilogue, warpgroups)
+    result = simplify(accesses(epilogue)[0])
+    if epilogue.reducer or result.buffer in touched(reads(epilogue)):
+        raise ScheduleError(f"block {epilogue.name} needs the old values of {result.buffer}")
+    if [sch.get(loop).extent for loop in loops] != [WGMMA_ROWS, tile.width]:
+        raise ScheduleError(f"block {epilogue.name} does not store whole tiles")
+    rows, columns = loops
+    panel = panel_of(result.dtype)
+    row_start = result.indices[-1] - Var(columns.name)
+    if not has_aligned_rows(sch, result) or not is_multiple(row_start, panel):
+        raise ScheduleError(
+            f"the tiles of {result.buffer} do not start at multiples of {SWIZZLE_BYTES} bytes"
+        )
+    width = min(tile.width, STAGED_PANELS * panel)
+    if width % panel:
+        raise ScheduleError(f"a row of a tile has fewer than {SWIZZLE_BYTES} bytes")
+    if not matmul.choose("tma_store", [False, True], True):
+        return 0
+
+    parts, _ = sch.split(columns, [None, width])
+    sch.reorder(parts, rows)
+    store = sch.cache_write(grid.epilogue, result.buffer, "shared").name
+    sch.reverse_compute_at(store, parts)
+    down = next(at for at, index in enumerate(result.indices) if rows.name in variables(index))
+    swizzle_in_panels(sch, sch.get(grid.epilogue).target.buffer, rows=down)
+    copy_by_tma(sch, store, inner_loops(sch, store, 2), "tma_store")
+    return tile.height * width * result.dtype.bytes
 
 
 def _with_mma(matrices: Matrices, tile: Tile, may_copy: bool) -> None:

@@ -17,6 +17,7 @@ from tir.codegen.cuda.emulator import EmulatedRunner
 from tir.codegen.cuda.module import Module
 from tir.codegen.cuda.runner import CardRunner
 from tir.codegen.harness.sandbox import run_guarded
+from tir.codegen.runner import aligned_empty
 from tir.errors import BuildError, CallError, ValidationError
 
 HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -80,6 +81,13 @@ def make(request):
 def result(kernel, x, count, dtype=np.float32):
     kernel(x, y := np.zeros(count, dtype))
     return y
+
+
+def aligned_copy(array):
+    """The emulator uses it in place, so that a store to an input shows."""
+    copy = aligned_empty(array.shape, array.dtype, 256)
+    copy[...] = array
+    return copy
 
 
 def small_integers(*shape):
@@ -299,17 +307,10 @@ def test_handing_registers_over_compiles():
             RANGE,
             RANGE,
             "tir_mbarrier_wait(s + 4096, 0);",
-            "tir_mbarrier_wait(s + 4096, 1);",
+            "__syncthreads(); tir_mbarrier_wait(s + 4096, 1);",
         ),
         (*wgmma(), "tir_wgmma_wait<0>();", "__syncthreads();"),
         (*wgmma(), "tir_wgmma_commit();", ""),
-        (*wgmma(a_held=True), "tir_wgmma_commit();", "tir_wgmma_commit(); a[9] ^= 1 << 15;"),
-        (*wgmma(), "tir_fence_async(); __syncthreads();", "tir_fence_async();"),
-        (
-            *wgmma(),
-            "tir_wgmma_commit();",
-            "tir_wgmma_commit(); __syncthreads(); S[t] = 0; tir_fence_async();",
-        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
@@ -368,18 +369,79 @@ def test_errors(body, options, message):
         run_guarded(kernel, {"X": RANGE, "Y": RANGE}, {"M": 256, "N": 256}, at_end=True)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
+def planted(body, faults, **options):
+    """A kernel that makes the replacement whose number is in Y[0], counted from 1.
+
+    So one compilation serves for all the faults.
+    """
+    for number, (old, new, _) in enumerate(faults, 1):
+        before, _, after = body.rpartition(old)
+        body = f"{before} if (fault == {number}) {{ {new} }} else {{ {old} }} {after}"
+    return emulated(f"const int fault = Y[0]; __syncthreads(); {body}", **options)
+
+
+def assert_faults_are_errors(kernel, faults, x, count):
+    for number, (_, _, message) in enumerate(faults, 1):
+        with pytest.raises(CallError, match=message):
+            kernel(x, np.full(count, number, np.float32))
+            pytest.fail(f"fault {number} went unnoticed")
+
+
+def test_misuses_of_wgmma():
+    body, options, x, expected = wgmma(a_held=True)
+    commit, fence = "tir_wgmma_commit();", "tir_wgmma_fence();"
+    faults = [
         ("tir_fence_async();", "", "no tir_fence_async"),
-        ("tir_wgmma_fence();", "", "needs a tir_wgmma_fence"),
-        ("tir_wgmma_commit();", "tir_wgmma_commit(); d[0] = 0;", "written while wgmma held it"),
-    ],
-)
-def test_misuses_of_wgmma(old, new, message):
-    body, options, x, expected = wgmma()
-    with pytest.raises(CallError, match=message):
-        result(emulated(body.replace(old, new), **options), x, len(expected))
+        ("__syncthreads();", "", "no tir_fence_async|changed between the issue of wgmma"),
+        (fence, "", "needs a tir_wgmma_fence"),
+        (fence, f"{fence} d[3] = 2;", "after the last write"),
+        (fence, f"{fence} a[30] ^= 1;", "after the last write"),
+        (commit, f"{commit} d[0] = 0;", "accumulator was written while wgmma held it"),
+        (commit, f"{commit} a[9] ^= 1;", "operand in registers was written"),
+        # One warp's wait says nothing of the others.
+        (
+            "tir_wgmma_wait<0>();",
+            "__syncthreads(); if (t > 31) __syncthreads(); tir_wgmma_wait<0>();"
+            " if (t < 32) S[4096 + t] ^= 1, __syncthreads();",
+            "changed between the issue of wgmma",
+        ),
+    ]
+    kernel = planted(body, faults, **options)
+    np.testing.assert_array_equal(result(kernel, x, len(expected)), expected)
+    assert_faults_are_errors(kernel, faults, x, len(expected))
+
+
+def test_misuses_of_the_proxies_and_of_tma_stores():
+    """X is loaded, read, loaded again, doubled in place, and stored back one row further down."""
+    body = """
+      if (t == 0) tir_mbarrier_init(s + 4096, 1), tir_fence_async();
+      __syncthreads();
+      for (int turn = 0; turn < 2; ++turn) {
+        if (t == 0) tir_mbarrier_expect(s + 4096, 1024), tir_tma_load(s, &map, s + 4096, 0, 0);
+        tir_mbarrier_wait(s + 4096, turn);
+        Y[t] = S[t]; tir_fence_async(); __syncthreads();
+      }
+      for (int i = t; i < 256; i += 64) S[i] *= 2;
+      tir_fence_async(); /* for the store */ __syncthreads();
+      if (t == 0) { tir_tma_store(s, &map, 0, 1); }
+      tir_tma_store_wait();"""
+    read, store = "Y[t] = S[t]; tir_fence_async();", "tir_tma_store(s, &map, 0, 1);"
+    overwrites = r"TMA load overwrites byte \d+ of shared memory, which warp \d used with no tir_f"
+    faults = [
+        (read, "Y[t] = S[t];", overwrites),
+        (read, "f32 v[4]; tir_load(v, S);", overwrites),
+        (read, "u32 r[4]; tir_ldmatrix<false>(r, s);", overwrites),
+        (read, "tir_fence_async(); __syncthreads(); Y[t] = S[t];", overwrites),
+        (read, "Y[t] = S[1026 + t];", "out of bounds"),
+        ("tir_fence_async(); /* for the store */", "", "TMA store reads .* no tir_fence_async"),
+        (store, f"{store} S[0] = -1;", "changed between the issue of a TMA store"),
+        (store, "tir_tma_store(s, &map, 0, -1);", "no negative coordinate"),
+        ("tir_tma_store_wait();", "", "exits before it has waited"),
+    ]
+    kernel = planted(body, faults, **HOPPER)
+    result(kernel, x := aligned_copy(np.arange(288, dtype=np.float32)), 64)
+    assert list(x) == [*range(32), *range(0, 448, 2), *range(256, 288)]
+    assert_faults_are_errors(kernel, faults, x, 64)
 
 
 def test_each_block_starts_with_poison():
