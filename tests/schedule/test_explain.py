@@ -7,7 +7,7 @@ from plain_python import check_schedule, schedule
 
 import tir
 from tir.codegen import as_target
-from tir.schedule import auto_schedule
+from tir.schedule import Schedule, auto_schedule
 
 CPU, GPU = "c:x86-64-v3", "cuda:sm_80"
 MATMUL = """
@@ -64,7 +64,7 @@ def test_a_recurrence_is_told_its_dependences():
     assert "refused loops, vectors: vectorize(j) would change the result" in found
     assert "limit one thread, for the reason above" in found
     assert "limit no vectors for block A, for the reason above" in found
-    on_gpu = said(auto_schedule(tir.parse(WAVE), GPU))
+    on_gpu = said(Schedule(tir.parse(WAVE)), target=GPU)
     assert "limit one thread: block A at (i=2, j=1) reads A[1, 1], which (i=1, j=1)" in on_gpu
 
 

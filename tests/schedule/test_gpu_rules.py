@@ -138,7 +138,12 @@ FEW_RESULTS = {
         {"M": 3, "N": 72, "K": 601},
         2,
     ),
-    "columns": (PARALLEL["columns"], {"M": 600, "N": 40}, 6),
+    "columns, through a scalar": (
+        "def f(A: f32[M, N], S: f32[N]):\n for j in range(N):\n  s = f32(0)\n  for i in range(M):\n"
+        "   s += A[i, j]\n  S[j] = s / 2",
+        {"M": 600, "N": 40},
+        6,
+    ),
     "long rows": (PARALLEL["matrix-vector"], {"M": 2, "N": 33001}, 16),
     "histogram": (PARALLEL["histogram"], {"M": 100, "N": 130}, 4),
     "rows by segment": (
@@ -160,7 +165,7 @@ def test_blocks_share_the_terms_of_few_results(name):
     ]
     want = [array.copy() for array in got]
     build(program)(*want)
-    parts, _ = profile(auto_schedule(program, AMPERE).program, AMPERE, *got)
+    *_, parts, _ = profile(auto_schedule(program, AMPERE).program, AMPERE, *got)
     np.testing.assert_array_equal(got[-1], want[-1])
     assert parts.blocks >= blocks and parts.load_efficiency > 0.55 and not parts.global_atomics
 

@@ -6,11 +6,12 @@ Those run down the columns of a matrix, as `x @ W` does, or have a few very long
 import math
 from dataclasses import dataclass, replace
 
+from tir.analysis.dataflow import is_private
 from tir.analysis.facts import Facts
 from tir.errors import ScheduleError
 from tir.ir.expr import Load, op
 from tir.ir.stmt import For
-from tir.ir.traversal import variables
+from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu import loops as plain
@@ -46,7 +47,7 @@ STEPS = 8  # that a thread takes in one unrolled run, so that as many loads are 
 
 
 @dataclass(frozen=True)
-class Reduction:
+class _Reduction:
     """A block's loops by their roles, and its read of the most elements."""
 
     name: str
@@ -94,13 +95,18 @@ def schedule(sch: Schedule, gpu: Target, nest: For) -> None:
             plain.schedule(sch, gpu, sch.get(sch.get_loops(name)[0]))
 
 
-def _reduction(sch: Schedule, name: str) -> Reduction | None:
+def _reduction(sch: Schedule, name: str) -> _Reduction | None:
     """It is None unless the block is a reduction over a box."""
     block, loops = sch.get(name), sch.get_loops(name)
     result, *sources = accesses(block)
     if not block.reducer or not sources or touched(result.indices):
         return None
-    kept = [loop for loop in loops if loop.name in variables(result)]
+
+    def is_kept(loop: LoopHandle) -> bool:
+        """A scalar that each iteration starts afresh stands for one result each."""
+        return loop.name in variables(result) or is_private(sch.program, result.buffer, loop.id)
+
+    kept = list(filter(is_kept, loops))
     summed = [loop for loop in loops if loop not in kept]
     if not summed or not all(plain.is_invariant(sch.get(loop)) for loop in loops):
         return None
@@ -111,7 +117,7 @@ def _reduction(sch: Schedule, name: str) -> Reduction | None:
     def size(load: Load) -> int:
         return likely_extent(sch, *(loop for loop in loops if loop.name in variables(load)))
 
-    return Reduction(name, kept, summed, max(sources, key=size))
+    return _Reduction(name, kept, summed, max(sources, key=size))
 
 
 def _concerns(sch: Schedule, gpu: Target, name: str) -> bool:
@@ -137,14 +143,15 @@ def _concerns(sch: Schedule, gpu: Target, name: str) -> bool:
 def _distribute(sch: Schedule, names: list[str]) -> None:
     """Gives each block of a nest a nest of its own."""
     for name in names[:-1]:
-        for loop in sch.get_loops(name):
-            privatize_in(sch, loop, crossing_buffers(sch.get(loop)))
+        for loop in reversed(sch.get_loops(name)):
+            crossing = set().union(*map(crossing_buffers, find(sch.get(loop), For)))
+            privatize_in(sch, loop, crossing)
         isolate(sch, name)
 
 
 def _schedule_block(sch: Schedule, gpu: Target, name: str) -> None:
-    reduction = _reduction(sch, name)
-    assert reduction is not None
+    if (reduction := _reduction(sch, name)) is None:
+        return
     sch.reorder(*reduction.kept, *reduction.summed)
     if reduction.columns:
         _down_columns(sch, gpu, reduction, may_cut=True)
@@ -154,7 +161,7 @@ def _schedule_block(sch: Schedule, gpu: Target, name: str) -> None:
         sch.fuse(*reduction.summed)  # the rule for loops cuts one loop into even parts
 
 
-def _in_parts(sch: Schedule, reduction: Reduction, terms: LoopHandle, size: int) -> Reduction:
+def _in_parts(sch: Schedule, reduction: _Reduction, terms: LoopHandle, size: int) -> _Reduction:
     """The reduction of each run of `size` iterations. The old name goes to that of the runs."""
     parts, _ = sch.split(terms, [None, size])
     others = [loop for loop in sch.get_loops(reduction.name) if loop != parts]
@@ -172,7 +179,7 @@ def combine_parts(sch: Schedule, gpu: Target, name: str) -> None:
         _down_columns(sch, gpu, reduction, may_cut=False)
 
 
-def _along_rows(sch: Schedule, gpu: Target, reduction: Reduction) -> None:
+def _along_rows(sch: Schedule, gpu: Target, reduction: _Reduction) -> None:
     """Cuts the rows, and leaves the parts to the rule for loops."""
     terms = max(reduction.summed, key=lambda loop: likely_extent(sch, loop))
     others = likely_extent(sch, *reduction.summed) // likely_extent(sch, terms)
@@ -182,7 +189,7 @@ def _along_rows(sch: Schedule, gpu: Target, reduction: Reduction) -> None:
     combine_parts(sch, gpu, reduction.name)
 
 
-def _down_columns(sch: Schedule, gpu: Target, reduction: Reduction, may_cut: bool) -> None:
+def _down_columns(sch: Schedule, gpu: Target, reduction: _Reduction, may_cut: bool) -> None:
     terms = sch.fuse(*reduction.summed)
     reduction = replace(reduction, summed=[terms])
     shape = _shape(sch, gpu, reduction)
@@ -193,13 +200,14 @@ def _down_columns(sch: Schedule, gpu: Target, reduction: Reduction, may_cut: boo
         _in_strips(sch, reduction, shape)
 
 
-def _shape(sch: Schedule, gpu: Target, reduction: Reduction) -> _Shape:
+def _shape(sch: Schedule, gpu: Target, reduction: _Reduction) -> _Shape:
     """Threads take vectors only if the rows are surely aligned for them."""
     columns, largest = reduction.columns, reduction.largest
     assert columns is not None
     lengths = sch.program.buffers[largest.buffer].shape[-1], sch.get(columns).extent
     lanes = min(gpu.vector_bytes // largest.dtype.bytes, MOST_LANES)
-    while not all(Facts.of(sch.program).proves(op("==", one % lanes, 0)) for one in lengths):
+    facts = Facts.of(sch.program)
+    while lanes > 1 and not all(facts.proves(op("==", one % lanes, 0)) for one in lengths):
         lanes //= 2
     vectors = max(likely_extent(sch, columns) // lanes, 1)
     across = min(LINE_BYTES // (lanes * largest.dtype.bytes), WARP, vectors)
@@ -211,7 +219,7 @@ def _shape(sch: Schedule, gpu: Target, reduction: Reduction) -> _Shape:
     return _Shape(lanes, max(across, min(LEAST_THREADS // down, vectors)), down)
 
 
-def _part_size(sch: Schedule, gpu: Target, reduction: Reduction, shape: _Shape) -> int | None:
+def _part_size(sch: Schedule, gpu: Target, reduction: _Reduction, shape: _Shape) -> int | None:
     """The terms for each block, or None if one should take them all.
 
     Terms are cut to get enough blocks, and so that no thread adds enough of them to drift.
@@ -230,7 +238,7 @@ def _part_size(sch: Schedule, gpu: Target, reduction: Reduction, shape: _Shape) 
     return size if terms >= 2 * size else None
 
 
-def _in_strips(sch: Schedule, reduction: Reduction, shape: _Shape) -> None:
+def _in_strips(sch: Schedule, reduction: _Reduction, shape: _Shape) -> None:
     """A block takes a strip of columns, and its threads take turns at the terms.
 
     They reduce in registers, and then combine their results in shared memory.
