@@ -9,6 +9,7 @@ from tir.analysis.regions import writes_once
 from tir.analysis.sites import element_vars
 from tir.errors import ScheduleError, unknown
 from tir.ir.arith import is_affine, is_invariant, product, simplify, unravelled
+from tir.ir.dtypes import DType
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of, is_const
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Block, Body, For, plain_axes
@@ -164,9 +165,16 @@ def _is_operand(node: Any) -> bool:
     match node:
         case Op("cast", (Load() as load,), dtype):
             return dtype.bytes < load.dtype.bytes
-        case Op("select", (test, Load() as load, fill) | (test, fill, Load() as load), dtype):
-            return is_affine(test) and is_const(fill) and dtype is load.dtype
+        case Op("select", (test, *arms), dtype):
+            has_load = any(_is_load_of(arm, dtype) for arm in arms)
+            return is_affine(test) and has_load and any(map(is_const, arms))
     return isinstance(node, Load)
+
+
+def _is_load_of(expr: Expr, dtype: DType) -> bool:
+    """Whether it is a load that has this type, or that is cast to it."""
+    load = expr.args[0] if isinstance(expr, Op) and expr.name == "cast" else expr
+    return isinstance(load, Load) and dtype_of(expr) is dtype
 
 
 def _checked_loops(program: Program, block: Block) -> dict[str, For]:

@@ -30,7 +30,7 @@ MOST_DIMENSIONS = 5  # of a buffer that TMA reads
 
 @dataclass(frozen=True)
 class Matrices:
-    """A matmul whose operands and result have two of i, j and k as their last indices."""
+    """A matmul whose operands are whole buffers, with the axes of their tiles last."""
 
     matmul: Matmul
     copies: list[str]  # the blocks that `reindex` has put before it, one for each operand
@@ -167,7 +167,7 @@ def _is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, 
     facts = Facts.of(sch.program)
     reader = matrices.copy_of(operand) or matrices.matmul.block
     source = sch.get(reader).value if matrices.copy_of(operand) else operand
-    if not isinstance(source, Load) or len(operand.indices) < 2:
+    if not isinstance(source, Load):
         return False
     loops = loops_by_axis(sch, reader)
     if not has_aligned_rows(sch, source):
@@ -178,7 +178,8 @@ def _is_loadable(matrices: Matrices, operand: Load, multiples: dict[str | None, 
         moving = [at for at, index in enumerate(source.indices) if axis in variables(index)]
         if len(moving) != 1 or stride(source.indices[moving[0]], axis) != 1:
             return False
-        is_padded = not facts.proves(op("==", sch.get(loops[axis]).extent % multiples[axis], 0))
+        excess = sch.get(loops[axis]).extent % multiples.get(axis, 1)
+        is_padded = not facts.proves(op("==", excess, 0))
         if is_padded and not _spans(sch, loops[axis], source, moving[0]):
             return False
         places += moving
@@ -214,10 +215,10 @@ def place_operands(matrices: Matrices, multiples: dict[str | None, int], may_cop
     are_loadable, inlined = [], list(matrices.copies)
     for operand in matmul.operands:
         copy = matrices.copy_of(operand)
-        if _is_loadable(matrices, operand, multiples):
-            are_loadable.append(True)
-        elif not 2 <= len(operand.indices) <= MOST_DIMENSIONS:
+        if not _is_matrix(matmul, operand) or not 2 <= len(operand.indices) <= MOST_DIMENSIONS:
             are_loadable.append(False)
+        elif _is_loadable(matrices, operand, multiples):
+            are_loadable.append(True)
         elif not copy and _may_get_gaps(sch, operand.buffer):
             _align_rows(sch, writers(sch.program, operand.buffer)[0])
             are_loadable.append(True)

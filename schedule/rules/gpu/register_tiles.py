@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+from tir.errors import ScheduleError
 from tir.ir.expr import Expr, Load, Var
 from tir.ir.traversal import variables
+from tir.ir.tree import touched
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu.copies import SWIZZLE_BYTES, copy_async_if_possible
-from tir.schedule.rules.gpu.matrices import as_matrices, place_operands
+from tir.schedule.rules.gpu.matrices import Matrices, as_matrices, place_operands
 from tir.schedule.rules.gpu.tiling import (
     Grid,
-    accumulator_read,
+    accumulator_of,
     bind_tiles,
     choose_tile,
     place_epilogue,
@@ -24,6 +26,7 @@ LEAST_THREADS = 8  # along a side of the tile
 THREAD_BYTES = 32  # along a side of a thread's own tile, if the tile is large enough
 MOST_PER_THREAD = 8  # elements along such a side
 LEAST_SWIZZLE = 32  # bytes
+LARGE = 1024  # rows and columns
 
 
 class _Side(NamedTuple):
@@ -36,8 +39,12 @@ class _Side(NamedTuple):
 
 def with_registers(written: Matmul) -> None:
     """A thread reads shared memory in vectors, along whichever axis an operand's rows run."""
-    matrices = as_matrices(written)
-    matmul, sch = matrices.matmul, written.sch
+    sch, matrices = written.sch, Matrices(written, [], None)
+    with sch.attempt("whole matrices"):  # threads can copy the tiles of any other operands too
+        matrices = as_matrices(written)
+    matmul = matrices.matmul
+    if len(touched(matmul.operands)) < len(matmul.operands):
+        raise ScheduleError("two of its operands lie in one buffer")
     widest = max(matmul.dtype.bytes, *(load.dtype.bytes for load in matmul.operands))
     own = min(THREAD_BYTES // widest, MOST_PER_THREAD)
     lanes = min(matmul.target.vector_bytes // widest, own)
@@ -56,20 +63,19 @@ def with_registers(written: Matmul) -> None:
 
     down = side(matmul.i, tile.height, matmul.roles.left_operands)
     across = side(matmul.j, tile.width, matmul.roles.right_operands)
-    sources = place_operands(matrices, tile.multiples(matmul), may_copy=False)
+    sources = place_operands(matrices, tile.multiples(matmul), _repays_copies(matmul))
     grid = tiled(matrices, sources, tile)
+    place_epilogue(sch, grid, grid.jo, keeps_loops=True)
     _lay_out_by_threads(matmul, grid, down, across)
+    inits = []
+    if sch.get(grid.product).over:
+        inits.append(sch.decompose_reduction(grid.product, grid.ii).name)
 
     threads, rows, columns = _share(sch, grid.ii, grid.ji, down, across, [])
     steps, terms = sch.split(grid.ki, [None, lanes])
     sch.reorder(*matmul.k.others, grid.ko, steps, terms, *rows, *columns)
-    sch.bind(_with_epilogue(matmul, grid, threads, down, across), "threadIdx.x")
     for copy in grid.copies:
         sch.compute_at(copy, grid.ko)
-    if sch.get(grid.product).over:
-        init = sch.decompose_reduction(grid.product, (*matmul.k.others, grid.ko)[0])
-        for loop in inner_loops(sch, init.name, len(rows) + len(columns)):
-            sch.unroll(loop)
     for free, cut in ((rows, down), (columns, across)):
         with sch.attempt("vector loads"):
             loops = [terms, *free] if cut.lanes > 1 else [*free, terms]
@@ -86,8 +92,17 @@ def with_registers(written: Matmul) -> None:
             sch.swizzle(copy, min(row_bytes, SWIZZLE_BYTES))  # neighbours read down a column
         loops = loops_inside(sch, copy, grid.ko)
         copy_async_if_possible(sch, copy, loops, down.threads * across.threads, is_loadable)
+    # Last, as the proofs above are far cheaper while these two run through a tile in order.
+    before = [_by_threads(matmul, grid, init, down, across) for init in inits]
+    sch.merge(*before, threads, _by_threads(matmul, grid, grid.epilogue, down, across))
     sch.pipeline(grid.ko, matmul.choose("stages", [2, 3, 4], 2))
     bind_tiles(matmul, grid)
+
+
+def _repays_copies(matmul: Matmul) -> bool:
+    """Whether operands with misaligned rows are worth copying, so that cp.async can load them."""
+    is_large = all(one.is_fixed and one.extent >= LARGE for one in (matmul.i, matmul.j))
+    return is_large and matmul.sch.get(matmul.block).reducer == "sum"  # others pad with no zeros
 
 
 def _in_vectors(sch: Schedule, loops: list[LoopHandle]) -> None:
@@ -110,28 +125,26 @@ def _share(
     column_turns, threads_across, column_lanes = sch.split(j, list(across))
     rows, columns = [row_turns, row_lanes], [column_turns, column_lanes]
     sch.reorder(threads_down, threads_across, *others, *rows, *columns)
-    return sch.fuse(threads_down, threads_across), rows, columns
+    threads = sch.fuse(threads_down, threads_across)
+    sch.bind(threads, "threadIdx.x")
+    return threads, rows, columns
 
 
-def _with_epilogue(
-    matmul: Matmul, grid: Grid, threads: LoopHandle, down: _Side, across: _Side
-) -> LoopHandle:
-    """Has each thread store its own results. Gives the new loop over the threads."""
+def _by_threads(matmul: Matmul, grid: Grid, block: str, down: _Side, across: _Side) -> LoopHandle:
+    """Runs a block where the accumulators that it uses are. Gives its loop over the threads."""
     sch = matmul.sch
-    place_epilogue(sch, grid, grid.jo, keeps_loops=True)
-    loops = loops_inside(sch, grid.epilogue, grid.jo)
-    result, read = sch.get(grid.product).target, accumulator_read(sch, grid)
+    loops = loops_inside(sch, block, grid.jo)
+    result, used = sch.get(grid.product).target, accumulator_of(sch, grid, block)
 
     def loop_along(dimension: Dimension) -> LoopHandle:
-        index = read.indices[result.indices.index(Var(str(dimension.axis)))]
+        index = used.indices[result.indices.index(Var(str(dimension.axis)))]
         return next(loop for loop in loops if loop.name in variables(index))
 
     i, j = loop_along(matmul.i), loop_along(matmul.j)
     units = [loop for loop in loops if loop not in (i, j)]
-    storing, rows, columns = _share(sch, i, j, down, across, units)
+    threads, rows, columns = _share(sch, i, j, down, across, units)
     _in_vectors(sch, [*rows, *columns])
-    merged: LoopHandle = sch.merge(threads, storing)
-    return merged
+    return threads
 
 
 def _lay_out_by_threads(matmul: Matmul, grid: Grid, down: _Side, across: _Side) -> None:

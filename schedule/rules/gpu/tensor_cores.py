@@ -1,11 +1,10 @@
 """Matmuls of 16-bit floats or of bytes, by wgmma or by mma.sync."""
 
 from tir.errors import ScheduleError
-from tir.ir.arith import simplify
+from tir.ir.arith import simplify, stride
 from tir.ir.dtypes import i8, i32, u8
 from tir.ir.expr import Expr, Load, Op, Var, dtype_of
 from tir.ir.stmt import Block
-from tir.ir.traversal import variables
 from tir.ir.tree import reads, touched
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.gpu.copies import (
@@ -163,9 +162,14 @@ def _store_by_tma(matmul: Matmul, grid: Grid, tile: Tile, warpgroups: LoopHandle
     result = simplify(accesses(epilogue)[0])
     if epilogue.reducer or result.buffer in touched(reads(epilogue)):
         raise ScheduleError(f"block {epilogue.name} needs the old values of {result.buffer}")
+    if sch.program.is_temporary(result.buffer) and not sch.get_consumers(grid.epilogue):
+        raise ScheduleError(f"nothing reads {result.buffer}, so it need not be in global memory")
     if [sch.get(loop).extent for loop in loops] != [WGMMA_ROWS, tile.width]:
         raise ScheduleError(f"block {epilogue.name} does not store whole tiles")
     rows, columns = loops
+    steps = [stride(index, rows.name) for index in result.indices]
+    if steps.count(0) != len(steps) - 1 or 1 not in steps[:-1]:
+        raise ScheduleError(f"the rows of a tile are not neighbouring rows of {result.buffer}")
     panel = panel_of(result.dtype)
     row_start = result.indices[-1] - Var(columns.name)
     if not has_aligned_rows(sch, result) or not is_multiple(row_start, panel):
@@ -182,8 +186,7 @@ def _store_by_tma(matmul: Matmul, grid: Grid, tile: Tile, warpgroups: LoopHandle
     sch.reorder(parts, rows)
     store = sch.cache_write(grid.epilogue, result.buffer, "shared").name
     sch.reverse_compute_at(store, parts)
-    down = next(at for at, index in enumerate(result.indices) if rows.name in variables(index))
-    swizzle_in_panels(sch, sch.get(grid.epilogue).target.buffer, rows=down)
+    swizzle_in_panels(sch, sch.get(grid.epilogue).target.buffer, rows=steps.index(1))
     copy_by_tma(sch, store, inner_loops(sch, store, 2), "tma_store")
     return tile.height * width * result.dtype.bytes
 

@@ -141,19 +141,19 @@ def place_epilogue(sch: Schedule, grid: Grid, loop: LoopHandle, keeps_loops: boo
 
 
 def _folds(sch: Schedule, grid: Grid, consumer: str) -> bool:
-    before = accumulator_read(sch, grid)
+    before = accumulator_of(sch, grid, grid.epilogue)
     with sch.attempt("epilogue") as tried:
         isolate(sch, consumer)
         sch.reverse_compute_inline(consumer)
-        if accumulator_read(sch, grid) != before:
+        if accumulator_of(sch, grid, grid.epilogue) != before:
             raise ScheduleError(f"block {consumer} would index the registers by quotients")
     return tried.refusal is None
 
 
-def accumulator_read(sch: Schedule, grid: Grid) -> Load:
-    """The element of the product that the epilogue reads, in terms of its loops."""
+def accumulator_of(sch: Schedule, grid: Grid, block: str) -> Load:
+    """The element of the product that a block uses, in terms of its loops."""
     name = sch.get(grid.product).target.buffer
-    return simplify(next(load for load in accesses(sch.get(grid.epilogue)) if load.buffer == name))
+    return simplify(next(load for load in accesses(sch.get(block)) if load.buffer == name))
 
 
 def grouped(matmul: Matmul, grid: Grid, default: int) -> list[LoopHandle]:

@@ -26,8 +26,9 @@ CALLS = {AMPERE: "tir_mma_sync<", HOPPER: "tir_wgmma<"}
 both = pytest.mark.parametrize("target", CALLS)
 
 
-def kernel_of(text, target, **sizes):
-    kernel = runnable(auto_schedule(tir.parse(text).specialize(**sizes), target).program, target)
+def kernel_of(text, target, make=runnable, **sizes):
+    """With `make=build`, it is compiled only for the card."""
+    kernel = make(auto_schedule(tir.parse(text).specialize(**sizes), target).program, target)
     assert CALLS[target] in kernel.source
     assert_all_in_registers(kernel)
     return kernel
@@ -125,7 +126,7 @@ def test_a_persistent_block_carries_its_ring_across_tiles():
     ],
 )
 def test_large_kernels_hold_their_instructions(target, instructions):
-    ptx = ptx_of(kernel_of(matmul_text(result="f16"), target, M=4096, N=4096, K=4096))
+    ptx = ptx_of(kernel_of(matmul_text(result="f16"), target, build, M=4096, N=4096, K=4096))
     assert [one for one in instructions if one not in ptx] == []
 
 
@@ -133,7 +134,8 @@ def test_large_kernels_hold_their_instructions(target, instructions):
     ("sizes", "copies"), [((4096, 50257, 768), 1), ((4095, 4095, 4095), 2), ((4095, 4104, 776), 0)]
 )
 def test_only_misaligned_operands_are_copied(sizes, copies):
-    kernel = kernel_of(matmul_text(result="f16"), HOPPER, **dict(zip("MNK", sizes, strict=True)))
+    named = dict(zip("MNK", sizes, strict=True))
+    kernel = kernel_of(matmul_text(result="f16"), HOPPER, build, **named)
     assert len(kernel.module.kernels) == 1 + copies
 
 
@@ -201,7 +203,7 @@ def f(A: f16[64, 64], B: f16[67, 64], D: f16[67, 64], E: f32[64, 64]):
 
 def test_blocks_share_a_long_sum():
     kernel = kernel_of(matmul_text(), HOPPER, M=60, N=56, K=1608)
-    assert str(kernel.program).count("f32[3, 64, 64]") and len(kernel.module.kernels) == 2
+    assert "f32[3, 64, 64]" in str(kernel.program) and len(kernel.module.kernels) == 2
     assert_multiplies(kernel, "f16", "nn", 60, 56, 1608)
 
 
