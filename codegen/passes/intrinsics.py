@@ -293,13 +293,15 @@ def _filled(
 def _valid_elements(call: Call, tile: _Tile, facts: Facts) -> Expr:
     """How many elements of a tile that is part of one row lie inside the buffer."""
     *row, column = tile.origin.indices
-    if not facts.proves(op(">=", column, 0)):
-        raise _unfit(call, tile.origin, "a run may start before its row does")
+    _, length = call.tile[-1]
     row_tests = []
+    if not facts.proves(op(">=", column, 0)):
+        if not facts.proves(op("==", column % length, 0)):
+            raise _unfit(call, tile.origin, "a run may start before its row does, and end in it")
+        row_tests.append(op(">=", column, 0))
     for index, limit in zip(row, call.limits, strict=False):
         row_tests += [op(">=", index, 0), op("<", index, limit)]
     rest_of_row = op("maximum", call.limits[-1] - column, 0)
-    _, length = call.tile[-1]
     return facts.decide(select(all_of(row_tests), op("minimum", rest_of_row, length), 0))
 
 
