@@ -211,7 +211,9 @@ def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body
         case If(test, body, otherwise):
             body = each(body, facts.knowing([test]))
             otherwise = each(otherwise, facts.knowing([negate(test)]))
-            return (If(test, body, otherwise),) if body else under([negate(test)], otherwise)
+            if not body:
+                return under([negate(test)], otherwise)
+            return (replace(stmt, test=test, body=body, otherwise=otherwise),)
         case For() | Let() | Alloc():
             body = each(stmt.body, _known_inside(stmt, facts))
             return (replace(stmt, body=body),) if body else ()

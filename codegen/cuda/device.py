@@ -6,20 +6,22 @@ from dataclasses import replace
 from tir.codegen.c.code import Code
 from tir.codegen.c.names import Names
 from tir.codegen.c.statements import Statements, braced
-from tir.codegen.cuda.nodes import Across, Atomic, Barrier, Shuffle
+from tir.codegen.cuda.nodes import Across, Atomic, Barrier, Roles, Shuffle
 from tir.codegen.cuda.passes.memory import size_in_bytes
 from tir.codegen.cuda.scalars import CudaScalars, fits_32_bits
-from tir.codegen.nodes import Raw, TensorMap, allocated, bound_inside, stored_to
+from tir.codegen.nodes import Raw, Store, TensorMap, allocated, bound_inside, stored_to
 from tir.ir.arith import Ranges, interval, row_major, simplify, within
+from tir.ir.dtypes import boolean, f32
 from tir.ir.expr import Expr, Load, Op, Scalar, Var, const, op
 from tir.ir.nodes import Stmt
 from tir.ir.operators import REDUCERS, identity
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, Body, For
+from tir.ir.stmt import BLOCK_AXES, MOST_STAGES, THREAD_AXES, THREAD_GROUPS, Body, For
 from tir.ir.traversal import find, size_names, variables
 
 MOST_BLOCKS = dict(zip(BLOCK_AXES, (2**31 - 1, 65535, 65535), strict=True))  # in one launch
 SHARED_ALIGNMENT = 1024  # a swizzle's period
+ZERO = const(0.0, f32)
 
 
 class Device(Statements):
@@ -46,6 +48,7 @@ class Device(Statements):
         ]
         own = allocated(body).values()
         self.variables = {one.name for one in own if one.scope == "local" and not one.shape}
+        self.fragments = {one.name for one in own if one.scope == "fragment" and one.dtype is f32}
         self.swizzles = {one.name: one.swizzle for one in own if one.scope == "shared"}
         tensor_maps = dict.fromkeys(find(body, TensorMap))
         self.maps = {one: f"tir_map{number}" for number, one in enumerate(tensor_maps)}
@@ -158,8 +161,13 @@ class Device(Statements):
                 own = self.scalars(ranges).code(value).text
                 other = Code(f"tir_shuffled({own}, {stmt.distance})", target.dtype)
                 return super().statement(replace(stmt, value=other), ranges)
+            case Roles(Op("<", (Var(), int(threads)))):
+                by_warp = Code(f"tir_warp() < {threads // THREAD_GROUPS['warp']}", boolean)
+                return super().statement(replace(stmt, test=by_warp), ranges)
             case Across():
                 return braced("", self.across(stmt, ranges))
+            case Store(target, value, None) if target.buffer in self.fragments and value == ZERO:
+                return super().statement(replace(stmt, value=Code("tir_zero()", f32)), ranges)
             case For():
                 # A thread that left the loop early would keep the others waiting.
                 can_break = not any(isinstance(one, Barrier | Across) for one in find(stmt, Stmt))

@@ -7,7 +7,7 @@ thread runs their body.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tir.codegen.nodes import Let, Store
+from tir.codegen.nodes import If, Let, Store
 from tir.ir.expr import Expr
 from tir.ir.nodes import Stmt
 from tir.ir.stmt import BLOCK_AXES, THREAD_AXES, Body, For
@@ -60,6 +60,11 @@ class Producer(Stmt):
     ring: str
     stages: int
     body: Body
+
+
+@dataclass(frozen=True, slots=True)
+class Roles(If):
+    """Parts a block's first warps from the rest, by `threadIdx.x < threads`. All threads run it."""
 
 
 def runs_on_threads(loop: Stmt) -> bool:

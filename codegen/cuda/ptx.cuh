@@ -18,6 +18,9 @@ TIR_INLINE unsigned char* tir_shared_memory() {
   return tir_dynamic + (-tir_shared_address(tir_dynamic) & 1008);
 }
 
+// The warp's number along x; the whole warp calls it. The shuffle shows ptxas that a branch on it does not diverge.
+TIR_INLINE int tir_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // A barrier for `threads`, a multiple of 32. Barrier 0 is that of __syncthreads.
 TIR_INLINE void tir_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
@@ -235,6 +238,12 @@ TIR_INLINE void tir_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" :::
 TIR_INLINE void tir_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
 TIR_INLINE void tir_wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// ptxas spares a wgmma the zeroing of its accumulator only if no register's zero is a copy of another's.
+TIR_INLINE f32 tir_zero() {
+  f32 zero;
+  asm volatile("mov.f32 %0, 0f00000000;" : "=f"(zero));
+  return zero;
+}
 // The compiler does not know that a fence or a wait concerns the accumulator. It moves no use of it across this.
 template <int N>
 TIR_INLINE void tir_pin(f32 (&d)[N]) {

@@ -156,6 +156,8 @@ template <int PENDING>
 void tir_wgmma_wait() { tir_wgmma_wait_for(PENDING); }
 template <class T, int N>
 void tir_pin(T (&registers)[N]) { tir_pin_bytes(registers, sizeof registers); }
+static inline f32 tir_zero() { return 0; }
+static inline int tir_warp() { return threadIdx.x / 32; }
 template <int N>
 void tir_release_registers() { static_assert(N >= 24 && N <= 256 && N % 8 == 0, "setmaxnreg takes 24, 32, ... 256"); }
 template <int N>

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from tir.analysis.facts import Facts
-from tir.codegen.cuda.nodes import AXES, Across, Barrier, Producer, runs_on_threads
+from tir.codegen.cuda.nodes import AXES, Across, Barrier, Producer, Roles, runs_on_threads
 from tir.codegen.cuda.passes.barriers import place_barriers
 from tir.codegen.cuda.passes.hazards import Hazards
 from tir.codegen.cuda.passes.memory import not_shared, place_temporaries
@@ -188,7 +188,8 @@ def _with_producer(
         # These shares add up to the same.
         consumers = Raw(("tir_claim_registers<224>();",)), *consumers
         issuer = Raw(("tir_release_registers<56>();",)), *issuer
-    body = Raw(("tir_fence_async();",)), Barrier(), If(op("<", Var(X), threads), consumers, issuer)
+    roles = Roles(op("<", Var(X), threads), consumers, issuer)
+    body = Raw(("tir_fence_async();",)), Barrier(), roles
     for ring in reversed(rings):
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
         declared = f"tir_ring<{ring.stages}> {ring.ring}(", barriers[0], f", {threads // 32});"

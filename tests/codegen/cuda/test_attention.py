@@ -232,6 +232,7 @@ def test_at_full_size_the_hot_loop_has_its_instructions_and_no_spills():
         ptx.count("wgmma.mma_async.sync.aligned.m64n128k16") == 16
         and "cp.async.bulk.tensor.3d" in ptx
     )
+    assert "tir_warp() < 8" in kernel.source and "= tir_zero();" in kernel.source
     assert 64 <= ptx.count("ex2.approx") < 72 and "max.NaN" in ptx
     assert (
         ptx.count("mul.rn.f32") >= 64
