@@ -3,6 +3,7 @@
 All allocate their result.
 """
 
+import re
 import statistics
 from functools import partial
 
@@ -15,15 +16,17 @@ import tir
 from tir.codegen import build
 from tir.schedule import auto_schedule
 
-# From the benchmark of Springer and Bientinesi's TCCG, with the extent of every axis.
-EINSUMS = {
-    "ikl,ljk->ij": 158,
-    "ilk,jl->ijk": 158,
-    "imjn,lnkm->ijkl": 31,
-    "pa,pqrs->aqrs": 44,
-    "cbdka,kj->adbjc": 20,
-    "ijmb,mkac->abcijk": 12,
+# Kinds of contraction from Springer and Bientinesi's TCCG, with the extent of every axis.
+KINDS = {
+    "imn,jmn->ij": 158,
+    "ikm,jm->ijk": 158,
+    "ikmn,jmn->ijk": 44,
+    "ijmn,klmn->ijkl": 31,
+    "ijkm,lm->ijkl": 44,
+    "abcdm,em->abcde": 20,
+    "abcm,ijkm->abcijk": 12,
 }
+ORDERS = 6  # of each kind
 CONVOLUTION = """
 def convolution(A: f32[64, 58, 58], W: f32[64, 64, 3, 3], B: f32[64, 56, 56]):
     for o, y, x in tir.grid(64, 56, 56):
@@ -51,6 +54,11 @@ def einsum(spec: str, extent: int) -> float:
     )
 
 
+def shuffled(spec: str, rng: np.random.Generator) -> str:
+    """The same contraction, with the axes of each operand and of the result in a random order."""
+    return re.sub(r"\w+", lambda axes: "".join(rng.permutation(list(axes[0]))), spec)
+
+
 def random(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
@@ -69,11 +77,19 @@ def convolution() -> float:
 
 def main() -> None:
     torch.set_num_threads(timing.THREADS)
-    ratios = []
-    for spec, extent in EINSUMS.items():
-        ratios.append(einsum(spec, extent))
-        print(f"{spec} at {extent}: {ratios[-1]:.2f}")
-    print(f"geometric mean: {statistics.geometric_mean(ratios):.2f} x the faster peer")
+    rng, everything = np.random.default_rng(0), []
+    for kind, extent in KINDS.items():
+        ratios = {
+            spec: einsum(spec, extent) for spec in (shuffled(kind, rng) for _ in range(ORDERS))
+        }
+        mean, worst = (
+            statistics.geometric_mean(ratios.values()),
+            min(ratios, key=ratios.__getitem__),
+        )
+        print(f"{kind} at {extent}: {mean:.2f}, worst {ratios[worst]:.2f} ({worst})", flush=True)
+        everything += ratios.values()
+    mean = statistics.geometric_mean(everything)
+    print(f"geometric mean {mean:.2f} x the faster peer, worst {min(everything):.2f}")
     print(f"4096 matmuls of 13^3: {batch_of_small_matmuls():.2f} x NumPy")
     print(f"3x3 convolution of 64 channels at 56x56: {convolution():.2f} x torch")
 

@@ -10,14 +10,23 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import timing
 
+import onnx
 import onnxruntime
 import torch
 import transformers
 
-Make = Callable[[], tuple[torch.nn.Module, tuple[torch.Tensor, ...]]]
+
+class Case(NamedTuple):
+    model: torch.nn.Module
+    inputs: tuple[torch.Tensor, ...]
+    in_onnx_runtime: timing.Run | None = None  # by default, the exported model
+
+
+Make = Callable[[], Case]
 
 
 class FirstResult(torch.nn.Module):
@@ -43,30 +52,37 @@ def decoder(name: str) -> FirstResult:
     return FirstResult(model, use_cache=False)
 
 
-SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def llama() -> FirstResult:
+    """Eight layers of SmolLM2's shape, with random weights."""
+    sizes = {"vocab_size": 8000, "hidden_size": 576, "intermediate_size": 1536}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(num_hidden_layers=8, **sizes, **heads)
+    return FirstResult(transformers.LlamaModel(config), use_cache=False)
+
+
 MODELS: dict[str, Make] = {
-    "MiniLM, 8 x 37 padded tokens": lambda: (
+    "MiniLM, 8 x 37 padded tokens": lambda: Case(
         encoder("sentence-transformers/all-MiniLM-L6-v2"),
         (tokens(8, 37), torch.ones(8, 37, dtype=torch.long).tril(20)),
     ),
-    "BERT, 19 tokens": lambda: (encoder("google-bert/bert-base-uncased"), (tokens(1, 19),)),
-    "GPT-2, 101 tokens": lambda: (decoder("openai-community/gpt2"), (tokens(1, 101),)),
-    "ResNet-50": lambda: (encoder("microsoft/resnet-50"), (torch.randn(1, 3, 224, 224),)),
+    "BERT, 19 tokens": lambda: Case(encoder("google-bert/bert-base-uncased"), (tokens(1, 19),)),
+    "GPT-2, 101 tokens": lambda: Case(decoder("openai-community/gpt2"), (tokens(1, 101),)),
+    "ResNet-50": lambda: Case(encoder("microsoft/resnet-50"), (torch.randn(1, 3, 224, 224),)),
+    "Llama, 75 tokens": lambda: Case(llama(), (tokens(1, 75),)),
 }
 
 
-def in_onnx_runtime(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> timing.Run:
-    exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False)
+def session_of(model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...]) -> timing.Run:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = timing.THREADS
-    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), settings)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     feed = {one.name: x.numpy() for one, x in zip(session.get_inputs(), inputs, strict=True)}
     return partial(session.run, None, feed)
 
 
 def speedup(name: str, make: Make) -> float:
     torch.compiler.reset()
-    model, inputs = make()
+    model, inputs, in_onnx_runtime = make()
     options = {"freeze": True, "fallback": False, "progress": False}
     ours = partial(torch.compile(model.eval(), backend="tir", options=options), *inputs)
     start = time.perf_counter()
@@ -77,46 +93,27 @@ def speedup(name: str, make: Make) -> float:
     inductor = partial(torch.compile(model), *inputs)
     with torch._inductor.config.patch(freezing=True):
         inductor()
-    rounds = timing.in_turns(
-        ours, partial(model, *inputs), inductor, in_onnx_runtime(model, inputs)
-    )
+    if in_onnx_runtime is None:
+        exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False)
+        in_onnx_runtime = session_of(exported.model_proto, inputs)
+    rounds = timing.in_turns(ours, partial(model, *inputs), inductor, in_onnx_runtime)
     own, *peers = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
-    others = "eager {:.1f}, Inductor {:.1f}, ONNX Runtime {:.1f}".format(*peers)
+    others = "eager {:.2f}, Inductor {:.2f}, ONNX Runtime {:.2f}".format(*peers)
     ratio = min(peers) / own
-    print(f"{name}: {ratio:.2f} x; {own:.1f} ms; {others}; first call {waited:.0f} s", flush=True)
+    print(f"{name}: {ratio:.2f} x; {own:.2f} ms; {others}; first call {waited:.0f} s", flush=True)
     return ratio
 
 
-def generation(count: int = 32) -> None:
-    """Tokens a second, with a static cache."""
-    torch.compiler.reset()
-    model, prompt = decoder(SMALL_LLAMA).model.eval(), tokens(1, 8)
-    settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True}
-
-    def generate(forward: Callable[..., object]) -> torch.Tensor:
-        model.forward = forward
-        return model.generate(prompt, min_new_tokens=count, max_new_tokens=count, **settings)
-
-    options = {"freeze": True, "progress": False}
-    fast = torch.compile(model.forward, backend="tir", dynamic=False, options=options)
-    runs = partial(generate, fast), partial(generate, model.forward)
-    torch.testing.assert_close(*(run() for run in runs))
-    rounds = timing.in_turns(*runs, rounds=3)
-    own, eager = (count / statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"SmolLM2-135M: {own / eager:.2f} x eager; {own:.1f} tokens a second")
-
-
-def main() -> None:
+def compare(cases: dict[str, Make]) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.utils.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    ratios = [speedup(name, make) for name, make in MODELS.items()]
+    ratios = [speedup(name, make) for name, make in cases.items()]
     mean = statistics.geometric_mean(ratios)
-    print(f"geometric mean {mean:.2f} x the fastest peer, worst {min(ratios):.2f}", flush=True)
-    generation()
+    print(f"geometric mean {mean:.2f} x the fastest peer, worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    compare(MODELS)

@@ -56,7 +56,7 @@ class _Caller(Loops):
         """Adds a function to the file. Returns the size of its scratch memory, if it needs any."""
         writer = Loops(callee.program, self.sizes, self.names, tile_prefix=f"{name}_tile")
         head = f"TIR_GROUP int {writer.prototype(name)}"
-        definition = braced(head, writer.function_body([]))
+        definition = braced(head, writer.function_body())
         self.functions += [[f"{head};", f"#if TIR_HAS_PART({part})"], *writer.functions]
         self.functions.append([*definition, "#endif"])
 

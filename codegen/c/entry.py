@@ -16,7 +16,6 @@ from tir.codegen.nodes import allocated
 from tir.ir.arith import simplify
 from tir.ir.expr import Scalar, op
 from tir.ir.program import Buffer, Program
-from tir.ir.tree import touched
 
 LIKELY_EXTENT = 1024  # of a symbolic size, for choosing which temporaries share memory
 
@@ -41,11 +40,8 @@ class Entry(Statements):
         return [*body, "return 0;"]
 
     def file(self) -> str:
-        used = touched(self.program.body)
-        constants = [one for one in self.program.constants if one.name in used]
-        start = [line for constant in constants for line in self.constant(constant)]
         name = self.names[f"{self.program.name}_kernel"]
-        kernel = braced(f"static int {self.prototype(name)}", self.function_body(start))
+        kernel = braced(f"static int {self.prototype(name)}", self.function_body())
 
         passed = [*self.unpacked_arguments(), "scratch"]
         entry_head = "int tir_entry(void* const* arguments, const i64* sizes, char* scratch)"
@@ -69,7 +65,7 @@ class Entry(Statements):
         declared = []
         for param in self.params:
             qualifier = " __restrict" if isinstance(param, Buffer) else ""
-            declared.append(f"{self.c_type(param)}{qualifier} {self.parameter(param)}")
+            declared.append(f"{self.c_type(param)}{qualifier} {self.names[param.name]}")
         declared += [f"i64 {self.names[size]}" for size in self.sizes]
         return f"{name}({', '.join([*declared, 'char* tir_scratch'])})"
 
@@ -80,9 +76,9 @@ class Entry(Statements):
             passed.append(f"{cast}arguments[{at}]")
         return passed + [f"sizes[{at}]" for at in range(len(self.sizes))]
 
-    def function_body(self, start: list[str]) -> list[str]:
+    def function_body(self) -> list[str]:
         """Writing it finds the temporaries, so it comes before `scratch_bytes_body`."""
-        statements = self.checked([*start, *self.body(self.program.body, {})])
+        statements = self.checked(self.body(self.program.body, {}))
         starts, aliases, _ = self.scratch.layout()
         return [*starts, *aliases, *statements]
 
@@ -93,14 +89,6 @@ class Entry(Statements):
             f"const i64 {self.names[size]} = tir_sizes[{at}];" for at, size in enumerate(self.sizes)
         ]
         return [*sizes, *starts, f"return {total};"] if starts else ["return 0;"]
-
-    def parameter(self, param: Buffer | Scalar) -> str:
-        """The name under which a parameter or a constant comes into the function."""
-        return self.names[param.name]
-
-    def constant(self, buffer: Buffer) -> list[str]:
-        """What makes a constant ready for use."""
-        return []
 
     def declaration(self, buffer: Buffer) -> str:
         """The pointer is not `restrict`, as other temporaries use its memory at other times."""
