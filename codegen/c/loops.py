@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tir.codegen.c.entry import Entry
 from tir.codegen.c.names import Names
-from tir.codegen.c.scalar_loops import must_stay_scalar
+from tir.codegen.c.scalar_loops import must_keep_order, must_stay_scalar
 from tir.codegen.c.statements import braced
 from tir.codegen.c.vectors import Vectors
 from tir.codegen.nodes import (
@@ -179,7 +179,9 @@ class Loops(Entry):
     def protected(self, body: list[str], *loops: For) -> list[str]:
         """The body of these loops, which the compiler is kept from vectorizing if it must not."""
         if any(must_stay_scalar(loop, self.local) for loop in loops):
-            return ["tir_stay_scalar();", *body]
+            body = ["tir_stay_scalar();", *body]
+        if must_keep_order(loops[-1], self.local, self.registers | self.variables):
+            body = ["tir_keep_order();", *body]
         return body
 
     def declaration(self, buffer: Buffer) -> str:

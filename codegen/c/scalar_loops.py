@@ -1,8 +1,9 @@
 """Which loops the C compiler must not vectorize on its own.
 
-`tir_stay_scalar` in vector_masks.h says why.
+`tir_stay_scalar` and `tir_keep_order` in vector_masks.h say why.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from tir.codegen.nodes import If, Let, Store
@@ -12,6 +13,8 @@ from tir.ir.stack import recursive
 from tir.ir.stmt import For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
+
+MOST_UNROLLED = 300  # iterations; Clang unrolls no loop that costs more than this
 
 
 def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
@@ -27,6 +30,25 @@ def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
         if variables(let.value) & moving:
             moving.add(let.var)
     return any(_indices_in(test) & moving for test in _tests(loop))
+
+
+def must_keep_order(loop: For, local: Collection[str], scalars: Collection[str]) -> bool:
+    """Whether one iteration may go back to an array that it has stored to.
+
+    A loop around a long one is never vectorized. `scalars` are the buffers that are no arrays.
+    """
+    inner = list(find(loop.body, For))
+    is_long = any(isinstance(one.extent, int) and one.extent > MOST_UNROLLED for one in inner)
+    if is_long or _has_vectors(loop, local):
+        return False
+    stores = list(find(loop.body, Store))
+    users = Counter(name for store in stores for name in touched(store))
+    for store in stores:
+        array = store.target.buffer
+        is_update = store.reducer or array in touched((store.value, store.guards))
+        if array not in scalars and (users[array] > 1 or (inner and is_update)):
+            return True
+    return False
 
 
 def access_tests(root: object) -> list[Expr]:

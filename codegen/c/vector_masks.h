@@ -12,6 +12,14 @@
 #define tir_stay_scalar() (void)0
 #endif
 
+/* The same for Clang. Before version 18 it may move strided loads above a store of the same
+ * iteration that they depend on (LLVM's issue 63602). */
+#if defined(__clang__) && __clang_major__ < 18
+#define tir_keep_order() __asm__ volatile("" : :)
+#else
+#define tir_keep_order() (void)0
+#endif
+
 /* Whether any lane of a mask is set. */
 TIR_INLINE int tir_any(int bytes, const void* mask) {
 #if defined(__AVX512BW__)

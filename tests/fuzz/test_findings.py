@@ -1,5 +1,7 @@
 """What the schedule fuzzer has found, cut down."""
 
+import shutil
+
 import pytest
 from plain_python import check_schedule, refused, schedule
 
@@ -301,3 +303,36 @@ def f(A: i32[3, 4], B: i32[3], C: i32[3]):
     sch = schedule(text)
     sch.privatize("T", sch.get_loops("B")[0])
     check_schedule(sch, text)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="there is no clang")
+def test_clang_moves_no_strided_load_above_its_store(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    monkeypatch.setattr("tir.codegen.functions.MOST_IN_ONE_FUNCTION", 0)
+    text = """
+def f(A: f32[8, 8], V: f32[8, 3], Out: f32[8, 3]):
+    X = tir.alloc(f32[8, 8])
+    E = tir.alloc(f32[8, 8])
+    Top = tir.alloc(f32[8])
+    Sum = tir.alloc(f32[8])
+    for i, k in tir.grid(8, 8):
+        X[i, k] = A[i, k] / 2
+    for i in range(8):
+        Top[i] = tir.max(X[i, k] for k in range(8))
+    for i in range(8):
+        for k in range(8):
+            E[i, k] = tir.exp2((X[i, k] - Top[i]) / 2)
+        Sum[i] = tir.sum(E[i, k] for k in range(8))
+    for i, d in tir.grid(8, 3):
+        Out[i, d] = tir.sum(E[i, k] * V[k, d] for k in range(8))
+"""
+    sch = schedule(text)
+    i, k = sch.get_loops("Top")
+    io, ii = sch.split(i, [None, 2])
+    sch.reorder(k, ii)
+    sch.fuse_reductions("Out", k)
+    sch.fuse_reductions("Sum", k)
+    sch.compute_at("X", k, whole_tiles=True)
+    sch.decompose_reduction("Top", io)
+    sch.reorder(k, io)
+    validate(sch.program, tir.parse(text))

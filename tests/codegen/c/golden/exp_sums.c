@@ -32,6 +32,7 @@ static int exp_sums_kernel(const f32* __restrict A, f32* __restrict S, i64 M, i6
     {
       const i64 tir_k_stop = (N + 7) / 8;
       for (i64 k = N / 8; k < tir_k_stop; ++k) {
+        tir_keep_order();
         tir_stay_scalar();
         {
           const f32x8 tir_0 = f32x8_select(i32x8_below(N - k * 8), f32x8_exp(f32x8_load_if((f32*)((u64)A + (i * N + k * 8) * 4), i32x8_below(N - k * 8))), f32x8_splat(0.0f));
