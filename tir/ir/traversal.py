@@ -95,7 +95,10 @@ def _rebuilt_items(items: tuple[Any, ...], change: Callable[[Any], Any]) -> tupl
     parts: list[Any] = []
     is_same = True
     for item in items:
-        new = change(item) if isinstance(item, Node) else item
+        if isinstance(item, Node):
+            new = change(item)
+        else:
+            new = _rebuilt_items(item, change) if type(item) is tuple else item
         if new is item:
             parts.append(item)
         elif isinstance(item, Stmt) and isinstance(new, tuple):
