@@ -62,7 +62,10 @@ class Device(Statements):
         if any("tir_claim_registers" in line for line in lines):
             bounds += ", 1"  # setmaxnreg needs the block to have all a multiprocessor's registers
         declared = ", ".join(f"{of} {param}" for param, of in params.items())
-        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({declared})'
+        limits = f"__launch_bounds__({bounds})"
+        if any(line.strip() == "tir_cluster_sync();" for line in lines):
+            limits = f"__cluster_dims__(2, 1, 1) {limits}"
+        head = f'extern "C" __global__ void {limits} {name}({declared})'
         self.lines = braced(head, lines)
 
     def parameters(self, body: Body) -> dict[str, str]:

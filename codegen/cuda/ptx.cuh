@@ -136,6 +136,13 @@ TIR_INLINE void tir_mbarrier_wait(u32 barrier, u32 parity) {
 TIR_INLINE void tir_mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+// The same at the barrier of the cluster's block of this rank, which must have started and not ended.
+TIR_INLINE void tir_mbarrier_arrive_in(u32 rank, u32 barrier) {
+  asm volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(barrier), "r"(rank) : "memory");
+}
+// A barrier for all threads of a cluster. It releases and acquires, so each then sees the mbarriers that the others have set up.
+TIR_INLINE void tir_cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 // An arrival that expects bytes. A TMA load brings its whole box, zero fill included.
 TIR_INLINE void tir_mbarrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -143,21 +150,30 @@ TIR_INLINE void tir_mbarrier_expect(u32 barrier, int bytes) {
 // Orders earlier plain loads and stores to shared memory before those of TMA and wgmma.
 TIR_INLINE void tir_fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Loads the box whose first element is at these coordinates, innermost first. `to` is a multiple of 128.
-#define TIR_TMA_LOAD(rank, corner, ...)                                                                \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"     \
-               " [%0], [%1, {" corner "}], [%2];" ::"r"(to), "l"(map), "r"(barrier), __VA_ARGS__ : "memory")
+// Loads the box whose first element is at these coordinates, innermost first. `to` is a multiple of 128. With more BLOCKS, each
+// in the cluster gets the box at that offset of its own shared memory, and the bytes count at its own barrier.
+#define TIR_TMA_FORM(rank, suffix, corner, mask, ...)                                                        \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" suffix    \
+               " [%0], [%1, {" corner "}], [%2]" mask ";"                                                    \
+               ::"r"(to), "l"(map), "r"(barrier), "n"((1 << BLOCKS) - 1), __VA_ARGS__ : "memory")
+#define TIR_TMA_LOAD(rank, corner, ...)                                                             \
+  if constexpr (BLOCKS > 1) TIR_TMA_FORM(rank, ".multicast::cluster", corner, ", %3", __VA_ARGS__); \
+  else TIR_TMA_FORM(rank, "", corner, "", __VA_ARGS__)
+template <int BLOCKS = 1>
 TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1) {
-  TIR_TMA_LOAD("2d", "%3,%4", "r"(c0), "r"(c1));
+  TIR_TMA_LOAD("2d", "%4,%5", "r"(c0), "r"(c1));
 }
+template <int BLOCKS = 1>
 TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, int c2) {
-  TIR_TMA_LOAD("3d", "%3,%4,%5", "r"(c0), "r"(c1), "r"(c2));
+  TIR_TMA_LOAD("3d", "%4,%5,%6", "r"(c0), "r"(c1), "r"(c2));
 }
+template <int BLOCKS = 1>
 TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, int c2, int c3) {
-  TIR_TMA_LOAD("4d", "%3,%4,%5,%6", "r"(c0), "r"(c1), "r"(c2), "r"(c3));
+  TIR_TMA_LOAD("4d", "%4,%5,%6,%7", "r"(c0), "r"(c1), "r"(c2), "r"(c3));
 }
+template <int BLOCKS = 1>
 TIR_INLINE void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, int c2, int c3, int c4) {
-  TIR_TMA_LOAD("5d", "%3,%4,%5,%6,%7", "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4));
+  TIR_TMA_LOAD("5d", "%4,%5,%6,%7,%8", "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4));
 }
 
 // Stores a box, but for what lies past the tensor's end. No coordinate is negative.

@@ -138,13 +138,16 @@ TIR_INLINE u64 tir_descriptor(const void* corner, int panel_stride = 8) {
 }
 
 // A ring of slots between the thread that issues TMA loads and the warps that read them. Each thread has its own cursor.
-template <int STAGES>
+// If the BLOCKS of a cluster share it, a slot is free only when the warps of all of them have released it.
+template <int STAGES, int BLOCKS = 1>
 struct tir_ring {
   u32 barriers, phase = 0;  // for each slot, one that says it is full; then one that says it is free
   int slot = 0, unreleased = -1, bytes = 0;
+  u32 multicasts = 0;
 
   __device__ tir_ring(u64* room, int warps) : barriers(tir_shared_address(room)) {
-    for (int at = 0; at < STAGES && threadIdx.x == 0; ++at) tir_mbarrier_init(full(at), 1), tir_mbarrier_init(full(STAGES + at), warps);
+    for (int at = 0; at < STAGES && threadIdx.x == 0; ++at)
+      tir_mbarrier_init(full(at), 1), tir_mbarrier_init(full(STAGES + at), BLOCKS * warps);
   }
   __device__ u32 full(int at) const { return barriers + 8 * at; }
   __device__ void advance() {
@@ -157,13 +160,21 @@ struct tir_ring {
   __device__ void load(void* to, const TensorMap* map, int size, Index... origin) {
     tir_tma_load(tir_shared_address(to), map, full(slot), (int)origin...), bytes += size;
   }
+  template <class... Index>
+  __device__ void multicast(void* to, const TensorMap* map, int size, Index... origin) {  // the blocks take turns
+    if (multicasts++ % BLOCKS == blockIdx.x % BLOCKS) tir_tma_load<BLOCKS>(tir_shared_address(to), map, full(slot), (int)origin...);
+    bytes += size;
+  }
   __device__ void publish() { tir_mbarrier_expect(full(slot), bytes), advance(); }
 
   __device__ void wait() { tir_mbarrier_wait(full(slot), phase); }
   // Frees the slot before the current one. A thread that read it other than by wgmma needs a tir_fence_async first.
   __device__ void release() {
     __syncwarp();
-    if (unreleased >= 0 && threadIdx.x % 32 == 0) tir_mbarrier_arrive(full(STAGES + unreleased));
+    if (unreleased >= 0 && threadIdx.x % 32 < BLOCKS) {
+      if constexpr (BLOCKS > 1) tir_mbarrier_arrive_in(threadIdx.x % 32, full(STAGES + unreleased));
+      else tir_mbarrier_arrive(full(STAGES + unreleased));
+    }
     unreleased = -1;
   }
 };

@@ -88,6 +88,7 @@ class Intrinsic:
     support: str = ""  # C that goes at the top of the file
     threads: int = 1  # how many run it together
     completion: str | None = None  # "copy", "tma", "store" or "wgmma", if it must be waited for
+    blocks: int = 1  # how many of a cluster get what one loads
 
     @property
     def block(self) -> Block:

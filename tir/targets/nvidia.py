@@ -11,6 +11,7 @@ with `trans` if k runs down the rows in shared memory.
 
 import functools
 import re
+from dataclasses import replace
 
 from tir.ir.dtypes import STRONG, DType, f32, i8, i32, u8
 from tir.ir.expr import Expr, cast
@@ -28,7 +29,7 @@ EXAMPLES = (
     "wgmma_f16_256_nn",
 )
 NAME = re.compile(
-    r"(?P<instruction>mma|wgmma|ldmatrix|cp_async|tma_store|tma)_(?P<dtype>\w+?)"
+    r"(?P<instruction>mma|wgmma|ldmatrix|cp_async|tma_store|tma_multicast|tma)_(?P<dtype>\w+?)"
     r"(?:_(?P<size>[1-9]\d*))?"
     r"(?:_(?P<form>[ntr][nt]t?|[ab](?:_trans)?))?"
 )
@@ -110,6 +111,8 @@ def shipped(name: str) -> Intrinsic | None:
             return _cp_async(name, dtype)
         case "tma", _, None if is_box:
             return _tma(name, dtype, rows=size)
+        case "tma_multicast", _, None if is_box:
+            return _tma_multicast(name, dtype, rows=size)
         case "tma_store", _, None if is_box:
             return _tma_store(name, dtype, rows=size)
     return None
@@ -174,6 +177,12 @@ def _tma(name: str, dtype: DType, rows: int) -> Intrinsic:
     code = f"$ring.load($D, $S.map, {rows * 128}, $S.origin); // cp.async.bulk.tensor"
     program = _copy(name, dtype, i=rows, j=128 // dtype.bytes)
     return Intrinsic(name, program, code, "cuda:sm_90a", operands, completion="tma")
+
+
+def _tma_multicast(name: str, dtype: DType, rows: int) -> Intrinsic:
+    """The same copy for two blocks of a cluster, which one of them starts."""
+    single = _tma(name, dtype, rows)
+    return replace(single, code=single.code.replace(".load(", ".multicast("), blocks=2)
 
 
 def _tma_store(name: str, dtype: DType, rows: int) -> Intrinsic:

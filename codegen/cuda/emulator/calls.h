@@ -9,7 +9,7 @@ struct tir_Place { tir_Triple thread, block, threads, blocks; };
 struct tir_Kernel {
   const char* name;
   void (*run)(void** args);
-  int most_threads;
+  int most_threads, cluster_blocks;
 };
 struct tir_Module {
   int (*entry)(void* const* arguments, const i64* sizes, char* scratch);
@@ -42,6 +42,7 @@ struct tir_Loop {  // lives as long as a loop of the kernel runs
 };
 
 void __syncthreads();
+void tir_cluster_sync();
 void __syncwarp(u32 mask = ~0u);
 void tir_sync(int id, int threads);
 u64 tir_shuffle_xor(u32 mask, u64 bits, int distance, int width);
@@ -58,9 +59,10 @@ void tir_cp_wait_for(int pending);
 void tir_mbarrier_init(u32 barrier, int arrivals);
 void tir_mbarrier_wait(u32 barrier, u32 parity);
 void tir_mbarrier_arrive(u32 barrier);
+void tir_mbarrier_arrive_in(u32 rank, u32 barrier);
 void tir_mbarrier_expect(u32 barrier, int bytes);
 void tir_fence_async();
-void tir_tma_load_at(u32 to, const TensorMap* map, u32 barrier, int rank, const int* corner);
+void tir_tma_load_at(int blocks, u32 to, const TensorMap* map, u32 barrier, int rank, const int* corner);
 void tir_tma_store_at(u32 from, const TensorMap* map, int rank, const int* corner);
 void tir_tma_store_wait();
 

@@ -25,20 +25,26 @@ static void check_launch(const i64* grid, const i64* block, i64 shared_bytes) {
   else if (!is_within(block, 1024, 1024, 64) || block[0] * block[1] * block[2] > most_threads)
     fail("a block of %lld x %lld x %lld threads is past the limit of %d in all and 64 along z", block[0], block[1], block[2],
          most_threads);
+  else if (grid[0] % call->kernel->cluster_blocks)
+    fail("%lld blocks along x are no whole number of clusters of %d", grid[0], call->kernel->cluster_blocks);
   else if (shared_bytes < 0 || shared_bytes > call->module.most_shared_bytes)
     fail("%lld bytes of shared memory are past the limit of %lld on %s", shared_bytes, call->module.most_shared_bytes,
          call->module.architecture);
 }
 
-// The blocks are visited in steps of a random size that is coprime to their number.
+// The clusters are visited in steps of a random size that is coprime to their number.
 static void run_grid(tir_Triple grid, tir_Triple block) {
-  const u64 count = (u64)grid.x * grid.y * grid.z;
-  u64 step = call->random() % count, at = call->random() % count;
+  const u64 size = call->cluster.size(), count = (u64)grid.x * grid.y * grid.z / size;
+  u64 step = call->random() % count, cluster = call->random() % count;
   while (std::gcd(step, count) != 1) ++step;
-  for (u64 done = 0; done < count && call->failure.empty(); ++done, at = (at + step) % count) {
-    poison(call->shared(), call->shared_bytes);
-    run_block({{}, {u32(at % grid.x), u32(at / grid.x % grid.y), u32(at / grid.x / grid.y)}, block, grid});
-    check_warpgroups();
+  for (u64 done = 0; done < count && call->failure.empty(); ++done, cluster = (cluster + step) % count) {
+    each_block([&] {
+      const u64 at = cluster * size + call->rank;
+      poison(call->shared(), call->shared_bytes);
+      start_block({{}, {u32(at % grid.x), u32(at / grid.x % grid.y), u32(at / grid.x / grid.y)}, block, grid});
+    });
+    run_cluster();
+    each_block(check_warpgroups);
   }
 }
 
@@ -56,12 +62,16 @@ void tir_launch(int kernel, const i64* grid, const i64* block, i64 shared_bytes,
   check_launch(grid, block, shared_bytes);
   if (call->failure.empty()) {
     call->shared_bytes = tir_max(shared_bytes - SHARED_SLACK, 0);
-    call->arena.assign(MARGIN + call->shared_bytes + MARGIN, POISON);
-    call->async_view.resize(call->shared_bytes + 1);
+    call->enter(0);
+    call->cluster.resize(call->kernel->cluster_blocks);
+    each_block([] {
+      call->arena.assign(MARGIN + call->shared_bytes + MARGIN, POISON);
+      call->async_view.resize(call->shared_bytes + 1);
+    });
     run_grid({u32(grid[0]), u32(grid[1]), u32(grid[2])}, {u32(block[0]), u32(block[1]), u32(block[2])});
     for (const LateWrite& write : call->late_writes) std::memcpy(write.to, write.values, write.bytes);
     call->late_writes.clear();
-    check_margins();
+    each_block(check_margins);
     count_launch(grid, block, shared_bytes);
   }
   call->kernel = nullptr;

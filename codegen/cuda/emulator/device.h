@@ -16,6 +16,7 @@ void tir_count_product(int bytes);  // a fused multiply-add of floats, which sca
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __restrict__  // other fibers write through the same pointer while this one waits at a barrier
 
@@ -123,10 +124,10 @@ void tir_mma(i32* d, const u32* a, u32 b0, u32 b1) {
   tir_multiply(tir_byte(A_SIGNED), tir_byte(B_SIGNED), d, a, b0, b1);
 }
 
-template <class... Rest>
+template <int BLOCKS = 1, class... Rest>
 void tir_tma_load(u32 to, const TensorMap* map, u32 barrier, int c0, int c1, Rest... rest) {
   const int corner[] = {c0, c1, (int)rest...};
-  tir_tma_load_at(to, map, barrier, 2 + sizeof...(Rest), corner);
+  tir_tma_load_at(BLOCKS, to, map, barrier, 2 + sizeof...(Rest), corner);
 }
 template <class... Rest>
 void tir_tma_store(u32 from, const TensorMap* map, int c0, int c1, Rest... rest) {

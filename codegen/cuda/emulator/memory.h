@@ -97,6 +97,15 @@ static void notify(MBarrier& barrier) {
   barrier.waiters.clear();
 }
 
+// Has the running thread act on the shared memory of a block of its cluster.
+template <class Act>
+static void in_block(size_t rank, const char* access, Act act) {
+  if (rank >= call->cluster.size()) fail("%s is for block %zu of a cluster of %zu", access, rank, call->cluster.size());
+  if (!call->block_of(rank).warps_alive) fail("%s is for block %zu of the cluster, which has ended", access, rank);
+  const size_t own = call->rank;
+  call->enter(rank), act(), call->enter(own);
+}
+
 }  // namespace emulator
 
 unsigned char* tir_shared_memory() { return call->shared(); }
@@ -163,6 +172,10 @@ void tir_mbarrier_expect(u32 address, int bytes) {
 
 void tir_mbarrier_arrive(u32 address) { tir_mbarrier_expect(address, 0); }
 
+void tir_mbarrier_arrive_in(u32 rank, u32 address) {
+  in_block(rank, "an arrival", [&] { tir_mbarrier_arrive(address); });
+}
+
 void tir_mbarrier_wait(u32 address, u32 parity) {
   if (parity > 1) fail("an mbarrier's parity is 0 or 1, not %u", parity);
   for (MBarrier& barrier = mbarrier_at(address); barrier.parity == parity;) {
@@ -178,15 +191,19 @@ void tir_mbarrier_wait(u32 address, u32 parity) {
   }
 }
 
-void tir_tma_load_at(u32 to, const TensorMap* map, u32 address, int rank, const int* corner) {
+void tir_tma_load_at(int blocks, u32 to, const TensorMap* map, u32 address, int rank, const int* corner) {
   const BoxCopy copy = box_copy("TMA load", to, map, rank, corner);
-  u8* pointer = shared_at("TMA load", to, copy.bytes, 128);
-  require_fence_before_overwriting(pointer, copy.bytes);
-  poison(pointer, copy.bytes);
   count_box(tir_Access::load, copy.tensor, corner);
-  MBarrier& barrier = mbarrier_at(address);
-  barrier.copies.push_back(copy);
-  notify(barrier);
+  const size_t own = call->rank;
+  for (int at = 0; at < blocks; ++at)
+    in_block(blocks > 1 ? at : own, "a multicast", [&] {
+      u8* pointer = shared_at("TMA load", to, copy.bytes, 128);
+      require_fence_before_overwriting(pointer, copy.bytes, call->rank == own);
+      poison(pointer, copy.bytes);
+      MBarrier& barrier = mbarrier_at(address);
+      barrier.copies.push_back(copy);
+      notify(barrier);
+    });
 }
 
 void tir_tma_store_at(u32 from, const TensorMap* map, int rank, const int* corner) {

@@ -32,12 +32,12 @@ static void fence_proxies() {
   if (!warp.ready) settle_fence();
 }
 
-// The fence may be in the warp that made the access, or in the thread that then issues the load.
-static void require_fence_before_overwriting(const u8* pointer, u32 bytes) {
+// The fence may be in the warp that made the access, or in the thread of its block that then issues the load.
+static void require_fence_before_overwriting(const u8* pointer, u32 bytes, bool is_own_block) {
   const u32 start = pointer - call->shared();
   for (u32 at = start; at < start + bytes; at += 16) {
     const Unfenced& chunk = call->block.unfenced[at / 16];
-    if (chunk.warps && call->thread->last_fence <= chunk.fences_before)
+    if (chunk.warps && !(is_own_block && call->thread->last_fence > chunk.fences_before))
       fail("a TMA load overwrites byte %u of shared memory, which warp %d used with no tir_fence_async after it", at,
            __builtin_ctz(chunk.warps));
   }

@@ -30,6 +30,7 @@ FLAGS = (
     "-fno-strict-aliasing",
 )
 LAUNCH_BOUNDS = re.compile(r"__launch_bounds__\((\d+)[\d, ]*\)\s*(\w+)")
+CLUSTER = re.compile(r"__cluster_dims__\((\d+), 1, 1\) __launch_bounds__\(.*?\)\s*(\w+)")
 
 
 class EmulatedRunner(Runner):
@@ -112,8 +113,10 @@ def _aligned(array: Array) -> Array:
 def _library_source(module: Module, target: Target, argument_count: int) -> str:
     """The module's own `tir_entry` is renamed, and runs inside the emulator's."""
     most_threads = {name: most for most, name in LAUNCH_BOUNDS.findall(module.device)}
+    cluster_blocks = {name: count for count, name in CLUSTER.findall(module.device)}
     table = "".join(
-        f'{{"{name}", tir_run<{name}>, {most_threads.get(name, target.threads)}}}, '
+        f'{{"{name}", tir_run<{name}>, {most_threads.get(name, target.threads)},'
+        f" {cluster_blocks.get(name, 1)}}}, "
         for name in module.kernels
     )
     limits = f'"{module.architecture}", {target.shared_bytes}'

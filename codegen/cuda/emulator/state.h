@@ -1,4 +1,5 @@
-// The emulated card: a call runs launches, a launch runs one block at a time, and a block runs one thread at a time.
+// The emulated card: a call runs launches, a launch runs one cluster at a time, and a cluster runs one thread at a time.
+// Most clusters are one block.
 #pragma once
 
 #include <array>
@@ -166,6 +167,13 @@ struct Block {
   bool owes_fence = false;
   u64 fences = 0;
   std::vector<Unfenced> unfenced;
+  u32 warps_at_cluster_barrier = 0;
+};
+
+// A block of the cluster while another one runs.
+struct Parked {
+  Block block;
+  std::vector<u8> arena, async_view;
 };
 
 struct Call {
@@ -185,7 +193,16 @@ struct Call {
   std::vector<LateWrite> late_writes;  // of this launch's TMA stores
   Block block;
   Thread* thread = nullptr;
+  std::vector<Parked> cluster;  // by rank
+  size_t rank = 0;              // of the block that `block`, `arena` and `async_view` hold
 
+  void enter(size_t other) {
+    if (other == rank) return;
+    for (Parked* parked : {&cluster[rank], &cluster[other]})
+      std::swap(block, parked->block), arena.swap(parked->arena), async_view.swap(parked->async_view);
+    rank = other;
+  }
+  const Block& block_of(size_t other) const { return other == rank ? block : cluster[other].block; }
   u8* shared() { return arena.data() + MARGIN; }
   Warp& warp() { return block.warps[thread->number / 32]; }
   bool is_hopper() const { return !std::strcmp(module.architecture, "sm_90a"); }
@@ -198,6 +215,14 @@ struct Call {
 };
 
 static thread_local Call* call;
+
+// Calls `visit` with each block of the cluster entered in turn.
+template <class Visit>
+static void each_block(Visit visit) {
+  const size_t own = call->rank;
+  for (size_t rank = 0; rank < call->cluster.size(); ++rank) call->enter(rank), visit();
+  call->enter(own);
+}
 
 // Records the call's first failure. On a fiber it does not return.
 __attribute__((format(printf, 1, 2), cold)) static void fail(const char* format, ...) {

@@ -1,6 +1,8 @@
 // Running a block's threads, and where they wait for each other.
 #pragma once
 
+#include <utility>
+
 #include "proxies.h"
 
 namespace emulator {
@@ -73,6 +75,12 @@ static void wait_at_barrier(const char* instruction, int id, int threads) {
   });
 }
 
+static void release_cluster_if_full() {
+  for (size_t rank = 0; rank < call->cluster.size(); ++rank)
+    if (call->block_of(rank).warps_at_cluster_barrier != call->block_of(rank).warps_alive) return;
+  each_block([] { settle_fence(), wake_warps(std::exchange(call->block.warps_at_cluster_barrier, 0)); });
+}
+
 static void run_thread() {
   Fiber::land(call->scheduler);
   call->kernel->run(call->args);
@@ -86,13 +94,15 @@ static void run_thread() {
     count_requests(warp);
     call->block.warps_alive &= ~(1u << thread.number / 32);
     release_if_full(call->block.barriers[0]);
+    release_cluster_if_full();
   }
   call->stacks.give_back(thread.fiber.stack);
   thread.waits_at = nullptr;
   thread.fiber.switch_to(call->scheduler, true);
 }
 
-static void report_deadlock(tir_Triple block) {
+static void report_deadlock() {
+  const tir_Triple block = call->block.threads[0].place.block;
   std::map<std::string, std::vector<int>> waiting;
   for (const Thread& thread : call->block.threads)
     if (thread.waits_at) waiting[thread.waits_at].push_back(thread.number);
@@ -103,8 +113,7 @@ static void report_deadlock(tir_Triple block) {
   fail("deadlock in block (%u, %u, %u): all its remaining threads wait, %s", block.x, block.y, block.z, list.c_str());
 }
 
-// A warp runs until none of its lanes can, so it gets as far ahead of the others as the kernel's barriers let it.
-static void run_block(tir_Place place) {
+static void start_block(tir_Place place) {
   const tir_Triple shape = place.threads;
   const u32 count = shape.x * shape.y * shape.z;
   Block& block = call->block;
@@ -119,24 +128,43 @@ static void run_block(tir_Place place) {
     block.warps.back().ready = block.warps.back().alive |= 1u << at % 32;
     block.warps_alive |= 1u << at / 32;
   }
-  while (block.warps_alive) {
-    u32 ready = 0;
-    each_bit(block.warps_alive, [&](int at) { ready |= u32(block.warps[at].ready != 0) << at; });
-    if (!ready) return report_deadlock(place.block);
-    for (Warp& warp = block.warps[random_bit(ready)]; warp.ready;) {
-      const int lane = random_bit(warp.ready);
-      Thread& thread = warp.threads[lane];
-      warp.ready &= ~(1u << lane);
-      if (!thread.fiber.top) {
-        char* stack = call->stacks.take();
-        if (!stack) return fail("there is not enough memory for the stacks of the emulated threads");
-        thread.fiber.prepare(stack, run_thread);
-      }
-      call->thread = &thread;
-      call->scheduler.switch_to(thread.fiber);
-      call->thread = nullptr;
-      if (!call->failure.empty()) return;
+}
+
+static u32 ready_warps(const Block& block) {
+  u32 ready = 0;
+  each_bit(block.warps_alive, [&](int at) { ready |= u32(block.warps[at].ready != 0) << at; });
+  return ready;
+}
+
+// It runs until none of its lanes can, so it gets as far ahead of the others as the kernel's barriers let it.
+static void run_warp(Warp& warp) {
+  while (warp.ready && call->failure.empty()) {
+    const int lane = random_bit(warp.ready);
+    Thread& thread = warp.threads[lane];
+    warp.ready &= ~(1u << lane);
+    if (!thread.fiber.top) {
+      char* stack = call->stacks.take();
+      if (!stack) return fail("there is not enough memory for the stacks of the emulated threads");
+      thread.fiber.prepare(stack, run_thread);
     }
+    call->thread = &thread;
+    call->scheduler.switch_to(thread.fiber);
+    call->thread = nullptr;
+  }
+}
+
+// A block too runs until it cannot.
+static void run_cluster() {
+  while (call->failure.empty()) {
+    u32 alive = 0, ready = 0;
+    for (size_t rank = 0; rank < call->cluster.size(); ++rank) {
+      alive |= u32(call->block_of(rank).warps_alive != 0) << rank;
+      ready |= u32(ready_warps(call->block_of(rank)) != 0) << rank;
+    }
+    if (!alive) return;
+    call->enter(random_bit(ready ? ready : alive));
+    if (!ready) return report_deadlock();
+    while (const u32 warps = call->failure.empty() ? ready_warps(call->block) : 0) run_warp(call->block.warps[random_bit(warps)]);
   }
 }
 
@@ -152,6 +180,14 @@ void tir_sync(int id, int threads) {
   if (id < 0 || id > 15 || threads <= 0 || threads % 32)
     fail("bar.sync takes a barrier from 0 to 15 and a positive multiple of 32 threads, not %d and %d", id, threads);
   wait_at_barrier("bar.sync", id, threads);
+}
+
+void tir_cluster_sync() {
+  require_hopper("a cluster's barrier");
+  gather("the cluster's barrier", ~0u, nullptr, [](Warp& warp, u32) {
+    call->block.warps_at_cluster_barrier |= 1u << warp.threads->number / 32;
+    release_cluster_if_full();
+  });
 }
 
 void __syncwarp(u32 mask) {

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tir.analysis.facts import Facts
 from tir.codegen.cuda.nodes import AXES, Across, Barrier, Producer, Roles, runs_on_threads
 from tir.codegen.cuda.passes.barriers import place_barriers
+from tir.codegen.cuda.passes.clusters import check_pairs, multicasts
 from tir.codegen.cuda.passes.hazards import Hazards
 from tir.codegen.cuda.passes.memory import not_shared, place_temporaries
 from tir.codegen.cuda.passes.reductions import combine_across_threads
@@ -36,6 +37,7 @@ from tir.ir.tree import nest, substitute, touched
 from tir.targets.registry import intrinsic_named
 
 MOST_THREADS, MOST_ALONG_Z, WARPGROUP = 1024, 64, 128
+CLUSTER_BARRIER = Raw(("tir_cluster_sync();",))
 
 
 def split_kernels(program: Program, pieces: set[str]) -> Program:
@@ -122,7 +124,7 @@ def _kernel(
     needs_fence = bool(touched([call.sources for call in readers]) & stored_to(body))
     body = rewrite(body, lambda _: Barrier(fence=needs_fence), Barrier)
     if producers:
-        body, extents = _with_producer(body, producer, producers, extents)
+        body, extents = _with_producer(body, producer, producers, extents, facts)
     _check_threads(extents)
     body = allocating(shared, body)
     body = substitute(body, {axis: 0 for axis in AXES if extents[axis] == 1})
@@ -167,7 +169,7 @@ def _producer_part(body: Body) -> Body:
 
 
 def _with_producer(
-    body: Body, producer: Body, rings: list[Producer], extents: dict[str, Expr]
+    body: Body, producer: Body, rings: list[Producer], extents: dict[str, Expr], facts: Facts
 ) -> tuple[Body, dict[str, Expr]]:
     """One more warpgroup, whose first thread runs ahead of the others as far as the rings allow."""
     threads = int(extents[X])
@@ -183,15 +185,21 @@ def _with_producer(
 
     consumers = rewrite(body, without_producer, Stmt)
     issuer: Body = (If(op("==", Var(X), threads), as_one_thread(producer, BLOCK_AXES)),)
+    if paired := {call.ring for call in multicasts(issuer)}:
+        check_pairs(issuer, extents, facts)
     if threads == 2 * WARPGROUP and _calls(consumers, "wgmma"):
         # Equal shares of the registers, 168 a thread, leave too few beside the widest accumulator.
         # These shares add up to the same.
         consumers = Raw(("tir_claim_registers<224>();",)), *consumers
         issuer = Raw(("tir_release_registers<56>();",)), *issuer
     roles = Roles(op("<", Var(X), threads), consumers, issuer)
-    body = Raw(("tir_fence_async();",)), Barrier(), roles
+    if paired:  # neither block may start before the other's barriers exist, or leave before it ends
+        body = Raw(("tir_fence_async();",)), CLUSTER_BARRIER, roles, CLUSTER_BARRIER
+    else:
+        body = Raw(("tir_fence_async();",)), Barrier(), roles
     for ring in reversed(rings):
         barriers = Buffer(f"{ring.ring}.barriers", u64, (2 * ring.stages,), "shared")
-        declared = f"tir_ring<{ring.stages}> {ring.ring}(", barriers[0], f", {threads // 32});"
+        kind = f"tir_ring<{ring.stages}, 2>" if ring.ring in paired else f"tir_ring<{ring.stages}>"
+        declared = f"{kind} {ring.ring}(", barriers[0], f", {threads // 32});"
         body = (Alloc((barriers,), (Raw(declared), *body)),)
     return body, {**extents, X: threads + WARPGROUP}

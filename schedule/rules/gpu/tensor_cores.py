@@ -37,6 +37,7 @@ from tir.schedule.rules.gpu.tiling import (
     Tile,
     bind_tiles,
     choose_tile,
+    group_size,
     grouped,
     place_epilogue,
     tiled,
@@ -138,8 +139,12 @@ def _with_wgmma(matrices: Matrices, tile: Tile, may_copy: bool) -> None:
     sch.reorder(warpgroups, *matmul.k.others, grid.ko, steps, rows, grid.ji, depth)
     place_epilogue(sch, grid, warpgroups)
     sch.bind(warpgroups, "warpgroup")
-    for copy in grid.copies:
-        copy_by_tma(sch, copy, _swizzled(sch, copy, grid.ko))
+    group = group_size(matmul, grid, 8 * tile.width // tile.height)
+    is_paired = _can_pair(matmul, grid, group) and matmul.choose("multicast", [False, True], False)
+    for copy, load in zip(
+        grid.copies, ("tma", "tma_multicast" if is_paired else "tma"), strict=True
+    ):
+        copy_by_tma(sch, copy, _swizzled(sch, copy, grid.ko), load)
     reserve = WGMMA_RESERVE
     with sch.attempt("TMA store"):
         reserve += _store_by_tma(matmul, grid, tile, warpgroups)
@@ -147,12 +152,21 @@ def _with_wgmma(matrices: Matrices, tile: Tile, may_copy: bool) -> None:
     sch.tensorize(rows, f"wgmma_{_operand_types(matmul)}_{tile.width}_{order}")
     sch.pipeline(grid.ko, _stage_count(matmul, tile, reserve, 6))
 
-    tiles = sch.fuse(*grouped(matmul, grid, 8 * tile.width // tile.height))
+    tiles = sch.fuse(*grouped(sch, grid, group))
     multiprocessors = matmul.target.multiprocessors
     if not is_fixed(sch, tiles) or likely_extent(sch, tiles) > multiprocessors:
         turns, tiles = sch.split(tiles, [None, multiprocessors])
         sch.reorder(tiles, turns)
     sch.bind(tiles, "blockIdx.x")
+
+
+def _can_pair(matmul: Matmul, grid: Grid, group: int) -> bool:
+    """Whether each two neighbouring blocks have tiles in one column, and so the same part of B."""
+    sch = matmul.sch
+    if not is_fixed(sch, *grid.outer, grid.io, grid.jo):
+        return False
+    count = sch.get(grid.io).extent
+    return bool(count % group == 0) and group % 2 == matmul.target.multiprocessors % 2 == 0
 
 
 def _store_by_tma(matmul: Matmul, grid: Grid, tile: Tile, warpgroups: LoopHandle) -> int:

@@ -156,15 +156,17 @@ def accumulator_of(sch: Schedule, grid: Grid, block: str) -> Load:
     return simplify(next(load for load in accesses(sch.get(block)) if load.buffer == name))
 
 
-def grouped(matmul: Matmul, grid: Grid, default: int) -> list[LoopHandle]:
-    """The loops over the tiles, in an order that keeps the operands in the level-2 cache.
-
-    The blocks that run at the same time then cover a group of a few rows of tiles.
-    """
-    sch, count = matmul.sch, matmul.sch.get(grid.io).extent
+def group_size(matmul: Matmul, grid: Grid, default: int) -> int:
+    """The rows of tiles that the blocks which run at the same time should cover."""
+    count = matmul.sch.get(grid.io).extent
     size = matmul.choose("group", [1, 4, 8, 16, 32], default)
     if isinstance(count, int) and size >= count // 4:  # one partial group would be a large share
-        size = max(divisor for divisor in range(1, size + 1) if count % divisor == 0)
+        return max(divisor for divisor in range(1, size + 1) if count % divisor == 0)
+    return size
+
+
+def grouped(sch: Schedule, grid: Grid, size: int) -> list[LoopHandle]:
+    """The loops over the tiles, in groups of rows that keep the operands in the level-2 cache."""
     groups, rows = sch.split(grid.io, [None, size])
     sch.reorder(groups, grid.jo, rows)
     return [*grid.outer, groups, grid.jo, rows]
@@ -172,7 +174,7 @@ def grouped(matmul: Matmul, grid: Grid, default: int) -> list[LoopHandle]:
 
 def bind_tiles(matmul: Matmul, grid: Grid) -> None:
     sch = matmul.sch
-    *outer, columns, rows = grouped(matmul, grid, 8)
+    *outer, columns, rows = grouped(sch, grid, group_size(matmul, grid, 8))
     groups = sch.fuse(*outer)
     sch.bind(rows, "blockIdx.x")
     sch.bind(columns, "blockIdx.y")

@@ -20,7 +20,9 @@ from plain_python import refused, schedule
 
 import tir
 from tir.codegen import as_target, build, profile
-from tir.schedule import auto_schedule
+from tir.schedule import Schedule, auto_schedule
+from tir.schedule.choices import Decisions
+from tir.schedule.rules import apply_rules
 
 CALLS = {AMPERE: "tir_mma_sync<", HOPPER: "tir_wgmma<"}
 both = pytest.mark.parametrize("target", CALLS)
@@ -108,6 +110,22 @@ def test_a_persistent_block_carries_its_ring_across_tiles():
             (AssertionError, tir.CallError), match="not equal|deadlock|mbarrier|wgmma"
         ):
             assert_multiplies(without(kernel, statement), "f16", "nn", 520, 72, 456)
+
+
+def test_two_blocks_of_a_cluster_share_their_loads_of_b():
+    sch = Schedule(tir.parse(matmul_text()).specialize(M=250, N=72, K=200))
+    sch._search = Decisions({"C.multicast": True, "C.tile": (64, 128), "C.stages": 2})
+    apply_rules(sch, replace(as_target(HOPPER), multiprocessors=2))
+    kernel = runnable(sch.program, HOPPER)
+    assert "__cluster_dims__(2" in kernel.source and ".multicast::cluster" in ptx_of(kernel)
+    assert_all_in_registers(kernel)
+    assert_multiplies(kernel, "f16", "nn", 250, 72, 200)
+    with pytest.raises(tir.CallError, match="not initialised"):
+        assert_multiplies(without(kernel, "tir_cluster_sync();"), "f16", "nn", 250, 72, 200)
+
+    both_shared = tir.parse(str(sch.program).replace("tma_f16", "tma_multicast_f16"))
+    with pytest.raises(tir.BuildError, match=r"load the same tiles, but .* may differ"):
+        build(both_shared, HOPPER)
 
 
 @pytest.mark.parametrize(
