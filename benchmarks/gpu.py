@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gpu_bounds import head, row
 from gpu_cases import CASES, Case
 
 from tir.codegen.cuda.driver import card
@@ -27,14 +28,15 @@ Run = Callable[[], object]
 
 
 def report_resources(target: str) -> None:
-    print(f"{target}: case | kernel | registers | spilled bytes | shared bytes")
+    """A row for each case, with a number for each of its kernels."""
+    print(*head(f"Case, for {target}", "Registers", "Spilled bytes", "Shared bytes"), sep="\n")
     for case in CASES:
         kernel = case.built(target)
         launches = re.findall(r"tir_launch\((\d+), tir_grid, tir_block, (\d+)", kernel.module.host)
-        shared_bytes = {int(number): size for number, size in launches}
-        for number, name in enumerate(kernel.module.kernels):
-            registers, spilled = kernel.cubin.registers[name], kernel.cubin.spill_bytes[name]
-            print(case, name, registers, spilled, shared_bytes[number], sep=" | ")
+        shared_bytes = {kernel.module.kernels[int(number)]: size for number, size in launches}
+        columns = kernel.cubin.registers, kernel.cubin.spill_bytes, shared_bytes
+        cells = [", ".join(str(one[name]) for name in kernel.module.kernels) for one in columns]
+        print(row(case, *cells), flush=True)
 
 
 def checked_matmul(torch: Any, kernel: Any, name: str, m: int, n: int, k: int) -> dict[str, Run]:
@@ -90,9 +92,9 @@ def checked_attention(torch: Any, kernel: Any, name: str, *shape: int) -> dict[s
             return torch.nn.functional.scaled_dot_product_attention(*operands, **options)
 
     kernel(q, k, v, keep, out)
-    for head in range(heads):  # the reference holds all its scores
-        want = peer("MATH", *(one[:, head, None].float() for one in (q, k, v)))
-        torch.testing.assert_close(out[:, head, None].float(), want, rtol=2e-3, atol=2e-3)
+    for at in range(heads):  # the reference holds all its scores
+        want = peer("MATH", *(one[:, at, None].float() for one in (q, k, v)))
+        torch.testing.assert_close(out[:, at, None].float(), want, rtol=2e-3, atol=2e-3)
     peers = {label: partial(peer, back_end, q, k, v) for label, back_end in BACK_ENDS.items()}
     return {"ours": partial(kernel, q, k, v, keep, out), **peers}
 
