@@ -1,11 +1,13 @@
 """Cuts a matmul into one tile for each block of threads. Every form of it on a GPU starts so."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tir.analysis.facts import Facts
+from tir.analysis.quotients import without_quotients
 from tir.errors import ScheduleError
-from tir.ir.arith import simplify
+from tir.ir.arith import linear, simplify
 from tir.ir.expr import Load
 from tir.ir.traversal import variables
 from tir.schedule.handles import LoopHandle
@@ -145,7 +147,8 @@ def _folds(sch: Schedule, grid: Grid, consumer: str) -> bool:
     with sch.attempt("epilogue") as tried:
         isolate(sch, consumer)
         sch.reverse_compute_inline(consumer)
-        if accumulator_of(sch, grid, grid.epilogue) != before:
+        after = accumulator_of(sch, grid, grid.epilogue)
+        if list(map(linear, after.indices)) != list(map(linear, before.indices)):
             raise ScheduleError(f"block {consumer} would index the registers by quotients")
     return tried.refusal is None
 
@@ -153,7 +156,9 @@ def _folds(sch: Schedule, grid: Grid, consumer: str) -> bool:
 def accumulator_of(sch: Schedule, grid: Grid, block: str) -> Load:
     """The element of the product that a block uses, in terms of its loops."""
     name = sch.get(grid.product).target.buffer
-    return simplify(next(load for load in accesses(sch.get(block)) if load.buffer == name))
+    used = simplify(next(load for load in accesses(sch.get(block)) if load.buffer == name))
+    facts = Facts.of(sch.program)
+    return replace(used, indices=tuple(without_quotients(index, facts) for index in used.indices))
 
 
 def group_size(matmul: Matmul, grid: Grid, default: int) -> int:

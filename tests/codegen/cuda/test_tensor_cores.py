@@ -186,19 +186,24 @@ def f(A: bf16[70, 3, 144], C: f32[70, 192]):
     np.testing.assert_array_equal(got, want.reshape(70, 192))
 
 
-def test_a_convolution():
+def test_a_convolution_with_an_epilogue():
     text = """
 def f(X: f16[2, 8, 8, 8], W: f16[3, 3, 8, 40], Y: f32[2, 6, 6, 40]):
+    S = tir.alloc(f32[2, 6, 6, 40])
     for n, h, w, o in tir.grid(2, 6, 6, 40):
-        Y[n, h, w, o] = tir.sum(
+        S[n, h, w, o] = tir.sum(
             f32(X[n, h + r, w + s, c]) * f32(W[r, s, c, o])
             for r in range(3) for s in range(3) for c in range(8)
         )
+    for n, h, w, o in tir.grid(2, 6, 6, 40):
+        Y[n, h, w, o] = S[n, h, w, o] + h
 """
     x, w = operands("f16", (2, 8, 8, 8), (3, 3, 8, 40))
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (1, 2))
     want = np.einsum("nhwcrs,rsco->nhwo", windows, w.astype(float))
-    np.testing.assert_array_equal(kernel_of(text, AMPERE)(x, w), want)
+    kernel = kernel_of(text, AMPERE)
+    assert len(kernel.module.kernels) == 1
+    np.testing.assert_array_equal(kernel(x, w), want + np.arange(6)[:, None, None])
 
 
 def test_the_second_of_two_products_reads_rows_that_the_first_has_aligned():
