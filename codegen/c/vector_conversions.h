@@ -7,14 +7,16 @@
 /* What is widened: an unsigned or a signed integer to an integer, or an i32 or an f32 to an f64. */
 enum { TIR_UNSIGNED, TIR_SIGNED, TIR_WHOLE, TIR_SINGLE };
 
-/* The operand `x` has at least 16 bytes, even if the instruction reads just 8. */
+/* The operand `x` has at least 16 bytes, even if the instruction reads just 8. It then stays in a
+ * register, as GCC 12 crashes where it joins such a load to a mask of AVX-512. */
 #define TIR_WIDENED(KIND, S, T, BYTES, instruction)                                               \
   if (kind == KIND && lane_bytes == sizeof(S) && bytes == BYTES) {                                \
     typedef i64 Word __attribute__((aligned(1), may_alias));                                      \
     typedef i64 Words __attribute__((vector_size(BYTES == 64 ? 32 : 16), aligned(1), may_alias)); \
     typedef S From __attribute__((vector_size(sizeof(Words))));                                   \
     typedef T To __attribute__((vector_size(BYTES), aligned(1), may_alias));                      \
-    const From x = (From)(BYTES == 16 ? (Words){*(const Word*)from} : *(const Words*)from);       \
+    From x = (From)(BYTES == 16 ? (Words){*(const Word*)from} : *(const Words*)from);             \
+    if (BYTES == 16) __asm__("" : "+x"(x));                                                       \
     *(To*)to = instruction;                                                                       \
     return 1;                                                                                     \
   }

@@ -336,3 +336,16 @@ def f(A: f32[8, 8], V: f32[8, 3], Out: f32[8, 3]):
     sch.decompose_reduction("Top", io)
     sch.reorder(k, io)
     validate(sch.program, tir.parse(text))
+
+
+def test_gcc_widens_eight_bytes_under_a_mask():
+    text = """
+def f(A: u8[11, 17], B: i64[17]):
+    for j in range(17):
+        B[j] = tir.max((A[k, j] if j <= k else -1) for k in range(11))
+"""
+    sch = schedule(text)
+    j, k = sch.get_loops("B")
+    sch.unroll(k)
+    sch.vectorize(j)
+    check_schedule(sch, text)
