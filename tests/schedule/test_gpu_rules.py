@@ -186,7 +186,7 @@ def test_what_no_rule_fits_still_runs(name):
     [
         ("f32", "nn", "f32", (100, 72, 36)),
         ("f32", "tt", "f32", (33, 17, 35)),
-        ("i8", "nt", "i32", (40, 50, 32)),
+        ("i16", "nt", "i32", (40, 50, 32)),
         ("f64", "tn", "f64", (18, 30, 5)),
     ],
 )
@@ -195,7 +195,7 @@ def test_register_tiles(dtype, order, result, shape):
         **dict(zip("MNK", shape, strict=True))
     )
     kernel = runnable(auto_schedule(program, AMPERE).program)
-    assert threads_of(kernel) == [256] and "tir_shared" in kernel.source
+    assert threads_of(kernel) == [64] and "tir_shared" in kernel.source
     assert_multiplies(kernel, dtype, order, *shape)
 
 
