@@ -64,8 +64,9 @@ class Accesses(Shuffles):
 
         if target.buffer in self.registers:
             register = Code(self.names[target.buffer], bits.dtype)
-            new = bits if mask is None else self._blend(mask, bits, register)
-            self.lines.append(f"{register.text} = {new.text};")
+            if mask is not None and (mask.known_count or 0) < self.registers[target.buffer]:
+                bits = self._blend(mask, bits, register)
+            self.lines.append(f"{register.text} = {bits.text};")
         elif mask is None:
             self.lines.append(store("store", bits))
         elif mask.known_count is not None:

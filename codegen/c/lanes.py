@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tir.codegen.c.code import LEVEL, UNARY, Code, binary, call
@@ -33,8 +33,13 @@ class Lanes:
     f32 for a small float, and a signed integer for a boolean.
     """
 
-    def __init__(self, scalars: Scalars, lane: str, lanes: int, registers: Collection[str]) -> None:
-        """`lane` is the loop's variable, and `registers` are the buffers that are one vector."""
+    def __init__(
+        self, scalars: Scalars, lane: str, lanes: int, registers: Mapping[str, int]
+    ) -> None:
+        """`lane` is the loop's variable.
+
+        `registers` are the buffers that are one vector, each with the number of its lanes in use.
+        """
         self.scalars = scalars
         self.names = scalars.names
         self.lane = lane

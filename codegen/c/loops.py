@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tir.codegen.c.entry import Entry
+from tir.codegen.c.live_lanes import live_lanes
 from tir.codegen.c.names import Names
 from tir.codegen.c.scalar_loops import must_keep_order, must_stay_scalar
 from tir.codegen.c.statements import braced
@@ -47,6 +48,7 @@ class Loops(Entry):
         super().__init__(program, sizes, names)
         buffers = allocated(program.body).values()
         self.registers = {buffer.name for buffer in buffers if buffer.scope == "register"}
+        self.live_lanes = live_lanes(program.body, self.registers)
         self.variables = {buffer.name for buffer in buffers if set(buffer.shape) <= {1}}
         self.local = set(self.registers)  # and those on the stack, as they are declared
         self.stack_bytes = 0
@@ -68,7 +70,7 @@ class Loops(Entry):
                 return self.vector(step, lane, lanes, within(ranges, lane, 0, lanes))
             case For(lane, _, int() as lanes, [Transpose() as moved], "vectorized"):
                 scalars = self.scalars(within(ranges, lane, 0, lanes))
-                return braced("", Vectors(scalars, lane, lanes, self.registers).transpose(moved))
+                return braced("", Vectors(scalars, lane, lanes, self.live_lanes).transpose(moved))
             case For(kind="parallel") if not self.in_threads:
                 return self.parallel_loop(stmt, ranges)
             case For():
@@ -135,7 +137,7 @@ class Loops(Entry):
             if is_safe and lane not in variables(test) and not has_check(test):
                 tests.append(test)
         masked = replace(step, guards=tuple(test for test in step.guards if test not in tests))
-        vectors = Vectors(self.scalars(ranges), lane, lanes, self.registers)
+        vectors = Vectors(self.scalars(ranges), lane, lanes, self.live_lanes)
         if isinstance(masked, Check):
             lines = vectors.check(masked, self.abandon())
         else:

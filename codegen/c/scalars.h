@@ -41,11 +41,15 @@ TIR_INLINE int u64_popcount(u64 a) { return __popcll(a); }
 TIR_INLINE int u64_popcount(u64 a) { return __builtin_popcountll(a); }
 #endif
 
-/* C's own division of the least number by -1 traps. */
+/* C's own division of the least number by -1 traps. With a positive constant for `b` these have no
+ * branch, so a compiler can move them out of a loop. */
 TIR_INLINE i64 i64_div(i64 a, i64 b) {
+  const i64 sign = a >> 63;
+  if (b > 0) return (i64)((u64)(a ^ sign) / (u64)b) ^ sign;
   return b == 0 ? 0 : b == -1 ? (i64)-(u64)a : a / b - (a % b != 0 && (a ^ b) < 0);
 }
 TIR_INLINE i64 i64_mod(i64 a, i64 b) {
+  if (b > 0) return (i64)((u64)a - (u64)i64_div(a, b) * (u64)b);
   return b == 0 || b == -1 ? 0 : a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0);
 }
 TIR_INLINE i64 i64_left(i64 a, i64 by) { return (i64)u64_left(a, by); }

@@ -4,7 +4,7 @@ from tir.analysis.frozen import depends_only_on
 from tir.ir.dtypes import i8, i32, u8
 from tir.ir.expr import Expr, Var, cast
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.cpu.tiles import accumulate_in_registers, register_tile
+from tir.schedule.rules.cpu.tiles import accumulate_in_registers, prefetch_results, register_tile
 from tir.schedule.rules.matmul import Matmul
 from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.strides import runs_along
@@ -64,4 +64,5 @@ def by_instruction(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch.vectorize(sch.get_loops(init)[-1])
     sch.tensorize(sums, "dot_u8i8_n" if j_at else "dot_u8i8_t")
     sch.prefetch(jo, copy, 1)
+    prefetch_results(matmul, io)
     return [parts]

@@ -48,16 +48,17 @@ def packed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     height, width = register_tile(matmul)
     threads_down, threads_across = _thread_grid(matmul, threads)
     other_terms, _ = _by_contiguity(matmul, matmul.k)
-    k_size = _k_size(matmul)
+    panel_bytes = level_2 * matmul.choose("l2_eighths", [1, 2, 3, 4, 6], 3) // 8
+    most_terms = _most_terms(matmul, panel_bytes // (width * item_bytes))
+    k_size = _k_size(matmul, most_terms)
     is_narrow = has_narrow_edge(matmul, width)
     pads, crop = matmul.pad(height, lanes_of(matmul) if is_narrow else width, 1)
     roles = matmul.current_roles()
 
-    k_outer, k_inner, ki = _cut_terms(matmul, other_terms, k_size)
+    k_outer, k_inner, ki = _cut_terms(matmul, other_terms, k_size, most_terms)
     heights = [size for size in (64, 128, 256, 512, 2048) if size < matmul.i.total]
     most_rows = matmul.choose("row_block", sorted([*heights, MOST_ROWS]), MOST_ROWS)
     rows = _cut(matmul, matmul.i, most_rows, height, threads_down)
-    panel_bytes = level_2 * matmul.choose("l2_eighths", [1, 2, 3, 4, 6], 3) // 8
     column_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
     columns = _cut(matmul, matmul.j, panel_bytes // column_bytes, width, threads_across)
 
@@ -98,17 +99,22 @@ def _thread_grid(matmul: Matmul, threads: int) -> tuple[int, int]:
     return matmul.choose("thread_grid", grids, best) if len(grids) > 1 else best
 
 
-def _most_terms(matmul: Matmul) -> int:
-    """In a cache tile, so that a register tile's rows of the left operand stay in level 1."""
+def _most_terms(matmul: Matmul, panel_rows: int) -> int:
+    """In a cache tile, so that a register tile's rows of the left operand stay in level 1.
+
+    A panel has room for so many rows of a register tile's width. To use whole cache lines, it may
+    need several of those for each term.
+    """
     most = matmul.target.cache_bytes[0] * 3 // 64 // lane_bytes(matmul.dtype)
     if matmul.k.others and matmul.k.total <= 2 * most:
-        return 2 * most  # short axes have no even parts, so one part is better
-    return most
+        most *= 2  # short axes have no even parts, so one part is better
+    _, line = _by_contiguity(matmul, matmul.j)
+    return most if line == 1 else max(min(most, panel_rows // line), 1)
 
 
-def _k_size(matmul: Matmul) -> int:
+def _k_size(matmul: Matmul, most: int) -> int:
     """The iterations of k in a cache tile."""
-    depth, most = matmul.k.extent, _most_terms(matmul)
+    depth = matmul.k.extent
     sizes = {even_part(depth, most * thirds // 3) for thirds in (1, 2, 3, 4, 6, 9)}
     size = matmul.choose("k_block", sorted(sizes), even_part(depth, most))
     if size < depth and size * lane_bytes(matmul.dtype) % CONFLICTING_PITCH == 0:
@@ -117,11 +123,11 @@ def _k_size(matmul: Matmul) -> int:
 
 
 def _cut_terms(
-    matmul: Matmul, others: list[LoopHandle], size: int
+    matmul: Matmul, others: list[LoopHandle], size: int, most: int
 ) -> tuple[list[LoopHandle], list[LoopHandle], LoopHandle]:
     """The reduction's loops: those over the cache tiles, those inside one, and k's inner part."""
     sch = matmul.sch
-    outer, inner = fill(sch, others, _most_terms(matmul) // size)
+    outer, inner = fill(sch, others, most // size)
     ko, ki = sch.split(matmul.k.loop, [None, size])
     # The outer loops will be fused, which is affine only if no extent but the first is symbolic.
     symbolic = [loop for loop in (ko, *outer) if not is_fixed(sch, loop)]

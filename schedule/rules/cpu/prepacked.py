@@ -13,7 +13,12 @@ from tir.ir.traversal import find
 from tir.schedule.estimates import lane_bytes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.packing import Operand, as_panels, fill
-from tir.schedule.rules.cpu.tiles import accumulate_in_registers, lanes_of, register_tile
+from tir.schedule.rules.cpu.tiles import (
+    accumulate_in_registers,
+    lanes_of,
+    prefetch_results,
+    register_tile,
+)
 from tir.schedule.rules.matmul import Matmul
 from tir.schedule.rules.nests import is_fixed, likely_extent
 from tir.schedule.rules.tile_sizes import even_part, tile_count
@@ -70,5 +75,7 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
         operand = Operand(matmul, product, load, load.buffer, is_padded=False)
         copy, loops = operand.whole_copy()
         as_panels(operand, copy, loops, matmul.j, width)
-        sch.prefetch(jo, copy, 1)
+        if matmul.j.extent > width:
+            sch.prefetch(jo, copy, 1)
+    prefetch_results(matmul, io)
     return [blocks if shares_rows else parts]

@@ -1,6 +1,7 @@
 """A contraction's register tile on a CPU: its size, and how its results reach memory."""
 
 from tir.ir.expr import Op, Var
+from tir.ir.stmt import Block
 from tir.ir.traversal import find
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import BlockHandle, LoopHandle
@@ -102,6 +103,17 @@ def accumulate_in_registers(
     with sch.attempt("epilogue"):
         _fuse_epilogue(sch, name, tiles)
     return partial
+
+
+def prefetch_results(matmul: Matmul, tiles: LoopHandle) -> None:
+    """A tile asks for the memory that its results will go to, and computes them meanwhile."""
+    sch = matmul.sch
+    *_, last = find(sch.get(tiles), Block)
+    result_bytes = matmul.i.total * matmul.j.total * last.target.dtype.bytes
+    is_large = result_bytes > matmul.target.cache_bytes[1] // 2
+    if matmul.choose("prefetch_result", [False, True], is_large):
+        with sch.attempt("prefetch"):
+            sch.prefetch(tiles, last.target.buffer, 0)
 
 
 def _fuse_epilogue(sch: Schedule, block: str, tiles: LoopHandle) -> None:
