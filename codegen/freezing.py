@@ -12,7 +12,8 @@ from tir.errors import BuildError, CallError
 from tir.ir.expr import Load
 from tir.ir.layouts import stored_shape
 from tir.ir.program import Buffer, Program
-from tir.ir.traversal import rewrite
+from tir.ir.stmt import For
+from tir.ir.traversal import find, rewrite
 from tir.ir.tree import touched
 from tir.running.arguments import Signature
 from tir.running.arrays import Array
@@ -35,15 +36,19 @@ def with_frozen(
 
     kept = {one.name: one for one in rest.params if isinstance(one, Buffer) and one.name in arrays}
     used = touched(rest.body)
+    # An intrinsic's operands keep their layouts, as its pattern speaks of their own indices.
+    tensorized = touched([loop for loop in find(rest.body, For) if loop.intrinsic])
     constants = [
-        Buffer(name, one.dtype, arrays[name].shape, data=arrays[name].tobytes())
+        replace(one, data=arrays[name].tobytes())
+        if name in tensorized
+        else Buffer(name, one.dtype, arrays[name].shape, data=arrays[name].tobytes())
         for name, one in kept.items()
         if name in used
     ]
 
     def as_stored(load: Load) -> Load | None:
-        """A constant has no layout, so its loads spell that out."""
-        if load.buffer not in kept:
+        """The loads of the others spell their layouts out."""
+        if load.buffer not in kept or load.buffer in tensorized:
             return None
         return replace(load, indices=laid_out(kept[load.buffer], load.indices))
 

@@ -16,7 +16,7 @@ from tir.analysis.promises import is_valid_alone
 from tir.codegen.nodes import Function, Invoke, allocating, stored_to
 from tir.codegen.passes.flatten import flatten_indices
 from tir.codegen.passes.integers import make_integers_exact, split_off_size_test
-from tir.codegen.passes.storage import whole
+from tir.codegen.passes.storage import stored_constants, whole
 from tir.ir.expr import Load, Op
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
@@ -50,7 +50,7 @@ def lower_to_functions(program: Program, lower: Callable[[Program], Program]) ->
 
     body = allocating(shared.values(), tuple(calls[start] for start in sorted(calls)))
     params = tuple(whole(one).stored if isinstance(one, Buffer) else one for one in program.params)
-    caller = Program(program.name, params, (), context(program), body, program.constants)
+    caller = Program(program.name, params, (), context(program), body, stored_constants(program))
     caller = make_integers_exact(flatten_indices(caller))
     return replace(caller, body=(*dict.fromkeys(size_tests), *caller.body))
 

@@ -15,7 +15,13 @@ from tir.analysis.sites import element_vars, sites
 from tir.analysis.structure import is_same_throughout
 from tir.codegen.nodes import Call, Let, Prefetch, Store, allocating, under
 from tir.codegen.passes.prefetches import with_prefetch
-from tir.codegen.passes.storage import Storage, plan_storage, stored_windows, whole
+from tir.codegen.passes.storage import (
+    Storage,
+    plan_storage,
+    stored_constants,
+    stored_windows,
+    whole,
+)
 from tir.errors import TargetLimit
 from tir.ir.arith import is_affine, product, row_major, simplify, unravelled
 from tir.ir.dtypes import index, truth
@@ -55,7 +61,8 @@ def open_blocks(program: Program, matches: Mapping[int, Match]) -> Program:
             body += _fill_holes(program, storage, opener.taken)
     body += opener.body(program.body, None, scope, {})
     params = tuple(scope[one.name].stored if one.name in scope else one for one in program.params)
-    return replace(program, params=params, temporaries=(), body=body, assumptions=context(program))
+    opened = replace(program, params=params, temporaries=(), constants=stored_constants(program))
+    return replace(opened, body=body, assumptions=context(program))
 
 
 def _knows_its_end(needs: Requirements) -> bool:

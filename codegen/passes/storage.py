@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tir.analysis.dataflow import is_private
@@ -89,6 +89,10 @@ def stored_windows(
 def whole(buffer: Buffer) -> Storage:
     shape = stored_shape(buffer)
     return Storage(buffer, buffer.name, (0,) * len(shape), shape)
+
+
+def stored_constants(program: Program) -> tuple[Buffer, ...]:
+    return tuple(replace(whole(one).stored, data=one.data) for one in program.constants)
 
 
 def plan_storage(program: Program) -> dict[int | None, list[Storage]]:

@@ -121,6 +121,11 @@ def test_bytes_are_multiplied_four_at_a_time(shape, at):
     x, w = np.full((13, depth), 255, np.uint8), np.full(shape, -128, np.int8)
     np.testing.assert_array_equal(build(sch.program)(x, w), -255 * 128 * depth)
     validate(sch.program, program)
+    x, w = (normal(*one.shape).view(np.uint8)[:, ::4].view(one.dtype).copy() for one in (x, w))
+    kernel, want = build(sch.program, frozen={"W": w}), tir.interpret(program, x, w)
+    assert tir.parse(str(kernel.program)) == kernel.program
+    np.testing.assert_array_equal(kernel(x), want)
+    np.testing.assert_array_equal(tir.interpret(kernel.program, x), want)
 
 
 CHAIN = """

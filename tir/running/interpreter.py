@@ -21,6 +21,7 @@ from tir.ir import integers, operators
 from tir.ir.dtypes import DType, index
 from tir.ir.expr import Const, Expr, Load, Op, Scalar, Size, Var, dtype_of, to_numpy
 from tir.ir.inits import expand
+from tir.ir.layouts import stored_shape
 from tir.ir.operators import Array
 from tir.ir.program import Buffer, Program
 from tir.ir.stack import recursive
@@ -73,7 +74,8 @@ class Interpreter:
         arrays = dict(args)
         for buffer in self.program.constants:
             elements = np.frombuffer(buffer.data, buffer.dtype.dtype)
-            arrays[buffer.name] = elements.reshape(list(map(int, buffer.shape)))
+            stored = elements.reshape(list(map(int, stored_shape(buffer))))
+            arrays[buffer.name] = stored[placement(buffer, sizes)] if buffer.layout else stored
         for buffer in self.program.temporaries:
             arrays[buffer.name] = _zeros(buffer, sizes)
 

@@ -133,14 +133,16 @@ class Draft:
         self.journal.append(self._temporaries, buffer)
         return buffer
 
-    def constant(self, name: str, array: np.ndarray[Any, Any]) -> Buffer:
+    def constant(
+        self, name: str, array: np.ndarray[Any, Any], of: BufferType | None = None
+    ) -> Buffer:
         """Adds a buffer that is only read, and whose elements are part of the program."""
         dtype = from_numpy(array.dtype)
         if dtype is None:
             raise ProgramError(f"a constant cannot hold {array.dtype}")
         name = self._all_names.fresh(identifier(name))
         data = array.astype(dtype.dtype).tobytes()
-        buffer = replace(_buffer(name, dtype[array.shape]), data=data)
+        buffer = replace(_buffer(name, of or dtype[array.shape]), data=data)
         self._declare(name)
         self.journal.append(self._constants, buffer)
         return buffer

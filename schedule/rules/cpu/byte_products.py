@@ -11,6 +11,7 @@ from tir.schedule.strides import runs_along
 from tir.targets.dots import NEEDED_INSTRUCTIONS, SUMS, TERMS
 
 LEAST_ROWS = 8  # with fewer, packing the right operand costs too much, unless it is frozen
+SPARE_REGISTERS = 5  # with fewer, GCC moves an intrinsic's sums about in the hot loop
 
 
 def fits_instruction(matmul: Matmul) -> bool:
@@ -29,7 +30,7 @@ def fits_instruction(matmul: Matmul) -> bool:
 def by_instruction(matmul: Matmul, threads: int) -> list[LoopHandle]:
     """The right operand is packed whole, with the four terms of each sum side by side."""
     sch, level_2 = matmul.sch, matmul.target.cache_bytes[1]
-    height, width = register_tile(matmul, is_padded=False)
+    height, width = register_tile(matmul, is_padded=False, spare=SPARE_REGISTERS)
     pads, crop = matmul.pad(1, SUMS, TERMS)
     (right,) = matmul.current_roles().right_operands
     k_size = even_part(matmul.k.extent, level_2 // 6 // width, TERMS)

@@ -34,6 +34,7 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, first_stride
 from tir.targets.target import Target
 
+STRIP_EIGHTHS = 6  # of the level-2 cache; its stages are not all in use at once
 LEAST_PIXELS = 96  # in a strip; each strip reads all the weights again
 CYCLES_PER_BYTE = 0.4  # to store it beyond the level-2 cache, and to fetch it from there
 
@@ -84,7 +85,7 @@ def _divides_indices(reader: Block, stages: list[Block]) -> bool:
 
 
 def _room(cpu: Target) -> int:
-    """The bytes for a strip's stages, and as many for the weights."""
+    """The bytes that stay cached beside all else."""
     return cpu.cache_bytes[1] // 2
 
 
@@ -119,8 +120,9 @@ def _cut_into_strips(
     """Gives the loops over the strips, now the last stage's outermost, and one strip's share."""
     buffers = [stage.target.buffer for stage in stages]
     loops = _in_order_of_memory(sch, last, buffers)
-    room = _room(cpu) * sch.sample_categorical([1, 2, 3, 4, 6], default=4, name=f"{last.name}.room")
-    most = room / 4 / _bytes(sch, buffers)  # the share of the whole that a strip may be
+    eighths = sch.sample_categorical([2, 3, 4, 6], default=STRIP_EIGHTHS, name=f"{last.name}.room")
+    room = cpu.cache_bytes[1] * eighths / 8
+    most = room / _bytes(sch, buffers)  # the share of the whole that a strip may be
     at = 0
     while at < len(loops) - 1 and most * likely_extent(sch, loops[at]) < 1:
         most *= likely_extent(sch, loops[at])

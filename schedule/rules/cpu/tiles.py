@@ -21,13 +21,15 @@ def lanes_of(matmul: Matmul) -> int:
     return vector_lanes(matmul.target, matmul.dtype)
 
 
-def register_tile(matmul: Matmul, is_padded: bool = True) -> tuple[int, int]:
+def register_tile(
+    matmul: Matmul, is_padded: bool = True, spare: int = SPARE_REGISTERS
+) -> tuple[int, int]:
     """The rows and columns of the tile that does the work in the least time."""
     fitting = [
         (height, vectors)
         for height in range(1, 15)
         for vectors in (1, 2, 3, 4)
-        if height * vectors + vectors + SPARE_REGISTERS <= matmul.target.vector_registers
+        if height * vectors + vectors + spare <= matmul.target.vector_registers
     ]
     ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, tile[0], tile[1], is_padded))
     height, vectors = matmul.choose("tile", ranked[:TILES_TO_TUNE], ranked[0])

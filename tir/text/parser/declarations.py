@@ -10,9 +10,10 @@ import numpy as np
 from tir.errors import ProgramError
 from tir.ir.dtypes import DType
 from tir.ir.expr import Expr, Var, number
-from tir.ir.layouts import BufferType, index_map
+from tir.ir.layouts import BufferType, index_map, stored_shape
 from tir.ir.program import Buffer
 from tir.ir.tiling import Layout
+from tir.ir.traversal import size_names
 from tir.text.parser.expressions import Reader, as_indices
 from tir.text.parser.source import unquoted
 
@@ -78,22 +79,24 @@ def read_alloc(reader: Reader, name: str, call: ast.Call) -> Buffer:
 
 
 def read_constant(reader: Reader, name: str, of: ast.expr, data: ast.expr) -> Buffer:
-    elements = _elements(read_type(reader, of), reader.value(data))
-    return reader.draft.constant(name, elements)
+    declared = read_type(reader, of)
+    return reader.draft.constant(name, _elements(declared, reader.value(data)), declared)
 
 
 def _elements(of: Any, data: Any) -> np.ndarray[Any, Any]:
-    """A constant's elements, from an array, from lists of numbers, or from bytes in base64."""
+    """A constant's elements, from an array, from lists of numbers, or from bytes in base64.
+
+    With a layout, they come in the order of its storage, as an argument's do.
+    """
     is_fixed = isinstance(of, BufferType) and all(isinstance(extent, int) for extent in of.shape)
-    if not is_fixed or of.layout:
-        raise ProgramError(
-            "a constant needs a type of fixed shape and no layout, such as f32[2, 3]"
-        )
+    if not is_fixed or size_names(of.layout):
+        raise ProgramError("a constant needs a type of fixed shape, such as f32[2, 3]")
+    shape = tuple(map(int, stored_shape(Buffer("", of.dtype, of.shape, layout=of.layout))))
     try:
         if isinstance(data, str):
             raw = base64.b64decode(data, validate=True)
-            return np.frombuffer(raw, of.dtype.dtype).reshape(of.shape)
-        return np.broadcast_to(np.asarray(_as_lists(data)), of.shape).astype(of.dtype.dtype)
+            return np.frombuffer(raw, of.dtype.dtype).reshape(shape)
+        return np.broadcast_to(np.asarray(_as_lists(data)), shape).astype(of.dtype.dtype)
     except (ValueError, TypeError, OverflowError, MemoryError, ProgramError) as error:
         raise ProgramError(
             f"these are not the elements of a {of.dtype}{list(of.shape)}: {error}"
