@@ -24,6 +24,7 @@ from tir.torch.launch import Launch
 from tir.torch.options import Options, checked_options
 from tir.torch.partition import Step, is_update, partition
 from tir.torch.report import Fallback
+from tir.torch.wrappers import needs_no_wrappers
 
 
 def backend(
@@ -37,10 +38,23 @@ def backend(
         raise BuildError(f'the back end "tir" has no mode {mode!r}; it takes `options`')
     settings = checked_options(options or {})
     weights = _weights(module, examples) if settings.freeze else None
+    has_gradients = torch.is_grad_enabled()
+    unwrapped: list[Callable[..., Any]] = []
+
+    def compile_part(kind: str, part: GraphModule, _: Sequence[Any]) -> Any:
+        is_inference = kind == "inference"
+        fallbacks = len(settings.report.fallbacks)
+        function = _compile(settings, kind, part, weights if is_inference else None)
+        is_all_kernels = len(settings.report.fallbacks) == fallbacks
+        if is_inference and is_all_kernels:
+            if needs_no_wrappers(part.graph, len(examples), has_gradients):
+                unwrapped.append(function)
+        return make_boxed_func(function)
+
     compile_graph = aot_autograd(
-        fw_compiler=functools.partial(_compile, settings, "forward"),
-        bw_compiler=functools.partial(_compile, settings, "backward"),
-        inference_compiler=functools.partial(_compile, settings, "inference", weights=weights),
+        fw_compiler=functools.partial(compile_part, "forward"),
+        bw_compiler=functools.partial(compile_part, "backward"),
+        inference_compiler=functools.partial(compile_part, "inference"),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -48,7 +62,8 @@ def backend(
     # On a card, PyTorch would pick a fused attention that has no decomposition.
     is_on_card = any(getattr(one, "is_cuda", False) for one in examples)
     with sdpa_kernel(SDPBackend.MATH) if is_on_card else contextlib.nullcontext():
-        return compile_graph(module, examples)
+        wrapped: Callable[..., Any] = compile_graph(module, examples)
+    return unwrapped[0] if unwrapped else wrapped
 
 
 class _SegmentRefused(Exception):
@@ -59,12 +74,8 @@ class _SegmentRefused(Exception):
 
 
 def _compile(
-    options: Options,
-    kind: str,
-    module: GraphModule,
-    examples: Sequence[Any],
-    weights: set[int] | None = None,
-) -> Any:
+    options: Options, kind: str, module: GraphModule, weights: set[int] | None
+) -> Callable[..., Any]:
     """`weights` has the positions of the arguments that are frozen, if any are to be."""
     graph = module.graph
     frozen = set() if weights is None else _only_read(graph, weights)
@@ -88,7 +99,7 @@ def _compile(
         if isinstance(launch, Launch):
             report.programs.append(launch.compiled.kernel.program)
             report.groups += launch.compiled.groups
-    return make_boxed_func(GraphModule(module, _joined(calls, graph)).forward)
+    return GraphModule(module, _joined(calls, graph)).forward
 
 
 def _calls(
