@@ -102,6 +102,9 @@ def as_matmul(sch: Schedule, target: Target, name: str) -> Matmul | None:
     require_plain_loops(sch, name)
     extents = {axis: likely_extent(sch, loop) for axis, loop in loops_by_axis(sch, name).items()}
     operands = (*roles.left_operands, *roles.right_operands)
+    if not target.is_gpu:  # the largest is the dearest to copy against its grain
+        sizes = {load: math.prod(extents[axis] for axis in variables(load)) for load in operands}
+        operands = tuple(sorted(operands, key=lambda load: -sizes[load]))
     i = _best_axis(roles.left, extents, roles.left_operands, LEAST_ROWS)
     j = _best_axis(roles.right, extents, (block.target,), LEAST_COLUMNS)
     k = _best_axis(roles.contracting, extents, operands, LEAST_DEPTH)

@@ -143,13 +143,13 @@ def _streamed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     """Few rows: the large operand is read once and in place, a few of its rows side by side."""
     sch, cpu, lanes = matmul.sch, matmul.target, lanes_of(matmul)
     rows, columns = matmul.i.extent, matmul.j.extent
-    height = _height(matmul, cpu.vector_registers // 2)
+    height = _height(matmul, min(cpu.vector_registers // 2, 12))
     fitting = [
         count
         for count in (2, 3, 4, 8)
         if count * height < cpu.vector_registers and count * lanes <= columns
     ]
-    vectors = max(min(8 // height, 4, columns // lanes), 1)
+    vectors = max(min((cpu.vector_registers - 8) // height, 4, columns // lanes), 1)
     width = lanes * matmul.choose("vectors", [1, *fitting], vectors)
     # The results that are being summed stay in a part of the level-2 cache.
     room = cpu.cache_bytes[1] // matmul.choose("l2_part", [2, 4, 16, 64], 4)
@@ -157,10 +157,13 @@ def _streamed(matmul: Matmul, threads: int) -> list[LoopHandle]:
 
     io, ii = sch.split(matmul.i.loop, [None, height])
     spans, jo, ji = sch.split(matmul.j.loop, [None, span // width, width])
-    ko, ki = sch.split(matmul.k.loop, [None, matmul.choose("k_step", [4, 8, 16, 32], 8)])
+    is_large = height * width > 16 * lanes  # a tile takes more terms to repay its loads and stores
+    k_step = matmul.choose("k_step", [4, 8, 16, 32], 32 if is_large else 8)
+    ko, ki = sch.split(matmul.k.loop, [None, k_step])
     sch.reorder(*matmul.outer, spans, ko, jo, io, *matmul.k.others, ki, ii, ji)
     accumulate_in_registers(matmul, ko, io if matmul.i.axis else jo, ii, ji, None)
-    sch.unroll(ki)
+    if not is_large:
+        sch.unroll(ki)
     return [spans]
 
 

@@ -29,6 +29,7 @@ from tir.schedule.strides import accesses, runs_along
 FEW_COLUMNS = 256  # up to here, packing the left operand costs more than it saves
 FEW_TERMS = 32  # up to here, storing a result costs more than computing it
 MOST_ROWS = 1024  # that a thread packs at once
+TRANSPOSED_ROWS = 8
 LINE_BYTES = 64  # of a cache
 CONFLICTING_PITCH = 256  # rows that lie a multiple of these bytes apart contend for cache sets
 
@@ -106,7 +107,7 @@ def _most_terms(matmul: Matmul, panel_rows: int) -> int:
     need several of those for each term.
     """
     most = matmul.target.cache_bytes[0] * 3 // 64 // lane_bytes(matmul.dtype)
-    if matmul.k.others and matmul.k.total <= 2 * most:
+    if matmul.k.others and not matmul.i.others and matmul.k.total <= 2 * most:
         most *= 2  # short axes have no even parts, so one part is better
     _, line = _by_contiguity(matmul, matmul.j)
     return most if line == 1 else max(min(most, panel_rows // line), 1)
@@ -321,5 +322,12 @@ def as_panels(
     panels, lanes = parts
     if inner := loops[tiled + 1 :]:
         sch.reorder(*inner, lanes)
+        is_long = is_fixed(sch, inner[-1]) and likely_extent(sch, inner[-1]) >= TRANSPOSED_ROWS
+        if is_long and size % lanes_of(matmul) == 0 and not operand.is_frozen:
+            # The source runs along another loop. Lowering transposes these rows in registers.
+            steps, rows = sch.split(inner[-1], [None, TRANSPOSED_ROWS])
+            vectors, lanes = sch.split(lanes, [None, lanes_of(matmul)])
+            sch.reorder(vectors, steps, rows)
+            sch.unroll(rows)
     sch.vectorize(lanes)
     return panels
