@@ -5,12 +5,17 @@ left to show is that each replacement has the form of that result, and that the 
 cannot tell the difference.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 
+from tir.analysis.facts import context
+from tir.analysis.formula import Relation, all_hold, isl, relation
 from tir.analysis.groups import Group, lifetimes
 from tir.analysis.initial_values import initial_elements, newly_unwritten_read
+from tir.analysis.limits import if_affordable
 from tir.analysis.matching import matches
 from tir.analysis.promises import broken_promise
+from tir.analysis.sites import box, element_vars
 from tir.analysis.skipping import finite_arguments
 from tir.ir.forms import form_of
 from tir.ir.program import Program
@@ -111,10 +116,14 @@ def _new_dependence(after: Program, groups: Sequence[Group], result: Program) ->
 
 
 def _reads_more(before: Program, after: Program, argument: str) -> bool:
-    old = initial_elements(before, argument)
-    for new in initial_elements(after, argument):
-        for elements in old:
-            new = new.subtract(elements)
-        if not new.is_empty():
-            return True
-    return False
+    """It may say so wrongly, where the answer is too hard to find."""
+    old, shape = initial_elements(before, argument), before.buffers[argument].shape
+
+    def are_old(sets: Iterable[Relation]) -> bool:
+        return all(functools.reduce(isl.Set.subtract, old, one).is_empty() for one in sets)
+
+    names = element_vars(len(shape))
+    whole = relation(all_hold([*context(before), *box(names, shape)]), [], names).range()
+    if if_affordable(lambda: are_old([whole])):  # the usual case, whatever the steps have done
+        return False
+    return not if_affordable(lambda: are_old(initial_elements(after, argument)))
