@@ -12,7 +12,7 @@ from plain_python import MATMUL, schedule
 
 import tir
 from tir.analysis.work import operations
-from tir.codegen import benchmark, build
+from tir.codegen import benchmark, build, runner
 from tir.schedule import auto_schedule
 
 ADD = "def add(A: f32[N], s: f32, B: f32[N]):\n for i in range(N):\n  B[i] = B[i] * s + A[i]"
@@ -26,7 +26,8 @@ def f(A: f32[5, 21], W: f32[6, 5, 3], B: f32[6, 19]):
 def test_the_figures(monkeypatch):
     """Each sample reads the clock twice."""
     ticks = itertools.accumulate([0, 50, 0, 0, 0.001, 0, 0.002, 0, 0.003, 0, 0.004, 0, 0.1, 1])
-    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    for module in benchmark, runner:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     timing = build(tir.parse(ADD)).benchmark(N=3000, seconds=0)
     assert (timing.seconds, timing.spread, timing.best) == pytest.approx((0.003, 0.001, 0.001))
     assert (timing.flops, timing.bytes) == (6000, 36000)

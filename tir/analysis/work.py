@@ -4,7 +4,7 @@ from typing import Any
 
 from tir.analysis.formula import NEVER, SET, Formula, all_hold, equal, holds, only, relation
 from tir.analysis.regions import union
-from tir.analysis.sites import Access, Model, element_vars, sites
+from tir.analysis.sites import Access, Model, Site, element_vars, sites
 from tir.ir.arith import is_affine
 from tir.ir.expr import Expr, Load, Op, Scalar, is_const, negate
 from tir.ir.inits import init_name
@@ -24,11 +24,12 @@ def operations(program: Program) -> int | None:
     An instance of a block counts once however often it runs, and not at all if it computes on
     padding or for nothing.
     """
-    models = [site.model for site in sites(program) if site.name != init_name(site.block_name)]
+    placed = [site for site in sites(program) if site.name != init_name(site.block_name)]
+    models = [site.model for site in placed]
     for model in models:
         if not model.exact or list(find((model.ranges, model.block.where), Scalar)):
             return None
-    idle, needed = _on_padding(models), _needed(program, models)
+    idle, needed = _on_padding(placed), _needed(program, models)
     blocks = [model.block for model in models]
     reductions = {(block.target.buffer, block.reducer) for block in blocks if block.reducer}
 
@@ -54,20 +55,30 @@ def _elements(access: Access, executions: Formula) -> Formula:
     return only(access.attempts.intersect(executions), element_vars(len(access.indices)))
 
 
-def _on_padding(models: list[Model]) -> dict[Model, Formula]:
+def _on_padding(placed: list[Site]) -> dict[Model, Formula]:
     """The executions that read padding.
 
     Padding is a constant that a test on indices puts in place of data, and all that is made of it.
     """
     padding: dict[str, Formula] = {}  # the elements of each buffer that hold it by now
-    idle = {}
-    for model in models:
+    idle: dict[Model, Formula] = {}
+    copies: dict[str, Site] = {}  # by buffer: its last writer, if that only copies
+    for site in placed:
+        model = site.model
         *reads, write = model.accesses
         parts = [holds(test) for test in _fill_tests(model)]
         for read in reads:
             if read.buffer in padding and read.exact:
                 parts.append(only(read.attempts.intersect(padding[read.buffer]), model.vars))
+            if (copy := copies.get(read.buffer)) and read.exact:
+                # A tile may hold padding in some iterations of the loops around both.
+                kept = [*model.vars[: site.shared_loops(copy)], *element_vars(len(read.indices))]
+                filled = only(copy.model.accesses[-1].attempts.intersect(idle[copy.model]), kept)
+                parts.append(only(read.attempts.intersect(filled), model.vars))
         idle[model] = union(parts)
+        copies.pop(write.buffer, None)
+        if write.exact and isinstance(model.block.value, Load) and not model.block.reducer:
+            copies[write.buffer] = site
         if write.exact:
             filled = padding.get(write.buffer, NEVER).union(_elements(write, idle[model]))
             overwritten = _elements(write, model.domain.subtract(idle[model]))
