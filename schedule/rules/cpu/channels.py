@@ -9,6 +9,7 @@ from tir.ir.traversal import find, variables
 from tir.ir.tree import touched
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import LoopHandle
+from tir.schedule.rules.cpu.transposes import in_transposed_tiles, last_transposed
 from tir.schedule.rules.cpu.vectors import FEW_TERMS, last_along, perfectly_nested, require_gain
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent
 from tir.schedule.schedule import Schedule
@@ -48,7 +49,14 @@ def vectorize_across_channels(sch: Schedule, cpu: Target, name: str) -> None:
     is_plain = is_innermost(loop) and not any(one.when or one.where for one in find(loop, Block))
     if 1 < period <= MOST_CHANNELS and is_plain and not touched([x.indices for x in loads]):
         # As in an upsampling, `x // 2` runs along memory if x takes two steps at a time.
-        _vectorize(sch, sch.split(channels, [None, period], absolute=True)[0])
+        band = perfectly_nested(sch, loops)[:-1]
+        columns, phases = sch.split(channels, [None, period], absolute=True)
+        if rows := last_transposed(band, columns, accesses(sch.get(name))[1:]):
+            lanes = vector_lanes(cpu, result.dtype)
+            in_transposed_tiles(sch, name, [*band, columns], rows, columns, lanes)
+            sch.unroll(phases)
+        else:
+            _vectorize(sch, columns)
         return
     if not is_fixed(sch, channels) or likely_extent(sch, channels) > MOST_CHANNELS:
         return

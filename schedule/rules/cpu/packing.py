@@ -18,6 +18,7 @@ from tir.schedule.rules.cpu.tiles import (
     accumulate_in_registers,
     has_narrow_edge,
     lanes_of,
+    prefetch_results,
     register_tile,
 )
 from tir.schedule.rules.matmul import Dimension, Matmul
@@ -69,9 +70,7 @@ def packed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch.reorder(*matmul.batch, *shared, *cache_tiles, *tiles, *k_inner, ki, rows.tile, columns.tile)
     ko = functools.reduce(sch.fuse, k_outer)
     product = accumulate_in_registers(matmul, ko, tiles[-1], rows.tile, columns.tile, crop)
-    is_large = matmul.i.total * matmul.j.total * item_bytes > level_2 // 2
-    if matmul.choose("prefetch_result", [False, True], is_large and matmul.k.total > FEW_TERMS):
-        sch.prefetch(tiles[-1], sch.get(matmul.block).target.buffer, 0)
+    prefetch_results(matmul, tiles[-1], may_pay=matmul.k.total > FEW_TERMS)
 
     for load, original in zip(roles.right_operands, matmul.roles.right_operands, strict=False):
         operand = Operand(matmul, product, load, original.buffer, load.buffer in pads)

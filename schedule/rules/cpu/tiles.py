@@ -107,13 +107,13 @@ def accumulate_in_registers(
     return partial
 
 
-def prefetch_results(matmul: Matmul, tiles: LoopHandle) -> None:
+def prefetch_results(matmul: Matmul, tiles: LoopHandle, may_pay: bool = True) -> None:
     """A tile asks for the memory that its results will go to, and computes them meanwhile."""
     sch = matmul.sch
     *_, last = find(sch.get(tiles), Block)
     result_bytes = matmul.i.total * matmul.j.total * last.target.dtype.bytes
     is_large = result_bytes > matmul.target.cache_bytes[1] // 2
-    if matmul.choose("prefetch_result", [False, True], is_large):
+    if matmul.choose("prefetch_result", [False, True], is_large and may_pay):
         with sch.attempt("prefetch"):
             sch.prefetch(tiles, last.target.buffer, 0)
 
