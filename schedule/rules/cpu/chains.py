@@ -11,7 +11,7 @@ from dataclasses import replace
 from tir.analysis.contraction import contraction_of
 from tir.errors import ScheduleError
 from tir.ir.arith import stride
-from tir.ir.expr import Op
+from tir.ir.expr import Load, Op
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, size_names, variables
 from tir.ir.tree import reads, touched
@@ -27,6 +27,7 @@ from tir.schedule.rules.nests import (
     is_unscheduled,
     likely_extent,
     loops_inside,
+    one_proof_budget,
     own_loops,
 )
 from tir.schedule.rules.tile_sizes import even_part
@@ -35,6 +36,7 @@ from tir.schedule.strides import accesses, first_stride
 from tir.targets.target import Target
 
 STRIP_EIGHTHS = 6  # of the level-2 cache; its stages are not all in use at once
+MOST_PRODUCTS = 2  # in a chain; with more, the proofs take long and the strips get thin
 LEAST_PIXELS = 96  # in a strip; each strip reads all the weights again
 CYCLES_PER_BYTE = 0.4  # to store it beyond the level-2 cache, and to fetch it from there
 
@@ -46,21 +48,30 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
 
     def may_join(sch: Schedule, name: str) -> bool:
         if matmul := _as_layer(sch, cpu, name):
-            products[name] = matmul
-        return name in products or is_stage(sch, name)
+            if len(products) < MOST_PRODUCTS:
+                products[name] = matmul
+            return name in products
+        return is_stage(sch, name) and not _has_quotients([sch.get(name).target])
 
     stages = stages_of(sch, last, may_join)
-    if not products or _bytes(sch, [one.target.buffer for one in stages]) < _room(cpu):
+    buffers = [stage.target.buffer for stage in stages]
+    if not products or _bytes(sch, buffers) < _room(cpu):
         return
     if len(stages) == 1 and elementwise_consumer(sch, stages[0].name):
         return  # the contraction rule does that tile by tile
     for reader in [last, *stages]:
-        if reader.name not in products and _divides_indices(reader, stages):
+        from_stages = [load for load in reads(reader) if load.buffer in buffers]
+        if reader.name not in products and _has_quotients(from_stages):
             raise ScheduleError(f"the quotients in {reader.name} make strips too hard to prove")
     inline_sums(sch, [stage for stage in stages if stage.name not in products])
     last = sch.get(last.name)
-    stages = stages_of(sch, last, may_join)
+    with one_proof_budget(sch.get(sch.get_loops(last.name)[0])):
+        _in_strips(sch, cpu, last, stages_of(sch, last, may_join), products)
 
+
+def _in_strips(
+    sch: Schedule, cpu: Target, last: Block, stages: list[Block], products: dict[str, Matmul]
+) -> None:
     tasks, share = _cut_into_strips(sch, cpu, last, stages, products)
     inside = [last.name]
     for stage in stages:
@@ -78,10 +89,8 @@ def schedule(sch: Schedule, cpu: Target, last: Block) -> None:
         sch.parallel(loop)
 
 
-def _divides_indices(reader: Block, stages: list[Block]) -> bool:
-    buffers = {stage.target.buffer for stage in stages}
-    indices = [load.indices for load in reads(reader) if load.buffer in buffers]
-    return any(node.name in ("//", "%") for node in find(indices, Op))
+def _has_quotients(loads: list[Load]) -> bool:
+    return any(node.name in ("//", "%") for node in find([one.indices for one in loads], Op))
 
 
 def _room(cpu: Target) -> int:
