@@ -20,7 +20,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-sys.path.append(str(Path(__file__).parents[1]))  # for plain_python
+# For plain_python; and the root, or else tests/tir would hide a package that is installed editable.
+sys.path += [str(folder) for folder in Path(__file__).resolve().parents[1:3]]
 
 import numpy as np
 import sympy

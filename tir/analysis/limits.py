@@ -21,8 +21,8 @@ OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
 STEPS_IN_A_PROGRAM = 8
 MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
 
-# Part of the error that isl's lexmax gives for a few valid sets with several remainders.
-ISL_FAULT = "involves some of the domain dimensions"
+# Parts of the errors that isl's lexmax and its scheduler give for a few valid sets with remainders.
+ISL_FAULTS = "involves some of the domain dimensions", "unable to carry dependences"
 
 # The budget of each thread that is proving. isl has one counter, so its limit is their sum.
 _budgets: dict[int, int] = {}
@@ -92,7 +92,7 @@ def _reason_to_refuse(cause: Exception, about: Body) -> str | None:
     """What to tell the user of a failure that their program caused. None for any other."""
     if isinstance(cause, RecursionError):
         return "its expressions nest too deeply; keep some of their parts in temporaries"
-    if isinstance(cause, isl.Error) and ISL_FAULT in str(cause):
+    if isinstance(cause, isl.Error) and any(fault in str(cause) for fault in ISL_FAULTS):
         return f"isl cannot solve these indices, so nothing is proved. {what_is_hard(about)}"
     return None
 

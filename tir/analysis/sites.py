@@ -31,6 +31,7 @@ from tir.ir.nodes import Stmt, per_node
 from tir.ir.program import Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, Body, For
+from tir.ir.traversal import find
 from tir.ir.tree import buffers_in, places, substitute, touched
 
 Kind: TypeAlias = Literal["read", "write", "update"]
@@ -105,7 +106,10 @@ class Access:
 
     @functools.cached_property
     def elements(self) -> Relation:
-        return relation(self.formula, self.model.vars, element_vars(len(self.indices)))
+        found = relation(self.formula, self.model.vars, element_vars(len(self.indices)))
+        # Until it is told that `x // n` and `x % n` add up to x, isl can take minutes over them.
+        has_remainder = any(node.name == "%" for node in find(self.indices, Op))
+        return found.detect_equalities() if has_remainder else found
 
 
 class Range(NamedTuple):

@@ -1,5 +1,6 @@
 """What a block with vectors along its columns can still gain from the rows around it."""
 
+from tir.ir.expr import Op
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.schedule.estimates import WORK_FOR_THREADS, likely_work
@@ -10,6 +11,7 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, runs_along
 
 JAMMED = 6  # rows of a stencil that share their loads
+MOST_OPERATORS = 500  # for one element; more rows of that would gain little, and be slow to build
 PREFETCH_EVERY = 32  # elements
 FARTHEST_PREFETCH = 256  # in such intervals
 
@@ -54,6 +56,9 @@ def _jam(
 
     With a partial result for each row that is read, they share those too.
     """
+    operators = len(list(find(sch.get(name).value, Op))) * likely_extent(sch, *unrolled)
+    if operators > MOST_OPERATORS:
+        return
     if len(unrolled) > 1 and sch.sample_categorical([True, False], name=f"{name}.partials"):
         with sch.attempt("partial rows"):
             sch.rfactor(unrolled[0])
