@@ -234,6 +234,17 @@ def test_convolutions_keep_their_channels_last_between_the_ends():
     assert len(images) > 3 and all(shape[-1] in (3, 17, 18) for shape in images)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("groups", [2, 5])
+def test_each_group_of_a_convolution_is_a_product_with_its_channels_last(groups):
+    net = nn.Sequential(nn.Conv2d(10, 40, (3, 2), (2, 1), 1, groups=groups), nn.ReLU()).eval()
+    x = normal(2, 10, 7, 6)
+    x[0, 0, 3, 3] = torch.inf  # it must stay in its group
+    (group,) = same(net, (x,), freeze=True).groups
+    shapes = [one.shape for one in group.program.temporaries]
+    assert (2, 9, 8, 10) in shapes and (56, groups, 40 // groups) in shapes
+
+
 def test_a_product_of_shuffled_windows_reads_a_copy():
     def windows(x, w):
         return (x.view(3, 2, 3, 2, 8).transpose(1, 2).reshape(36, 8) @ w).relu()

@@ -7,6 +7,7 @@ from plain_python import check_schedule, refused, schedule
 
 import tir
 from tir.codegen import validate
+from tir.schedule import auto_schedule
 
 COPY = """
 def f(A: i32[N, 4], B: i32[N, 4]):
@@ -349,3 +350,12 @@ def f(A: u8[11, 17], B: i64[17]):
     sch.unroll(k)
     sch.vectorize(j)
     check_schedule(sch, text)
+
+
+def test_the_rules_go_on_where_the_scheduler_of_isl_gives_up():
+    text = """
+def f(B: u16[M + 2, 5]):
+    for i, j in tir.grid(5, 5):
+        B[1, j] = B[(i - 7) // 3 % 2, i] + B[0, i]
+"""
+    check_schedule(auto_schedule(tir.parse(text)), text, [{"M": 1}])

@@ -3,6 +3,8 @@
 import collections
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -89,3 +91,9 @@ def test_seeds_share_no_state_and_a_crash_costs_one():
         return os._exit(1) if seed == 2 else seen
 
     assert dict(workers.results(run, range(4), jobs=2)) == {0: [0], 1: [1], 2: None, 3: [3]}
+
+
+def test_the_script_runs_from_any_folder(tmp_path):
+    command = [sys.executable, schedule_fuzzer.__file__, "0"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -122,7 +122,13 @@ def _joined(function: Any) -> list[Any]:
 
 
 def union(formulas: Iterable[Formula]) -> Formula:
-    return functools.reduce(lambda all_, one: all_.union(one), formulas, NEVER).coalesce()
+    """Of strided parts that fill a box, isl's coalescing can make a maze. So the box is tried."""
+    parts = functools.reduce(lambda all_, one: all_.union(one), formulas, NEVER)
+    joined = parts.coalesce()
+    if joined.n_basic_set() < 2:
+        return joined
+    hull = isl.Set.from_basic_set(parts.remove_divs().simple_hull())
+    return hull if hull.is_subset(parts) else joined
 
 
 def footprint(

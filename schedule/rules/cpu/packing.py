@@ -295,7 +295,13 @@ def as_panels(
     """
     matmul, sch, indices = operand.matmul, operand.matmul.sch, operand.load.indices
     if dimension.axis is None or Var(dimension.axis) not in indices:
-        # A convolution's window: the tiles overlap, so it stays as it is.
+        # A convolution's window: the tiles overlap, so it gets no panels.
+        along = [at for at, index in enumerate(indices) if dimension.axis in variables(index)]
+        if dimension is matmul.j and along and along[-1] < len(loops) - 1:
+            order = sorted(range(len(loops)), key=lambda at: at == along[-1])
+            sch.transform_layout(copy, lambda *point: tuple(point[at] for at in order))
+            loops = [loops[at] for at in order]
+            sch.reorder(*loops)
         sch.vectorize(loops[-1])
         return loops[-1]
     tiled = indices.index(Var(dimension.axis))

@@ -46,6 +46,8 @@ def _periods(matmul: Matmul) -> list[int]:
 def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch, level_2, item_bytes = matmul.sch, matmul.target.cache_bytes[1], lane_bytes(matmul.dtype)
     height, width = register_tile(matmul, is_padded=False)
+    while matmul.j.is_fixed and matmul.j.extent <= width // 2 < lanes_of(matmul):
+        width //= 2  # a shorter vector
     # A panel, the next one and the rows that they meet stay in level 2 together.
     most_terms = level_2 // matmul.choose("l2_part", [4, 6, 8, 12, 16], 6) // (width * item_bytes)
     k_size = even_part(matmul.k.extent, most_terms, math.lcm(*_periods(matmul)))
@@ -65,7 +67,7 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch.reorder(*outer, *k_outer, ko, jo, io, *k_inner, ki, ii, ji)
     ko = functools.reduce(sch.fuse, [*k_outer, ko])
     product = accumulate_in_registers(matmul, ko, io, ii, ji, None)
-    vectors = height * width // lanes_of(matmul)
+    vectors = height * tile_count(width, lanes_of(matmul))
     if periods := [one for one in _periods(matmul) if one * vectors <= MOST_UNROLLED]:
         sch.unroll(sch.split(ki, [None, max(periods)])[1])
     elif k_inner and k_size <= SHORT_TERMS and is_fixed(sch, ki):

@@ -17,6 +17,7 @@ from tir.schedule.estimates import (
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.rows import refine
 from tir.schedule.rules.cpu.transposes import in_transposed_tiles, last_transposed
+from tir.schedule.rules.cpu.windows import in_sliding_tiles, slides_across
 from tir.schedule.rules.nests import handle, is_fixed, is_innermost, likely_extent, loops_outside
 from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
@@ -72,6 +73,11 @@ def vectorize_block(sch: Schedule, cpu: Target, name: str) -> None:
         if rows := last_transposed(others, columns, sources):
             with sch.attempt("transposed tiles") as tried:
                 in_transposed_tiles(sch, name, band, rows, columns, lanes)
+            if tried.refusal is None:
+                return
+        if others and is_direct and slides_across(sch, block, others[-1], columns, reducing):
+            with sch.attempt("sliding window") as tried:
+                in_sliding_tiles(sch, cpu, name, others, columns, reducing)
             if tried.refusal is None:
                 return
         if sch.get(columns).kind == "parallel" and band[band.index(columns) + 1 :] != unrolled:

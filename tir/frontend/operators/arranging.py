@@ -103,7 +103,8 @@ def _wanted_order(
         has_weights = any(load.buffer not in shapes for load in reader.reads)
         loads = [load for load in _free_in_last(reader) if load.buffer == name]
         if has_weights and loads:
-            is_term = [_is_term(position) for position in loads[0].indices]
+            in_all = set.intersection(*(set(variables(load)) for load in reader.reads))
+            is_term = [_is_term(position, in_all) for position in loads[0].indices]
             return tuple(sorted(range(len(is_term)), key=is_term.__getitem__))
     if _is_product(stage):
         return None
@@ -115,9 +116,10 @@ def _wanted_order(
     return tuple(sorted(range(len(is_last)), key=is_last.__getitem__))
 
 
-def _is_term(position: Expr) -> bool:
+def _is_term(position: Expr, in_all_operands: set[str]) -> bool:
+    """A group's terms count, as in `g * 8 + k`, but not a window's, as in `x + k`."""
     names = variables(position)
-    return bool(names) and all(name.startswith("k.") for name in names)
+    return names <= in_all_operands and any(name.startswith("k.") for name in names)
 
 
 def _last_variables(load: Load) -> set[str]:

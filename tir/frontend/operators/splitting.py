@@ -57,9 +57,11 @@ def _with_split_loops(stage: Stage, also_fixed: bool) -> Stage:
 
 
 def _is_worth_splitting(stage: Stage, var: Var) -> bool:
-    """Only a product's batch is, and the axis along which another stage's vectors run."""
+    """Only a product's batch is, and an axis along which another stage or its source runs."""
     if not stage.is_product:
-        return var == [0, *filter(variables, generic(stage.shape))][-1]
+        lasts = [load.indices[-1] for load in stage.reads if len(load.indices) > 1]
+        wraps = any(isinstance(x, Op) and x.name == "%" and x.args[0] == var for x in lasts)
+        return wraps or var == [0, *filter(variables, generic(stage.shape))][-1]
     return all(var.name in variables(load) for load in (stage.target, *stage.reads))
 
 

@@ -17,7 +17,7 @@ from tir.ir.dtypes import DType, boolean, i64
 from tir.ir.expr import Expr, all_of, op
 from tir.ir.operators import identity
 
-LEAST_CHANNELS = 16  # of a convolution's result, to fill vectors
+LEAST_CHANNELS = 8  # of a convolution's result, for vectors to run along them
 MOST_OVERHANG = 16  # a bound below this is searched for
 
 
@@ -139,10 +139,10 @@ def convolution(
     """`x` is [batch, channel, ...], and the weights are [result's channel, channel, ...]."""
     places, offsets = _labels(along)
     has_many_channels = estimate([weights.shape[0]]) >= LEAST_CHANNELS
-    if groups == 1 and has_many_channels:
-        return _by_pixels(windows(x, along, 0), weights, dtype)
+    if has_many_channels and weights.shape[0] != groups:
+        return _by_pixels(windows(x, along, 0), weights, groups, dtype)
     patches = _in_groups(windows(x, along, 0), 1, groups), ["n", "g", "c", *places, *offsets]
-    if has_many_channels and weights.shape[0] == groups:  # depthwise: vectors go along the channels
+    if has_many_channels:  # depthwise: vectors go along the channels
         last = moved(weights, 0, -1)
         taps = LaidOut(last.shape, last.dtype, (last,)), ["c", *offsets, "g"]
         return moved(product([patches, taps], ["n", *places, "g"], dtype), -1, 1)
@@ -151,15 +151,18 @@ def convolution(
     return reshaped(result, (x.shape[0], weights.shape[0], *result.shape[3:]))
 
 
-def _by_pixels(patches: Tensor, weights: Tensor, dtype: DType) -> Tensor:
-    """A matmul with a row for each pixel, whose result has its channels last."""
+def _by_pixels(patches: Tensor, weights: Tensor, groups: Expr, dtype: DType) -> Tensor:
+    """For each group, a matmul with a row for each pixel. The result has its channels last."""
     rank = weights.rank - 2
     pixels, offsets = (patches.shape[0], *patches.shape[2 : 2 + rank]), range(rank)
     patches = moved(patches, 1, -1)
     rows = reshaped(patches, (count_of(pixels), *patches.shape[1 + rank :]))
-    operands = [(rows, ["p", *offsets, "c"]), (weights, ["o", "c", *offsets])]
-    result = product(operands, ["p", "o"], dtype)
-    return moved(reshaped(result, (*pixels, weights.shape[0])), -1, 1)
+    channels, group = weights.shape[0], [] if groups == 1 else ["g"]
+    if group:
+        rows, weights = _in_groups(rows, 1 + rank, groups), _in_groups(weights, 0, groups)
+    operands = [(rows, ["p", *offsets, *group, "c"]), (weights, [*group, "o", "c", *offsets])]
+    result = product(operands, ["p", *group, "o"], dtype)
+    return moved(reshaped(result, (*pixels, channels)), -1, 1)
 
 
 def transposed_convolution(
