@@ -4,7 +4,7 @@ import pytest
 from plain_python import check_schedule, schedule
 
 import tir
-from tir.codegen import validate
+from tir.analysis.sites import site_of
 from tir.schedule import auto_schedule
 
 DEPTHWISE = """
@@ -22,36 +22,31 @@ def test_neighbouring_pixels_share_a_row_of_a_large_window(channels):
     check_schedule(sch, text)
 
 
-def test_strided_windows_that_fill_a_box_need_no_guard_on_it():
+def test_strided_windows_that_fill_a_box_are_guarded_as_that_box():
     taps = " + ".join(f"T[y * 2 + {r}, x * 2 + {s}]" for r in range(5) for s in range(5))
     sch = schedule(f"""
-def f(X: i32[43, 59], Y: i32[20, 28]):
-    T = tir.alloc(i32[43, 59])
-    for y, x in tir.grid(43, 59):
+def f(X: i32[59, 59], Y: i32[28, 28]):
+    T = tir.alloc(i32[59, 59])
+    for y, x in tir.grid(59, 59):
         T[y, x] = X[y, x] + 1
-    for y, x in tir.grid(20, 28):
+    for y, x in tir.grid(28, 28):
         Y[y, x] = {taps}
 """)
     sch.compute_at("T", sch.split(sch.get_loops("Y")[0], [None, 5])[0])
-    assert [sch.get(loop).extent for loop in sch.get_loops("T")] == [4, 13, 59]
-    assert not sch.get("T").where
+    assert [sch.get(loop).extent for loop in sch.get_loops("T")] == [6, 13, 59]
+    assert len(guards := sch.get("T").where) == 1 and " or " not in str(guards[0])
 
 
-def test_an_epilogue_that_turns_pixels_into_rows_and_columns_is_proved():
-    sch = schedule("""
-def f(X: i32[9176], Y: i32[37, 62]):
-    A = tir.alloc(i32[9176])
-    B = tir.alloc(i32[74, 124])
-    for p in range(9176):
-        A[p] = X[p] * 2
-    for p in range(9176):
-        B[p // 124, p % 124] = A[p] + 1
-    for y, x in tir.grid(37, 62):
-        Y[y, x] = tir.sum(B[y * 2 + r, x * 2 + s] for r in range(2) for s in range(2))
+def test_tiles_of_pixels_are_seen_to_fill_their_image():
+    """With quotients left in that set, isl takes minutes to subtract it."""
+    program = tir.parse("""
+def f(B: i32[74, 124]):
+    for a, b, c in tir.grid(12, 192, 4):
+        if b + a * 192 < 2294:
+            with tir.block("B", p=a * 768 + b * 4 + c):
+                B[p // 124, p % 124] = 1
 """)
-    before = sch.program
-    sch.reverse_compute_at("B", sch.split(sch.get_loops("A")[0], [None, 192, 4])[1])
-    validate(sch.program, before)
+    assert "exists" not in str(site_of(program, "B").model.accesses[-1].elements.range())
 
 
 def test_a_packed_window_runs_along_the_vectors():

@@ -8,6 +8,7 @@ cannot tell the difference.
 import functools
 from collections.abc import Iterable, Sequence
 
+from tir.analysis.dataflow import new_instance
 from tir.analysis.facts import context
 from tir.analysis.formula import Relation, all_hold, isl, relation
 from tir.analysis.groups import Group, lifetimes
@@ -15,10 +16,12 @@ from tir.analysis.initial_values import initial_elements, newly_unwritten_read
 from tir.analysis.limits import if_affordable
 from tir.analysis.matching import matches
 from tir.analysis.promises import broken_promise
-from tir.analysis.sites import box, element_vars
+from tir.analysis.sites import box, element_vars, sites
 from tir.analysis.skipping import finite_arguments
+from tir.analysis.statements import same_statement
 from tir.ir.forms import form_of
 from tir.ir.program import Program
+from tir.ir.tree import written
 
 
 def regrouping_fault(after: Program, groups: Sequence[Group], result: Program) -> str | None:
@@ -117,6 +120,8 @@ def _new_dependence(after: Program, groups: Sequence[Group], result: Program) ->
 
 def _reads_more(before: Program, after: Program, argument: str) -> bool:
     """It may say so wrongly, where the answer is too hard to find."""
+    if _has_no_new_reader(before, after, argument):
+        return False
     old, shape = initial_elements(before, argument), before.buffers[argument].shape
 
     def are_old(sets: Iterable[Relation]) -> bool:
@@ -127,3 +132,18 @@ def _reads_more(before: Program, after: Program, argument: str) -> bool:
     if if_affordable(lambda: are_old([whole])):  # the usual case, whatever the steps have done
         return False
     return not if_affordable(lambda: are_old(initial_elements(after, argument)))
+
+
+def _has_no_new_reader(before: Program, after: Program, argument: str) -> bool:
+    """Whether only old instances of old statements read it, however hard their indices are."""
+    if argument in written(before.body):
+        return False
+    old = {site.name: site.model for site in sites(before, argument)}
+    return all(
+        site.name in old
+        and site.model.exact
+        and same_statement(old[site.name].block, site.model.block)
+        and not new_instance(old[site.name], site.model)
+        for site in sites(after, argument)
+        if site.accesses(argument)
+    )
