@@ -19,9 +19,10 @@ import transformers
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 32
+ROUNDS = 5
 
 
-def in_pytorch(model: transformers.PreTrainedModel) -> tuple[float, float]:
+def in_pytorch(model: transformers.PreTrainedModel) -> tuple[timing.Run, timing.Run]:
     """Ours and eager mode's, by `generate` with a static cache. A short prompt is included."""
     prompt = torch.randint(1000, 8000, (1, 8))
     settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True}
@@ -34,9 +35,7 @@ def in_pytorch(model: transformers.PreTrainedModel) -> tuple[float, float]:
     fast = torch.compile(model.forward, backend="tir", dynamic=False, options=options)
     runs = partial(generate, fast), partial(generate, model.forward)
     torch.testing.assert_close(*(run() for run in runs))
-    rounds = timing.in_turns(*runs, rounds=3)
-    own, eager = (TOKENS / statistics.median(times) for times in zip(*rounds, strict=True))
-    return own, eager
+    return runs
 
 
 def write_gguf(model: transformers.PreTrainedModel, path: Path) -> None:
@@ -61,32 +60,31 @@ def write_gguf(model: transformers.PreTrainedModel, path: Path) -> None:
 
 
 def in_llama_cpp(path: Path) -> float:
-    settings = ["-p", "0", "-n", str(TOKENS), "-t", str(timing.THREADS), "-o", "json"]
+    settings = ["-p", "0", "-n", str(TOKENS), "-t", str(timing.THREADS), "-r", "1", "-o", "json"]
     done = subprocess.run(["llama-bench", "-m", path, *settings], capture_output=True, check=True)
-    return statistics.median(json.loads(done.stdout)[0]["samples_ts"])
-
-
-def bytes_a_second(size: int) -> float:
-    """The fastest of two ways to read so much memory."""
-    matrix, vector = torch.ones(size // 4096, 1024), torch.ones(1024)
-    rounds = timing.in_turns(matrix.sum, partial(torch.mv, matrix, vector), rounds=5)
-    return matrix.nbytes / min(map(statistics.median, zip(*rounds, strict=True)))
+    return json.loads(done.stdout)[0]["avg_ts"]
 
 
 def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
-    own, eager = in_pytorch(model)
-    print(f"ours {own:.1f} tokens a second, eager {eager:.1f}: {own / eager:.2f} x", flush=True)
+    ours, eager = in_pytorch(model)
+    as_large = torch.ones(model.num_parameters())
     with tempfile.TemporaryDirectory() as folder:
         wide, narrow = Path(folder, "f32.gguf"), Path(folder, "q8.gguf")
         write_gguf(model, wide)
         subprocess.run(["llama-quantize", wide, narrow, "Q8_0"], capture_output=True, check=True)
-        print(f"llama.cpp: f32 {in_llama_cpp(wide):.1f}, 8 bits {in_llama_cpp(narrow):.1f}")
-    size = sum(weight.nbytes for weight in model.parameters())
-    speed = bytes_a_second(size)
-    print(f"{size / 1e6:.0f} MB at {speed / 1e9:.1f} GB/s: at most {speed / size:.1f}")
+        rates = {
+            "ours": lambda: TOKENS / timing.seconds(ours),
+            "eager": lambda: TOKENS / timing.seconds(eager),
+            "llama.cpp, f32": partial(in_llama_cpp, wide),
+            "llama.cpp, 8 bits": partial(in_llama_cpp, narrow),
+            "only summing as many f32 weights": lambda: 1 / timing.seconds(as_large.sum),
+        }
+        rounds = [[rate() for rate in rates.values()] for _ in range(ROUNDS)]
+    for name, found in zip(rates, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(found):.1f} tokens a second")
 
 
 if __name__ == "__main__":

@@ -40,11 +40,11 @@ def f(X: i32[59, 59], Y: i32[28, 28]):
 def test_tiles_of_pixels_are_seen_to_fill_their_image():
     """With quotients left in that set, isl takes minutes to subtract it."""
     program = tir.parse("""
-def f(B: i32[74, 124]):
-    for a, b, c in tir.grid(12, 192, 4):
-        if b + a * 192 < 2294:
-            with tir.block("B", p=a * 768 + b * 4 + c):
-                B[p // 124, p % 124] = 1
+def f(B: i32[1, 74, 124, 40]):
+    for i10, i00, k2o, i11, i01, i0, i1 in tir.grid(1, 12, 1, 1, 192, 4, 40):
+        if i01 + i00 * 192 < 2294:
+            with tir.block("B", i0=i00 * 768 + i01 * 4 + i0, i1=i1):
+                B[0, i0 // 124, i0 % 124, i1] = 1
 """)
     assert "exists" not in str(site_of(program, "B").model.accesses[-1].elements.range())
 
