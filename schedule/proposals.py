@@ -262,10 +262,11 @@ class Skipped(Proposal):
 
     loop_id: int
     finite: tuple[str, ...]
+    by_data: bool = False
     may_assume = True
 
     def fault(self, before: Program) -> str | None:
-        return skipping_fault(before, self.program, self.loop_id, self.finite)
+        return skipping_fault(before, self.program, self.loop_id, self.finite, self.by_data)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ can tell the addresses apart, and never for a reduction across lanes.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,12 +86,14 @@ class _Promoter:
 
     def inside(self, stmt: Stmt, facts: Facts) -> Body:
         if isinstance(stmt, For | If) and not _is_step(stmt):
-            stmt = replace(stmt, body=self.around_stretches(stmt.body))
+            # An init, which is one element, can keep the vectors after it from sharing a variable.
+            body = self.around_stretches(self.around_stretches(stmt.body, _is_step), _is_vector)
+            stmt = replace(stmt, body=body)
         return descend(stmt, facts, self.visit)
 
-    def around_stretches(self, body: Body) -> Body:
+    def around_stretches(self, body: Body, belongs: Callable[[Stmt], bool]) -> Body:
         result: list[Stmt] = []
-        for is_straight, stmts in itertools.groupby(body, _is_step):
+        for is_straight, stmts in itertools.groupby(body, belongs):
             once = For("", 0, 1, tuple(stmts))
             writes = Counter(store.target for store in find(once, Store) if is_straight)
             repeated = {target.buffer for target, count in writes.items() if count > 1}
@@ -134,7 +136,11 @@ class _Promoter:
 
 
 def _is_step(stmt: Stmt) -> bool:
-    return isinstance(stmt, Store | Check) or (isinstance(stmt, For) and stmt.kind == "vectorized")
+    return isinstance(stmt, Store | Check) or _is_vector(stmt)
+
+
+def _is_vector(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.kind == "vectorized"
 
 
 def _holding(held: dict[Slot, Buffer], body: Body) -> Body:

@@ -136,7 +136,7 @@ def _with_one_choice(body: Body, var: str) -> Body:
 
 def _peeled(loop: Stmt, facts: Facts) -> Body:
     """Moves the choice between two versions out of a loop that has only prefetches besides."""
-    if not isinstance(loop, For):
+    if not isinstance(loop, For) or not loop.body:
         return (loop,)
     *before, choice = _with_one_choice(loop.body, loop.var)
     if not all(isinstance(stmt, Prefetch) for stmt in before):

@@ -40,13 +40,16 @@ def assuming_finite(program: Program, names: Sequence[str]) -> Program:
 
 
 @primitive(Reordered, Skipped)
-def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ()) -> Proposing[None]:
+def skip_neutral(
+    program: Program, loop: For, assume_finite: Sequence[str] = (), *, by_data: bool = False
+) -> Proposing[None]:
     """Skips the iterations of a serial loop that add nothing, as under a causal mask.
 
     `0 * x` is only 0 if x is finite, so name the buffers for which you assume that: an inf or a NaN
     that a skipped iteration would have read no longer reaches the result. Where the fill is huge
     but finite, an iteration is skipped if a test at run time shows that its weights are exactly 0;
-    its blocks can then no longer be moved, so take this step last.
+    its blocks can then no longer be moved, so take this step last. With `by_data`, each iteration
+    also tests the masks that are data.
 
         for k in range(8):                                    for k in range(8):
             B[i] += (A[i, k] if k <= i else 0) * V[k]   =>        if k <= i:
@@ -59,7 +62,7 @@ def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ())
     program = yield from with_explicit_inits(program, loop, lambda reducing: loop.var in reducing)
     require_affine_bounds(path)
     loop, finite = loop_with_id(program, loop.id), tuple(assume_finite)
-    neutral = neutral_iterations(program, loop.id, finite)
+    neutral = neutral_iterations(program, loop.id, finite, by_data)
     if not neutral.live:
         reason = f"each iteration of loop {loop.var} may add something"
         if neutral.doubt:
@@ -71,7 +74,7 @@ def skip_neutral(program: Program, loop: For, assume_finite: Sequence[str] = ())
         program = _tested_at_run_time(program, loop, path, neutral)
     else:
         program = swap(program, loop, guarded(loop, *neutral.live))
-    yield Skipped(program, loop.id, finite)
+    yield Skipped(program, loop.id, finite, by_data)
 
 
 def _tested_at_run_time(program: Program, loop: For, path: Path, neutral: Neutrality) -> Program:
@@ -81,7 +84,8 @@ def _tested_at_run_time(program: Program, loop: For, path: Path, neutral: Neutra
     """
     if any(isinstance(one, For) and one.axis for one in (*path, *find(loop, For))):
         raise ScheduleError(
-            "a finite fill needs a test at run time, on which the threads of a GPU could disagree"
+            "a finite fill or a mask of data needs a test at run time, on which the threads of a"
+            " GPU could disagree"
         )
     taken = all_names(program)
     buffer = Buffer(claim(f"{loop.var}_live", taken), boolean, ())

@@ -245,6 +245,21 @@ def test_each_group_of_a_convolution_is_a_product_with_its_channels_last(groups)
     assert (2, 9, 8, 10) in shapes and (56, groups, 40 // groups) in shapes
 
 
+def test_decoding_reads_only_the_filled_part_of_a_cache():
+    def step(q, k, v, position):
+        k, v = (x[:, :, None].expand(1, 2, 3, 300, 32).reshape(1, 6, 300, 32) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, (torch.arange(300) <= position)[None])
+
+    fast, _ = compiled(step)
+    q, k, v = normal(1, 6, 1, 32), normal(1, 2, 300, 32), normal(1, 2, 300, 32)
+    for position in map(torch.tensor, (299, 64, 10, -1)):
+        want = step(q, k, v, position)
+        assert_close(fast(q, k, v, position), want, **CLOSE)
+        unread = torch.arange(300)[:, None] > position + 64
+        poisoned = (x.masked_fill(unread, torch.nan) for x in (k, v))
+        assert_close(fast(q, *poisoned, position), want, **CLOSE)
+
+
 def test_a_product_of_shuffled_windows_reads_a_copy():
     def windows(x, w):
         return (x.view(3, 2, 3, 2, 8).transpose(1, 2).reshape(36, 8) @ w).relu()

@@ -24,6 +24,8 @@ def random_softmax(rng):
         "i - 2 <= k <= i",
         "k < 5",
         "Keep[i, k]",
+        "Keep[i, k // 4]",
+        "k <= Whole[i, 0]",
         "Keep[i, k] and k <= i + 1",
         "(i + k // 4) % 2 == 0",
     ]
@@ -93,4 +95,5 @@ def take_softmax_steps(sch, rng, take):
     for name in rng.choice([["Sum", "Out"]] * 4 + [["Out", "Sum"], ["Sum"]]):
         perhaps(1, "fuse_reductions", name, keys)
     perhaps(0.6, "compute_at", "X", keys, whole_tiles=rng.random() < 0.5)
-    perhaps(0.7, "skip_neutral", keys, rng.choice([["V"], ["V"], ["V", "A"], []]))
+    finite = rng.choice([["V"], ["V"], ["V", "A"], []])
+    perhaps(0.7, "skip_neutral", keys, finite, by_data=rng.random() < 0.5)

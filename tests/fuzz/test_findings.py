@@ -359,3 +359,17 @@ def f(B: u16[M + 2, 5]):
         B[1, j] = B[(i - 7) // 3 % 2, i] + B[0, i]
 """
     check_schedule(auto_schedule(tir.parse(text)), text, [{"M": 1}])
+
+
+def test_a_tile_whose_full_version_does_nothing():
+    text = """
+def f(A: u32[4, 15], B: i32[15]):
+    for j in range(15):
+        B[j] = tir.sum(A[k, j] + 1 for k in range(3, 4) if j >= 14)
+"""
+    sch = schedule(text)
+    j, k = sch.get_loops("B")
+    tiles, lanes = sch.split(j, [None, 4])
+    sch.reorder(tiles, k, lanes)
+    sch.vectorize(lanes)
+    check_schedule(sch, text)

@@ -173,3 +173,25 @@ def test_the_assumption_about_rows_is_only_for_a_softmax():
     )
     with refused(sch, "block Out reads the masked scores as they are"):
         sch.rewrite_mask("X", "add", assume_finite=["S"], assume=["no_masked_row"])
+
+
+@pytest.mark.parametrize(
+    ("score", "finite", "read"),
+    [
+        ("S[i, j] if Keep[i, j] else -tir.inf", ["V"], [4, 12]),
+        ("-tir.inf if not Keep[i, j] or j > i else S[i, j]", ["V"], [4]),
+        ("S[i, j] + (0.0 if Keep[i, j] else -tir.inf)", ["V", "S"], [4, 12]),
+    ],
+)
+def test_a_mask_of_data_is_tested_tile_by_tile(score, finite, read):
+    sch, keys, original = tiled(score)
+    sch.skip_neutral(keys, assume_finite=finite, by_data=True)
+    assert keys_read(sch.program, row=9, keep=np.isin(np.arange(16), [7, 12])) == read
+    Trace.from_json(sch.trace.to_json()).apply(again := masked(score))
+    validate(again.program, original, sizes=[{"N": n} for n in (0, 3, 14)])
+
+
+def test_a_mask_that_may_round_otherwise_is_not_tested():
+    sch, keys, _ = tiled("S[i, j] if S[i, j] * S[j, i] + 1 > 0 else -tir.inf")
+    with refused(sch, "may add something"):
+        sch.skip_neutral(keys, assume_finite=["V"], by_data=True)

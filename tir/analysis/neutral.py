@@ -14,6 +14,7 @@ from tir.analysis.formula import Formula, conditions, holds, named, only
 from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
 from tir.analysis.sites import Site, sites
+from tir.ir.arith import is_affine
 from tir.ir.expr import (
     FALSE,
     TRUE,
@@ -22,10 +23,12 @@ from tir.ir.expr import (
     Op,
     Scalar,
     Var,
+    all_of,
     cast,
     const,
     dtype_of,
     is_const,
+    negate,
     number,
     op,
 )
@@ -52,13 +55,19 @@ class Neutrality:
 
 
 def neutrality(
-    program: Program, loop: For, outer: list[str], together: list[str], finite: Collection[str]
+    program: Program,
+    loop: For,
+    outer: list[str],
+    together: list[str],
+    finite: Collection[str],
+    by_data: bool,
 ) -> Neutrality:
     """Finds the iterations in which every update of the loop's state is neutral.
 
     The state is the buffers that the loop writes and that outlive an iteration. The argument is by
     induction: if no state has changed so far in an iteration, the next update changes none either.
     `outer` has the variables that name an iteration. Those in `together` are all live or none.
+    With `by_data`, a case that data chooses gets a check that it is not chosen.
     """
     state = {name for name in written(loop) if not is_private(program, name, loop.id)}
     terms = _Terms(program, loop, state, finite)
@@ -75,10 +84,13 @@ def neutrality(
         axis_vars = dict(zip(block.bindings, map(Var, model.axis_vars), strict=True))
         term = substitute(terms.opened(block.value), axis_vars)
         target = substitute(block.target, axis_vars)
-        for where, case in _cases(term, executions, state, MOST_TESTS):
+        for where, chosen, case in _cases(term, executions, state, MOST_TESTS):
             folding = _Folding(state, finite)
             folded = rewrite(case, folding.rule, Op)
             tests = folding.tests(site, folded, target)
+            if tests is None and by_data and model.exact and not block.when:
+                if chosen and all(_is_known_at_start(test, loop) for test in chosen):
+                    tests = (negate(all_of(chosen)),)
             if tests is None:
                 live.append(only(where, outer))
                 if _has_fill(folded):
@@ -152,18 +164,33 @@ def _is_infinite(expr: Expr) -> bool:
 
 def _cases(
     expr: Expr, where: Formula, state: set[str], most_tests: int
-) -> Iterator[tuple[Formula, Expr]]:
-    """Each way of making an expression's selections: where it may be taken, and the result."""
+) -> Iterator[tuple[Formula, list[Expr], Expr]]:
+    """Each way of making an expression's selections.
+
+    It gives where that way may be taken, the tests of data that then hold, and the result.
+    """
     tests = [
         test for test in selection_tests(expr) if not touched(test) & state and not _is_vague(test)
     ]
     if not tests or not most_tests:
-        yield where, expr
+        yield where, [], expr
         return
     for outcome in (TRUE, FALSE):
         part = where.intersect(holds(tests[0], outcome.value))
-        if not part.is_empty():
-            yield from _cases(with_outcome(expr, tests[0], outcome), part, state, most_tests - 1)
+        if part.is_empty():
+            continue
+        own = [] if is_affine(tests[0]) else [tests[0] if outcome.value else op("not", tests[0])]
+        made = with_outcome(expr, tests[0], outcome)
+        for inner, chosen, case in _cases(made, part, state, most_tests - 1):
+            yield inner, own + chosen, case
+
+
+def _is_known_at_start(test: Expr, loop: For) -> bool:
+    """Whether a test can be made before an iteration, with no fault and with the same outcome."""
+    floats = [node for node in find(test, Op) if node.dtype.is_float]
+    is_exact = all(node.name in ("select", "cast") for node in floats)
+    is_direct = not touched([load.indices for load in find(test, Load)])
+    return is_exact and is_direct and not touched(test) & written(loop)
 
 
 class _Folding:

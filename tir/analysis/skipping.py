@@ -37,30 +37,33 @@ def unrecorded_finite_fault(before: Program, after: Program, finite: tuple[str, 
     return "the program would not say which arguments are assumed to be finite."
 
 
-def neutral_iterations(program: Program, loop_id: int, finite: tuple[str, ...]) -> Neutrality:
+def neutral_iterations(
+    program: Program, loop_id: int, finite: tuple[str, ...], by_data: bool
+) -> Neutrality:
     """The `neutrality` of a loop. The primitive and its proof both ask, so the answer is kept."""
-    answers = _answers(program)
-    if (loop_id, finite) not in answers:
+    answers, key = _answers(program), (loop_id, finite, by_data)
+    if key not in answers:
         loop = loop_with_id(program, loop_id)
         path = (*path_to(program, loop), loop)
         # The threads of a GPU's block share copies and barriers, so they must skip together.
         threads = [one.var for one in path if isinstance(one, For) and one.axis in THREAD_AXES]
-        answers[loop_id, finite] = neutrality(program, loop, visible_vars(path), threads, finite)
-    return answers[loop_id, finite]
+        answers[key] = neutrality(program, loop, visible_vars(path), threads, finite, by_data)
+    return answers[key]
 
 
 @per_node
-def _answers(program: Program) -> dict[tuple[int, tuple[str, ...]], Neutrality]:
+def _answers(program: Program) -> dict[tuple[int, tuple[str, ...], bool], Neutrality]:
     return {}
 
 
 def skipping_fault(
-    before: Program, after: Program, loop_id: int, finite: tuple[str, ...]
+    before: Program, after: Program, loop_id: int, finite: tuple[str, ...], by_data: bool
 ) -> str | None:
     """None if just the neutral iterations of a loop are left out."""
     if fault := unrecorded_finite_fault(before, after, finite):
         return fault
-    neutral, loop = neutral_iterations(before, loop_id, finite), loop_with_id(before, loop_id)
+    neutral = neutral_iterations(before, loop_id, finite, by_data)
+    loop = loop_with_id(before, loop_id)
     if neutral.checks:
         return _run_time_fault(before, after, loop, neutral)
 

@@ -17,6 +17,8 @@ from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses
 from tir.targets.target import Target
 
+LONG_CACHE = 256  # keys, from which it repays to test whether a tile of them is filled
+
 
 def schedule(sch: Schedule, cpu: Target, blocks: AttentionBlocks, skip_neutral: bool) -> None:
     chain = Chain(sch, blocks)
@@ -29,9 +31,15 @@ def schedule(sch: Schedule, cpu: Target, blocks: AttentionBlocks, skip_neutral: 
                 sch.parallel(loop)
 
 
-def _skip_masked(chain: Chain, key_tiles: LoopHandle) -> None:
+def _skip_masked(chain: Chain, key_tiles: LoopHandle, **options: bool) -> None:
     with chain.sch.attempt("skipped tiles"):
-        chain.sch.skip_neutral(key_tiles, assume_finite=chain.values)
+        chain.sch.skip_neutral(key_tiles, assume_finite=chain.values, **options)
+
+
+def _vectorize_each(sch: Schedule, cpu: Target, names: list[str]) -> None:
+    for name in names:
+        with sch.attempt("vectors"):
+            vectorize_block(sch, cpu, name)
 
 
 def _for_few_queries(chain: Chain, cpu: Target, skip_neutral: bool) -> list[LoopHandle]:
@@ -41,12 +49,26 @@ def _for_few_queries(chain: Chain, cpu: Target, skip_neutral: bool) -> list[Loop
     for name in chain.fuse(tiling.key_tiles):
         sch.compute_at(name, tiling.key_tiles)
     chain.finish(tiling.query_tiles)
-    for name in blocks_in(sch.get(tiling.query_tiles)):
-        with sch.attempt("vectors"):
-            vectorize_block(sch, cpu, name)
+    names = blocks_in(sch.get(tiling.query_tiles))
+    _vectorize_each(sch, cpu, names)
+    with sch.attempt("shared values"):
+        _share_values(chain, cpu, tiling.key_tiles)
     if skip_neutral:
-        _skip_masked(chain, tiling.key_tiles)
+        _skip_masked(chain, tiling.key_tiles, by_data=chain.key_count >= LONG_CACHE)
+        tests = [name for name in blocks_in(sch.get(tiling.key_tiles)) if name not in names]
+        _vectorize_each(sch, cpu, tests)
     return [*tiling.batch, tiling.query_tiles]
+
+
+def _share_values(chain: Chain, cpu: Target, key_tiles: LoopHandle) -> None:
+    """All queries take each row of V at once, if their results fit in the registers."""
+    sch = chain.sch
+    loops = loops_inside(sch, chain.output, key_tiles)
+    if [sch.get(loop).kind for loop in loops] == ["serial", "serial", "unrolled", "vectorized"]:
+        queries, keys, vectors, _ = loops
+        if likely_extent(sch, vectors) * (chain.query_count + 1) < cpu.vector_registers:
+            sch.reorder(keys, queries)
+            sch.unroll(queries)
 
 
 def _in_panels(chain: Chain, cpu: Target, skip_neutral: bool) -> list[LoopHandle]:

@@ -7,12 +7,14 @@ import math
 from typing import Any
 
 from tir.frontend.operators import maps, views
-from tir.frontend.operators.graph import Tensor, named
+from tir.frontend.operators.graph import Tensor, View, named
+from tir.frontend.operators.indices import at_indices, generic, replaced, tidied
 from tir.frontend.operators.reductions import product, reduced
 from tir.frontend.torch.table import Call, as_tensor, lowers
 from tir.ir.arith import simplify
 from tir.ir.dtypes import boolean
-from tir.ir.expr import Expr, const, dtype_of, op, select
+from tir.ir.expr import Expr, Op, const, dtype_of, op, select
+from tir.ir.traversal import variables
 
 # The axes are the batch, the head of the keys, the head among those that share it, the query, the
 # key and the depth.
@@ -30,6 +32,23 @@ def _grouped(x: Tensor, keys: Tensor) -> Tensor:
     return views.reshaped(x, (batch, keys.shape[1], simplify(heads // keys.shape[1]), *rest))
 
 
+def _repeats(x: Tensor) -> int:
+    """How many neighbouring heads are views of one, as where a model repeats its keys itself."""
+    indices, source = tuple(generic(x.shape)), x
+    head, count = indices[1], x.shape[1]
+    while isinstance(source, View):
+        indices, source = at_indices(source.indices, indices), source.inputs[0]
+    match [one for one in tidied(indices, x.shape) if variables(one) & variables(head)]:
+        case [Op("//", (dividend, int() as step))] if dividend == head and isinstance(count, int):
+            return math.gcd(step, count)
+    return 1
+
+
+def _every_nth_head(x: Tensor, step: int) -> Tensor:
+    shape = replaced(x.shape, 1, x.shape[1] // step)
+    return views.view(x, shape, lambda at: replaced(at, 1, at[1] * step))
+
+
 def _factor(queries: Tensor, scale: float | None) -> Tensor:
     working = queries.dtype.computed_as
     if scale is not None:
@@ -40,6 +59,12 @@ def _factor(queries: Tensor, scale: float | None) -> Tensor:
     return maps.operated("rsqrt", working, as_tensor(depth, working))
 
 
+def _added_unless_hidden(score: Expr, mask: Expr) -> Expr:
+    """As a selection, so that the rules may skip the part of a cache that is not yet filled."""
+    hidden = const(-math.inf, dtype_of(mask))
+    return select(op("==", mask, hidden), hidden, score + mask)
+
+
 def _scores(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, factor: Tensor) -> Tensor:
     working = factor.dtype
     # This also gives the queries a buffer of their own with plain indices, which the rules pack.
@@ -48,7 +73,10 @@ def _scores(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None, factor: 
     scores = _named("scores", product(operands, SCORES, working))
     if mask is not None:
         whole = views.broadcast_to(maps.converted(mask, working), (*q.shape[:3], k.shape[2]))
-        scores = maps.operated("+", working, scores, _grouped(whole, k))
+        if q.shape[2] == 1:
+            scores = maps.elementwise(_added_unless_hidden, working, scores, _grouped(whole, k))
+        else:
+            scores = maps.operated("+", working, scores, _grouped(whole, k))
     if is_causal:
         is_seen = maps.of_indices(scores.shape[-2:], boolean, lambda at: op(">=", *at))
         scores = maps.where(is_seen, scores, maps.full((), -math.inf, working))
@@ -78,6 +106,8 @@ def _attention(
     mask: Tensor | None,
     scale: float | None,
 ) -> list[Tensor]:
+    if (step := math.gcd(_repeats(k), _repeats(v))) > 1:
+        k, v = _every_nth_head(k, step), _every_nth_head(v, step)
     scores = _scores(q, k, is_causal, mask, _factor(q, scale))
     working, last = scores.dtype, scores.rank - 1
     greatest = _named("row_max", reduced(scores, "max", [last]))
