@@ -11,6 +11,8 @@ from plain_python import as_python, assert_runs_as, schedule
 
 import tir
 from tir.codegen import build
+from tir.ir.arith import row_major
+from tir.ir.expr import Var
 
 K = 6364136223846793005
 HASHES = [
@@ -243,3 +245,9 @@ def test_a_scalar_counts_the_launches_of_a_kernel_that_checks_indices():
     sch = schedule(text.replace("At[At[i]]", "int(At[At[i]])"))
     sch.bind(sch.get_loops("B")[1], "threadIdx.x")
     assert_runs_as(runnable(sch.program), text, At=np.arange(8)[::-1], n=3)
+
+
+def test_three_indices_that_unravel_one_are_joined_again():
+    k = Var("k")
+    assert row_major([k // 192, k // 64 % 3, k % 64], [5, 3, 64]) == k
+    assert row_major([k // 128, k // 64 % 3, k % 64], [5, 3, 64]) != k

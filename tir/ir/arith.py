@@ -226,6 +226,9 @@ def _rejoin(value: Linear) -> Linear:
         match atom:
             case Op("%", (dividend, int() as divisor)):
                 quotient = dividend // divisor
+                match dividend:
+                    case Op("//", (inner, int() as first)) if first > 0 < divisor:
+                        quotient = inner // (first * divisor)
                 if value.terms.get(quotient) == factor * divisor:
                     others = value.plus(Linear({atom: 1, quotient: divisor}), -factor)
                     return _rejoin(others.plus(linear(dividend), factor))

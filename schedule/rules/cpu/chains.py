@@ -30,7 +30,7 @@ from tir.schedule.rules.nests import (
     one_proof_budget,
     own_loops,
 )
-from tir.schedule.rules.tile_sizes import even_part
+from tir.schedule.rules.tile_sizes import even_part, tile_count
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import accesses, first_stride
 from tir.targets.target import Target
@@ -38,6 +38,7 @@ from tir.targets.target import Target
 STRIP_EIGHTHS = 6  # of the level-2 cache; its stages are not all in use at once
 MOST_PRODUCTS = 2  # in a chain; with more, the proofs take long and the strips get thin
 LEAST_PIXELS = 96  # in a strip; each strip reads all the weights again
+SHARED_ROWS = 0.3  # about what a strip computes again, as rows of the last stage
 CYCLES_PER_BYTE = 0.4  # to store it beyond the level-2 cache, and to fetch it from there
 
 
@@ -139,7 +140,7 @@ def _cut_into_strips(
     outer, extent = loops[:at], likely_extent(sch, loops[at])
     images = likely_extent(sch, *outer)
     groups = cpu.threads // math.gcd(cpu.threads, images)
-    height = even_part(extent, int(most * extent), 1, groups)
+    height = _height(extent, int(most * extent), groups)
     share = height / (images * extent)
     pixels = int(share * min(matmul.i.total for matmul in products.values()))
     if pixels < LEAST_PIXELS:
@@ -148,6 +149,17 @@ def _cut_into_strips(
     tasks = [*outer, strips]
     sch.reorder(*tasks, *(loop for loop in sch.get_loops(last.name) if loop not in tasks))
     return tasks, share
+
+
+def _height(extent: int, most: int, threads: int) -> int:
+    """Of strips, so that the thread with the first of them is done soonest."""
+
+    def time(height: int) -> float:
+        strips = tile_count(tile_count(extent, height), threads)
+        return min(strips * height, extent) + strips * SHARED_ROWS
+
+    tallest = even_part(extent, most, 1, threads)
+    return min(range(tallest, tallest * 2 // 3, -1), key=time) if threads > 1 else tallest
 
 
 def _in_order_of_memory(sch: Schedule, last: Block, buffers: list[str]) -> list[LoopHandle]:
