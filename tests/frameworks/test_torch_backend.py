@@ -260,6 +260,12 @@ def test_decoding_reads_only_the_filled_part_of_a_cache():
         assert_close(fast(q, *poisoned, position), want, **CLOSE)
 
 
+def test_what_many_windows_read_is_computed_once():
+    (group,) = same(lambda x: F.avg_pool2d(F.gelu(x), 5, 1), (normal(1, 2, 30, 30),)).groups
+    (line,) = (line for line in str(group.program).splitlines() if "erf" in line)
+    assert "tir.sum" not in line
+
+
 def test_a_product_of_shuffled_windows_reads_a_copy():
     def windows(x, w):
         return (x.view(3, 2, 3, 2, 8).transpose(1, 2).reshape(36, 8) @ w).relu()

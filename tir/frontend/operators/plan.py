@@ -53,6 +53,7 @@ from tir.text.names import Names
 
 Array = np.ndarray[Any, Any]
 LEAST_REUSE = 8  # of each element, for a broadcast to be worth a temporary
+MOST_REPEATED = 32  # operators for each element, which cost more than storing it does
 
 
 class Output(NamedTuple):
@@ -182,7 +183,16 @@ class Plan:
         is_broadcast = any(reader and reader.size >= LEAST_REUSE * x.size for reader in readers)
         if self._hoists and is_broadcast and is_slow(value):
             return True
+        if self._hoists and self._is_dear_in_windows(x, value):
+            return True
         return len(readers) > 1 and not self._recomputes
+
+    def _is_dear_in_windows(self, x: Tensor, value: Expr) -> bool:
+        """Whether pooling would repeat much arithmetic, as its windows overlap."""
+        views = [use.view for use in self._uses[x] if isinstance(use.reader, Reduction)]
+        repeats = max((view.size / x.size for view in views), default=0) - 1
+        operators = sum(node.dtype.is_float for node in find(value, Op))
+        return repeats * operators > MOST_REPEATED
 
     def _constant(self, x: Constant) -> Expr:
         """A constant needs no buffer if its elements are all equal, or are a progression."""
