@@ -13,6 +13,8 @@ _parser = argparse.ArgumentParser()
 _parser.add_argument("--threads", type=int, default=1)
 THREADS: int = _parser.parse_args().threads
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(THREADS)
+for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can halve the speed of that peer
+    os.environ.pop(_name, None)
 
 Run = Callable[[], object]
 
