@@ -28,6 +28,8 @@ _parser.add_argument("--symbolic", action="store_true", help="time symbolic size
 _parser.add_argument("--ours-only", action="store_true", help="do not time the C compilers")
 OPTIONS = _parser.parse_args()
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(OPTIONS.threads)
+for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can halve the speed of that peer
+    os.environ.pop(_name, None)
 
 import numpy as np
 from plain_loops import PlainLoops

@@ -67,3 +67,18 @@ def f(A: f32[N, 4], B: f32[N, 4]):
     flows.flows(program, "T")
     flows._answers.cache_clear()
     assert bool(searches) != is_quick
+
+
+def test_the_last_write_in_a_loop_that_ends_at_a_quotient_of_a_size():
+    program = tir.parse("""
+def f(A: f64[N + 2], B: f64[N + 2, 3, 4]):
+    T = tir.alloc(f64[2, 3, 3])
+    for i, j, l in tir.grid((N + 3) // 2 * 2, 3, 3):
+        T[i % 2, j, l] = A[i // 2]
+    for i, j, l in tir.grid(N + 2, 3, 4):
+        if l < 3:
+            with tir.block("B", i=N - i + 1, j=j, l=l):
+                B[i, j, l] = T[i % 2, j, l]
+""")
+    for size in (0, 1, 4):
+        assert_flows_agree(program, {"N": size})

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
+from tir.analysis.last_writes import divides_size, rechecked
 from tir.analysis.sites import (
     Access,
     Model,
@@ -243,12 +244,16 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
 
     must, may, schedule = _union(writes), _union(updates), _schedule(uses, callers.dim(IN))
     found: list[Relation] = []
+    is_in_doubt = any(map(divides_size, writes))
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
     # the source of one.
     for read in reads:
         info = isl.UnionAccessInfo.from_sink(_union([read]))
         info = info.set_must_source(must).set_may_source(may).set_schedule_map(schedule)
-        info.compute_flow().get_may_dependence().foreach_map(found.append)
+        pairs = info.compute_flow().get_may_dependence()
+        if is_in_doubt:
+            pairs = rechecked(pairs, _union([read]), must, may, schedule)
+        pairs.foreach_map(found.append)
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found
     ]
