@@ -115,7 +115,7 @@ def test_bytes_are_multiplied_four_at_a_time(shape, at):
     depth, columns = shape if at == "k, j" else shape[::-1]
     signature = f"X: u8[13, {depth}], W: i8{list(shape)}, Y: i32[13, {columns}]"
     program = product(signature, f"i32(X[i, k]) * i32(W[{at}])", (13, columns, depth))
-    cpu = as_target("c")
+    cpu = as_target("c:x86-64-v4")
     sch = auto_schedule(program, replace(cpu, instructions=cpu.instructions | {"avx512vnni"}))
     assert "dot_u8i8" in str(sch.program)
     x, w = np.full((13, depth), 255, np.uint8), np.full(shape, -128, np.int8)
