@@ -8,6 +8,7 @@ from typing import Any, NewType, TypeAlias
 import numpy as np
 
 from tir.errors import ScheduleError, unknown
+from tir.ir.dtypes import DType
 from tir.ir.expr import Expr, Size, Value, Var, as_expr
 from tir.ir.layouts import index_names
 from tir.ir.limits import check_size
@@ -176,7 +177,7 @@ def as_plain(value: Any) -> Any:
         value = tuple(value.items())
     if isinstance(value, Program):
         return str(value)
-    if isinstance(value, BlockHandle | Intrinsic | Size):
+    if isinstance(value, BlockHandle | Intrinsic | Size | DType):
         return value.name
     return tuple(map(as_plain, value)) if isinstance(value, list | tuple) else value
 

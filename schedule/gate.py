@@ -135,7 +135,8 @@ def _declaration_fault(before: Program, proposal: Proposal) -> str | None:
     for name, new in after.buffers.items():
         old = before.buffers.get(name, new)
         is_resized = old.shape != new.shape and name not in proposal.resized()
-        if old.dtype is not new.dtype or is_resized:
+        is_retyped = old.dtype is not new.dtype and name not in proposal.retyped()
+        if is_retyped or is_resized:
             return f"{name} must keep its type and its shape."
         if new is not before.buffers.get(name) and (fault := layout_fault(after, new)):
             return fault

@@ -23,6 +23,7 @@ from tir.analysis.rearrangement import recomputing_fault, reordering_fault
 from tir.analysis.reassociation import scanned_in_blocks, written_out
 from tir.analysis.sites import element_values, sites
 from tir.analysis.skipping import skipping_fault
+from tir.analysis.widening import stored_as
 from tir.analysis.witness import WORST
 from tir.ir.arith import is_affine, simplify
 from tir.ir.expr import Expr, Load
@@ -49,6 +50,10 @@ class Proposal(ABC):
 
     def resized(self) -> Collection[str]:
         """The temporaries whose shapes the proof allows to change."""
+        return ()
+
+    def retyped(self) -> Collection[str]:
+        """The same for their types."""
         return ()
 
 
@@ -224,6 +229,21 @@ class BranchesMerged(Proposal):
     def fault(self, before: Program) -> str | None:
         expected = with_branches_merged(before, block_named(before, self.block))
         return reordering_fault(expected, self.program, {})
+
+
+@dataclass(frozen=True)
+class Widened(Proposal):
+    """A temporary of integers is stored in a wider type."""
+
+    buffer: str
+
+    def fault(self, before: Program) -> str | None:
+        expected = stored_as(before, self.buffer, self.program.buffers[self.buffer].dtype)
+        is_same = expected.body == self.program.body
+        return None if is_same else f"more than the type of {self.buffer} would change."
+
+    def retyped(self) -> Collection[str]:
+        return [self.buffer]
 
 
 @dataclass(frozen=True)

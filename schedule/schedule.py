@@ -341,6 +341,7 @@ class Schedule:
         compute_inline = reverse_compute_inline = decompose_reduction = rfactor = _method
         fuse_reductions = skip_neutral = rewrite_mask = precompute = accumulate_at = _method
         transform_layout = storage_align = swizzle = rolling_buffer = set_scope = _method
+        set_dtype = _method
         pad_einsum = pad_for_divisibility = ensure_padding = decompose_padding = _method
 
     def _decided(self, choice: Choice, name: str, decision: Any) -> tuple[str, Any]:

@@ -45,6 +45,11 @@ def sweeps(A: f32[7], S: f32[7]):
         s = D[6, i] * A[i]
         S[i] -= s * s
 """,
+    "bytes": """
+def bytes(A: u8[7], B: i32[7]):
+    for i in range(7):
+        B[i] = i32(A[i]) * 3 + (A[i] + 200)
+""",
     "triangle": """
 def triangle(A: f32[6, 6], B: f32[6, 6], C: f32[6, 6]):
     for i, j in tir.grid(6, 6):
@@ -110,6 +115,8 @@ sch.swizzle("A_shared", 32)
 sch.tensorize(sch.get_loops(copy)[-1], "cp_async_f32")
 sch.bind(j, "threadIdx.x")
 sch.pipeline(i, 2)""",
+    "wider": """bytes
+sch.set_dtype(sch.cache_read("B", "A").name, "i16")""",
     "by_hand": """copy
 sch.rewrite('''def copy(A: f32[8, 4], B: f32[8, 4]):
  for j, i in tir.grid(4, 8):

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from tir.analysis.widening import stored_as
 from tir.errors import ScheduleError, suggestion, unknown
 from tir.ir.arith import simplify
+from tir.ir.dtypes import STRONG
 from tir.ir.expr import Expr
 from tir.ir.layouts import index_map as make_index_map
 from tir.ir.layouts import stored_shape
@@ -14,7 +16,7 @@ from tir.ir.traversal import size_names
 from tir.ir.tree import substitute
 from tir.schedule.gate import Proposing, primitive
 from tir.schedule.primitives.counts import whole_number
-from tir.schedule.proposals import Annotated
+from tir.schedule.proposals import Annotated, Widened
 
 
 def checked_scope(scope: str) -> str:
@@ -97,6 +99,18 @@ def set_scope(program: Program, buffer: Buffer, scope: str) -> Proposing[None]:
     """
     _require_temporary(program, buffer)
     yield Annotated(_with_buffer(program, replace(buffer, scope=checked_scope(scope))))
+
+
+@primitive(Widened)
+def set_dtype(program: Program, buffer: Buffer, dtype: str) -> Proposing[None]:
+    """Stores a temporary of integers in a wider type, such as `tir.i16` or "i16".
+
+    T = tir.alloc(u8[8])    =>    T = tir.alloc(i16[8])
+    """
+    by_name = {one.name: one for one in STRONG}
+    if dtype not in by_name:
+        raise ScheduleError(unknown("type", dtype, by_name))
+    yield Widened(stored_as(program, buffer.name, by_name[dtype]), buffer.name)
 
 
 @primitive(Annotated)

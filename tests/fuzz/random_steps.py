@@ -301,6 +301,15 @@ class Steps:
     def set_scope(self):
         self.take("set_scope", self._temporary(), self.rng.choice(["local", "shared"]))
 
+    def set_dtype(self):
+        """Few programs have a temporary of integers, so it may copy an operand first."""
+        block = self._block(lambda block: any(load.dtype.is_integer for load in reads(block)))
+        name = self._temporary()
+        integers = [load.buffer for load in reads(block) if load.dtype.is_integer]
+        if integers and not self.sch.program.is_temporary(name := self.rng.choice(integers)):
+            name = self.take("cache_read", block.name, name).name
+        self.take("set_dtype", name, self.rng.choice(["i16", "u16", "i32", "i64", "i64", "u64"]))
+
     def rolling_buffer(self):
         def is_stencil(block):
             loads = set(reads(block))

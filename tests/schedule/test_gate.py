@@ -65,6 +65,14 @@ def f(A: f32[7], X: u8[7], S: f32[7], H: i32[3]):
         s = tir.sum(D[6, k] * A[i + k] for k in range(3))
         S[i] -= s * s
 """,
+    "bytes": """
+def f(A: f32[6], B: f32[5]):
+    T = tir.alloc(u8[6])
+    for i in range(6):
+        T[i] = u8(abs(A[i]) * 40) + 9
+    for i in range(5):
+        B[i] = f32(T[i]) - f32(T[i + 1] + 200)
+""",
     "triangle": """
 def f(A: f32[4, 5], B: f32[5, 4], C: f32[4, 4]):
     for i, j in tir.grid(4, 4):
@@ -183,6 +191,7 @@ CASES = [
     ("causal", "sch.rewrite_mask('X', 'add', assume_finite=['A'])", "extent binding value"),
     ("stages", "sch.transform_layout('T', lambda i, j: (j, i))", "extent binding place"),
     ("stages", "sch.storage_align('T', 0, 0, 8)", "extent binding place"),
+    ("bytes", "sch.set_dtype('T', 'i16')", "extent place value"),
     ("stages", "sch.swizzle('T')", "extent binding place"),
     ("stages", "sch.set_scope('T', 'local')", "extent binding place"),
     (

@@ -77,3 +77,44 @@ def test_an_argument_has_no_scope():
     sch = schedule(COPY)
     with refused(sch, "A is an argument"):
         sch.set_scope("A", "local")
+
+
+WRAPS = """
+def f(A: i32[9], B: f32[9]):
+    T = tir.alloc(u8[9])
+    Sum = tir.alloc(u8[1])
+    for i in range(9):
+        T[i] = A[i] * 100 + 7
+    Sum[0] = tir.sum(T[i] for i in range(9))
+    for i in range(9):
+        B[i] = f32(T[i] + 200) + f32(i8(T[i])) + A[T[i] % 9] + Sum[0]
+        for j in range(T[i] % 3):
+            if T[j] > 99:
+                B[i] += f32(T[j])
+"""
+
+
+@pytest.mark.parametrize("dtype", [tir.i16, "u16", "i64"])
+def test_a_wider_temporary_still_wraps_as_its_old_type(dtype):
+    sch = schedule(WRAPS)
+    sch.set_dtype("T", dtype)
+    assert str(sch.program.buffers["T"].dtype) == str(dtype)
+    assert tir.parse(str(sch.program)) == sch.program
+    validate(sch.program, tir.parse(WRAPS))
+
+
+@pytest.mark.parametrize(
+    ("buffer", "dtype", "reason"),
+    [
+        ("T", "i8", "no wider type"),
+        ("T", "u8", "no wider type"),
+        ("T", "f32", "no wider type"),
+        ("T", "int16", "no type named 'int16'"),
+        ("A", "i64", "must be a temporary"),
+        ("Sum", "i16", "block Sum updates"),
+    ],
+)
+def test_a_type_that_would_change_values_is_refused(buffer, dtype, reason):
+    sch = schedule(WRAPS)
+    with refused(sch, reason):
+        sch.set_dtype(buffer, dtype)
