@@ -1,9 +1,9 @@
-"""Computes a vector of indices in narrower lanes than their 64 bits, where that gives the same."""
+"""Computes a vector of integers in lanes of another width, where that gives the same."""
 
 from tir.codegen.passes.short_lanes import WRAPPING
 from tir.ir.arith import Ranges
 from tir.ir.dtypes import DType, i32, index, u64
-from tir.ir.expr import Expr, Op, cast, dtype_of
+from tir.ir.expr import Expr, Op, cast, dtype_of, is_const
 from tir.ir.intervals import is_within
 from tir.ir.magnitudes import bounds
 from tir.ir.traversal import find, variables
@@ -35,6 +35,18 @@ def narrowed(expr: Expr, dtype: DType, lane: str, ranges: Ranges) -> Expr | None
     if is_whole and all(fits_i32(arg, ranges) for arg in expr.args):
         return _in_type(expr, i32)
     return _low_bits(expr, i32)
+
+
+def widened_first(expr: Expr, dtype: DType) -> Expr | None:
+    """For bits of a narrow integer that are about to be widened, the same bits of the wide one.
+
+    Several parts of one byte then share its widening, and x86 cannot shift bytes.
+    """
+    if not isinstance(expr, Op) or not expr.dtype.is_integer or expr.dtype.bytes >= i32.bytes:
+        return None
+    is_bits = expr.name in ("&", "|", "^") or (expr.name == ">>" and is_const(expr.args[1]))
+    is_plain = all(dtype_of(arg) is expr.dtype for arg in expr.args)
+    return _in_type(expr, i32) if is_bits and is_plain and dtype.bytes >= i32.bytes else None
 
 
 def _low_bits(expr: Op, dtype: DType) -> Expr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -9,13 +10,13 @@ from tir.codegen.c.accesses import Accesses
 from tir.codegen.c.code import Code, binary, call, conditional, unary
 from tir.codegen.c.fusing import multiply_add
 from tir.codegen.c.lanes import Mask
-from tir.codegen.c.narrowing import fits_i32, narrowed
+from tir.codegen.c.narrowing import fits_i32, narrowed, widened_first
 from tir.codegen.c.scalar_loops import access_tests
 from tir.codegen.c.scalars import ZERO, as_bits, is_moved, needs_128_bits
 from tir.codegen.c.tables import ENTRIES, as_lookup
 from tir.codegen.nodes import Check, Inline, Store, has_check
 from tir.ir.arith import Linear, is_affine, linear, simplify, solve, stride
-from tir.ir.dtypes import DType, boolean, f16, f32, f64, i32, i64, index, u8, u32, u64
+from tir.ir.dtypes import DType, boolean, f16, f32, f64, i16, i32, i64, index, u8, u32, u64
 from tir.ir.expr import (
     Expr,
     Load,
@@ -296,9 +297,9 @@ class Vectors(Accesses):
             return self.value(cast(expr, dtype), mask)
         if isinstance(expr, Var) and dtype.computed_as is dtype and dtype.kind != "b":
             return self._call("lanes", dtype)
-        narrow = narrowed(expr, dtype, self.lane, self.scalars.ranges)
-        if narrow is not None:
-            return self.converted(narrow, dtype, mask)
+        other = narrowed(expr, dtype, self.lane, self.scalars.ranges)
+        if other is not None or (other := widened_first(expr, dtype)) is not None:
+            return self.converted(other, dtype, mask)
         code = self.value(expr, mask)
         if dtype.kind == "b":
             return code if source.kind == "b" else self._compare(code, "!=", ZERO)
@@ -337,11 +338,13 @@ class Vectors(Accesses):
         self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None
     ) -> Code:
         if self.lane not in variables(test) and is_affine(test) and dtype.kind != "b":
-            # C evaluates just the chosen arm, provided that neither needs lines of its own.
+            # Just the chosen arm is evaluated.
             trial = Vectors(self.scalars, self.lane, self.lanes, self.registers)
             first, second = (trial.converted(arm, dtype, mask) for arm in (then, otherwise))
             if not trial.lines:
                 return conditional(self.scalars.code(test), first, second, first.dtype)
+            if _shields(test, then) and not has_check((then, otherwise)):
+                return self._branched(test, then, otherwise, dtype, mask)
 
         # An arm that only the test keeps in bounds gets a mask of its own.
         width = dtype.computed_as.signed
@@ -357,6 +360,22 @@ class Vectors(Accesses):
                 return first  # its other lanes are 0 already
         chosen = then_mask or Mask(self.value(test, mask))
         return self._blend(chosen, first, self._as(second, first.dtype))
+
+    def _branched(
+        self, test: Expr, then: Expr, otherwise: Expr, dtype: DType, mask: Mask | None
+    ) -> Code:
+        """A choice that all lanes make alike, as an `if`. Its loads then need no mask."""
+        result = Code(f"tir_{len(self.lines)}", dtype.computed_as)
+        self.lines.append(f"{self._type(result.dtype)} {result.text};")
+        for head, arm in (f"if ({self.scalars.code(test).text}) {{", then), ("} else {", otherwise):
+            self.lines.append(head)
+            first, outside = len(self.lines), dict(self.named)
+            value = self.converted(arm, dtype, mask)
+            self.lines.append(f"{result.text} = {value.text};")
+            self.lines[first:] = [f"  {line}" for line in self.lines[first:]]
+            self.named = outside
+        self.lines.append("}")
+        return result
 
     def _operator(self, expr: Op, mask: Mask | None) -> Code:
         row = OPERATORS[expr.name]
@@ -379,6 +398,9 @@ class Vectors(Accesses):
 
     def _arithmetic(self, expr: Op, args: list[Code]) -> Code:
         name, dtype = expr.name, args[0].dtype
+        if name in ("*", "<<", ">>") and dtype.bytes == 1 and self.lanes < 16:
+            # GCC would take so short a vector of bytes apart.
+            return self._as(self._combine(name, self._as(args[0], i16), args[1]), dtype)
         if name in ("//", "%"):
             self._type(dtype.unsigned)
             self.names.need("TIR_DIVISION", dtype, dtype.unsigned, self.lanes)
@@ -395,10 +417,24 @@ class Vectors(Accesses):
         if name == "abs":
             operand = self._name(args[0])
             return self._combine("maximum", operand, unary("-", operand, dtype))
+        if name in ("maximum", "minimum") and dtype.is_float and is_const(expr.args[1]):
+            return self._limited(name, args[0], args[1], number(cast(expr.args[1], expr.dtype)))
         if is_square(expr):
             operand = self._name(args[0])
             return self._combine("*", operand, operand)
         return self._combine(name, *args)
+
+    def _limited(self, name: str, values: Code, limits: Code, limit: float) -> Code:
+        """With the constant first, x86 needs no test for NaN.
+
+        A tie then gives the other operand, which shows only in the sign of a zero.
+        """
+        swapped = self._combine(name, limits, values)
+        if limit != 0:
+            return swapped
+        if name == "maximum" and math.copysign(1, limit) > 0:
+            return self._combine("+", swapped, limits)  # makes 0 of -0
+        return self._combine(name, values, limits)
 
 
 def _has_vector_form(expr: Op, working: DType) -> bool:

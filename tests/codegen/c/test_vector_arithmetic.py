@@ -129,3 +129,34 @@ def test_a_subtracted_product_is_negated_in_the_multiply_add(machine):
     program = rows_of(["A[i] - C[0] * C[i]"], "f32", "f32")
     validate(program, program, machine)
     assert "f32x8_fnma(f32x8_splat(C[0])" in build(program, "c:x86-64-v3").source
+
+
+@pytest.mark.parametrize("source", ["u8", "i8", "u16", "i16"])
+def test_bits_of_narrow_integers_beside_wide_lanes(machine, source):
+    parts = ["A[i] >> 3", "A[i] >> 100", "(A[i] ^ C[i]) & 77", "A[i] >> 1 | C[i]", "A[i] << 3"]
+    parts += ["A[i] * C[i]", "(A[i] >> 2) + C[i]"]
+    program = rows_of([f"f32({one})" for one in parts], source, "f32")
+    validate(program, program, machine, inputs=whole_range(source))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_a_constant_limit_keeps_nan_and_the_sign_of_zero(machine, dtype):
+    limits = ["0.0", "-0.0", "6.0", "-tir.inf", "tir.inf - tir.inf"]
+    values = [f"tir.{name}(A[i], {one})" for name in ("maximum", "minimum") for one in limits]
+    program = rows_of(values, dtype, dtype)
+    a = np.resize(np.array([0.0, -0.0, np.nan, 6, -7, 7, np.inf, -np.inf, 1], TYPES[dtype]), COUNT)
+    in_scalars = tir.parse(str(program).replace("tir.vectorized", "range"))
+    got, want = build(program, machine)(a, a), build(in_scalars)(a, a)
+    np.testing.assert_array_equal(got, tir.interpret(program, a, a))
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_a_border_that_all_lanes_share_takes_no_masked_gather(machine):
+    program = tir.parse("""
+def f(A: f32[16, 5], B: f32[7, 16]):
+    for i in range(7):
+        for j in tir.vectorized(16):
+            B[i, j] = (abs(A[j, i - 1]) if 1 <= i < 6 else A[j, 0]) + A[j, 0]
+""")
+    validate(program, program, machine)
+    assert "_gather(" not in build(program, machine).source
