@@ -137,3 +137,13 @@ def test_attention_and_its_gradients():
     keep = normal(5, 7) > -0.5
     keep[3] = False
     same_gradients(attend, normal(2, 4, 5, 8), normal(2, 2, 7, 8), normal(2, 2, 7, 8).flip(2), keep)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_batch_norm_with_fixed_statistics(dtype):
+    def norms(x, weight, bias, mean, variance):
+        full = F.batch_norm(x, mean, variance, weight, bias)
+        return full, F.batch_norm(x[:, :, 0], mean, variance), F.batch_norm(x, mean, variance, bias)
+
+    weight, bias, mean, root = normal(4, 3)
+    same(norms, (normal(2, 3, 5).to(dtype), weight, bias, mean, root * root + 0.1))

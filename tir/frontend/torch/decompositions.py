@@ -17,6 +17,7 @@ LEFT_WHOLE = """
     igamma gcd lcm frexp polar complex bucketize item sym_ is_ resize lift cudnn_ miopen_
     native_dropout. _fused_dropout lstm gru rnn_
 """.split()
+FIXED_NORM = torch.ops.aten._native_batch_norm_legit_no_training.default
 BICUBIC = 2  # as a mode of `grid_sample`
 
 
@@ -25,7 +26,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """All but those of operators that have loops of their own, or that draw random numbers."""
     return {
         operator: _for_our_types(operator, function)
-        for operator, function in decomposition_table.items()
+        for operator, function in (decomposition_table | {FIXED_NORM: _fixed_norm}).items()
         if isinstance(operator, torch._ops.OpOverload)
         and operator not in LOWERINGS
         and not operator._opname.endswith("_")
@@ -33,6 +34,31 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         and torch.Tag.nondeterministic_seeded not in operator.tags
         and not operator.__name__.startswith(tuple(LEFT_WHOLE))
     }
+
+
+def _fixed_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    momentum: float,
+    epsilon: float,
+) -> tuple[torch.Tensor, ...]:
+    """A batch norm that does not train is one factor and one offset for each channel.
+
+    Eager mode folds it in the same way. With frozen weights, both are computed only once.
+    """
+    _, *saved = decomposition_table[FIXED_NORM](x, weight, bias, mean, variance, momentum, epsilon)
+    working = torch.promote_types(x.dtype, torch.float32)
+    factor = 1 / torch.sqrt(variance.to(working) + epsilon)
+    if weight is not None:
+        factor = factor * weight.to(working)
+    offset = -mean.to(working) * factor
+    if bias is not None:
+        offset = offset + bias.to(working)
+    channels = (-1, *[1] * (x.dim() - 2))
+    return (x.to(working) * factor.view(channels) + offset.view(channels)).to(x.dtype), *saved
 
 
 def _for_our_types(operator: Any, function: Callable[..., Any]) -> Callable[..., Any]:
