@@ -38,6 +38,8 @@ from tir.targets.target import Target
 STRIP_EIGHTHS = 6  # of the level-2 cache; its stages are not all in use at once
 MOST_PRODUCTS = 2  # in a chain; with more, the proofs take long and the strips get thin
 LEAST_PIXELS = 96  # in a strip; each strip reads all the weights again
+LEAST_ROWS = 6  # if fewer fit, computing the shared ones again costs more than a slower cache
+LEVEL_3_PARTS = 8  # a strip then takes one of these
 SHARED_ROWS = 0.3  # about what a strip computes again, as rows of the last stage
 CYCLES_PER_BYTE = 0.4  # to store it beyond the level-2 cache, and to fetch it from there
 
@@ -131,16 +133,15 @@ def _cut_into_strips(
     buffers = [stage.target.buffer for stage in stages]
     loops = _in_order_of_memory(sch, last, buffers)
     eighths = sch.sample_categorical([2, 3, 4, 6], default=STRIP_EIGHTHS, name=f"{last.name}.room")
-    room = cpu.cache_bytes[1] * eighths / 8
-    most = room / _bytes(sch, buffers)  # the share of the whole that a strip may be
-    at = 0
-    while at < len(loops) - 1 and most * likely_extent(sch, loops[at]) < 1:
-        most *= likely_extent(sch, loops[at])
-        at += 1
+    most = cpu.cache_bytes[1] * eighths / 8 / _bytes(sch, buffers)
+    at, rows = _fitting_rows(sch, loops, most)
+    if rows < LEAST_ROWS and any(_has_window(one, buffers) for one in (last, *stages)):
+        in_level_3 = cpu.cache_bytes[-1] / LEVEL_3_PARTS / _bytes(sch, buffers)
+        rows = max(rows, int(in_level_3 * likely_extent(sch, *loops[: at + 1])))
     outer, extent = loops[:at], likely_extent(sch, loops[at])
     images = likely_extent(sch, *outer)
     groups = cpu.threads // math.gcd(cpu.threads, images)
-    height = _height(extent, int(most * extent), groups)
+    height = _height(extent, rows, groups)
     share = height / (images * extent)
     pixels = int(share * min(matmul.i.total for matmul in products.values()))
     if pixels < LEAST_PIXELS:
@@ -149,6 +150,22 @@ def _cut_into_strips(
     tasks = [*outer, strips]
     sch.reorder(*tasks, *(loop for loop in sch.get_loops(last.name) if loop not in tasks))
     return tasks, share
+
+
+def _fitting_rows(sch: Schedule, loops: list[LoopHandle], share: float) -> tuple[int, int]:
+    """The first loop with whole iterations in this share of a nest, and how many those are."""
+    for at in range(len(loops)):
+        if rows := int(share * likely_extent(sch, *loops[: at + 1])):
+            break
+    return at, rows
+
+
+def _has_window(block: Block, buffers: list[str]) -> bool:
+    """Whether neighbouring results read the same elements of a stage."""
+    loads = {load for load in reads(block) if load.buffer in buffers}
+    indices = [variables(index) for load in loads for index in load.indices]
+    slides = any(used & set(block.over) and used - set(block.over) for used in indices)
+    return slides or len(loads) > len({load.buffer for load in loads})
 
 
 def _height(extent: int, most: int, threads: int) -> int:

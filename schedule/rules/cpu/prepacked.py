@@ -10,7 +10,7 @@ import math
 from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Op
 from tir.ir.traversal import find
-from tir.schedule.estimates import lane_bytes
+from tir.schedule.estimates import lane_bytes, likely
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.packing import Operand, as_panels, fill
 from tir.schedule.rules.cpu.tiles import (
@@ -43,6 +43,13 @@ def _periods(matmul: Matmul) -> list[int]:
     return [b for a, b in pairs if isinstance(b, int) and str(a) == matmul.k.axis]
 
 
+def _uses_of_each(matmul: Matmul) -> int:
+    """How many rows share an element of the left operand, as the windows of a convolution do."""
+    buffers = (matmul.sch.program.buffers[load.buffer] for load in matmul.roles.left_operands)
+    elements = max(math.prod(map(likely, buffer.shape)) for buffer in buffers)
+    return max(matmul.i.total * matmul.k.total // max(elements, 1), 1)
+
+
 def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch, level_2, item_bytes = matmul.sch, matmul.target.cache_bytes[1], lane_bytes(matmul.dtype)
     height, width = register_tile(matmul, is_padded=False)
@@ -55,6 +62,7 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     ko, ki = sch.split(matmul.k.loop, [None, k_size])
     row_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
     most_rows = matmul.choose("row_eighths", [1, 2, 3, 4], 4) * level_2 // 8 // row_bytes
+    most_rows *= _uses_of_each(matmul)
     if matmul.j.total * row_bytes < level_2 // 4:  # all panels stay, so the results can be fewer
         most_rows = min(most_rows, level_2 // 8 // (matmul.j.total * item_bytes))
 
@@ -70,7 +78,7 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     vectors = height * tile_count(width, lanes_of(matmul))
     if periods := [one for one in _periods(matmul) if one * vectors <= MOST_UNROLLED]:
         sch.unroll(sch.split(ki, [None, max(periods)])[1])
-    elif k_inner and k_size <= SHORT_TERMS and is_fixed(sch, ki):
+    elif k_inner and k_size <= max(SHORT_TERMS, MOST_UNROLLED // vectors) and is_fixed(sch, ki):
         sch.unroll(ki)
 
     for load in matmul.roles.right_operands:
