@@ -10,8 +10,8 @@ from tir.ir.expr import Op
 from tir.ir.stmt import Block
 from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_lanes
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.cpu.byte_products import by_instruction, fits_instruction
 from tir.schedule.rules.cpu.channels import mixes_channels
+from tir.schedule.rules.cpu.integer_products import by_instruction, fitting_instruction
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.prepacked import has_frozen_columns, prepacked
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
@@ -93,7 +93,7 @@ def _likely_batch(sch: Schedule, loops: list[LoopHandle]) -> int:
 
 
 def _form(matmul: Matmul) -> str:
-    if fits_instruction(matmul):
+    if fitting_instruction(matmul):
         return "dot instruction"
     if has_frozen_columns(matmul):
         return "prepacked"

@@ -2,7 +2,8 @@
 
 from tir.ir.expr import Op, Var
 from tir.ir.stmt import Block
-from tir.ir.traversal import find
+from tir.ir.traversal import find, variables
+from tir.ir.tree import reads, touched
 from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import BlockHandle, LoopHandle
 from tir.schedule.rules.matmul import Matmul, elementwise_consumer
@@ -22,14 +23,18 @@ def lanes_of(matmul: Matmul) -> int:
 
 
 def register_tile(
-    matmul: Matmul, is_padded: bool = True, spare: int = SPARE_REGISTERS
+    matmul: Matmul, is_padded: bool = True, spare: int = SPARE_REGISTERS, unit: int = 1
 ) -> tuple[int, int]:
-    """The rows and columns of the tile that does the work in the least time."""
+    """The rows and columns of the tile that does the work in the least time.
+
+    The columns are a multiple of `unit`.
+    """
     fitting = [
         (height, vectors)
         for height in range(1, 15)
         for vectors in (1, 2, 3, 4)
         if height * vectors + vectors + spare <= matmul.target.vector_registers
+        if vectors * lanes_of(matmul) % unit == 0
     ]
     ranked = sorted(fitting, key=lambda tile: _time_per_term(matmul, tile[0], tile[1], is_padded))
     height, vectors = matmul.choose("tile", ranked[:TILES_TO_TUNE], ranked[0])
@@ -108,14 +113,20 @@ def accumulate_in_registers(
 
 
 def prefetch_results(matmul: Matmul, tiles: LoopHandle, may_pay: bool = True) -> None:
-    """A tile asks for the memory that its results will go to, and computes them meanwhile."""
+    """A tile asks for the memory that its results will go to, and computes them meanwhile.
+
+    So it does for a residual, which its epilogue will add.
+    """
     sch = matmul.sch
-    *_, last = find(sch.get(tiles), Block)
+    *earlier, last = find(sch.get(tiles), Block)
     result_bytes = matmul.i.total * matmul.j.total * last.target.dtype.bytes
     is_large = result_bytes > matmul.target.cache_bytes[1] // 2
-    if matmul.choose("prefetch_result", [False, True], is_large and may_pay):
+    if not matmul.choose("prefetch_result", [False, True], is_large and may_pay):
+        return
+    residuals = [load for load in reads(last) if variables(load) >= variables(last.target)]
+    for buffer in sorted(touched([last.target, *residuals]) - touched(earlier)):
         with sch.attempt("prefetch"):
-            sch.prefetch(tiles, last.target.buffer, 0)
+            sch.prefetch(tiles, buffer, 0)
 
 
 def _fuse_epilogue(sch: Schedule, block: str, tiles: LoopHandle) -> None:
