@@ -47,3 +47,8 @@ def test_the_ends_of_each_type_give_exact_sums(cpu, left, right, spec, rows, int
     want = np.einsum(spec, x.astype(np.int64), w.astype(np.int64)).astype(np.int32)
     np.testing.assert_array_equal(kernel(x, w), want)
     validate(scheduled, program)
+
+
+def test_a_result_whose_vectors_run_down_its_columns():
+    program = tir.einsum("ik,kj->ji", tir.i16[9, 40], tir.u8[40, 17], out_dtype=tir.i32)
+    validate(auto_schedule(program, CPUS["avx2"]).program, program)

@@ -22,12 +22,15 @@ def fitting_instruction(matmul: Matmul) -> Dot | None:
     if len(matmul.operands) != 2 or matmul.dtype is not i32:
         return None
     left, right = matmul.operands
-    is_product = matmul.sch.get(matmul.block).value == cast(left, i32) * cast(right, i32)
+    block = matmul.sch.get(matmul.block)
+    if left.buffer == right.buffer or not runs_along(block.target, matmul.j.axis):
+        return None
+    is_product = block.value == cast(left, i32) * cast(right, i32)
     is_matrix = {str(position) for position in right.indices} == {matmul.j.axis, matmul.k.axis}
     is_frozen = depends_only_on(matmul.sch.program, right.buffer, matmul.sch._frozen)
     has_rows = matmul.i.total >= LEAST_ROWS or is_frozen
     is_plain = not matmul.outer and not matmul.k.others and runs_along(left, matmul.k.axis)
-    if not (is_product and is_matrix and has_rows and is_plain) or left.buffer == right.buffer:
+    if not (is_product and is_matrix and has_rows and is_plain):
         return None
     available = (kind for kind in KINDS if kind.needs in matmul.target.instructions)
     fitting = (kind for kind in available if holds_all(kind.shared, left.dtype))
