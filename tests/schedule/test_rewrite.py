@@ -211,3 +211,19 @@ def test_a_block_with_other_axes_is_not_said_to_run_twice():
     sch = schedule("def f(B: f32[6]):\n for i in range(6):\n  B[i] = 1")
     with pytest.raises(tir.ScheduleError, match="block B cannot be matched"):
         sch.rewrite("def f(B: f32[6]):\n for a, b in tir.grid(6, 2):\n  B[a] = 1")
+
+
+def test_an_old_instance_at_another_time_is_not_called_new():
+    text = """
+def f(A: f32[3, 2], B: f32[3], C: f32[3]):
+    for i, k in tir.grid(3, 2):
+        A[i, k] = 1
+        if k == 1:
+            with tir.block("B", i=i):
+                B[i] = A[i, 1]
+    for i in range(3):
+        C[i] = 1
+"""
+    sch = schedule(text)
+    with refused(sch, "block B cannot be matched"):
+        sch.rewrite(text.replace("k == 1", "k == 0") + "    for i in range(0):\n        C[i] = 1")

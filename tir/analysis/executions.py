@@ -45,10 +45,10 @@ def _runs_each_instance_once(model: Model) -> bool:
     return not model.exact or bool(model.instances.is_injective())
 
 
-def _has_moved_axes(part: Pairing) -> bool:
-    """Whether the axes have their old names, but other values than in the origin."""
+def _is_judged_by_axes(part: Pairing, is_exact: bool) -> bool:
+    """Whether only a new instance is a counterexample, as an old one may run at another time."""
     old, new = part.old.model.block, part.new.model.block
-    return list(old.bindings) == list(new.bindings) and not keeps_instances(part)
+    return list(old.bindings) == list(new.bindings) and (is_exact or not keeps_instances(part))
 
 
 def _unmatched(part: Pairing) -> str:
@@ -136,7 +136,7 @@ def _unmatched_execution(parts: Sequence[Pairing]) -> str | None:
         own = [var for var in new.vars if var not in kept]
         to_old = _mapping((*old.known, *new_tests), own, values)
         extra = to_old.subtract_range(wanted)
-        if not extra.is_empty() and _has_moved_axes(part):
+        if not extra.is_empty() and _is_judged_by_axes(part, is_exact=not unknowns):
             return new_instance(old, new) or _unmatched(part)
         if not extra.is_empty():
             who = _one_of(named(extra, own, primed_names(moved)), new)
