@@ -44,6 +44,7 @@ from tir.codegen import validate
 from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.validate import _compare
 from tir.errors import TargetLimit
+from tir.ir.expr import op, select
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite, size_names
 from tir.ir.tree import written
@@ -150,6 +151,20 @@ def is_rounding_noise(program, drawn, fault):
         tir.interpret(one, *arrays.values())
         results.append(arrays[found[1]][tuple(map(int, re.findall(r"\d+", found[2])))])
     return bool(np.isfinite(results).all() and abs(results[0] - results[1]) > 0.1 * abs(results[1]))
+
+
+def overflows_in_another_order(program, drawn, fault):
+    """Whether a NaN stands for a 0 whose other factors overflow, which may come first."""
+    if not (found := re.search(r": (\w+)\[(.*?)\] is nan, but the reference gives -?0 ", fault)):
+        return False
+
+    def without_zeros(block):
+        if block.reducer == "prod":
+            return replace(block, value=select(op("==", block.value, 0), 1, block.value))
+
+    arrays = {param.name: drawn[param.name].copy() for param in program.params}
+    tir.interpret(rewrite(program, without_zeros, Block), *arrays.values())
+    return bool(np.isinf(arrays[found[1]][tuple(map(int, re.findall(r"\d+", found[2])))]))
 
 
 def take_steps(sch, family, rng, target, counts):
@@ -348,7 +363,8 @@ def check_schedule(subject, sch, target, rng, counts):
         for sizes, args in drawn.items():
             has_answer |= subject.agrees_with_python(args, sizes)
     except tir.ValidationError as error:
-        if not is_rounding_noise(program, args or list(drawn.values())[-1], str(error)):
+        case = program, args or list(drawn.values())[-1], str(error)
+        if not is_rounding_noise(*case) and not overflows_in_another_order(*case):
             raise
         counts["with no stable reference"] += 1
         return False
