@@ -7,8 +7,14 @@
 /* What is widened: an unsigned or a signed integer to an integer, or an i32 or an f32 to an f64. */
 enum { TIR_UNSIGNED, TIR_SIGNED, TIR_WHOLE, TIR_SINGLE };
 
-/* The operand `x` has at least 16 bytes, even if the instruction reads just 8. It then stays in a
- * register, as GCC 12 crashes where it joins such a load to a mask of AVX-512. */
+#ifdef __AVX512F__
+#define TIR_HAS_MASKS 1
+#else
+#define TIR_HAS_MASKS 0
+#endif
+
+/* The operand `x` has at least 16 bytes, even if the instruction reads just 8. With AVX-512 it then
+ * stays in a register, as GCC 12 crashes where it joins such a load to a mask. */
 #define TIR_WIDENED(KIND, S, T, BYTES, instruction)                                               \
   if (kind == KIND && lane_bytes == sizeof(S) && bytes == BYTES) {                                \
     typedef i64 Word __attribute__((aligned(1), may_alias));                                      \
@@ -16,7 +22,7 @@ enum { TIR_UNSIGNED, TIR_SIGNED, TIR_WHOLE, TIR_SINGLE };
     typedef S From __attribute__((vector_size(sizeof(Words))));                                   \
     typedef T To __attribute__((vector_size(BYTES), aligned(1), may_alias));                      \
     From x = (From)(BYTES == 16 ? (Words){*(const Word*)from} : *(const Words*)from);             \
-    if (BYTES == 16) __asm__("" : "+x"(x));                                                       \
+    if (BYTES == 16 && TIR_HAS_MASKS) __asm__("" : "+x"(x));                                      \
     *(To*)to = instruction;                                                                       \
     return 1;                                                                                     \
   }

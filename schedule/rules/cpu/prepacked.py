@@ -56,7 +56,9 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     while matmul.j.is_fixed and matmul.j.extent <= width // 2 < lanes_of(matmul):
         width //= 2  # a shorter vector
     # A panel, the next one and the rows that they meet stay in level 2 together.
-    most_terms = level_2 // matmul.choose("l2_part", [4, 6, 8, 12, 16], 6) // (width * item_bytes)
+    # One tile of rows uses a panel just once, so that is best read in long runs.
+    part = matmul.choose("l2_part", [1, 4, 6, 8, 12, 16], 6 if matmul.i.total > height else 1)
+    most_terms = level_2 // part // (width * item_bytes)
     k_size = even_part(matmul.k.extent, most_terms, math.lcm(*_periods(matmul)))
     k_outer, k_inner = fill(sch, matmul.k.others, most_terms // k_size)
     ko, ki = sch.split(matmul.k.loop, [None, k_size])
