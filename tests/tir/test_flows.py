@@ -9,7 +9,7 @@ from enumerated_flows import assert_flows_agree
 from every_step import STEPS, scheduled
 
 import tir
-from tir.analysis import flows
+from tir.analysis import flows, initial_values
 
 OVERWRITES = """
 def f(A: f32[N], B: f32[6]):
@@ -82,3 +82,13 @@ def f(A: f64[N + 2], B: f64[N + 2, 3, 4]):
 """)
     for size in (0, 1, 4):
         assert_flows_agree(program, {"N": size})
+
+
+@pytest.mark.parametrize(("first", "is_read"), [("B[i, 0]", True), ("1", False)])
+def test_many_writers_in_one_nest_need_no_flows_to_show_a_first_read(first, is_read, monkeypatch):
+    lines = [f"  B[i, {at + 1}] = B[i, {at}] * 2" for at in range(20)]
+    head = ["def f(B: f32[N, 21]):", " for i in range(N):", f"  B[i, 0] = {first} * 3 + 1"]
+    if is_read:
+        monkeypatch.delattr(initial_values, "flows")
+    answer = initial_values.needs_initial_value(tir.parse("\n".join(head + lines)), "B")
+    assert answer == (is_read, is_read)

@@ -84,9 +84,12 @@ def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     can leave some of it at the end.
     """
     nests = holding(program, buffer)
-    if len(nests) > FEW_USERS:  # the first few nests often settle it, at a fraction of the cost
-        if _reads_initial_value(replace(program, body=nests[:FEW_USERS]), buffer):
-            return True, True
+    first = replace(program, body=nests[:FEW_USERS]) if len(nests) > FEW_USERS else program
+    # With many users, these often settle it, at a fraction of the cost.
+    if _reads_before_all_writes(first, buffer):
+        return True, True
+    if first is not program and _reads_initial_value(first, buffer):
+        return True, True
     found = flows(program, buffer)
     seen_by_caller = [flow for flow in found if flow.reader is None]
     left = [flow.pairs.domain() for flow in seen_by_caller if flow.writer is None]
@@ -98,6 +101,19 @@ def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     is_updated = any(not one.is_disjoint(other) for one in left for other in updated)
     is_seen = any(flow.writer is None for flow in found)
     return _reads_initial_value(program, buffer) or is_updated, is_seen
+
+
+def _reads_before_all_writes(program: Program, buffer: str) -> bool:
+    """Whether there are many users, and one of the first few reads what nothing has stored to."""
+    users = [site for site in sites(program, buffer) if buffer in site.model.shapes]
+    if len(users) <= FEW_USERS:
+        return False
+    writers = [site for site in users if site.model.block.target.buffer == buffer]
+    return any(
+        access.kind == "read" and not _not_written_before(site, access, writers).is_empty()
+        for site in users[:FEW_USERS]
+        for access in site.accesses(buffer)
+    )
 
 
 def _reads_initial_value(program: Program, buffer: str) -> bool:
