@@ -155,7 +155,8 @@ def is_rounding_noise(program, drawn, fault):
 
 def overflows_in_another_order(program, drawn, fault):
     """Whether a NaN stands for a 0 whose other factors overflow, which may come first."""
-    if not (found := re.search(r": (\w+)\[(.*?)\] is nan, but the reference gives -?0 ", fault)):
+    found = re.search(r": (\w+)\[(.*?)\] is nan, but the reference gives -?0(\.0)? ", fault)
+    if not found:
         return False
 
     def without_zeros(block):

@@ -118,3 +118,11 @@ def test_a_type_that_would_change_values_is_refused(buffer, dtype, reason):
     sch = schedule(WRAPS)
     with refused(sch, reason):
         sch.set_dtype(buffer, dtype)
+
+
+def test_a_temporary_is_widened_inside_a_split_of_symbolic_parts():
+    text = "def f(A: u8[N], B: i32[N]):\n for i in range(N):\n  B[i] = A[i] + 200"
+    sch = schedule(text)
+    sch.split(sch.get_loops("B")[0], [4, None])
+    sch.set_dtype(sch.cache_read("B", "A").name, "i16")
+    validate(sch.program, tir.parse(text))

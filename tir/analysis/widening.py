@@ -9,9 +9,9 @@ from tir.ir.expr import Expr, Load, Op, cast
 from tir.ir.intervals import is_within
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
-from tir.ir.stmt import Block, For
+from tir.ir.stmt import Block, For, Unravel
 from tir.ir.traversal import rewrite
-from tir.ir.tree import rewrite_holding
+from tir.ir.tree import rewrite_holding, touched
 
 T = TypeVar("T")
 
@@ -36,10 +36,13 @@ def stored_as(program: Program, name: str, dtype: DType) -> Program:
     def reading(root: T) -> T:
         return rewrite(root, value)
 
-    def statement(stmt: Stmt) -> Stmt:
+    def statement(stmt: For | Block | Unravel) -> Stmt:
         if isinstance(stmt, For):
             return replace(stmt, start=reading(stmt.start), stop=reading(stmt.stop))
-        assert isinstance(stmt, Block)
+        if isinstance(stmt, Unravel):
+            if name in touched(replace(stmt, body=())):
+                raise ScheduleError(f"the extent of a fused loop depends on {name}")
+            return stmt
         target = replace(stmt.target, indices=reading(stmt.target.indices))
         stored = reading(stmt.value)
         if target.buffer == name:
