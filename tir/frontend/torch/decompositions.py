@@ -47,7 +47,7 @@ def _fixed_norm(
 ) -> tuple[torch.Tensor, ...]:
     """A batch norm that does not train is one factor and one offset for each channel.
 
-    Eager mode folds it in the same way. With frozen weights, both are computed only once.
+    Eager mode folds it in the same way. With frozen weights, the factor is computed only once.
     """
     _, *saved = decomposition_table[FIXED_NORM](x, weight, bias, mean, variance, momentum, epsilon)
     working = torch.promote_types(x.dtype, torch.float32)
