@@ -74,6 +74,7 @@ CUDA_SHARE, SANITIZED_SHARE, RULES_SHARE, REREAD_SHARE, CLANG_SHARE = 0.05, 0.05
 GROUP_SHARE = 0.1  # of the schedules that start with steps on a group, as all of layers do
 AS_LARGE_SHARE = 0.15  # of those that rules and lowering treat as large, as they do all of layers
 GCC, CLANG = {"CC": "gcc", "CXX": "g++"}, {"CC": "clang", "CXX": "clang++"}
+CUDA = "cuda:sm_80"
 SEEDS_PER_CACHE = 300  # the kernels are thrown away after this many
 SMALL_PROGRAM = "def f(A: f32[4], B: f32[4]):\n for i in range(4):\n  B[i] = 2 * A[i]"
 
@@ -378,7 +379,7 @@ def fuzz_schedule(subject, family, rng, counts):
 
     `counts["schedules"]` goes up unless nothing could be run.
     """
-    target = "cuda:sm_80" if rng.random() < CUDA_SHARE else "c"
+    target = CUDA if rng.random() < CUDA_SHARE else "c"
     by_rules = rng.random() < RULES_SHARE and target not in subject.ruled_targets
     compiler = installed_compilers()[-1 if rng.random() < CLANG_SHARE else 0]
     sch = Schedule(subject.program)
@@ -446,22 +447,52 @@ def run_seed(seed):
 
 
 def warm_up():
-    """Does once what each seed's process would do again: the lazy imports, and the probes of the
-    compilers.
+    """Does once what the seeds' processes would do again: the lazy imports, the probes of the
+    compilers, and the builds of the sandbox and the emulator.
     """
     size = sympy.Symbol("N")
     sympy.expand((size + 1) * size)
-    for compiler in installed_compilers():
+    program, sizes = tir.parse(MATMUL), {"M": 2, "N": 2, "K": 2}
+    for compiler, target in itertools.product(installed_compilers(), ("c", CUDA)):
         with mock.patch.dict(os.environ, compiler):
-            has_sanitizers(os.environ.get("CC"))
-            program = tir.parse(MATMUL)
-            validate(auto_schedule(program).program, program, sizes={"M": 2, "N": 2, "K": 2})
+            scheduled = auto_schedule(program, target).program
+            for sanitize in {False, has_sanitizers(os.environ.get("CC"))}:
+                validate(scheduled, program, target, sizes, sanitize=sanitize, emulate=True)
     gc.freeze()
     gc.set_threshold(50_000)
 
 
-def cache_folder(kept):
-    return contextlib.nullcontext(kept) if kept else tempfile.TemporaryDirectory()
+def run_seeds(first, schedules, jobs, kept_cache):
+    """Prints findings and progress until there were so many schedules, and returns the counts."""
+    total = collections.Counter()
+
+    def is_done():
+        return total["schedules"] + total["findings"] >= schedules
+
+    with tempfile.TemporaryDirectory() as work:
+        cache = os.environ["TIR_CACHE_DIR"] = kept_cache or str(Path(work, "kernels"))
+        if not is_done():
+            warm_up()
+        shared = set(Path(cache).glob("*"))
+        while not is_done():
+            start = first + total["seeds"]
+            seeds = range(start, start + SEEDS_PER_CACHE)
+            wanted = itertools.takewhile(lambda _: not is_done(), seeds)
+            for seed, result in workers.results(run_seed, wanted, jobs):
+                counts, finding = result or ({}, "Its process crashed or ran out of time.")
+                total.update(counts)
+                total.update(seeds=1, findings=int(bool(finding)))
+                if finding:
+                    print(f"=== seed {seed}\n{finding}", flush=True)
+            print(
+                f"seeds {first} to {first + total['seeds'] - 1}: {total['schedules']} schedules,"
+                f" {total['findings']} findings",
+                flush=True,
+            )
+            if not kept_cache:
+                for path in filter(Path.is_file, set(Path(cache).glob("*")) - shared):
+                    path.unlink()
+    return total
 
 
 def print_counts(total):
@@ -495,30 +526,7 @@ def main():
     if os.environ.get("PYTHONHASHSEED") != "0":  # it decides the order of every set of names
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
-    with cache_folder(options.cache) as os.environ["TIR_CACHE_DIR"]:
-        warm_up()
-    total, next_seed = collections.Counter(), options.seed
-
-    def is_done():
-        return total["schedules"] + total["findings"] >= options.schedules
-
-    while not is_done():
-        seeds = itertools.takewhile(
-            lambda _: not is_done(), range(next_seed, next_seed + SEEDS_PER_CACHE)
-        )
-        with cache_folder(options.cache) as os.environ["TIR_CACHE_DIR"]:
-            for seed, result in workers.results(run_seed, seeds, options.jobs):
-                counts, finding = result or ({}, "Its process crashed or ran out of time.")
-                total.update(counts)
-                total.update(seeds=1, findings=int(bool(finding)))
-                if finding:
-                    print(f"=== seed {seed}\n{finding}", flush=True)
-        next_seed = options.seed + total["seeds"]
-        print(
-            f"seeds {options.seed} to {next_seed - 1}: {total['schedules']} schedules,"
-            f" {total['findings']} findings",
-            flush=True,
-        )
+    total = run_seeds(options.seed, options.schedules, options.jobs, options.cache)
     print_counts(total)
     raise SystemExit(bool(total["findings"]))
 
