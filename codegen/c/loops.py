@@ -9,6 +9,7 @@ from tir.codegen.c.live_lanes import live_lanes
 from tir.codegen.c.names import Names
 from tir.codegen.c.scalar_loops import must_keep_order, must_stay_scalar
 from tir.codegen.c.statements import braced
+from tir.codegen.c.tasks import Tasks
 from tir.codegen.c.vectors import Vectors
 from tir.codegen.nodes import (
     Alloc,
@@ -22,7 +23,7 @@ from tir.codegen.nodes import (
     has_check,
     stored_to,
 )
-from tir.ir.arith import Ranges, interval, is_affine, product, within
+from tir.ir.arith import Ranges, interval, is_affine, within
 from tir.ir.expr import Expr, Load, Scalar, all_of, negate
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, Program
@@ -95,6 +96,8 @@ class Loops(Entry):
             return False
         loops = [loop for loop in find(alloc, For) if loop.kind != "vectorized"]
         iterations = math.prod(max(interval(loop.extent, ranges)[1], 1) for loop in loops)
+        updates = sum(store.reducer is not None for store in find(alloc, Store))
+        iterations *= max(updates // len(own), 1)  # those that are unrolled
         return iterations >= TILE_ITERATIONS and all(loop.kind == "serial" for loop in loops)
 
     def feeds_intrinsics(self, alloc: Alloc) -> bool:
@@ -158,8 +161,7 @@ class Loops(Entry):
 
     def parallel_loop(self, outermost: For, ranges: Ranges) -> list[str]:
         loops = _collapsible(outermost)
-        heads = [self.head(loop, ranges, can_break=False) for loop in loops]
-        count = self.scalars(ranges).code(product(loop.extent for loop in loops)).text
+        tasks = Tasks(loops, self.scalars(ranges))
         for loop in loops:
             ranges = within(ranges, loop.var, loop.start, loop.stop)
         self.in_threads = True
@@ -168,15 +170,7 @@ class Loops(Entry):
         if any(find(outermost, Check)):
             lines = [*braced("", lines), f"tir_abandoned_{self.exits}:;"]
             self.exits += 1
-        for _, head in reversed(heads):
-            lines = braced(head, lines)
-
-        clauses = [f"collapse({len(loops)})"] if len(loops) > 1 else []
-        clauses.append(f"schedule(dynamic, tir_chunk({count}))")
-        if not count.isdigit():
-            clauses.append(f"if ({count} > 1)")
-        bounds = [line for before, _ in heads for line in before]
-        return [*bounds, f"#pragma omp parallel for {' '.join(clauses)}", *lines]
+        return tasks.region(lines)
 
     def protected(self, body: list[str], *loops: For) -> list[str]:
         """The body of these loops, which the compiler is kept from vectorizing if it must not."""

@@ -26,6 +26,7 @@
 #include "vector_fma.h"
 #include "vector_math.h"
 #include "dots.h"
+#include "threads.h"
 
 /* Whether an index is in bounds. If it is not, the call will end with this code. The first failure
  * counts, as later ones may come from the work that was skipped for it. */
@@ -45,32 +46,3 @@ TIR_INLINE int tir_check(i64 index, i64 extent, int code, int* fault) {
 TIR_INLINE f64 tir_lines(f64 bytes) {
   return bytes < 0x1p52 ? (f64)(((i64)bytes + 63) & ~63) : bytes;
 }
-
-/* Threads */
-
-#ifdef _OPENMP
-#ifdef __cplusplus
-extern "C" {
-#endif
-int omp_get_max_threads(void);
-int omp_get_thread_num(void);
-void omp_set_num_threads(int);
-int pthread_atfork(void (*)(void), void (*)(void), void (*)(void));
-#ifdef __cplusplus
-}
-#endif
-
-/* Chunks are small enough to even out the threads' loads, and large enough to be worth taking. */
-TIR_INLINE i64 tir_chunk(i64 iterations) {
-  return tir_max(iterations / (16 * omp_get_max_threads()), 1);
-}
-
-/* A forked child has none of its parent's threads, and GNU's runtime would wait for them. */
-static void tir_go_serial(void) { omp_set_num_threads(1); }
-__attribute__((constructor)) static void tir_watch_forks(void) {
-  pthread_atfork(0, 0, tir_go_serial);
-}
-#else
-#define omp_get_max_threads() 1
-#define omp_get_thread_num() 0
-#endif
