@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from enumerated_flows import assert_flows_agree
 from plain_python import check_schedule, refused, schedule
 
 import tir
@@ -373,3 +374,20 @@ def f(A: u32[4, 15], B: i32[15]):
     sch.reorder(tiles, k, lanes)
     sch.vectorize(lanes)
     check_schedule(sch, text)
+
+
+def test_last_writes_are_found_where_the_search_of_isl_fails():
+    sch = schedule("""
+def f(A: f16[8, 10]):
+    T = tir.alloc(f16[8, 10])
+    for i, j in tir.grid(8, 10):
+        T[i, j] = A[i, j]
+    for i in range(6):
+        for j in range(i, 6):
+            T[j, i % 2] = T[i, (i + 1) % 2] + tir.argmax(T[(j + i) % 2, k] + 1 for k in range(8))
+""")
+    i, j, k = sch.get_loops("T_terms")
+    jo, ji = sch.split(j, [None, 2])
+    sch.skew(k, i, 2)
+    sch.split(jo, [None, 2])
+    assert assert_flows_agree(sch.program, {})

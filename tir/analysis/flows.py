@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
-from tir.analysis.last_writes import divides_size, rechecked
+from tir.analysis.last_writes import divides_size, sources_of
 from tir.analysis.sites import (
     Access,
     Model,
@@ -248,11 +248,7 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
     # the source of one.
     for read in reads:
-        info = isl.UnionAccessInfo.from_sink(_union([read]))
-        info = info.set_must_source(must).set_may_source(may).set_schedule_map(schedule)
-        pairs = info.compute_flow().get_may_dependence()
-        if is_in_doubt:
-            pairs = rechecked(pairs, _union([read]), must, may, schedule)
+        pairs = sources_of(_union([read]), must, may, schedule, is_in_doubt)
         pairs.foreach_map(found.append)
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found

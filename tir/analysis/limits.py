@@ -22,7 +22,8 @@ STEPS_IN_A_PROGRAM = 8
 MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
 
 # Parts of the errors that isl's lexmax and its scheduler give for a few valid sets with remainders.
-ISL_FAULTS = "involves some of the domain dimensions", "unable to carry dependences"
+LEXMAX_FAULT = "involves some of the domain dimensions"
+ISL_FAULTS = LEXMAX_FAULT, "unable to carry dependences"
 
 # The budget of each thread that is proving. isl has one counter, so its limit is their sum.
 _budgets: dict[int, int] = {}
