@@ -62,6 +62,8 @@ class Runner(ABC):
         # The library holds no constants, so programs that differ only in theirs share it.
         self.constants = constant_arrays(self.program)
         self.constant_addresses = [array.ctypes.data for array in self.constants]
+        # The kernel may update an element through the aligned word of this size that holds it.
+        self.word_bytes = 1
         # Takes a call's arguments. It returns 0 if it ran the call, which it may do unchecked
         # only if `call` has accepted such arguments before. c/call.c lists its other answers.
         self.shortcut: Callable[..., Any] = lambda *args: UNUSUAL

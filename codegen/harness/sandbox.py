@@ -1,5 +1,6 @@
 """Runs a kernel where it cannot hurt the caller. sandbox.c gives the protocol."""
 
+import io
 import os
 import signal
 import struct
@@ -17,6 +18,7 @@ from tir.running.arrays import Array
 
 STRAYED = 3  # the exit status after a kernel has touched memory that it must not
 STATUS_BYTES = 8
+FILL = b"\xa5"
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
@@ -36,8 +38,11 @@ def run_guarded(
     constant_names = (constant.name for constant in kernel.program.constants)
     buffers = {**args, **dict(zip(constant_names, runner.constants, strict=True))}
     message = [words([at_end, len(size_list), *size_list, len(buffers)])]
+    # A card's memory comes in whole words, so an output's last word is filled up.
+    fills = {name: FILL * (-args[name].nbytes % runner.word_bytes) for name in written}
     for name, array in buffers.items():
-        message += [words([array.nbytes, name in written]), array.tobytes()]
+        data = array.tobytes() + fills.get(name, b"")
+        message += [words([len(data), name in written]), data]
 
     flags = SANITIZERS if sanitize else ()
     source = Path(__file__).with_suffix(".c").read_text(encoding="utf-8")
@@ -61,7 +66,16 @@ def run_guarded(
     if status:
         raise ValidationError(f"in the kernel, {runner.failure(status)}")
     outputs = {name: array for name, array in args.items() if name in written}
-    return arrays_from_bytes(done.stdout[STATUS_BYTES:], like=outputs)
+    return arrays_from_bytes(_without_fills(done.stdout[STATUS_BYTES:], outputs, fills), outputs)
+
+
+def _without_fills(data: bytes, outputs: Mapping[str, Array], fills: Mapping[str, bytes]) -> bytes:
+    parts, stream = [], io.BytesIO(data)
+    for name, array in outputs.items():
+        parts.append(stream.read(array.nbytes))
+        if stream.read(len(fills[name])) != fills[name]:
+            raise ValidationError(f"the kernel wrote past the end of {name}")
+    return b"".join(parts)
 
 
 def arrays_from_bytes(data: bytes, like: Mapping[str, Array]) -> dict[str, Array]:

@@ -20,6 +20,7 @@ from tir.targets.machines import gpu
 from tir.targets.target import Target
 
 FAILED = -3  # as in core.h
+ATOMIC_BYTES = 4  # the least that tir.cuh swaps
 SCRATCH_ALIGNMENT = 256  # as the driver allocates
 # Signed overflow stays undefined, as it is on the card. Shared memory is reused at different types.
 FLAGS = (
@@ -46,6 +47,8 @@ class EmulatedRunner(Runner):
             module, target, len(program.params) + len(program.constants)
         )
         super().__init__(Signature(program), target, module.device, self.sanitized())
+        if "tir_atomic(" in module.device:
+            self.word_bytes = ATOMIC_BYTES
         self.library.tir_last_failure.restype = ctypes.c_char_p
         self.library.tir_keep_failures()
 

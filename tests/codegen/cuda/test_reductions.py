@@ -5,6 +5,9 @@ import pytest
 from on_cuda import bind, check_cuda, runnable
 from plain_python import refused, schedule
 
+import tir
+from tir.codegen import validate
+
 
 def rows(reducer="sum", dtype="f32", result=None):
     return f"""
@@ -89,6 +92,13 @@ def test_a_histogram_is_atomic(dtype, call):
     sch = schedule(text)
     sch.bind(sch.split(sch.get_loops("H")[0], [None, 40])[1], "threadIdx.x")
     assert call in check_cuda(sch, text, [{"N": 100}], At=lambda at: at % 8).source
+
+
+def test_atomic_bytes_end_inside_a_word():
+    text = "def f(A: u8[14], H: u8[7]):\n for k in range(14):\n  H[k // 2] += A[k]"
+    sch = schedule(text)
+    sch.bind(sch.get_loops("H")[0], "threadIdx.x")
+    validate(sch.program, tir.parse(text), "cuda:sm_80", emulate=True)
 
 
 def test_diagonals_that_threads_share():
