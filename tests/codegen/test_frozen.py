@@ -91,6 +91,16 @@ def test_the_next_panel_is_fetched_a_little_at_a_time():
         np.testing.assert_allclose(kernel(x[:rows]), x[:rows] @ w.T, atol=1e-3)
 
 
+def test_few_weights_stay_cached_while_the_rows_pass():
+    program = product(
+        "X: f32[M, 20], W: f32[90, 20], Y: f32[M, 90]", "X[i, k] * W[j, k]", "M 90 20".split()
+    )
+    x, w = normal(131, 20), normal(90, 20)
+    sch = auto_schedule(program, replace(as_target("c"), threads=2), frozen=["W"])
+    assert "prefetch" not in str(sch.program) and "io in tir.parallel" in str(sch.program)
+    np.testing.assert_allclose(build(sch.program, frozen={"W": w})(x), x @ w.T, atol=1e-4)
+
+
 @pytest.mark.parametrize(("rows", "kept"), [(1, [tir.u8, tir.f32]), (40, [tir.f32])])
 def test_narrow_weights_stay_narrow_for_few_rows(rows, kept):
     program = product(

@@ -259,3 +259,14 @@ def f(A: f32[N, {side}, {side}], B: f32[N, {side}, {side}]):
     validate(sch.program, program, sizes=[{"N": 3}])
     inner = [sch.get(loop).extent for loop in sch.get_loops("B")[1:]]
     assert np.prod(inner) <= 2 * side * side
+
+
+def test_a_change_of_layout_runs_through_whole_images():
+    program = tir.parse("""
+def f(A: f32[N, 5, 11, 24], B: f32[N, 24, 5, 11]):
+    for n, c, y, x in tir.grid(N, 24, 5, 11):
+        B[n, c, y, x] = A[n, y, x, c] + x * y
+""")
+    sch = auto_schedule(program, "c:x86-64-v3")
+    validate(sch.program, program, sizes=[{"N": 3}])
+    assert np.prod([sch.get(loop).extent for loop in sch.get_loops("B")[1:]]) <= 32 * 56

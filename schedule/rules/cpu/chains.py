@@ -40,6 +40,7 @@ MOST_PRODUCTS = 2  # in a chain; with more, the proofs take long and the strips 
 LEAST_PIXELS = 96  # in a strip; each strip reads all the weights again
 LEAST_ROWS = 6  # if fewer fit, computing the shared ones again costs more than a slower cache
 LEVEL_3_PARTS = 8  # a strip then takes one of these
+STRIPS_PER_THREAD = 4  # at least, of such tall ones, so that a fast thread can help a slow one
 SHARED_ROWS = 0.3  # about what a strip computes again, as rows of the last stage
 CYCLES_PER_BYTE = 0.4  # to store it beyond the level-2 cache, and to fetch it from there
 
@@ -137,6 +138,8 @@ def _cut_into_strips(
     at, rows = _fitting_rows(sch, loops, most)
     if rows < LEAST_ROWS and any(_has_window(one, buffers) for one in (last, *stages)):
         in_level_3 = cpu.cache_bytes[-1] / LEVEL_3_PARTS / _bytes(sch, buffers)
+        if cpu.threads > 1:
+            in_level_3 = min(in_level_3, 1 / (STRIPS_PER_THREAD * cpu.threads))
         rows = max(rows, int(in_level_3 * likely_extent(sch, *loops[: at + 1])))
     outer, extent = loops[:at], likely_extent(sch, loops[at])
     images = likely_extent(sch, *outer)

@@ -71,7 +71,7 @@ def by_instruction(matmul: Matmul, threads: int) -> list[LoopHandle]:
     ko, ki = sch.split(matmul.k.loop, [None, k_size])
     steps, terms = sch.split(ki, [None, kind.terms])
     vectors, sums = sch.split(ji, [None, SUMS])
-    sch.reorder(parts, blocks, ko, jo, io, steps, ii, vectors, sums, terms)
+    sch.reorder(ko, parts, blocks, jo, io, steps, ii, vectors, sums, terms)
     product = accumulate_in_registers(matmul, ko, io, ii, None, crop)
     sch.unroll(vectors)
 
@@ -96,4 +96,4 @@ def by_instruction(matmul: Matmul, threads: int) -> list[LoopHandle]:
         sch.unroll(sch.split(steps, [None, UNROLLED_TERMS // kind.terms])[1])
     sch.prefetch(jo, copy, 1)
     prefetch_results(matmul, io)
-    return [parts]
+    return [parts, blocks, jo]

@@ -1,11 +1,11 @@
 """Contractions on a CPU whose right operand is frozen, and so is packed before any call.
 
-A call then copies nothing. It reads the left operand in place, and each panel of the right one from
-memory just once, while it computes with the panel before.
+A call then copies nothing, and reads the left operand in place.
 """
 
 import functools
 import math
+from typing import NamedTuple
 
 from tir.analysis.frozen import depends_only_on
 from tir.ir.expr import Op
@@ -62,21 +62,16 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
     k_size = even_part(matmul.k.extent, most_terms, math.lcm(*_periods(matmul)))
     k_outer, k_inner = fill(sch, matmul.k.others, most_terms // k_size)
     ko, ki = sch.split(matmul.k.loop, [None, k_size])
-    row_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
-    most_rows = matmul.choose("row_eighths", [1, 2, 3, 4], 4) * level_2 // 8 // row_bytes
-    most_rows *= _uses_of_each(matmul)
-    if matmul.j.total * row_bytes < level_2 // 4:  # all panels stay, so the results can be fewer
-        most_rows = min(most_rows, level_2 // 8 // (matmul.j.total * item_bytes))
-
-    shares_rows = threads > 1 and matmul.i.total > matmul.j.total
-    rows = even_part(matmul.i.extent, most_rows, height, threads if shares_rows else 1)
-    blocks, io, ii = sch.split(matmul.i.loop, [None, rows // height, height])
-    panel_count = tile_count(tile_count(matmul.j.extent, width), 1 if shares_rows else threads)
-    parts, jo, ji = sch.split(matmul.j.loop, [None, panel_count, width])
-    outer = [*matmul.batch, parts, *matmul.i.others, blocks]
-    sch.reorder(*outer, *k_outer, ko, jo, io, *k_inner, ki, ii, ji)
+    weight_bytes = matmul.j.total * matmul.k.total * item_bytes
+    panels_stay = weight_bytes <= level_2 // 2 and matmul.i.total > matmul.j.total
+    if panels_stay:
+        tasks, tiles, ii, ji = _row_by_row(matmul, height, width)
+    else:
+        row_bytes = k_size * likely_extent(sch, *k_inner) * item_bytes
+        tasks, tiles, ii, ji = _panel_by_panel(matmul, height, width, row_bytes, threads)
+    sch.reorder(*matmul.batch, *k_outer, ko, *tasks, tiles, *k_inner, ki, ii, ji)
     ko = functools.reduce(sch.fuse, [*k_outer, ko])
-    product = accumulate_in_registers(matmul, ko, io, ii, ji, None)
+    product = accumulate_in_registers(matmul, ko, tiles, ii, ji, None)
     vectors = height * tile_count(width, lanes_of(matmul))
     if periods := [one for one in _periods(matmul) if one * vectors <= MOST_UNROLLED]:
         sch.unroll(sch.split(ki, [None, max(periods)])[1])
@@ -87,7 +82,39 @@ def prepacked(matmul: Matmul, threads: int) -> list[LoopHandle]:
         operand = Operand(matmul, product, load, load.buffer, is_padded=False)
         copy, loops = operand.whole_copy()
         as_panels(operand, copy, loops, matmul.j, width)
-        if matmul.j.extent > width:
-            sch.prefetch(jo, copy, 1)
-    prefetch_results(matmul, io)
-    return [blocks if shares_rows else parts]
+        if matmul.j.extent > width and not panels_stay:
+            sch.prefetch(tasks[-1], copy, 1)
+    if not panels_stay:
+        prefetch_results(matmul, tiles)
+    return tasks
+
+
+class _Loops(NamedTuple):
+    tasks: list[LoopHandle]  # for threads to share
+    tiles: LoopHandle
+    rows: LoopHandle  # of one tile
+    columns: LoopHandle
+
+
+def _row_by_row(matmul: Matmul, height: int, width: int) -> _Loops:
+    """All panels stay cached, so all else passes once, in an order that the CPU foresees."""
+    io, ii = matmul.sch.split(matmul.i.loop, [None, height])
+    jo, ji = matmul.sch.split(matmul.j.loop, [None, width])
+    return _Loops([*matmul.i.others, io], jo, ii, ji)
+
+
+def _panel_by_panel(
+    matmul: Matmul, height: int, width: int, row_bytes: int, threads: int
+) -> _Loops:
+    """A block of rows stays cached, and each panel comes from memory during the one before.
+
+    The tasks are in such an order that the threads' runs of them divide the longer side.
+    """
+    sch, level_2 = matmul.sch, matmul.target.cache_bytes[1]
+    most_rows = matmul.choose("row_eighths", [1, 2, 3, 4], 4) * level_2 // 8 // row_bytes
+    row_parts, column_parts = (threads, 1) if matmul.i.total > matmul.j.total else (1, threads)
+    rows = even_part(matmul.i.extent, most_rows * _uses_of_each(matmul), height, row_parts)
+    blocks, io, ii = sch.split(matmul.i.loop, [None, rows // height, height])
+    panel_count = tile_count(tile_count(matmul.j.extent, width), column_parts)
+    parts, jo, ji = sch.split(matmul.j.loop, [None, panel_count, width])
+    return _Loops([parts, *matmul.i.others, blocks, jo], io, ii, ji)

@@ -1,12 +1,13 @@
 """Tiles for a block that reads an operand down its columns."""
 
 from tir.errors import ScheduleError
+from tir.ir.arith import row_major, stride
 from tir.ir.expr import Load
 from tir.schedule.handles import LoopHandle
-from tir.schedule.rules.nests import likely_extent
+from tir.schedule.rules.nests import is_fixed, likely_extent
 from tir.schedule.rules.tile_sizes import rounded_up
 from tir.schedule.schedule import Schedule
-from tir.schedule.strides import is_transposed
+from tir.schedule.strides import accesses, is_transposed
 
 LINE = 64  # bytes; a transpose's tile takes one line from each row that it reads
 TILE = 256  # and writes runs this long
@@ -35,6 +36,9 @@ def in_transposed_tiles(
     Lowering transposes each square of unrolled vectors in registers.
     """
     side = min(lanes, 8)
+    if band[-1] == columns and band[-2] != rows and _are_one_run(sch, name, *band[-2:]):
+        columns = sch.fuse(*band[-2:])
+        band = [*band[:-2], columns]
     if max(likely_extent(sch, rows), likely_extent(sch, columns)) < side:
         raise ScheduleError(f"loops {rows.name} and {columns.name} are shorter than a vector")
 
@@ -50,3 +54,17 @@ def in_transposed_tiles(
     sch.reorder(*outer, im, jm, ii, ji)
     sch.unroll(ii)
     sch.vectorize(ji)
+
+
+def _are_one_run(sch: Schedule, name: str, outer: LoopHandle, inner: LoopHandle) -> bool:
+    """Whether each short row of a block's accesses goes on where the one before it ends."""
+    block, length = sch.get(name), likely_extent(sch, inner)
+    is_plain = is_fixed(sch, outer, inner) and sch.get(outer).kind == "serial" and not block.where
+    if not is_plain or length >= TILE:
+        return False
+    for load in accesses(block):
+        place = row_major(load.indices, sch.program.buffers[load.buffer].shape)
+        step = stride(place, inner.name)
+        if step is None or stride(place, outer.name) != step * length:
+            return False
+    return True
