@@ -45,7 +45,11 @@ def widened_first(expr: Expr, dtype: DType) -> Expr | None:
     if not isinstance(expr, Op) or not expr.dtype.is_integer or expr.dtype.bytes >= i32.bytes:
         return None
     is_bits = expr.name in ("&", "|", "^") or (expr.name == ">>" and is_const(expr.args[1]))
-    is_plain = all(dtype_of(arg) is expr.dtype for arg in expr.args)
+    least, most = expr.dtype.limits
+    is_plain = all(
+        least <= arg <= most if isinstance(arg, int) else dtype_of(arg) is expr.dtype
+        for arg in expr.args
+    )
     return _in_type(expr, i32) if is_bits and is_plain and dtype.bytes >= i32.bytes else None
 
 

@@ -6,7 +6,7 @@ Their 16 possible values fit in one vector, from which one shuffle picks each la
 from typing import NamedTuple
 
 from tir.ir.dtypes import f32, i32, u8
-from tir.ir.expr import Expr, Op, Var, cast, dtype_of, is_const, number, op
+from tir.ir.expr import Expr, Op, Var, cast, dtype_of, is_const, number
 from tir.ir.traversal import rewrite
 
 ENTRIES = 16
@@ -40,15 +40,7 @@ def _position(bits: Expr) -> Expr | None:
         return None
     match bits.name, bits.args:
         case "&", (word, mask) if is_const(mask) and number(mask) == ENTRIES - 1:
-            return _widened(word)
+            return cast(word, i32)
         case ">>", (_, by) if bits.dtype is u8 and is_const(by) and number(by) == 4:
-            return _widened(bits)
+            return cast(bits, i32)
     return None
-
-
-def _widened(word: Expr) -> Expr:
-    """A byte is widened before it is shifted, so that both of its halves share that."""
-    match word:
-        case Op(">>", (byte, by)) if dtype_of(byte) is word.dtype is u8 and is_const(by):
-            return op(">>", cast(byte, i32), int(number(by)))
-    return cast(word, i32)

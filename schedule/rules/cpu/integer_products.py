@@ -1,5 +1,7 @@
 """Products of narrow integers, on a CPU with an instruction for several terms at once."""
 
+import math
+
 from tir.analysis.frozen import depends_only_on
 from tir.analysis.widening import holds_all
 from tir.ir.dtypes import DType, i32
@@ -12,8 +14,7 @@ from tir.schedule.strides import runs_along
 from tir.targets.dots import KINDS, SUMS, Dot
 
 LEAST_ROWS = 8  # with fewer, packing the right operand costs too much, unless it is frozen
-# Of 16 and of 32. With fewer, GCC moves an intrinsic's sums about in the hot loop.
-SPARE_REGISTERS = 3, 5
+SPARE_SHARE = 1 / 7  # of the registers; with fewer, GCC moves the sums about in the hot loop
 UNROLLED_TERMS = 8
 
 
@@ -45,7 +46,7 @@ def by_instruction(matmul: Matmul, threads: int) -> list[LoopHandle]:
     sch, level_2 = matmul.sch, matmul.target.cache_bytes[1]
     kind = fitting_instruction(matmul)
     assert kind
-    spare = SPARE_REGISTERS[matmul.target.vector_registers > 16]
+    spare = math.ceil(SPARE_SHARE * matmul.target.vector_registers)
     height, width = register_tile(matmul, is_padded=False, spare=spare, unit=SUMS)
     pads, crop = matmul.pad(1, SUMS, kind.terms)
     roles = matmul.current_roles()

@@ -60,6 +60,12 @@ def test_a_function_of_four_bits_is_looked_up(machine, source):
     assert looked_up == (as_target(machine).vector_bytes == 64) * (4 if source == "u8" else 3)
 
 
+def test_a_byte_is_widened_before_its_bits_are_taken():
+    program = rows_of(["f32(A[i] >> 4) + f32(A[i] & 15)"], "u8", "f32")
+    validate(program, program, inputs=whole_range("u8"))
+    assert "u8x8_splat" not in build(program, "c:x86-64-v3").source
+
+
 def test_a_remainder_takes_no_lane_by_itself():
     program = rows_of(["(A[i] * (2 * i32(i) + 31) + 7) % 1009", "i % 3"], "i32", "i32")
     source = build(program).source
