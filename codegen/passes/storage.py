@@ -81,9 +81,9 @@ def stored_windows(
 ) -> list[tuple[Expr, Expr]]:
     """For each axis of the storage, a start and an extent around what one iteration touches."""
     element = list(map(Var, element_vars(len(buffer.shape))))
-    mapped = laid_out(buffer, element) if buffer.layout else None
-    region = footprint(accesses, outer, mapped)
-    return list(map(region.window, region.names))
+    # One axis at a time, as a union of strided boxes can take isl many minutes.
+    regions = [footprint(accesses, outer, one) for one in laid_out(buffer, element)]
+    return [region.window(*region.names) for region in regions]
 
 
 def whole(buffer: Buffer) -> Storage:

@@ -8,6 +8,7 @@ from plain_python import check_schedule, refused, schedule
 
 import tir
 from tir.codegen import validate
+from tir.codegen.passes.storage import plan_storage
 from tir.schedule import auto_schedule
 
 COPY = """
@@ -391,3 +392,21 @@ def f(A: f16[8, 10]):
     sch.skew(k, i, 2)
     sch.split(jo, [None, 2])
     assert assert_flows_agree(sch.program, {})
+
+
+def test_the_storage_of_a_temporary_with_strided_writers_is_planned_in_time():
+    sch = schedule("""
+def f(A: i32[7, M + 2]):
+    T = tir.alloc(i32[7, M + 2, 7])
+    for j, l, i in tir.grid(M + 2, 7, 7):
+        T[i, j, l] = A[l, j]
+    for i, j in tir.grid(M, 5):
+        T[j, i, j // 2] += A[j, i]
+    for i, j in tir.grid(M, 5):
+        T[j + 1, i + 2, j] = T[j, 1, j + 1] + A[j, 0]
+""")
+    j, *inner = sch.get_loops("T")
+    for loops in (j, sch.fuse(*inner)), sch.get_loops("T_1"), sch.get_loops("T_2"):
+        sch.split(sch.fuse(*loops), [None, 4, 256])
+    (storage,) = plan_storage(sch.program)[None]
+    assert storage.extents[::2] == (7, 7)

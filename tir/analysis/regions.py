@@ -132,18 +132,18 @@ def union(formulas: Iterable[Formula]) -> Formula:
 
 
 def footprint(
-    accesses: Sequence[Access], outer: Sequence[str], mapped: Sequence[Expr] | None = None
+    accesses: Sequence[Access], outer: Sequence[str], mapped: Expr | None = None
 ) -> Region:
     """The elements that accesses to one buffer touch, as `element_vars`.
 
-    `mapped` are indices written in those variables, such as a layout's. With it, the region holds
-    their values instead.
+    `mapped` is an index written in those variables, such as one of a layout's. With it, the region
+    holds its values instead.
     """
     names = element_vars(len(accesses[0].indices))
     formulas = [access.formula for access in accesses]
     if mapped is not None:
-        names = [f"%{at}" for at in range(len(mapped))]
-        formulas = [all_hold(equal(names, mapped), formula) for formula in formulas]
+        names = ["%0"]
+        formulas = [all_hold(equal(names, [mapped]), formula) for formula in formulas]
     return Region(union(only(formula, [*outer, *names]) for formula in formulas), names, outer)
 
 
