@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from enumerated_flows import assert_flows_agree
-from plain_python import check_schedule, refused, schedule
+from plain_python import check_program, check_schedule, refused, schedule
 
 import tir
 from tir.codegen import validate
@@ -410,3 +410,11 @@ def f(A: i32[7, M + 2]):
         sch.split(sch.fuse(*loops), [None, 4, 256])
     (storage,) = plan_storage(sch.program)[None]
     assert storage.extents[::2] == (7, 7)
+
+
+def test_the_interpreter_multiplies_in_the_order_written():
+    text = """
+def f(A: f32[3], B: f32[1]):
+    B[0] = tir.prod(A[r] for k in range(9) for r in range(3))
+"""
+    check_program(text, A=[1e10, 0, 1e10])

@@ -26,6 +26,7 @@ from tir.ir.operators import Array
 from tir.ir.program import Buffer, Program
 from tir.ir.stack import recursive
 from tir.ir.stmt import Block, Body, For
+from tir.ir.traversal import find
 from tir.ir.tree import entry_guards, written
 from tir.running.arguments import Signature, evaluate
 
@@ -150,9 +151,13 @@ class Interpreter:
 
     def _private_temporaries(self, loop: For) -> list[str] | None:
         private: set[str] = set()
+        # In another order, a product of floats could overflow before it meets its 0.
+        commute = not any(
+            x.reducer == "prod" and x.target.dtype.is_float for x in find(loop, Block)
+        )
         try:
             with proof_budget(ProgramError):
-                has_race = bool(race(self.program, loop, updates_commute=True, private=private))
+                has_race = bool(race(self.program, loop, updates_commute=commute, private=private))
         except ProgramError:  # the proof is too hard, and one by one is always right
             return None
         return None if has_race else sorted(private)
