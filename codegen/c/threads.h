@@ -28,7 +28,7 @@ __attribute__((constructor)) static void tir_watch_forks(void) {
 /* Each thread starts on a run of iterations of its own, so that it meets again the rows that it
  * wrote in the last loop, and the weights that it has prefetched. When that is used up, it helps
  * with the other runs. OpenMP has no such schedule. */
-enum { TIR_MOST_RUNS = 16, TIR_CHUNKS_IN_RUN = 32 };
+enum { TIR_MOST_RUNS = 16, TIR_CHUNKS_IN_RUN = 16 };
 
 /* For all threads: how many iterations of each run are taken. Each count has a cache line. */
 typedef struct {
@@ -40,8 +40,10 @@ typedef struct {
   i64 first, stop, emptied;
 } tir_Chunk;
 
-/* Gives this thread its next chunk of `count` iterations, or returns 0. */
-static inline int tir_take(tir_Runs* runs, i64 count, tir_Chunk* chunk) {
+/* Gives this thread its next chunk of `count` iterations, or returns 0. Inlined, it would take
+ * registers from the loop. */
+__attribute__((noinline, unused))
+static int tir_take(tir_Runs* runs, i64 count, tir_Chunk* chunk) {
   const i64 run_count = tir_min(omp_get_num_threads(), TIR_MOST_RUNS);
   const i64 length = (count + run_count - 1) / run_count;
   const i64 size = tir_max(length / TIR_CHUNKS_IN_RUN, 1);
