@@ -418,3 +418,14 @@ def f(A: f32[3], B: f32[1]):
     B[0] = tir.prod(A[r] for k in range(9) for r in range(3))
 """
     check_program(text, A=[1e10, 0, 1e10])
+
+
+def test_the_rules_go_on_where_isl_makes_vast_factors():
+    text = """
+def f(A: f32[N, 3], B: f32[M, 3], T: f32[N]):
+    for i in range(N):
+        T[i] = tir.sum(A[i, 2 - r] * 2 + B[k, r] for k in range(M) for r in range(3))
+"""
+    program = tir.parse(text)
+    sch = auto_schedule(program, "c:x86-64-v3")
+    validate(sch.program, program, sizes=[{"M": 40, "N": 7}])

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tir.analysis.difficulty import what_is_hard
-from tir.analysis.formula import isl
+from tir.analysis.formula import DIV, SET, isl
 from tir.errors import Error
 from tir.ir.stmt import Body, For
 from tir.ir.traversal import find
@@ -20,6 +20,7 @@ OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
 # A program holds the work of many steps, and one that they have led to should also parse and build.
 STEPS_IN_A_PROGRAM = 8
 MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
+MOST_FACTOR = 2**34  # in a set with quotients
 
 # Parts of the errors that isl's lexmax and its scheduler give for a few valid sets with remainders.
 LEXMAX_FAULT = "involves some of the domain dimensions"
@@ -87,6 +88,22 @@ def if_affordable(work: Callable[[], T], shares: int = 1) -> T | None:
         raise
     finally:
         _restart_counter()
+
+
+def give_up_on_vast_factors(points: Any) -> None:
+    """Spends the budget at once if isl has made such factors in solving for a set's quotients.
+
+    A search in that set would take minutes, in few operations on ever longer numbers.
+    """
+    parts = (part.lift() for part in points.get_basic_sets() if part.dim(DIV))
+    factors = (
+        constraint.get_coefficient_val(SET, at).to_python()
+        for part in parts
+        for constraint in part.get_constraints()
+        for at in range(part.dim(SET))
+    )
+    if _budgets and any(abs(factor) > MOST_FACTOR for factor in factors):
+        isl.DEFAULT_CONTEXT.set_max_operations(1)
 
 
 def _reason_to_refuse(cause: Exception, about: Body) -> str | None:

@@ -26,6 +26,7 @@ from tir.analysis.formula import (
     relation,
     sample,
 )
+from tir.analysis.limits import give_up_on_vast_factors
 from tir.analysis.sites import (
     Access,
     Model,
@@ -68,6 +69,7 @@ class Region:
         values = relation(only(self.formula, [name, *given]), [], [name]).range().coalesce()
         if values.is_empty():
             return 0, 0
+        give_up_on_vast_factors(values)
         least, greatest = values.dim_min(0).floor(), values.dim_max(0).floor()
 
         # A start that is one affine function is simpler than the exact least, which has pieces.
