@@ -138,8 +138,10 @@ class Lanes:
         """Runs a scalar statement for each lane of the mask.
 
         `has_tests` says that the statement has an access which only some lanes make. One that
-        `is_slow` is not unrolled, and nor is a tail: that would only make work for the compiler.
+        `is_slow` is not unrolled, and nor is a tail or arithmetic in 128 bits: that would only make
+        work for the compiler.
         """
+        is_slow = is_slow or "tir_wide_" in line
         lane, lanes = self.names[self.lane], self.lanes
         if mask is not None and mask.known_count is not None:
             lanes, mask = min(mask.known_count, lanes), None
