@@ -101,7 +101,8 @@ class EmulatedRunner(Runner):
 
 def core(*flags: str) -> str:
     """The path of the object file that each module is linked with."""
-    return str(compile_cxx('#include "emulator/core.h"\n', *FLAGS, *flags, "-O3", "-c"))
+    level = "-O1" if flags else "-O3"  # with sanitizers, optimizing it fully takes twice as long
+    return str(compile_cxx('#include "emulator/core.h"\n', *FLAGS, *flags, level, "-c"))
 
 
 def _aligned(array: Array) -> Array:
