@@ -15,7 +15,7 @@ from tir.ir.intervals import ANYTHING, Interval
 from tir.ir.nodes import memoized
 from tir.ir.operators import COMPARISONS, LOGIC
 from tir.ir.stack import recursive
-from tir.ir.traversal import find, rebuild, variables
+from tir.ir.traversal import LEAVES, find, rebuild, variables
 
 T = TypeVar("T")
 Ranges: TypeAlias = Mapping[str, Interval]  # by the name of a variable
@@ -132,16 +132,14 @@ def within(ranges: Ranges, var: str, start: Expr, stop: Expr) -> Ranges:
 
 def simplify(root: T, ranges: Ranges = NO_RANGES) -> T:
     """Tidies every index and comparison of indices. Arithmetic on data is never touched."""
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Op):
-            return rebuild(node, visit)
-        # Only the ranges of its own variables go into the key under which a result is kept.
-        names = sorted(variables(node)) if ranges else []
-        return _simplified(node, tuple((name, ranges[name]) for name in names if name in ranges))
-
-    simplified: T = visit(root)
-    return simplified
+    if isinstance(root, LEAVES):
+        return root
+    if not isinstance(root, Op):
+        return rebuild(root, lambda child: simplify(child, ranges))
+    # Only the ranges of its own variables go into the key under which a result is kept.
+    names = sorted(variables(root) & ranges.keys()) if ranges else []
+    simplified: Any = _simplified(root, tuple([(name, ranges[name]) for name in names]))
+    return simplified  # type: ignore[no-any-return]
 
 
 @memoized

@@ -4,30 +4,28 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tir.ir.expr import Expr, Op, Size, Value, Var, bitcast, cast, op
+from tir.ir.expr import Const, Expr, Op, Scalar, Size, Value, Var, bitcast, cast, op
 from tir.ir.nodes import Node, Stmt, memoized, remembered_hash
 from tir.ir.stack import recursive
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
+LEAVES = (Var, Size, Const, Scalar)  # most nodes are these, which have nothing to look into
 
 
 def find(root: object, kind: type[N]) -> Iterator[N]:
     """Every node of one kind in a node or a sequence: parents first, in the order written."""
     if issubclass(kind, Stmt):
-        return (stmt for stmt in _statements([root]) if isinstance(stmt, kind))
+        return _statements([root], kind)
     return iter(_found_in([root], kind))
 
 
-def _statements(pending: list[Any]) -> Iterator[Stmt]:
+def _statements(pending: list[Any], kind: type[N]) -> Iterator[N]:
     while pending:
         node = pending.pop()
-        if isinstance(node, Stmt):
+        if isinstance(node, kind):
             yield node
-        if isinstance(node, (tuple, list)):
-            pending += reversed(node)
-        else:
-            pending += reversed(statements_in(node))
+        pending += (node if isinstance(node, (tuple, list)) else statements_in(node))[::-1]
 
 
 def statements_in(node: object) -> tuple[Stmt, ...]:
@@ -43,6 +41,9 @@ def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
             found += _found_once(item, kind)  # type: ignore[arg-type]
         elif isinstance(item, (tuple, list)):
             found += _found_in(item, kind)
+        elif isinstance(item, LEAVES):
+            if isinstance(item, kind):
+                found.append(item)
         elif isinstance(item, Node):
             found += _found_under(item, kind)
     return found
@@ -124,16 +125,24 @@ def rewrite(root: T, rule: Callable[[Any], Any], kind: type[Node] = Node) -> T:
 
     Where it returns None, the node stays.
     """
-    skip = Value if issubclass(kind, Stmt) else ()
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, skip):
-            return node
-        node = rebuild(node, visit)
-        new = rule(node) if isinstance(node, kind) else None
-        return node if new is None else new
-
+    visit = _Rewriter(rule, kind).visit
     return visit(root) if isinstance(root, Node) else rebuild(root, visit)
+
+
+class _Rewriter:
+    """Not a closure: one that calls itself is a cycle, which only the garbage collector frees."""
+
+    def __init__(self, rule: Callable[[Any], Any], kind: type[Node]) -> None:
+        self.rule, self.kind = rule, kind
+        self.skip = Value if issubclass(kind, Stmt) else ()
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, self.skip):
+            return node
+        if not isinstance(node, LEAVES):
+            node = rebuild(node, self.visit)
+        new = self.rule(node) if isinstance(node, self.kind) else None
+        return node if new is None else new
 
 
 def variables(root: object) -> set[str]:

@@ -23,15 +23,16 @@ def substitute(root: T, values: Mapping[str, Expr]) -> T:
     """Replaces variables. In a block these are the loops' variables, so its own are left alone."""
     if all(type(value) is Var and value.name == name for name, value in values.items()):
         return root  # as for a block whose axes are still its loops
+    return _substituted(values, root)  # type: ignore[no-any-return]
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, Var):
-            return values.get(node.name, node)
-        if isinstance(node, Block):
-            return replace(node, axes=rebuild(node.axes, visit), where=rebuild(node.where, visit))
-        return rebuild(node, visit)
 
-    return visit(root)  # type: ignore[no-any-return]
+def _substituted(values: Mapping[str, Expr], node: Any) -> Any:
+    if isinstance(node, Var):
+        return values.get(node.name, node)
+    visit = functools.partial(_substituted, values)
+    if isinstance(node, Block):
+        return replace(node, axes=rebuild(node.axes, visit), where=rebuild(node.where, visit))
+    return rebuild(node, visit)
 
 
 def swap(root: T, old: Stmt, new: Stmt | Body) -> T:
