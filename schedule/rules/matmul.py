@@ -12,6 +12,7 @@ from tir.ir.expr import Load, Op, Var
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, variables
 from tir.ir.tree import reads, touched
+from tir.schedule.estimates import vector_lanes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.nests import (
     is_fixed,
@@ -20,6 +21,7 @@ from tir.schedule.rules.nests import (
     loops_by_axis,
     require_plain_loops,
 )
+from tir.schedule.rules.tile_sizes import rounded_up
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import runs_along
 from tir.targets.target import Target
@@ -29,6 +31,10 @@ FEW_ROWS = 16  # up to here, a copy of the other operand costs more than it save
 LEAST_ROWS = 6
 LEAST_COLUMNS = 4
 LEAST_DEPTH = 8
+LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result should use
+# With at most these rows, and at least so many terms for each, scattering the result costs less
+# than transposing the right operand.
+SCATTERED_ROWS, SCATTERED_DEPTH = 128, 8
 
 Value = TypeVar("Value")
 
@@ -101,20 +107,27 @@ def as_matmul(sch: Schedule, target: Target, name: str) -> Matmul | None:
         return None
     require_plain_loops(sch, name)
     extents = {axis: likely_extent(sch, loop) for axis, loop in loops_by_axis(sch, name).items()}
+
+    def size(axes: Iterable[str]) -> int:
+        return math.prod(extents[axis] for axis in axes)
+
     operands = (*roles.left_operands, *roles.right_operands)
     if not target.is_gpu:  # the largest is the dearest to copy against its grain
-        sizes = {load: math.prod(extents[axis] for axis in variables(load)) for load in operands}
-        operands = tuple(sorted(operands, key=lambda load: -sizes[load]))
+        operands = tuple(sorted(operands, key=lambda load: -size(variables(load))))
     i = _best_axis(roles.left, extents, roles.left_operands, LEAST_ROWS)
     j = _best_axis(roles.right, extents, (block.target,), LEAST_COLUMNS)
     k = _best_axis(roles.contracting, extents, operands, LEAST_DEPTH)
     assert j and k
+    most_rows = min(SCATTERED_ROWS, size(roles.contracting) // SCATTERED_DEPTH)
+    if not target.is_gpu and size(roles.left) <= most_rows:
+        grain = [axis for axis in roles.right if runs_along(roles.right_operands[0], axis)]
+        j = next((axis for axis in grain if fills_vectors(target, block, extents[axis])), j)
     if not i and extents[k] < LEAST_DEPTH:  # few terms, and no rows to share them: a stencil
         return None
     if i:
         # Too few columns to fill a vector are better taken as the few rows of the transpose.
         few = FEW_ROWS if runs_along(roles.left_operands[0], i) else 3
-        if math.prod(extents[axis] for axis in roles.right) <= few < extents[i]:
+        if size(roles.right) <= few < extents[i]:
             i, j, roles = j, i, roles.mirrored()
 
     isolate(sch, name)
@@ -137,6 +150,10 @@ def matmul_along(
 
     dimensions = dimension(i, roles.left), dimension(j, roles.right), dimension(k, summed)
     return Matmul(sch, target, name, block.target.dtype, roles, batch, *dimensions)
+
+
+def fills_vectors(cpu: Target, block: Block, columns: int) -> bool:
+    return columns >= LEAST_FILL * rounded_up(columns, vector_lanes(cpu, block.target.dtype))
 
 
 def _best_axis(

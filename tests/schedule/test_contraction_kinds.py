@@ -1,5 +1,8 @@
 """One rule serves contractions that are no plain matmul."""
 
+import re
+
+import numpy as np
 import pytest
 from plain_python import assert_runs_as
 
@@ -71,3 +74,24 @@ def test_no_operand_is_copied_whole(monkeypatch, threads, spec, extent):
     assert (
         0 < build(sch.program).scratch_bytes() < 8 * 2**20 * int(threads)
     )  # the large operand has 400 MB or more
+
+
+@pytest.mark.parametrize("rows", [1, 4, 19])
+@pytest.mark.parametrize("grain, vectors", [(15, "i"), (5, "k")])
+def test_vectors_follow_an_operand_that_is_far_larger_than_the_result(rows, grain, vectors):
+    """Unless its last axis would leave them mostly empty."""
+    types = tir.f32[13, 12, 31, grain], tir.f32[rows, 12, 13]
+    program = tir.einsum("nmki,jmn->ijk", *types)
+    product = auto_schedule(program, "c:x86-64-v4").program
+    assert (
+        re.search(r"for (\w)\w* in tir.vectorized\(\d+\):\s+(if .*\s+)?.*_rf", str(product))[1]
+        == vectors
+    )
+
+    a, b = (
+        np.random.default_rng(0).integers(-3, 4, one.shape).astype(np.float32)
+        for one in program.params[:2]
+    )
+    np.testing.assert_array_equal(
+        build(auto_schedule(program).program)(a, b), np.einsum("nmki,jmn->ijk", a, b)
+    )

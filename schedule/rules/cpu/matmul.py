@@ -8,22 +8,21 @@ from tir.analysis.contraction import contraction_dimensions, contraction_of
 from tir.analysis.sums import LONG_PRODUCT
 from tir.ir.expr import Op
 from tir.ir.stmt import Block
-from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes, vector_lanes
+from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.channels import mixes_channels
 from tir.schedule.rules.cpu.integer_products import by_instruction, fitting_instruction
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.prepacked import has_frozen_columns, prepacked
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
-from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul
+from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul, fills_vectors
 from tir.schedule.rules.nests import likely_extent, loops_by_axis
-from tir.schedule.rules.tile_sizes import even_part, rounded_up
+from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
 from tir.schedule.strides import runs_along
 from tir.targets.target import Target
 
 TINY = 24  # rows and columns, up to which every tile is unrolled
-LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result should use
 
 
 def schedule(sch: Schedule, cpu: Target, block: Block) -> None:
@@ -61,8 +60,7 @@ def _collapse_short_rows(sch: Schedule, cpu: Target, block: Block) -> None:
         return
     rows = likely_extent(sch, *(loops[axis] for axis in roles.left))
     columns = likely_extent(sch, loops[roles.right[-1]])
-    lanes = vector_lanes(cpu, block.target.dtype)
-    if rows <= FEW_ROWS or columns >= LEAST_FILL * rounded_up(columns, lanes):
+    if rows <= FEW_ROWS or fills_vectors(cpu, block, columns):
         return
     for axes in contraction_dimensions(sch.program, block.name).collapsible:
         if axes[-1] == roles.right[-1]:
