@@ -34,7 +34,8 @@ LEAST_DEPTH = 8
 LEAST_FILL = 0.7  # the share of its vectors' lanes that a row of the result should use
 # With at most these rows, and at least so many terms for each, scattering the result costs less
 # than transposing the right operand.
-SCATTERED_ROWS, SCATTERED_DEPTH = 128, 8
+SCATTERED_ROWS, TERMS_PER_ROW = 128, 8
+SCATTERED_DEPTH = 128  # from these terms on, it costs less than vectors that are not well filled
 
 Value = TypeVar("Value")
 
@@ -107,27 +108,21 @@ def as_matmul(sch: Schedule, target: Target, name: str) -> Matmul | None:
         return None
     require_plain_loops(sch, name)
     extents = {axis: likely_extent(sch, loop) for axis, loop in loops_by_axis(sch, name).items()}
-
-    def size(axes: Iterable[str]) -> int:
-        return math.prod(extents[axis] for axis in axes)
-
     operands = (*roles.left_operands, *roles.right_operands)
     if not target.is_gpu:  # the largest is the dearest to copy against its grain
-        operands = tuple(sorted(operands, key=lambda load: -size(variables(load))))
+        operands = tuple(sorted(operands, key=lambda load: -_size(variables(load), extents)))
     i = _best_axis(roles.left, extents, roles.left_operands, LEAST_ROWS)
     j = _best_axis(roles.right, extents, (block.target,), LEAST_COLUMNS)
     k = _best_axis(roles.contracting, extents, operands, LEAST_DEPTH)
     assert j and k
-    most_rows = min(SCATTERED_ROWS, size(roles.contracting) // SCATTERED_DEPTH)
-    if not target.is_gpu and size(roles.left) <= most_rows:
-        grain = [axis for axis in roles.right if runs_along(roles.right_operands[0], axis)]
-        j = next((axis for axis in grain if fills_vectors(target, block, extents[axis])), j)
+    if not target.is_gpu:
+        j = _scattered_axis(target, block, roles, extents, j) or j
     if not i and extents[k] < LEAST_DEPTH:  # few terms, and no rows to share them: a stencil
         return None
     if i:
         # Too few columns to fill a vector are better taken as the few rows of the transpose.
         few = FEW_ROWS if runs_along(roles.left_operands[0], i) else 3
-        if size(roles.right) <= few < extents[i]:
+        if _size(roles.right, extents) <= few < extents[i]:
             i, j, roles = j, i, roles.mirrored()
 
     isolate(sch, name)
@@ -150,6 +145,24 @@ def matmul_along(
 
     dimensions = dimension(i, roles.left), dimension(j, roles.right), dimension(k, summed)
     return Matmul(sch, target, name, block.target.dtype, roles, batch, *dimensions)
+
+
+def _size(axes: Iterable[str], extents: dict[str, int]) -> int:
+    return math.prod(extents[axis] for axis in axes)
+
+
+def _scattered_axis(
+    cpu: Target, block: Block, roles: Contraction, extents: dict[str, int], usual: str
+) -> str | None:
+    """An axis for the vectors that repays storing the result lane by lane."""
+    depth = _size(roles.contracting, extents)
+    full = [axis for axis in roles.right if fills_vectors(cpu, block, extents[axis])]
+    grain = [axis for axis in full if runs_along(roles.right_operands[0], axis)]
+    if usual not in full and depth >= SCATTERED_DEPTH:
+        return next(iter(grain + full), None)
+    if _size(roles.left, extents) <= min(SCATTERED_ROWS, depth // TERMS_PER_ROW):
+        return next(iter(grain), None)
+    return None
 
 
 def fills_vectors(cpu: Target, block: Block, columns: int) -> bool:

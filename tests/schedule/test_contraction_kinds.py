@@ -76,22 +76,47 @@ def test_no_operand_is_copied_whole(monkeypatch, threads, spec, extent):
     )  # the large operand has 400 MB or more
 
 
-@pytest.mark.parametrize("rows", [1, 4, 19])
-@pytest.mark.parametrize("grain, vectors", [(15, "i"), (5, "k")])
-def test_vectors_follow_an_operand_that_is_far_larger_than_the_result(rows, grain, vectors):
-    """Unless its last axis would leave them mostly empty."""
-    types = tir.f32[13, 12, 31, grain], tir.f32[rows, 12, 13]
-    program = tir.einsum("nmki,jmn->ijk", *types)
-    product = auto_schedule(program, "c:x86-64-v4").program
-    assert (
-        re.search(r"for (\w)\w* in tir.vectorized\(\d+\):\s+(if .*\s+)?.*_rf", str(product))[1]
-        == vectors
-    )
+def einsum_on(spec, extents):
+    """The program, and whole numbers for it."""
+    shapes = [[extents[axis] for axis in term] for term in spec.partition("->")[0].split(",")]
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-3, 4, shape).astype(np.float32) for shape in shapes]
+    return tir.einsum(spec, *(tir.f32[array.shape] for array in arrays)), arrays
 
-    a, b = (
-        np.random.default_rng(0).integers(-3, 4, one.shape).astype(np.float32)
-        for one in program.params[:2]
-    )
-    np.testing.assert_array_equal(
-        build(auto_schedule(program).program)(a, b), np.einsum("nmki,jmn->ijk", a, b)
-    )
+
+@pytest.mark.parametrize(
+    "i, j, k, n, along",
+    [
+        (15, 1, 31, 13, "i"),  # the first operand is far larger than the result
+        (15, 19, 31, 13, "i"),
+        (15, 40, 31, 13, "k"),
+        (5, 4, 31, 13, "k"),  # i would leave the vectors mostly empty
+        (15, 40, 5, 13, "i"),  # so would k
+        (15, 40, 5, 3, "k"),  # but so few terms do not repay scattering
+    ],
+)
+def test_the_axis_of_the_vectors(i, j, k, n, along):
+    spec = "nmki,jmn->ijk"
+    program, arrays = einsum_on(spec, {"i": i, "j": j, "k": k, "m": 12, "n": n})
+    text = str(auto_schedule(program, "c:x86-64-v4").program)
+    assert re.search(r"for (\w)\w* in tir.vectorized.*\s+(if .*\s+)?.*_rf", text)[1] == along
+    kernel = build(auto_schedule(program).program)
+    np.testing.assert_array_equal(kernel(*arrays), np.einsum(spec, *arrays))
+
+
+@pytest.mark.parametrize(
+    "spec, form",
+    [
+        ("jm,mi->ji", "streamed"),
+        ("jm,mi->ij", "packed"),  # it would scatter the result after every few terms
+        ("jm,im->ji", "dot products"),
+        ("mj,im->ji", "packed"),  # it would gather the left operand again for each tile
+        ("jnm,inm->ji", "packed"),
+    ],
+)
+def test_few_rows_are_packed_only_where_they_could_not_be_used_in_place(spec, form):
+    extents = {"i": 70, "j": 5, "m": 33, "n": 4}
+    program, arrays = einsum_on(spec, extents)
+    sch = auto_schedule(program)
+    assert f"contraction ({form}" in str(sch.explain())
+    np.testing.assert_array_equal(build(sch.program)(*arrays), np.einsum(spec, *arrays))

@@ -6,8 +6,9 @@ that those threads share. docs/rules.md gives the reasons for the forms.
 
 from tir.analysis.contraction import contraction_dimensions, contraction_of
 from tir.analysis.sums import LONG_PRODUCT
-from tir.ir.expr import Op
+from tir.ir.expr import Load, Op
 from tir.ir.stmt import Block
+from tir.ir.traversal import variables
 from tir.schedule.estimates import MULTIPLY_ADDS_PER_THREAD, lane_bytes
 from tir.schedule.handles import LoopHandle
 from tir.schedule.rules.cpu.channels import mixes_channels
@@ -15,7 +16,7 @@ from tir.schedule.rules.cpu.integer_products import by_instruction, fitting_inst
 from tir.schedule.rules.cpu.packing import packed
 from tir.schedule.rules.cpu.prepacked import has_frozen_columns, prepacked
 from tir.schedule.rules.cpu.tiles import SPARE_REGISTERS, accumulate_in_registers, lanes_of
-from tir.schedule.rules.matmul import FEW_ROWS, Matmul, as_matmul, fills_vectors
+from tir.schedule.rules.matmul import FEW_ROWS, Dimension, Matmul, as_matmul, fills_vectors
 from tir.schedule.rules.nests import likely_extent, loops_by_axis
 from tir.schedule.rules.tile_sizes import even_part
 from tir.schedule.schedule import Schedule
@@ -103,10 +104,28 @@ def _form(matmul: Matmul) -> str:
         return "tiny"
     runs_along_terms = runs_along(right, matmul.k.axis) and not runs_along_columns
     in_place = "dot products" if runs_along_terms else "streamed"
-    default = "packed" if rows > FEW_ROWS else in_place
+    is_awkward = rows > 1 and not _suits(matmul, in_place)
+    default = "packed" if rows > FEW_ROWS or is_awkward else in_place
     if FEW_ROWS // 4 <= rows <= 4 * FEW_ROWS:
         return matmul.choose("form", ["packed", in_place], default)
     return default
+
+
+def _suits(matmul: Matmul, form: str) -> bool:
+    """Whether a form that packs nothing would move its vectors whole, and not lane by lane."""
+    roles = matmul.roles
+    if form == "streamed":
+        return not _scatters(matmul) and _ends_with(roles.right_operands[0], matmul.j)
+    return not matmul.k.others and any(_ends_with(load, matmul.k) for load in roles.left_operands)
+
+
+def _scatters(matmul: Matmul) -> bool:
+    return not _ends_with(matmul.sch.get(matmul.block).target, matmul.j)
+
+
+def _ends_with(load: Load, dimension: Dimension) -> bool:
+    moving = [axes for axes in map(variables, load.indices) if axes]
+    return dimension.axis in moving[-1]
 
 
 def _height(matmul: Matmul, most: int) -> int:
@@ -156,11 +175,12 @@ def _streamed(matmul: Matmul, threads: int) -> list[LoopHandle]:
     io, ii = sch.split(matmul.i.loop, [None, height])
     spans, jo, ji = sch.split(matmul.j.loop, [None, span // width, width])
     is_large = height * width > 16 * lanes  # a tile takes more terms to repay its loads and stores
-    k_step = matmul.choose("k_step", [4, 8, 16, 32], 32 if is_large else 8)
+    is_dear = is_large or _scatters(matmul)
+    k_step = matmul.choose("k_step", [4, 8, 16, 32], 32 if is_dear else 8)
     ko, ki = sch.split(matmul.k.loop, [None, k_step])
     sch.reorder(*matmul.outer, spans, ko, jo, io, *matmul.k.others, ki, ii, ji)
     accumulate_in_registers(matmul, ko, io if matmul.i.axis else jo, ii, ji, None)
-    if not is_large:
+    if not is_dear:
         sch.unroll(ki)
     return [spans]
 

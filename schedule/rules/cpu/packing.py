@@ -198,7 +198,7 @@ def _tile_order(matmul: Matmul, tiles: list[LoopHandle]) -> list[LoopHandle]:
         return tiles
     result = accesses(matmul.sch.get(matmul.block))[0]
     place = {var: at for at, index in enumerate(result.indices) for var in variables(index)}
-    return sorted(tiles, key=lambda loop: place[loop.name])
+    return sorted(tiles, key=lambda loop: place.get(loop.name, 0))
 
 
 @dataclass(frozen=True)
