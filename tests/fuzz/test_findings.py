@@ -429,3 +429,16 @@ def f(A: f32[N, 3], B: f32[M, 3], T: f32[N]):
     program = tir.parse(text)
     sch = auto_schedule(program, "c:x86-64-v3")
     validate(sch.program, program, sizes=[{"M": 40, "N": 7}])
+
+
+def test_the_last_write_of_a_ring_is_found_in_tiled_loops():
+    sch = schedule("""
+def f(A: f32[15, N + 2], B: f32[15, N + 2]):
+    for i in range(1, 13):
+        for j in range(1, N):
+            B[i, j] = A[i + 1, j] + A[i + 2, j] + A[i + 2, j + 1]
+""")
+    sch.compute_at(sch.cache_read("B", "A", "local"), sch.get_loops("B")[1])
+    sch.rolling_buffer("A_local")
+    sch.reschedule({"A_local": lambda row, j: (row // 2, j // 3, row, 0, j)})
+    assert assert_flows_agree(sch.program, {"N": 9}) == 2

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
-from tir.analysis.last_writes import divides_size, sources_of
+from tir.analysis.last_writes import has_division, sources_of
 from tir.analysis.sites import (
     Access,
     Model,
@@ -244,11 +244,11 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
 
     must, may, schedule = _union(writes), _union(updates), _schedule(uses, callers.dim(IN))
     found: list[Relation] = []
-    is_in_doubt = any(map(divides_size, writes))
+    is_in_doubt = any(map(has_division, writes))
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
     # the source of one.
     for read in reads:
-        pairs = sources_of(_union([read]), must, may, schedule, is_in_doubt)
+        pairs = sources_of(_union([read]), must, may, schedule, is_in_doubt or has_division(read))
         pairs.foreach_map(found.append)
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found

@@ -1,31 +1,25 @@
 """The last writes before a read: by isl's search, and where that fails, by their definition.
 
-Where a loop ends at a quotient of a size, isl's lexmax can give the first write for the last, and
-for a few sets with remainders it gives an error. Compositions and a difference are slower, but need
-no such search.
+On sets with quotients or remainders, isl's lexmax can give an earlier write for the last, or an
+error. Compositions and a difference are slower, but need no such search.
 """
 
 from typing import Any
 
-from tir.analysis.formula import DIV, PARAM, Relation, isl
+from tir.analysis.formula import DIV, Relation, isl
 from tir.analysis.limits import LEXMAX_FAULT
 
 
-def divides_size(elements: Relation) -> bool:
-    """Whether an access has a quotient or a remainder of a symbolic size."""
-    sizes = elements.dim(PARAM)
-    return any(
-        part.get_div(at).is_nan() or part.get_div(at).involves_dims(PARAM, 0, sizes)
-        for part in (elements.wrap().get_basic_sets() if sizes else ())
-        for at in range(part.dim(DIV))
-    )
+def has_division(elements: Relation) -> bool:
+    """Whether an access has a quotient or a remainder, in its indices or in its loops."""
+    return any(part.dim(DIV) for part in elements.get_basic_maps())
 
 
 def sources_of(read: Any, writes: Any, updates: Any, schedule: Any, is_in_doubt: bool) -> Any:
     """Maps the last write of each element that is read, and the updates since, to the read.
 
-    All four are isl's unions of maps. If the search `is_in_doubt`, its answer counts only if no
-    later write hides a source.
+    All four are isl's unions of maps. If the search `is_in_doubt`, its answer counts only if each
+    read has a source, and no later write hides one.
     """
     found = _searched(read, writes, updates, schedule)
     if found is not None and not is_in_doubt:
@@ -44,7 +38,9 @@ def sources_of(read: Any, writes: Any, updates: Any, schedule: Any, is_in_doubt:
 
     hidden = follows(read, writes).apply_range(follows(writes, sources))
     if found is not None and found.is_disjoint(by_executions(hidden)):
-        return found
+        written = read.intersect_range(writes.range()).domain()
+        if written.is_subset(found.intersect_domain(writes.domain()).range()):
+            return found
     return by_executions(follows(read, sources).subtract(hidden))
 
 
