@@ -18,30 +18,12 @@ def has_division(elements: Relation) -> bool:
 def sources_of(read: Any, writes: Any, updates: Any, schedule: Any, is_in_doubt: bool) -> Any:
     """Maps the last write of each element that is read, and the updates since, to the read.
 
-    All four are isl's unions of maps. If the search `is_in_doubt`, its answer counts only if each
-    read has a source, and no later write hides one.
+    All four are isl's unions of maps. If the search `is_in_doubt`, its answer is checked.
     """
     found = _searched(read, writes, updates, schedule)
-    if found is not None and not is_in_doubt:
-        return found
-
-    def follows(later: Any, earlier: Any) -> Any:
-        """Relates [execution -> element] of one access to those of another with that element."""
-        meeting = later.range_map().apply_range(earlier.range_map().reverse())
-        first, second = (one.domain_map().apply_range(schedule) for one in (later, earlier))
-        return meeting.intersect(first.lex_gt_union_map(second))
-
-    sources = writes.union(updates)
-
-    def by_executions(pairs: Any) -> Any:
-        return pairs.apply_domain(read.domain_map()).apply_range(sources.domain_map()).reverse()
-
-    hidden = follows(read, writes).apply_range(follows(writes, sources))
-    if found is not None and found.is_disjoint(by_executions(hidden)):
-        written = read.intersect_range(writes.range()).domain()
-        if written.is_subset(found.intersect_domain(writes.domain()).range()):
-            return found
-    return by_executions(follows(read, sources).subtract(hidden))
+    if found is None or (is_in_doubt and not _are_last(found, read, writes, schedule)):
+        return _by_definition(read, writes, updates, schedule)
+    return found
 
 
 def _searched(read: Any, writes: Any, updates: Any, schedule: Any) -> Any | None:
@@ -52,3 +34,24 @@ def _searched(read: Any, writes: Any, updates: Any, schedule: Any) -> Any | None
         if LEXMAX_FAULT in str(error):
             return None
         raise
+
+
+def _are_last(found: Any, read: Any, writes: Any, schedule: Any) -> bool:
+    """Whether no write of a read's element comes between the read and one of its sources."""
+    in_order = schedule.lex_lt_union_map(schedule)
+    earlier = writes.apply_range(read.reverse()).intersect(in_order)
+    source_times = found.reverse().apply_range(schedule)
+    return bool(earlier.is_disjoint(schedule.lex_gt_union_map(source_times)))
+
+
+def _by_definition(read: Any, writes: Any, updates: Any, schedule: Any) -> Any:
+    def follows(later: Any, earlier: Any) -> Any:
+        """Relates [execution -> element] of one access to those of another with that element."""
+        meeting = later.range_map().apply_range(earlier.range_map().reverse())
+        first, second = (one.domain_map().apply_range(schedule) for one in (later, earlier))
+        return meeting.intersect(first.lex_gt_union_map(second))
+
+    sources = writes.union(updates)
+    hidden = follows(read, writes).apply_range(follows(writes, sources))
+    pairs = follows(read, sources).subtract(hidden)
+    return pairs.apply_domain(read.domain_map()).apply_range(sources.domain_map()).reverse()
