@@ -212,6 +212,8 @@ def take_steps(sch, family, rng, target, counts):
     steps, names = Steps(sch, rng, target, take), step_names(target)
     family.open(sch, rng, take)
     for _ in range(rng.randint(*family.steps)):
+        if not sch.program.body:  # a temporary that nothing read was inlined
+            break
         with contextlib.suppress(tir.ScheduleError):
             getattr(steps, rng.choice(names))()
 

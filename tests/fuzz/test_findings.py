@@ -431,6 +431,16 @@ def f(A: f32[N, 3], B: f32[M, 3], T: f32[N]):
     validate(sch.program, program, sizes=[{"M": 40, "N": 7}])
 
 
+def test_the_rules_go_on_where_the_parts_of_a_long_sum_make_vast_factors():
+    program = tir.parse("""
+def f(A: bf16[7, N + 2], B: bf16[7, N + 2, 7], T: f32[7, N + 2]):
+    for i, j in tir.grid(7, N + 2):
+        T[i, j] = tir.sum(A[6 - i, k] + A[r, j] - B[r, k, i] for k in range(N) for r in range(5))
+""")
+    sch = auto_schedule(program, "c:x86-64-v4")
+    assert "vectorize" in str(sch.trace)
+
+
 def test_the_last_write_of_a_ring_is_found_in_tiled_loops():
     sch = schedule("""
 def f(A: f32[15, N + 2], B: f32[15, N + 2]):

@@ -20,7 +20,7 @@ OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
 # A program holds the work of many steps, and one that they have led to should also parse and build.
 STEPS_IN_A_PROGRAM = 8
 MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
-MOST_FACTOR = 2**34  # in a set with quotients
+MOST_FACTOR = 2**30  # in a set with quotients
 
 # Parts of the errors that isl's lexmax and its scheduler give for a few valid sets with remainders.
 LEXMAX_FAULT = "involves some of the domain dimensions"
