@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -195,6 +196,40 @@ def test_an_inner_budget_neither_renews_nor_lifts_the_outer(monkeypatch):
             with proof_budget(tir.ScheduleError):
                 isl.Set("{[i]: i > 0}")
     assert not isl.Set("{[i]: i > 0}").is_empty()
+
+
+def slow_search():
+    """It takes seconds, in one call and in fewer operations than a step may use."""
+    values = isl.Set("""[n, a, r] -> { [x] : a >= 0 and 0 <= r <= 89 and exists (e, f :
+        x < n and 0 <= e <= 127 and 6553e >= x - 6552 - 838784a and 18f >= 2304a - r + 18e
+        and -364 <= 6570f - 2176a + 365r - x - 17e <= 0) }""")
+    return values.dim_max(0)
+
+
+def test_a_slow_call_of_isl_is_cut_short_and_later_proofs_go_on(monkeypatch):
+    monkeypatch.setattr(limits, "_seconds_for", lambda _: 0.02)
+    with (
+        pytest.raises(tir.ScheduleError, match="seconds of isl, which is the limit") as refusal,
+        proof_budget(tir.ScheduleError),
+    ):
+        slow_search()
+    assert "operations" not in str(refusal.value)
+    monkeypatch.undo()
+    check_program(HEAD + "B[i] = A[i * 7 % 5]")
+
+
+def test_optional_work_that_is_slow_leaves_the_budget_around_it(monkeypatch):
+    with proof_budget(tir.ScheduleError):
+        monkeypatch.setattr(limits, "_seconds_for", lambda _: 0.02)
+        assert limits.if_affordable(slow_search, shares=1000) is None
+        assert not isl.Set("{[i]: i > 0}").is_empty()
+
+
+def test_time_spent_waiting_does_not_count(monkeypatch):
+    monkeypatch.setattr(limits, "_seconds_for", lambda _: 0.05)
+    with proof_budget(tir.ScheduleError):
+        time.sleep(0.1)
+        assert not isl.Set("{[i]: i > 0}").is_empty()
 
 
 def test_inlining_stops_doubling():

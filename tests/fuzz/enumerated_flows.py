@@ -4,7 +4,9 @@ from counterexamples import all_executions
 
 from tir.analysis.flows import flows
 from tir.analysis.formula import IN, SET, all_hold, is_opaque
+from tir.analysis.limits import proof_budget
 from tir.analysis.sites import sites
+from tir.errors import ScheduleError
 from tir.ir.expr import Size, op
 from tir.ir.traversal import size_names
 
@@ -48,7 +50,9 @@ def _points(pairs, sizes):
 def _by_isl(program, buffer, sizes):
     """What `_enumerated` gives, but that the caller reads only what has been written."""
     reads, last = set(), set()
-    for flow in flows(program, buffer):
+    with proof_budget(ScheduleError):
+        found = list(flows(program, buffer))
+    for flow in found:
         if flow.reader is None and flow.writer is None:
             continue
         reader, writer = (site and site.name for site in (flow.reader, flow.writer))
@@ -79,7 +83,11 @@ def assert_flows_agree(program, sizes):
         if program.is_temporary(buffer):
             last = set()
         written = {(reader, writer) for reader, writer in last if writer[0] is not None}
-        for want, got in zip((reads, written), _by_isl(program, buffer, sizes), strict=True):
+        try:
+            answers = _by_isl(program, buffer, sizes)
+        except ScheduleError:  # a step that asks this is refused, so nothing rests on an answer
+            continue
+        for want, got in zip((reads, written), answers, strict=True):
             difference = f"lack {want - got}, and add {got - want}"
             assert got == want, f"at {sizes}, isl's flows of {buffer} {difference}"
         compared += 1

@@ -39,7 +39,7 @@ from random_strides import random_strides, take_stride_steps
 from random_tails import random_tail, take_tail_steps
 
 import tir
-from tir.analysis import promises
+from tir.analysis import limits, promises
 from tir.codegen import validate
 from tir.codegen.harness.reference import Reference
 from tir.codegen.harness.validate import _compare
@@ -528,6 +528,8 @@ def main():
     if os.environ.get("PYTHONHASHSEED") != "0":  # it decides the order of every set of names
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
+    # A third of the usual time, so that a seed with a few steps past the limit still ends in time.
+    limits.LEAST_OPERATIONS_PER_SECOND, limits.SPARE_SECONDS = 500_000, 2
     total = run_seeds(options.seed, options.schedules, options.jobs, options.cache)
     print_counts(total)
     raise SystemExit(bool(total["findings"]))

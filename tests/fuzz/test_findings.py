@@ -431,7 +431,8 @@ def f(A: f32[N, 3], B: f32[M, 3], T: f32[N]):
     validate(sch.program, program, sizes=[{"M": 40, "N": 7}])
 
 
-def test_the_rules_go_on_where_the_parts_of_a_long_sum_make_vast_factors():
+def test_the_rules_go_on_where_the_parts_of_a_long_sum_make_vast_factors(monkeypatch):
+    monkeypatch.setattr("tir.analysis.limits._seconds_for", lambda _: 1.5)
     program = tir.parse("""
 def f(A: bf16[7, N + 2], B: bf16[7, N + 2, 7], T: f32[7, N + 2]):
     for i, j in tir.grid(7, N + 2):

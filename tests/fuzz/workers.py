@@ -14,8 +14,8 @@ FORK = multiprocessing.get_context("fork")
 
 
 def _work(function, seed, sender):
-    # A hang inside isl cannot be interrupted. These signals end the process, once it has shown
-    # where it was.
+    # Python's own handlers would not run inside isl. These signals end the process, once it has
+    # shown where it was.
     faulthandler.enable()
     for timer, number, seconds in (
         (signal.ITIMER_VIRTUAL, signal.SIGVTALRM, PATIENCE),

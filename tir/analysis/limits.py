@@ -1,10 +1,11 @@
-"""Keeps a proof from running for ever. docs/primitives.md gives the limit."""
+"""Keeps a proof from running for ever. docs/primitives.md gives the limits."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from tir.analysis.alarm import alarm
 from tir.analysis.difficulty import what_is_hard
 from tir.analysis.formula import DIV, SET, isl
 from tir.errors import Error
@@ -21,6 +22,9 @@ OPERATIONS_PER_LOOP = 50_000  # added to that, for work on a whole program
 STEPS_IN_A_PROGRAM = 8
 MOST_OPTIONAL_OPERATIONS = 1_000_000  # for an answer that would only make code better
 MOST_FACTOR = 2**30  # in a set with quotients
+# On long numbers one operation can take any time. So a budget also ends after the CPU time that it
+# would take at this rate, which is far below the usual one, and a few seconds more.
+LEAST_OPERATIONS_PER_SECOND, SPARE_SECONDS = 160_000, 5
 
 # Parts of the errors that isl's lexmax and its scheduler give for a few valid sets with remainders.
 LEXMAX_FAULT = "involves some of the domain dimensions"
@@ -45,20 +49,21 @@ def proof_budget(
         _budgets[thread] = steps * MOST_OPERATIONS + OPERATIONS_PER_LOOP * loops
         _restart_counter()
     try:
-        try:
-            yield
-        except Exception as cause:
-            # Out of operations, islpy may also report a syntax error or return None, so only the
-            # counter is believed.
-            if not _is_spent():
-                if reason := _reason_to_refuse(cause, about):
-                    raise error(reason) from None
-                raise
-        if _is_spent():
-            raise error(
-                f"the proofs need more than {_budgets[thread]:,} operations of isl, which is the"
-                f" limit. {what_is_hard(about)}"
-            ) from None
+        with alarm(_seconds_for(_budgets[thread])) if is_outermost else nullcontext():
+            try:
+                yield
+            except Exception as cause:
+                # Out of operations, islpy may also report a syntax error or return None, so only
+                # the counter is believed.
+                if not _is_spent():
+                    if reason := _reason_to_refuse(cause, about):
+                        raise error(reason) from None
+                    raise
+            if _is_spent():
+                raise error(
+                    f"the proofs need more than {_limit_reached(_budgets[thread])} of isl, which is"
+                    f" the limit. {what_is_hard(about)}"
+                ) from None
     finally:
         if is_outermost:
             del _budgets[thread]
@@ -77,23 +82,25 @@ def if_affordable(work: Callable[[], T], shares: int = 1) -> T | None:
     """
     if _is_spent() or len(_budgets) > 1:  # other threads share the counter
         return work()
+    operations = shares * MOST_OPTIONAL_OPERATIONS
     isl.DEFAULT_CONTEXT.reset_operations()
-    isl.DEFAULT_CONTEXT.set_max_operations(shares * MOST_OPTIONAL_OPERATIONS)
-    try:
-        result = work()
-        return None if _is_spent() else result
-    except Exception:
-        if _is_spent():
-            return None
-        raise
-    finally:
-        _restart_counter()
+    isl.DEFAULT_CONTEXT.set_max_operations(operations)
+    with alarm(_seconds_for(operations)):
+        try:
+            result = work()
+            return None if _is_spent() else result
+        except Exception:
+            if _is_spent():
+                return None
+            raise
+        finally:
+            _restart_counter()
 
 
 def give_up_on_vast_factors(points: Any) -> None:
     """Spends the budget at once if isl has made such factors in solving for a set's quotients.
 
-    A search in that set would take minutes, in few operations on ever longer numbers.
+    A search in that set would only run until its time is up, on ever longer numbers.
     """
     parts = (part.lift() for part in points.get_basic_sets() if part.dim(DIV))
     factors = (
@@ -113,6 +120,16 @@ def _reason_to_refuse(cause: Exception, about: Body) -> str | None:
     if isinstance(cause, isl.Error) and any(fault in str(cause) for fault in ISL_FAULTS):
         return f"isl cannot solve these indices, so nothing is proved. {what_is_hard(about)}"
     return None
+
+
+def _seconds_for(operations: int) -> float:
+    return SPARE_SECONDS + operations / LEAST_OPERATIONS_PER_SECOND
+
+
+def _limit_reached(operations: int) -> str:
+    if isl.DEFAULT_CONTEXT.aborted():
+        return f"{_seconds_for(operations):.0f} seconds"
+    return f"{operations:,} operations"
 
 
 def _restart_counter() -> None:
