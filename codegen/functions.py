@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tir.analysis.facts import context
 from tir.analysis.groups import Group, Windows, equal_groups, group_at, possible_cuts
-from tir.analysis.initial_values import needs_initial_value
+from tir.analysis.initial_values import initial_elements
 from tir.analysis.promises import is_valid_alone
 from tir.codegen.nodes import Function, Invoke, allocating, stored_to
 from tir.codegen.passes.flatten import flatten_indices
@@ -92,7 +92,7 @@ def _scratch_buffers(program: Program, kinds: list[list[Group]]) -> set[str]:
     for groups in kinds:
         for at, argument in enumerate(groups[0].arguments):
             names = scratch.intersection(group.arguments[at].name for group in groups)
-            if names and needs_initial_value(groups[0].program, argument.name)[0]:
+            if names and initial_elements(groups[0].program, argument.name):
                 scratch -= names
     return scratch
 

@@ -149,3 +149,17 @@ def f(A: f32[N], B: f32[N]):
     kernel = build(program)
     assert kernel.scratch_bytes(N=4) == 64
     assert kernel(np.ones(4, np.float32)).tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("change", ["= X[i] * 3", "= 0\n        T[i] += X[i]"])
+def test_a_write_that_data_may_skip_leaves_what_an_earlier_group_wrote(change):
+    layer = f"""
+    for i in range(6):
+        T[i] = X[5 - i] + {{n}}
+    for i in range(6):
+        if X[i] % 2 == 0:
+            T[i] {change}
+        X[i] = T[i]"""
+    program = layered("X: i32[6]", layer, "\n    T = tir.alloc(i32[6])")
+    assert functions_of(build(program))
+    validate(program, program)

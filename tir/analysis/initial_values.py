@@ -82,6 +82,8 @@ def newly_unwritten_read(before: Program, after: Program, buffer: str) -> str | 
 def needs_initial_value(program: Program, buffer: str) -> tuple[bool, bool]:
     """Whether the program reads what an argument held at the start, and whether it reads that or
     can leave some of it at the end.
+
+    A read after a write that data may skip counts only for the second. `initial_elements` has it.
     """
     nests = holding(program, buffer)
     first = replace(program, body=nests[:FEW_USERS]) if len(nests) > FEW_USERS else program
@@ -123,6 +125,9 @@ def _reads_initial_value(program: Program, buffer: str) -> bool:
 
 
 def initial_elements(program: Program, buffer: str) -> list[Relation]:
-    """Sets of the elements of an argument whose values at the start some block may read."""
+    """Sets of the elements of an argument whose values at the start some block may read.
+
+    A write that data may skip reads the old value, as it can pass that on.
+    """
     found = flows(program, buffer)
     return [flow.pairs.range() for flow in found if flow.reader and flow.writer is None]
