@@ -112,14 +112,17 @@ def privatize(program: Program, buffer: Buffer, loop: For) -> Proposing[None]:
         )
 
     owners: dict[str, Expr] = {}
+    with_axes = program  # all at once, or a reader's one instance would see several of a writer
     for user in users:
         block = block_named(program, user)
         axes = [axis.name for axis in block.axes if axis.value == Var(loop.var)]
         if not axes:
             axes = [fresh(loop.var, global_names(program) | set(block.bindings))]
             with_axis = replace(block, axes=(*block.axes, Axis(axes[0], Var(loop.var))))
-            program = yield Reordered(swap(program, block, with_axis))
+            with_axes = swap(with_axes, block, with_axis)
         owners[user] = simplify(Var(axes[0]) - start)
+    if with_axes is not program:
+        program = yield Reordered(with_axes)
     shape = (clamped(simplify(stop - start)), *buffer.shape)
     indices = tuple(map(Var, element_vars(len(buffer.shape))))
     yield rehousing(program, buffer, shape, indices, owners)

@@ -24,6 +24,7 @@ SOURCE = re.compile(
     rf"(?:{WHO}|the caller) reads {ELEMENT}(?: at the end)?, and would (no longer|now) get the"
     rf" value (?:from {WHO}|that it.*?)\.$"
 )
+UNSTEADY = "the runs of one instance would differ"
 TWICE = re.compile(rf"{WHO} would (?:update {ELEMENT}|run) twice")
 EXTRA = re.compile(rf"{WHO} would (run, which it did not|no longer run)")
 # These refusals are about the program's text, and name no execution.
@@ -151,6 +152,8 @@ def replay(fault, before, after=None, loop=None, origins=()):
     new = [one._replace(who=(old_name(one.who[0]), one.who[1])) for one in new]
     if found := DEPENDENCE.search(fault):
         _replay_dependence(found, old, new, loop)
+    elif (found := SOURCE.search(fault)) and fault.startswith(UNSTEADY):
+        _replay_unsteady(found, new, old_name, _buffers_with_several_reducers(before))
     elif found := SOURCE.search(fault):
         _replay_source(found, old, new, _buffers_with_several_reducers(before))
     elif found := TWICE.search(fault):
@@ -233,3 +236,11 @@ def _replay_source(match, old, new, mixed):
     gain = share_of_source(now) - share_of_source(was)
     assert source is None or (gain < 0 if is_lost else gain > 0), "the source stays"
     assert sorted(map(str, was)) != sorted(map(str, now)), "all sources stay"
+
+
+def _replay_unsteady(match, new, old_name, mixed):
+    """Some runs of an instance get the value that another wrote, and some do not."""
+    name, axes, buffer, indices, _, writer, writer_axes = match.groups()
+    source = (old_name(writer), _numbers(writer_axes)) if writer else None
+    reads = sources(new, (old_name(name), _numbers(axes)), (buffer, _numbers(indices)), mixed)
+    assert {source in read for read in reads} == {True, False}, "its runs are alike"

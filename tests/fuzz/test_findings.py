@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+from counterexamples import replay
 from enumerated_flows import assert_flows_agree
 from plain_python import check_program, check_schedule, refused, schedule
+from schedule_fuzzer import recording_refusals
 
 import tir
 from tir.codegen import validate
@@ -453,3 +455,33 @@ def f(A: f32[15, N + 2], B: f32[15, N + 2]):
     sch.rolling_buffer("A_local")
     sch.reschedule({"A_local": lambda row, j: (row // 2, j // 3, row, 0, j)})
     assert assert_flows_agree(sch.program, {"N": 9}) == 2
+
+
+def copied_again_in_each_iteration(*scopes):
+    text = """
+def f(A: f32[4], B: f32[2]):
+    for i in range(2):
+        B[i] += A[0]
+"""
+    sch, reader = schedule(text), "B"
+    (i,) = sch.get_loops("B")
+    for scope in scopes:
+        sch.cache_read(reader, "A", scope)
+        sch.compute_at(reader := f"A_{scope}", i)
+    return text, sch, i
+
+
+def test_copies_that_run_again_in_each_iteration_are_privatized():
+    text, sch, i = copied_again_in_each_iteration("local", "shared")
+    sch.privatize("A_shared", i)
+    assert sch.program.buffers["A_shared"].shape == (2, 4)
+    check_schedule(sch, text)
+
+
+def test_the_refusal_for_runs_that_would_differ_replays():
+    _, sch, i = copied_again_in_each_iteration("local", "shared", "global")
+    refusals = []
+    with recording_refusals(refusals), pytest.raises(tir.ScheduleError, match="runs of one"):
+        sch.privatize("A_global", i)
+    ((fault, arguments),) = refusals
+    assert replay(fault, **arguments)

@@ -41,7 +41,9 @@ def reordering_fault(before: Program, after: Program, origins: Origins) -> str |
 
     if fault := changed_order(pairings, is_excused):
         return fault
-    return unsteady_instance(after, *relabelled) if relabelled else None
+    if relabelled and (fault := unsteady_instance(after, *relabelled)):
+        return f"the runs of one instance would differ from each other: {fault}"
+    return None
 
 
 def _instance_without_origin(pairings: Sequence[Pairing]) -> str | None:
