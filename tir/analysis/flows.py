@@ -161,7 +161,7 @@ def _all_flows(question: _Question) -> list[_Answer]:
     placed = [Site(model, (), position) for model, position in question.users]
     uses = [(site, access) for site in placed for access in site.accesses(question.buffer)]
 
-    found = None if question.is_mixed else _written_once(uses, callers, question.is_read_at_exit)
+    found = None if question.is_mixed else _written_once(uses, callers, question)
     if found is None:
         found = _any_writes(uses, callers, question)
     joined: dict[tuple[str, str], Relation] = {}
@@ -172,10 +172,10 @@ def _all_flows(question: _Question) -> list[_Answer]:
     return [_Answer(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
 
 
-def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> list[Found] | None:
+def _written_once(uses: list[Use], callers: Relation, question: _Question) -> list[Found] | None:
     """The usual case, which is ten times faster, or None if it is not this case.
 
-    Each element gets one plain write at most, then its updates, and then its reads. That holds of
+    Each element gets one plain write at most, and then its updates and reads. That holds of
     the whole call, or of each iteration of the loops around all the uses. In the second case, each
     read must have its write in its own iteration, which then hides all earlier ones.
     """
@@ -188,7 +188,7 @@ def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> 
     for writer, write in writes:
         if not write.elements.is_injective():
             depth = min(writer.shared_loops(site) for site, _ in uses)
-            if is_read_at_exit or not depth or _repeats(writer, write, depth):
+            if not depth or _repeats(writer, write, depth):
                 return None
 
     found: list[Found] = []
@@ -196,22 +196,27 @@ def _written_once(uses: list[Use], callers: Relation, is_read_at_exit: bool) -> 
         must_follow = reads + updates if write.kind == "write" else reads
         for reader, read in must_follow:
             pairs = same_iteration(conflicts(read, write), depth)
-            if not pairs.is_subset(runs_before(writer, reader).reverse()):
-                return None
+            in_order = runs_before(writer, reader).reverse()
+            if not pairs.is_subset(in_order):
+                if write.kind == "write":
+                    return None
+                pairs = pairs.intersect(in_order)
             if read.kind != "read":
                 continue
             if depth and write.kind == "write":
                 if not read.elements.is_subset(pairs.apply_range(write.elements)):
                     return None
             found.append((reader.name, writer.name, pairs))
-        if is_read_at_exit:
+        if question.is_read_at_exit and not depth:
             found.append((EXIT, writer.name, callers.apply_range(write.elements.reverse())))
+    if depth and question.is_read_at_exit:  # the caller sees the last of many iterations
+        found += _any_writes([*writes, *updates], callers, question)
     if depth:
         return found
 
     # What no plain write reaches comes from the caller.
     readers = [(site.name, access.elements) for site, access in reads]
-    if is_read_at_exit:
+    if question.is_read_at_exit:
         readers.append((EXIT, callers))
     for name, elements in readers:
         for _, write in writes:

@@ -38,10 +38,11 @@ def _searched(read: Any, writes: Any, updates: Any, schedule: Any) -> Any | None
 
 def _are_last(found: Any, read: Any, writes: Any, schedule: Any) -> bool:
     """Whether no write of a read's element comes between the read and one of its sources."""
-    in_order = schedule.lex_lt_union_map(schedule)
+    write_times = schedule.intersect_domain(writes.domain().universe())
+    in_order = write_times.lex_lt_union_map(schedule.intersect_domain(read.domain().universe()))
     earlier = writes.apply_range(read.reverse()).intersect(in_order)
     source_times = found.reverse().apply_range(schedule)
-    return bool(earlier.is_disjoint(schedule.lex_gt_union_map(source_times)))
+    return bool(earlier.is_disjoint(write_times.lex_gt_union_map(source_times)))
 
 
 def _by_definition(read: Any, writes: Any, updates: Any, schedule: Any) -> Any:
