@@ -160,20 +160,30 @@ def simplify_op(node: Op, ranges: Ranges) -> Expr | None:
             quotient, remainder = _divide(linear(a), divisor, ranges)
             return quotient if name == "//" else remainder
         case Op("minimum" | "maximum" as name, (a, b)):
-            low, high = interval(linear(a - b).expr(), ranges)
+            low, high = interval(_difference(a, b), ranges)
             if high <= 0:
                 return a if name == "minimum" else b
             if low >= 0:
                 return b if name == "minimum" else a
         case Op(name, (a, b)) if name in COMPARISONS:
-            low, high = interval(linear(a - b).expr(), ranges)
+            low, high = interval(_difference(a, b), ranges)
             signs = range(_sign(low), _sign(high) + 1)
             outcomes = {bool(COMPARISONS[name].compute(sign, 0)) for sign in signs}
             if len(outcomes) == 1:
                 return TRUE if outcomes.pop() else FALSE
         case Op("+" | "-" | "*" | "neg"):
-            return _shortest(_rejoin(linear(node))).expr()
+            return _tidy_sum(node)
     return None
+
+
+@memoized
+def _tidy_sum(node: Op) -> Expr:
+    return _shortest(_rejoin(linear(node))).expr()
+
+
+@memoized
+def _difference(a: Expr, b: Expr) -> Expr:
+    return linear(a - b).expr()
 
 
 def _sign(number: float) -> int:
@@ -270,6 +280,7 @@ def _with_remainders(value: Linear) -> Linear:
     return value
 
 
+@memoized
 def in_range(value: Expr, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
     return op(">=", value, start), op("<", value, stop)
 
@@ -305,6 +316,7 @@ def unravelled(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
     return [position, *reversed(parts)]
 
 
+@memoized
 def stride(expr: Expr, var: str) -> int | None:
     """By how much an index grows when `var` grows by one, if that is a constant."""
     terms = dict(linear(expr).terms)

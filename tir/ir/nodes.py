@@ -40,16 +40,23 @@ def _hash_of_fields(node: Any) -> int:
     return hash(tuple([getattr(node, name) for name in node.__match_args__]))
 
 
+def memo_of(node: Any) -> dict[object, Any]:
+    """What has been computed of a node, by the question."""
+    memo = getattr(node, "_memo", None)
+    if memo is None:
+        object.__setattr__(node, "_memo", memo := {})
+    return memo
+
+
 def per_node(function: Callable[[N], T]) -> Callable[[N], T]:
     """Keeps a function's result in the node, where it outlasts steps that leave the node alone."""
 
     @functools.wraps(function)
     def remembering(node: Any) -> T:
-        if not hasattr(node, "_memo"):
-            object.__setattr__(node, "_memo", {})
-        if function not in node._memo:
-            node._memo[function] = function(node)
-        return node._memo[function]  # type: ignore[no-any-return]
+        memo = memo_of(node)
+        if function not in memo:
+            memo[function] = function(node)
+        return memo[function]  # type: ignore[no-any-return]
 
     return remembering
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tir.ir.expr import Const, Expr, Op, Scalar, Size, Value, Var, bitcast, cast, op
-from tir.ir.nodes import Node, Stmt, memoized, remembered_hash
+from tir.ir.nodes import Node, Stmt, memo_of
 from tir.ir.stack import recursive
 
 T = TypeVar("T")
@@ -15,17 +15,7 @@ LEAVES = (Var, Size, Const, Scalar)  # most nodes are these, which have nothing 
 
 def find(root: object, kind: type[N]) -> Iterator[N]:
     """Every node of one kind in a node or a sequence: parents first, in the order written."""
-    if issubclass(kind, Stmt):
-        return _statements([root], kind)
-    return iter(_found_in([root], kind))
-
-
-def _statements(pending: list[Any], kind: type[N]) -> Iterator[N]:
-    while pending:
-        node = pending.pop()
-        if isinstance(node, kind):
-            yield node
-        pending += (node if isinstance(node, (tuple, list)) else statements_in(node))[::-1]
+    return iter(_found_in((root,), kind, Value if issubclass(kind, Stmt) else LEAVES))
 
 
 def statements_in(node: object) -> tuple[Stmt, ...]:
@@ -33,29 +23,28 @@ def statements_in(node: object) -> tuple[Stmt, ...]:
     return getattr(node, "body", ()) + getattr(node, "otherwise", ())
 
 
-def _found_in(items: Iterable[Any], kind: type[N]) -> list[N]:
+def _found_in(items: Iterable[Any], kind: type[N], closed: Any) -> list[N]:
+    """Nothing of the kind is inside the nodes that are `closed`."""
     found: list[N] = []
     for item in items:
-        how_hashed: object = type(item).__hash__
-        if how_hashed is remembered_hash:  # so it is cheap to look up
-            found += _found_once(item, kind)  # type: ignore[arg-type]
-        elif isinstance(item, (tuple, list)):
-            found += _found_in(item, kind)
-        elif isinstance(item, LEAVES):
+        if isinstance(item, Node):
             if isinstance(item, kind):
                 found.append(item)
-        elif isinstance(item, Node):
-            found += _found_under(item, kind)
+            if not isinstance(item, closed):
+                memo = memo_of(item)
+                if kind not in memo:
+                    memo[kind] = _found_under(item, kind, closed)
+                found += memo[kind]
+        elif isinstance(item, (tuple, list)):
+            found += _found_in(item, kind, closed)
     return found
 
 
 @recursive
-def _found_under(node: Any, kind: type[N]) -> list[N]:
-    inside = _found_in([getattr(node, name) for name in node.__match_args__], kind)
-    return [node, *inside] if isinstance(node, kind) else inside
-
-
-_found_once = memoized(_found_under)
+def _found_under(node: Any, kind: type[N], closed: Any) -> list[N]:
+    if closed is Value:
+        return _found_in(statements_in(node), kind, closed)
+    return _found_in([getattr(node, name) for name in node.__match_args__], kind, closed)
 
 
 def rebuild(node: T, change: Callable[[Any], Any]) -> T:
@@ -77,18 +66,16 @@ def rebuild(node: T, change: Callable[[Any], Any]) -> T:
 
 
 def _rebuilt_fields(node: Any, change: Callable[[Any], Any]) -> Any:
-    changed = {}
+    fields, is_same = [], True
     for name in node.__match_args__:
-        old = getattr(node, name)
+        new = old = getattr(node, name)
         if isinstance(old, Node):
             new = change(old)
         elif isinstance(old, tuple) and old:
             new = _rebuilt_items(old, change)
-        else:
-            continue
-        if new is not old:
-            changed[name] = new
-    return replace(node, **changed) if changed else node
+        fields.append(new)
+        is_same = is_same and new is old
+    return node if is_same else type(node)(*fields)
 
 
 @recursive
