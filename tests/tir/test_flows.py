@@ -69,6 +69,29 @@ def f(A: f32[N, 4], B: f32[N, 4]):
     assert bool(searches) != is_quick
 
 
+@pytest.mark.parametrize(
+    ("second", "is_quick"), [("2 * i + 1", True), ("2 * i + 2", False), ("i // 2 * 2 + 1", False)]
+)
+def test_two_writers_and_reads_between_the_updates(monkeypatch, second, is_quick):
+    program = tir.parse(f"""
+def f(A: f32[N], T: f32[2 * N + 3], B: f32[N, 3]):
+    for i in range(N):
+        T[2 * i] = A[i]
+    for i in range(N):
+        T[{second}] = -A[i]
+    for i, j in tir.grid(N, 3):
+        B[i, j] = T[i + j]
+        T[i] += A[i]
+""")
+    assert assert_flows_agree(program, {"N": 5}) == 2
+    flows._answers.cache_clear()
+    searches = []
+    monkeypatch.setattr(flows, "_any_writes", lambda *args: searches.append(args) or [])
+    flows.flows(program, "T")
+    flows._answers.cache_clear()
+    assert bool(searches) != is_quick
+
+
 def test_the_last_write_in_a_loop_that_ends_at_a_quotient_of_a_size():
     program = tir.parse("""
 def f(A: f64[N + 2], B: f64[N + 2, 3, 4]):

@@ -6,6 +6,7 @@ That is the last plain write of its element, and all the updates of the element 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -182,14 +183,9 @@ def _written_once(uses: list[Use], callers: Relation, question: _Question) -> li
     writes = [use for use in uses if use[1].kind == "write"]
     updates = [use for use in uses if use[1].kind == "update"]
     reads = [use for use in uses if use[1].kind == "read"]
-    if len(writes) > 1 or any(not access.exact for _, access in writes):
+    depth = _depth_of_single_writes(writes, uses)
+    if depth is None:
         return None
-    depth = 0
-    for writer, write in writes:
-        if not write.elements.is_injective():
-            depth = min(writer.shared_loops(site) for site, _ in uses)
-            if not depth or _repeats(writer, write, depth):
-                return None
 
     found: list[Found] = []
     for writer, write in (*writes, *updates):
@@ -225,10 +221,23 @@ def _written_once(uses: list[Use], callers: Relation, question: _Question) -> li
     return found
 
 
-def _repeats(site: Site, write: Access, depth: int) -> bool:
-    """Whether one iteration of the outermost `depth` loops stores twice to an element."""
-    twins = same_iteration(conflicts(write, write), depth)
-    return not twins.is_disjoint(runs_before(site, site))
+def _depth_of_single_writes(writes: list[Use], uses: list[Use]) -> int | None:
+    """0 if no element is written twice. Else the number of loops around all the uses, if there is
+    one writer, and none of their iterations writes an element twice. Else None.
+    """
+    stores = [access for _, access in writes]
+    if not all(store.exact for store in stores):
+        return None
+    if not all(conflicts(*two).is_empty() for two in itertools.combinations(stores, 2)):
+        return None
+    if all(store.elements.is_injective() for store in stores):
+        return 0
+    (writer, store), *others = writes
+    depth = min(writer.shared_loops(site) for site, _ in uses)
+    if others or not depth:
+        return None
+    twins = same_iteration(conflicts(store, store), depth)
+    return depth if twins.is_disjoint(runs_before(writer, writer)) else None
 
 
 def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list[Found]:
