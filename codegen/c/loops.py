@@ -7,7 +7,7 @@ from dataclasses import replace
 from tir.codegen.c.entry import Entry
 from tir.codegen.c.live_lanes import live_lanes
 from tir.codegen.c.names import Names
-from tir.codegen.c.scalar_loops import must_keep_order, must_stay_scalar
+from tir.codegen.c.scalar_loops import must_keep_order, must_stay_inside, must_stay_scalar
 from tir.codegen.c.statements import braced
 from tir.codegen.c.tasks import Tasks
 from tir.codegen.c.vectors import Vectors
@@ -176,6 +176,8 @@ class Loops(Entry):
         """The body of these loops, which the compiler is kept from vectorizing if it must not."""
         if any(must_stay_scalar(loop, self.local) for loop in loops):
             body = ["tir_stay_scalar();", *body]
+        if any(must_stay_inside(loop, self.local) for loop in loops):
+            body = ["tir_stay_inside();", *body]
         if must_keep_order(loops[-1], self.local, self.registers | self.variables):
             body = ["tir_keep_order();", *body]
         return body

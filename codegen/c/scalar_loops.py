@@ -1,17 +1,18 @@
 """Which loops the C compiler must not vectorize on its own.
 
-`tir_stay_scalar` and `tir_keep_order` in vector_masks.h say why.
+`tir_stay_scalar`, `tir_stay_inside` and `tir_keep_order` in vector_masks.h say why.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from tir.codegen.nodes import If, Let, Store
+from tir.codegen.nodes import If, Let, Store, head_of
 from tir.ir.arith import stride
-from tir.ir.expr import Expr, Op, Var
+from tir.ir.expr import Expr, Load, Op, Var
+from tir.ir.nodes import Stmt
 from tir.ir.stack import recursive
 from tir.ir.stmt import For
-from tir.ir.traversal import find, variables
+from tir.ir.traversal import find, statements_in, variables
 from tir.ir.tree import touched
 
 MOST_UNROLLED = 300  # iterations; Clang unrolls no loop that costs more than this
@@ -30,6 +31,26 @@ def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
         if variables(let.value) & moving:
             moving.add(let.var)
     return any(_indices_in(test) & moving for test in _tests(loop))
+
+
+def must_stay_inside(loop: For, local: Collection[str]) -> bool:
+    """Whether an access goes backwards, by more than one element in each iteration."""
+    if _has_vectors(loop, local):
+        return False
+    steps = {loop.var: 1}  # by how much each variable grows in an iteration
+
+    def step(index: Expr) -> int:
+        return sum(steps[var] * (stride(index, var) or 0) for var in variables(index) & {*steps})
+
+    for stmt in find(loop.body, Stmt):
+        if isinstance(stmt, Let):
+            steps[stmt.var] = step(stmt.value)
+        elif isinstance(stmt, For):  # it may be unrolled
+            steps[stmt.var] = step(stmt.start)
+        own = head_of(stmt) if statements_in(stmt) else stmt
+        if any(step(index) < -1 for load in find(own, Load) for index in load.indices):
+            return True
+    return False
 
 
 def must_keep_order(loop: For, local: Collection[str], scalars: Collection[str]) -> bool:

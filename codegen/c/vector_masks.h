@@ -12,6 +12,15 @@
 #define tir_stay_scalar() (void)0
 #endif
 
+/* The same on every CPU, for a loop that reads some columns of each row, from the last row to the
+ * first. GCC 12.2 loads a whole row's length from the first of them, and so leaves the buffer. It is
+ * not known which later version has stopped. */
+#ifndef __clang__
+#define tir_stay_inside() __asm__ volatile("" : :)
+#else
+#define tir_stay_inside() (void)0
+#endif
+
 /* The same for Clang. Before version 18 it may move strided loads above a store of the same
  * iteration that they depend on (LLVM's issue 63602). */
 #if defined(__clang__) && __clang_major__ < 18

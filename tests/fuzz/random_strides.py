@@ -44,6 +44,7 @@ def random_strides(rng):
         (f"{long}, {short}", "j, i"),
         (f"{long}, {short + 1}", "j, i + 1"),
         (f"{long}, {short}", f"{long} - 1 - j, i"),
+        (f"{long}, {2 * short}", f"{long} - 1 - j, i + {short}"),
         (f"{short}, {long}", f"i, {long} - 1 - j"),
         (f"{short} * {long}", f"{short} * j + i"),
         (f"{short}, {step} * {long}", f"i, {step} * j + {step - 1}"),

@@ -87,3 +87,24 @@ def test_the_copy_that_pads_a_buffer(compiler):
     sch = Schedule(program)
     sch.pad_for_divisibility({("A", 0): 4})
     validate(sch.program, program)
+
+
+@pytest.mark.parametrize(
+    "loops",
+    [
+        "for j in range({half}):\n   B[i, j] = A[{rows} - 1 - i, j + {half}]",
+        "for j in tir.unrolled({half}):\n   B[i, j] += A[{rows} - 1 - i, 2 * {half} - 1 - j]",
+        "for j in range(({rows} - 1 - i) * 2 * {half} + {half}, ({rows} - i) * 2 * {half}):\n"
+        "   B[i, j - ({rows} - 1 - i) * 2 * {half} - {half}] = C[j]",
+    ],
+    ids=["copy", "unrolled", "in the bounds"],
+)
+def test_the_last_columns_of_rows_in_reverse(compiler, loops):
+    params, nests = [], []
+    for n, (dtype, rows, half) in enumerate(itertools.product(["u8", "i32"], [4, 16], [2, 4])):
+        shapes = {"A": f"{rows}, {2 * half}", "B": f"{rows}, {half}", "C": 2 * rows * half}
+        params += [f"{name}{n}: {dtype}[{shape}]" for name, shape in shapes.items()]
+        nest = f"for i in range({rows}):\n  " + loops.format(rows=rows, half=half)
+        nests.append(re.sub(r"\b[ABC]\b", rf"\g<0>{n}", nest))
+    program = tir.parse("\n ".join([f"def f({', '.join(params)}):", *nests]))
+    validate(program, program)
