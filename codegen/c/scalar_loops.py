@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tir.codegen.nodes import If, Let, Store, head_of
 from tir.ir.arith import stride
@@ -16,6 +16,7 @@ from tir.ir.traversal import find, statements_in, variables
 from tir.ir.tree import touched
 
 MOST_UNROLLED = 300  # iterations; Clang unrolls no loop that costs more than this
+EVEN = ("+", "-", "*", "neg")
 
 
 def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
@@ -34,23 +35,36 @@ def must_stay_scalar(loop: For, local: Collection[str]) -> bool:
 
 
 def must_stay_inside(loop: For, local: Collection[str]) -> bool:
-    """Whether an access goes backwards, by more than one element in each iteration."""
+    """Whether an access goes by uneven steps, or backwards by more than one element."""
     if _has_vectors(loop, local):
         return False
-    steps = {loop.var: 1}  # by how much each variable grows in an iteration
-
-    def step(index: Expr) -> int:
-        return sum(steps[var] * (stride(index, var) or 0) for var in variables(index) & {*steps})
-
+    steps: dict[str, int | None] = {loop.var: 1}
     for stmt in find(loop.body, Stmt):
-        if isinstance(stmt, Let):
-            steps[stmt.var] = step(stmt.value)
-        elif isinstance(stmt, For):  # it may be unrolled
-            steps[stmt.var] = step(stmt.start)
         own = head_of(stmt) if statements_in(stmt) else stmt
-        if any(step(index) < -1 for load in find(own, Load) for index in load.indices):
-            return True
+        for load in find(own, Load):
+            if any((step := _step(one, steps)) is None or step < -1 for one in load.indices):
+                return True
+        if isinstance(stmt, Let | For):  # an inner loop may be unrolled
+            first = stmt.value if isinstance(stmt, Let) else stmt.start
+            if variables(first) & steps.keys():
+                steps[stmt.var] = _step(first, steps)
     return False
+
+
+def _step(index: Expr, steps: Mapping[str, int | None]) -> int | None:
+    """By how much an index grows if the variables do by their `steps`. None if that is uneven.
+
+    A step by a size counts as none.
+    """
+    parts = (*find(index, Load), *(one for one in find(index, Op) if one.name not in EVEN))
+    if variables(parts) & steps.keys():
+        return None
+    total = 0
+    for var in variables(index) & steps.keys():
+        if (step := steps[var]) is None:
+            return None
+        total += step * (stride(index, var) or 0)
+    return total
 
 
 def must_keep_order(loop: For, local: Collection[str], scalars: Collection[str]) -> bool:

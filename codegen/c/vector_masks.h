@@ -12,9 +12,10 @@
 #define tir_stay_scalar() (void)0
 #endif
 
-/* The same on every CPU, for a loop that reads some columns of each row, from the last row to the
- * first. GCC 12.2 loads a whole row's length from the first of them, and so leaves the buffer. It is
- * not known which later version has stopped. */
+/* The same on every CPU, for two kinds of loop in which GCC 12.2 leaves the buffer. If one reads
+ * some columns of each row, from the last row to the first, GCC loads a whole row's length from the
+ * first column. And where it makes a gather, it may take the mask of a comparison for the index
+ * that is 0 or 1. It is not known which later version has stopped. */
 #ifndef __clang__
 #define tir_stay_inside() __asm__ volatile("" : :)
 #else

@@ -108,3 +108,14 @@ def test_the_last_columns_of_rows_in_reverse(compiler, loops):
         nests.append(re.sub(r"\b[ABC]\b", rf"\g<0>{n}", nest))
     program = tir.parse("\n ".join([f"def f({', '.join(params)}):", *nests]))
     validate(program, program)
+
+
+@pytest.mark.parametrize("index", ["i32(A[i] > 0)", "1 if A[i] else 0", "i32(i > 20)"])
+def test_a_table_of_two_that_a_comparison_looks_into(compiler, index):
+    params, nests = [], []
+    for n, (tested, held) in enumerate(itertools.product(["boolean", "i8", "i32"], ["u8", "f32"])):
+        params += [f"A{n}: {tested}[64]", f"T{n}: {held}[2]", f"B{n}: {held}[64]"]
+        nest = f"for i in range(64):\n  B[i] = T[{index}]"
+        nests.append(re.sub(r"\b[ABT]\b", rf"\g<0>{n}", nest))
+    program = tir.parse("\n ".join([f"def f({', '.join(params)}):", *nests]))
+    validate(program, program)
