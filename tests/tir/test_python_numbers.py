@@ -295,3 +295,14 @@ def test_a_specialized_size_that_wraps_reads_back():
         "def f(U: u8[N]):\n for i in range(N):\n  U[i] += N\n  U[i] = U[i] ^ N"
     ).specialize(N=300)
     assert tir.parse(str(program)) == program
+
+
+@pytest.mark.parametrize("value", ["{}", "i32({})"])
+def test_an_integer_that_is_chosen_in_place_of_a_float_wraps(value):
+    program = tir.parse(f"""
+def f(A: f32[4], B: u32[4], C: i32[4]):
+    for i in range(4):
+        C[i] = {value.format("A[i] if i == 0 else B[i]")}
+""")
+    got = build(program)(np.float32([-2.5] * 4), np.uint32([1, 2**32 - 2, 2**31 + 1, 7]))
+    assert got.tolist() == [-2, -2, 1 - 2**31, 7]

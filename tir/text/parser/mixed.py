@@ -202,7 +202,13 @@ def for_store(number: Number, dtype: DType) -> Expr:
     for whole in (number.as_cast, number.plain):
         if whole is not None and dtype_of(whole) is dtype:
             return whole
-    return by_case(number.cases, dtype) if number.exact is None else number.exact
+    if number.exact is None:
+        return by_case(number.cases, dtype)
+    # An integer that is out of range wraps, but not once a float holds it.
+    wraps = any(not case.dtype.is_float and not case.kind.fits(dtype) for case in number.cases)
+    if wraps and dtype.is_integer and dtype_of(number.exact).is_float:
+        return by_case(number.cases, dtype)
+    return number.exact
 
 
 def truth_of(number: Number) -> Expr:
