@@ -29,6 +29,9 @@ typedef short tir_halves __attribute__((vector_size(16)));
 typedef f32 tir_singles __attribute__((vector_size(16)));
 
 TIR_INLINE f32 f16_widen(f16 half) {
+#ifdef __clang__ /* for AVX-512, version 14 takes the wrong lanes if it vectorizes strided halves */
+  __asm__("" : "+r"(half));
+#endif
   return __builtin_ia32_vcvtph2ps((tir_halves){(short)half})[0];
 }
 TIR_INLINE f16 f16_narrow(f32 value) {

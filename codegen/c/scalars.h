@@ -21,6 +21,15 @@ typedef u16 f16, bf16; /* their bits; arithmetic is in f32, rounded after each s
 TIR_INLINE i64 tir_min(i64 a, i64 b) { return a < b ? a : b; }
 TIR_INLINE i64 tir_max(i64 a, i64 b) { return a > b ? a : b; }
 
+/* The same number, which GCC's vectorizer cannot see through. Version 12.2 takes `(a + b + 1) >> 1`
+ * for an average of unsigned numbers even if one of the two is signed. */
+TIR_INLINE i64 tir_hidden(i64 a) {
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDA_ARCH__)
+  __asm__("" : "+r"(a));
+#endif
+  return a;
+}
+
 /* Integers, as in NumPy. Division rounds down, and gives 0 for a divisor of 0. A shift may pass the
  * width. Narrower types use these functions too. */
 

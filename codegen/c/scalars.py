@@ -30,6 +30,7 @@ from tir.ir.expr import (
 )
 from tir.ir.operators import OPERATORS, REDUCERS, truncation_type, working_type
 from tir.ir.stack import recursive
+from tir.ir.traversal import find
 
 ZERO = Code("0", index)
 
@@ -255,8 +256,16 @@ class Scalars:
                     return binary(args[0], "&", self.code(divisor - 1), dtype)
                 if divisor.bit_count() == 1 and divisor < 2**32:  # CUDA's indices may have 32 bits
                     return binary(args[0], ">>", self.code(divisor.bit_length() - 1), dtype)
+            case "//" | ">>", (value, _) if _widens_both_signs(value):
+                args = [call("tir_hidden", i64, args[0]), args[1]]
         row = OPERATORS[expr.name]
         return self._spelled(row.c_integer or row.c or row.name, args, dtype)
+
+
+def _widens_both_signs(value: Expr) -> bool:
+    """Whether integer arithmetic has both signed and unsigned parts that are narrower than it."""
+    types = map(dtype_of, (*find(value, Load), *find(value, Op)))
+    return {one.kind for one in types if one.bytes < dtype_of(value).bytes} >= {"i", "u"}
 
 
 def _rounded_to(single: Code, dtype: DType) -> Code:

@@ -251,3 +251,20 @@ def test_three_indices_that_unravel_one_are_joined_again():
     k = Var("k")
     assert row_major([k // 192, k // 64 % 3, k % 64], [5, 3, 64]) == k
     assert row_major([k // 128, k // 64 % 3, k % 64], [5, 3, 64]) != k
+
+
+@pytest.mark.parametrize("loop", ["range(32)", "tir.unrolled(32)"])
+@pytest.mark.parametrize(("bits", "wide"), [(8, "i32"), (16, "i32"), (32, "i64")])
+def test_the_mean_of_a_signed_and_an_unsigned_number(bits, wide, loop):
+    total = f"({wide}(i{bits}(A[i] + A[i])) + {wide}(A[i]) + 1)"
+    text = f"""
+def f(A: u{bits}[32], B: i{bits}[32], C: i{bits}[32]):
+    for i in {loop}:
+        B[i] = {total} >> 1
+    for i in {loop}:
+        C[i] = {total} // 2
+"""
+    a = (np.arange(32) * (2**bits // 17)).astype(f"uint{bits}")
+    mean = ((a + a).astype(f"int{bits}").astype(np.int64) + a + 1) >> 1
+    for got in build(tir.parse(text))(a):
+        np.testing.assert_array_equal(got, mean.astype(got.dtype))

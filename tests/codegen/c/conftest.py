@@ -21,3 +21,10 @@ def machine(request, monkeypatch):
         pytest.skip(f"there is no {compiler}")
     monkeypatch.setenv("CC", compiler)
     return target
+
+
+@pytest.fixture(params=["gcc", "clang"])
+def compiler(request, monkeypatch):
+    if not shutil.which(request.param):
+        pytest.skip(f"there is no {request.param}")
+    monkeypatch.setenv("CC", request.param)
