@@ -31,6 +31,7 @@ from enumerated_flows import assert_flows_agree
 from plain_python import MATMUL
 from python_meaning import NoAnswer, run_as_python
 from random_layers import LAYERS, random_layers
+from random_plain_loops import random_plain_loops, take_plain_steps
 from random_programs import random_program
 from random_scans import random_scan, take_scan_steps
 from random_softmaxes import random_softmax, take_softmax_steps
@@ -65,7 +66,8 @@ Family = collections.namedtuple(
 FAMILIES = {
     "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.41),
     "layers": Family(random_layers, lambda *_: None, (1, 5), 3, 0.06),
-    "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.37),
+    "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.34),
+    "plain": Family(random_plain_loops, take_plain_steps, (0, 0), 2, 0.03),
     "scans": Family(random_scan, take_scan_steps, (0, 2), 2, 0.03),
     "strides": Family(random_strides, take_stride_steps, (0, 1), 2, 0.1),
     "softmaxes": Family(random_softmax, take_softmax_steps, (0, 3), 4, 0.03),
@@ -438,11 +440,11 @@ def some_inputs(program, rng):
     return [name for name in inputs if name not in written(program.body) and rng.random() < share]
 
 
-def run_seed(seed):
+def run_seed(seed, family=None):
     """What was counted, and the finding if there is one."""
     counts = collections.Counter()
     try:
-        fuzz_program(random.Random(seed), counts)
+        fuzz_program(random.Random(seed), counts, FAMILIES.get(family))
     except Exception:
         return counts, traceback.format_exc(limit=-3)
     return counts, None
@@ -464,9 +466,9 @@ def warm_up():
     gc.set_threshold(50_000)
 
 
-def run_seeds(first, schedules, jobs, kept_cache):
+def run_seeds(first, schedules, jobs, kept_cache, family=None):
     """Prints findings and progress until there were so many schedules, and returns the counts."""
-    total = collections.Counter()
+    total, run = collections.Counter(), functools.partial(run_seed, family=family)
 
     def is_done():
         return total["schedules"] + total["findings"] >= schedules
@@ -480,7 +482,7 @@ def run_seeds(first, schedules, jobs, kept_cache):
             start = first + total["seeds"]
             seeds = range(start, start + SEEDS_PER_CACHE)
             wanted = itertools.takewhile(lambda _: not is_done(), seeds)
-            for seed, result in workers.results(run_seed, wanted, jobs):
+            for seed, result in workers.results(run, wanted, jobs):
                 counts, finding = result or ({}, "Its process crashed or ran out of time.")
                 total.update(counts)
                 total.update(seeds=1, findings=int(bool(finding)))
@@ -522,6 +524,7 @@ def main():
         "--cache",
         help="a folder that keeps the kernels, so that the same seeds run faster the next time",
     )
+    parser.add_argument("--family", choices=FAMILIES, help="draws only this kind of program")
     options = parser.parse_args()
     if options.jobs < 1 or options.seed < 0:
         parser.error("--jobs must be at least 1, and --seed at least 0")
@@ -530,7 +533,7 @@ def main():
     os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"] = "3", "passive"
     # A third of the usual time, so that a seed with a few steps past the limit still ends in time.
     limits.LEAST_OPERATIONS_PER_SECOND, limits.SPARE_SECONDS = 500_000, 2
-    total = run_seeds(options.seed, options.schedules, options.jobs, options.cache)
+    total = run_seeds(options.seed, options.schedules, options.jobs, options.cache, options.family)
     print_counts(total)
     raise SystemExit(bool(total["findings"]))
 
