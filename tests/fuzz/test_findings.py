@@ -485,3 +485,13 @@ def test_the_refusal_for_runs_that_would_differ_replays():
         sch.privatize("A_global", i)
     ((fault, arguments),) = refusals
     assert replay(fault, **arguments)
+
+
+def test_a_sum_in_parts_keeps_its_columns_where_another_read_then_seems_larger():
+    program = tir.parse("""
+def f(A: f32[M, M], X: f32[N], B: f32[M, M]):
+    for i, j in tir.grid(M, M):
+        B[j, i] = tir.sum(A[j, i] if i >= 1 else X[k] for k in range(N))
+""")
+    sch = auto_schedule(program, "cuda:sm_80")
+    validate(sch.program, program, "cuda:sm_80", [{"M": 3, "N": 5}], emulate=True)

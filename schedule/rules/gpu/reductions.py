@@ -95,8 +95,8 @@ def schedule(sch: Schedule, gpu: Target, nest: For) -> None:
             plain.schedule(sch, gpu, sch.get(sch.get_loops(name)[0]))
 
 
-def _reduction(sch: Schedule, name: str) -> _Reduction | None:
-    """It is None unless the block is a reduction over a box."""
+def _reduction(sch: Schedule, name: str, columns: LoopHandle | None = None) -> _Reduction | None:
+    """It is None unless the block is a reduction over a box. Reads along `columns` come first."""
     block, loops = sch.get(name), sch.get_loops(name)
     result, *sources = accesses(block)
     if not block.reducer or not sources or touched(result.indices):
@@ -114,10 +114,11 @@ def _reduction(sch: Schedule, name: str) -> _Reduction | None:
     if block.over and not all(loop.name in reducing for loop in summed):
         return None  # an outer loop repeats the whole reduction
 
-    def size(load: Load) -> int:
-        return likely_extent(sch, *(loop for loop in loops if loop.name in variables(load)))
+    def weight(load: Load) -> tuple[bool, int]:
+        size = likely_extent(sch, *(loop for loop in loops if loop.name in variables(load)))
+        return columns is not None and runs_along(load, columns.name), size
 
-    return _Reduction(name, kept, summed, max(sources, key=size))
+    return _Reduction(name, kept, summed, max(sources, key=weight))
 
 
 def _concerns(sch: Schedule, gpu: Target, name: str) -> bool:
@@ -166,7 +167,8 @@ def _in_parts(sch: Schedule, reduction: _Reduction, terms: LoopHandle, size: int
     parts, _ = sch.split(terms, [None, size])
     others = [loop for loop in sch.get_loops(reduction.name) if loop != parts]
     sch.reorder(parts, *others)
-    partial = _reduction(sch, sch.rfactor(parts).name)
+    # With its terms cut, another read could seem the largest.
+    partial = _reduction(sch, sch.rfactor(parts).name, reduction.columns)
     assert partial is not None
     return partial
 
