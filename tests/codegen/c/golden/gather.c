@@ -3,6 +3,7 @@
 static int gather_kernel(const f32* __restrict Table, const i32* __restrict At, f32 scale, f32* __restrict Out, i64 M, i64 N, char* tir_scratch) {
   int tir_fault = 0;
   for (i64 i = 0; i < N; ++i) {
+    tir_stay_inside();
     if (!tir_check((i64)At[i], M, 1, &tir_fault)) return tir_fault;
     Out[i] = tir_rounded(Table[(i64)At[i]] * scale);
   }
