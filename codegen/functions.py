@@ -12,6 +12,7 @@ from dataclasses import replace
 from tir.analysis.facts import context
 from tir.analysis.groups import Group, Windows, equal_groups, group_at, possible_cuts
 from tir.analysis.initial_values import initial_elements
+from tir.analysis.limits import if_affordable
 from tir.analysis.promises import is_valid_alone
 from tir.codegen.nodes import Function, Invoke, allocating, stored_to
 from tir.codegen.passes.flatten import flatten_indices
@@ -92,9 +93,14 @@ def _scratch_buffers(program: Program, kinds: list[list[Group]]) -> set[str]:
     for groups in kinds:
         for at, argument in enumerate(groups[0].arguments):
             names = scratch.intersection(group.arguments[at].name for group in groups)
-            if names and initial_elements(groups[0].program, argument.name):
+            if names and not _ignores_old_values(groups[0].program, argument.name):
                 scratch -= names
     return scratch
+
+
+def _ignores_old_values(program: Program, buffer: str) -> bool:
+    """It is False too if that is too hard to find, which only costs memory."""
+    return bool(if_affordable(lambda: not initial_elements(program, buffer)))
 
 
 class _Callee:

@@ -163,3 +163,11 @@ def test_a_write_that_data_may_skip_leaves_what_an_earlier_group_wrote(change):
     program = layered("X: i32[6]", layer, "\n    T = tir.alloc(i32[6])")
     assert functions_of(build(program))
     validate(program, program)
+
+
+def test_groups_share_a_temporary_whose_flows_are_too_hard_to_find(monkeypatch):
+    program = layered("X: f32[5, 1100]", ROWS, "\n    T = tir.alloc(f32[1100])")
+    assert "f32* __restrict T" not in build(program).source
+    monkeypatch.setattr("tir.codegen.functions.if_affordable", lambda work: None)
+    assert "f32* __restrict T" in build(program).source
+    validate(program, program)
