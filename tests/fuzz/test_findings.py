@@ -495,3 +495,25 @@ def f(A: f32[M, M], X: f32[N], B: f32[M, M]):
 """)
     sch = auto_schedule(program, "cuda:sm_80")
     validate(sch.program, program, "cuda:sm_80", [{"M": 3, "N": 5}], emulate=True)
+
+
+def test_flows_with_empty_parts_do_not_crash_isl():
+    start = "tir.maximum(1, t * 2 - 3)"
+    i, end = f"({start} + io * 4 + ii)", "tir.minimum(M, t * 2 + 2)"
+    columns = f"for s in range(tir.maximum(t * 2, {i}), tir.minimum(t * 2 + 2, {i} + 4))"
+    program = tir.parse(f"""
+def f(A: f64[M + 2, 6], B: f64[6]):
+    T = tir.alloc(f64[M - 1, 4])
+    for t in range(M // 2 + 2):
+        for io, ii in tir.grid(({end} - {start} + 3) // 4, 4):
+            {columns}:
+                if {i} < {end}:
+                    T[{i} - 1, s - {i}] = 0
+                for k in range(2 * {i}, M + 2 * {i}):
+                    if {i} < {end}:
+                        T[{i} - 1, s - {i}] += A[{i}, s - {i}]
+            {columns}:
+                if {i} < {end}:
+                    B[s - {i}] += T[{i} - 1, s - {i}]
+""")
+    assert assert_flows_agree(program, {"M": 6}) == 2

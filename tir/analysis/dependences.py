@@ -16,6 +16,7 @@ from tir.analysis.formula import (
     OUT,
     Relation,
     all_hold,
+    coalesced,
     equal,
     isl,
     named,
@@ -57,7 +58,7 @@ class Dependences:
             key = self.unit_of[first.name], self.unit_of[second.name]
             if a.buffer in local or (pairs := conflicts(a, b) & runs_before(*key)).is_empty():
                 continue
-            self.pairs[key] = (self.pairs[key] | pairs if key in self.pairs else pairs).coalesce()
+            self.pairs[key] = coalesced(self.pairs[key] | pairs if key in self.pairs else pairs)
 
     def _written(self) -> set[str]:
         return {site.model.block.target.buffer for site in self.sites}
@@ -92,7 +93,7 @@ class Dependences:
         is_box = not variables([site.model.bounds for site in self.sites])
         for (first, second), pairs in self.pairs.items():
             if is_box:  # its bounds make no order legal, and can make the search take minutes
-                pairs = pairs.gist_domain(_points(first)).gist_range(_points(second)).coalesce()
+                pairs = coalesced(pairs.gist_domain(_points(first)).gist_range(_points(second)))
             pairs = pairs.set_tuple_name(IN, first.name).set_tuple_name(OUT, second.name)
             validity = validity.union(pairs)
         context = isl.DEFAULT_CONTEXT

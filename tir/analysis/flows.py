@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
-from tir.analysis.formula import IN, OUT, Relation, all_hold, equal, isl, relation
+from tir.analysis.formula import IN, OUT, Relation, all_hold, coalesced, equal, isl, relation
 from tir.analysis.last_writes import has_division, sources_of
 from tir.analysis.sites import (
     Access,
@@ -170,7 +170,7 @@ def _all_flows(question: _Question) -> list[_Answer]:
         if not pairs.is_empty():
             key = reader, writer
             joined[key] = joined[key].union(pairs) if key in joined else pairs
-    return [_Answer(*key, joined[key].coalesce(), {}) for key in sorted(joined)]
+    return [_Answer(*key, coalesced(joined[key]), {}) for key in sorted(joined)]
 
 
 def _written_once(uses: list[Use], callers: Relation, question: _Question) -> list[Found] | None:

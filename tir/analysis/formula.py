@@ -235,6 +235,17 @@ def named(pairs: Relation, source: Sequence[str], target: Sequence[str]) -> Form
     return pairs.params()
 
 
+def coalesced(points: Formula | Relation) -> Any:
+    """The same set or map in fewer parts. The empty ones go first, as isl can crash on them."""
+    is_map = isinstance(points, isl.Map)
+    parts = points.get_basic_maps() if is_map else points.get_basic_sets()
+    others = [part for part in parts if not part.is_empty()]
+    if len(others) < len(parts):
+        wholes = map(isl.Map.from_basic_map if is_map else isl.Set.from_basic_set, others)
+        points = functools.reduce(type(points).union, wholes, points.empty(points.get_space()))
+    return points.coalesce()
+
+
 def is_opaque(formula: Formula) -> bool:
     """Whether the formula rests on a value that isl knows only by name, such as `M * N`.
 
@@ -288,10 +299,10 @@ def conditions(formula: Formula, given: Formula) -> tuple[Expr, ...]:
     """The formula as few conditions, for a place where `given` holds."""
     if given.is_subset(formula):
         return ()
-    remaining = formula.compute_divs().coalesce().gist(given)
+    remaining = coalesced(formula.compute_divs()).gist(given)
     alternatives = []
     # Coalescing may lose the definition of a quotient, so those are computed once more.
-    for part in remaining.compute_divs().coalesce().compute_divs().get_basic_sets():
+    for part in coalesced(remaining.compute_divs()).compute_divs().get_basic_sets():
         tests = [_comparison(constraint) for constraint in part.get_constraints()]
         # A constraint that only defines a quotient never fails.
         alternatives.append(all_of(test for test in tests if not holds(test, False).is_empty()))

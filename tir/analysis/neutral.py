@@ -10,7 +10,7 @@ from tir.analysis.definitions import downstream, opened
 from tir.analysis.factors import Tests, base_of, is_finite
 from tir.analysis.fills import writers
 from tir.analysis.folding import is_identity, is_number, is_zero, selection_tests, with_outcome
-from tir.analysis.formula import Formula, conditions, holds, named, only
+from tir.analysis.formula import Formula, coalesced, conditions, holds, named, only
 from tir.analysis.order import early_read
 from tir.analysis.regions import Region, union
 from tir.analysis.sites import Site, sites
@@ -106,8 +106,8 @@ def neutrality(
         if not region.is_empty():
             checks.append((test, region))
     deciding = set(outer) - set(together)
-    any_running = only(union(running), deciding).coalesce()
-    any_live = only(all_live, deciding).coalesce()
+    any_running = coalesced(only(union(running), deciding))
+    any_live = coalesced(only(all_live, deciding))
     return Neutrality(conditions(any_live, any_running), checks, doubt)
 
 

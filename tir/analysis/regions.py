@@ -15,6 +15,7 @@ from tir.analysis.formula import (
     Formula,
     Relation,
     all_hold,
+    coalesced,
     conditions,
     equal,
     expression,
@@ -66,7 +67,7 @@ class Region:
         is a constant if one is enough, unless that is large and the sizes give a smaller one.
         """
         given = self.outer if outer is None else outer
-        values = relation(only(self.formula, [name, *given]), [], [name]).range().coalesce()
+        values = coalesced(relation(only(self.formula, [name, *given]), [], [name]).range())
         if values.is_empty():
             return 0, 0
         give_up_on_vast_factors(values)
@@ -95,7 +96,7 @@ class Region:
     def over_all(self, loops: Collection[str]) -> Region:
         """The union over the iterations of some of the outer loops."""
         outer = [name for name in self.outer if name not in loops]
-        return Region(only(self.formula, [*outer, *self.names]).coalesce(), self.names, outer)
+        return Region(coalesced(only(self.formula, [*outer, *self.names])), self.names, outer)
 
     def is_empty(self) -> bool:
         return bool(self.formula.is_empty())
@@ -126,7 +127,7 @@ def _joined(function: Any) -> list[Any]:
 def union(formulas: Iterable[Formula]) -> Formula:
     """Of strided parts that fill a box, isl's coalescing can make a maze. So the box is tried."""
     parts = functools.reduce(lambda all_, one: all_.union(one), formulas, NEVER)
-    joined = parts.coalesce()
+    joined = coalesced(parts)
     if joined.n_basic_set() < 2:
         return joined
     hull = isl.Set.from_basic_set(parts.remove_divs().simple_hull())
@@ -224,7 +225,7 @@ def instances_ready(program: Program, block: Block, path: Path) -> Region:
     names = site.model.axis_vars
     if not waits:
         return Region(NEVER, names, outer)
-    all_waits = functools.reduce(lambda some, more: some.union(more), waits).coalesce()
+    all_waits = coalesced(functools.reduce(lambda some, more: some.union(more), waits))
     last = all_waits if all_waits.is_single_valued() else all_waits.lexmax()
     ready = last if runs_once else last.apply_domain(instances)
     return Region(named(ready, names, outer), names, outer)

@@ -11,7 +11,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tir.analysis.facts import Facts
-from tir.analysis.formula import IN, Relation, all_hold, atom, equal, isl, named, relation
+from tir.analysis.formula import (
+    IN,
+    Relation,
+    all_hold,
+    atom,
+    coalesced,
+    equal,
+    isl,
+    named,
+    relation,
+)
 from tir.analysis.origins import primed_names
 from tir.analysis.sites import Model
 from tir.analysis.witness import Witness
@@ -58,7 +68,7 @@ class Timed:
     def times(self) -> Relation:
         entries = [f"%{at}" for at in range(len(self.time))]
         points = all_hold((*self.tests, *equal(entries, self.time)), self.model.domain)
-        return relation(points, self.vars, entries).coalesce()
+        return coalesced(relation(points, self.vars, entries))
 
 
 @dataclass(frozen=True)

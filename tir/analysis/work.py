@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from tir.analysis.formula import NEVER, SET, Formula, all_hold, equal, holds, only, relation
+from tir.analysis.formula import (
+    NEVER,
+    SET,
+    Formula,
+    all_hold,
+    coalesced,
+    equal,
+    holds,
+    only,
+    relation,
+)
 from tir.analysis.regions import union
 from tir.analysis.sites import Access, Model, Site, element_vars, sites
 from tir.ir.arith import is_affine
@@ -82,7 +92,7 @@ def _on_padding(placed: list[Site]) -> dict[Model, Formula]:
         if write.exact:
             filled = padding.get(write.buffer, NEVER).union(_elements(write, idle[model]))
             overwritten = _elements(write, model.domain.subtract(idle[model]))
-            padding[write.buffer] = filled.subtract(overwritten).coalesce()
+            padding[write.buffer] = coalesced(filled.subtract(overwritten))
     return idle
 
 
@@ -98,7 +108,7 @@ def _needed(program: Program, models: list[Model]) -> dict[Model, Formula]:
         if program.is_temporary(write.buffer):
             readers = reads.get(write.buffer, [])
             used = union(_elements(read, needed[read.model]) for read in readers)
-            needed[model] = only(write.attempts.intersect(used), model.vars).coalesce()
+            needed[model] = coalesced(only(write.attempts.intersect(used), model.vars))
     return needed
 
 
@@ -123,7 +133,7 @@ def _on_data(expr: Expr) -> list[Op]:
 
 def _count_points(points: Any) -> int:
     """isl counts by visiting rows, so each dimension that is independent is counted alone."""
-    points, count = points.project_out_all_params().compute_divs().coalesce(), 1
+    points, count = coalesced(points.project_out_all_params().compute_divs()), 1
     if points.is_empty():
         return 0
     for at in reversed(range(points.dim(SET))):
