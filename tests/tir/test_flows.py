@@ -43,6 +43,16 @@ def test_a_missed_write_would_be_noticed(monkeypatch):
     flows._answers.cache_clear()
 
 
+def is_searched(monkeypatch, program):
+    """Whether the flows of T need isl's search."""
+    flows._answers.cache_clear()
+    searches = []
+    monkeypatch.setattr(flows, "_any_writes", lambda *args: searches.append(args) or [])
+    flows.flows(program, "T")
+    flows._answers.cache_clear()
+    return bool(searches)
+
+
 @pytest.mark.parametrize(
     ("written", "read", "is_quick"),
     [("j", "3 - j", True), ("j // 2 * 2", "j // 2 * 2", False), ("(j + i) % 5", "j", False)],
@@ -61,12 +71,7 @@ def f(A: f32[N, 4], B: f32[N, 4]):
             B[i, j] = T[{read}]
 """)
     assert assert_flows_agree(program, {"N": 6}) > 0
-    flows._answers.cache_clear()
-    searches = []
-    monkeypatch.setattr(flows, "_any_writes", lambda *args: searches.append(args) or [])
-    flows.flows(program, "T")
-    flows._answers.cache_clear()
-    assert bool(searches) != is_quick
+    assert is_searched(monkeypatch, program) != is_quick
 
 
 @pytest.mark.parametrize(
@@ -84,12 +89,7 @@ def f(A: f32[N], T: f32[2 * N + 3], B: f32[N, 3]):
         T[i] += A[i]
 """)
     assert assert_flows_agree(program, {"N": 5}) == 2
-    flows._answers.cache_clear()
-    searches = []
-    monkeypatch.setattr(flows, "_any_writes", lambda *args: searches.append(args) or [])
-    flows.flows(program, "T")
-    flows._answers.cache_clear()
-    assert bool(searches) != is_quick
+    assert is_searched(monkeypatch, program) != is_quick
 
 
 def test_the_last_write_in_a_loop_that_ends_at_a_quotient_of_a_size():
