@@ -15,6 +15,7 @@ from tir.codegen.kernel import Kernel
 from tir.codegen.targets import as_target, runs_here
 from tir.errors import BuildError
 from tir.ir.program import Program
+from tir.ir.stack import on_one_chunk
 from tir.ir.traversal import size_names
 from tir.targets.target import Target
 
@@ -27,6 +28,7 @@ def require_program(program: object) -> None:
         )
 
 
+@on_one_chunk
 def build(
     program: Program,
     target: str | Target = "c",

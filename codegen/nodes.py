@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tir.analysis.facts import Facts
-from tir.ir.arith import interval, is_affine, simplify
+from tir.ir.arith import is_affine, simplify
 from tir.ir.dtypes import DType, index
 from tir.ir.expr import (
     FALSE,
@@ -16,18 +16,16 @@ from tir.ir.expr import (
     Op,
     Scalar,
     Value,
-    Var,
     all_of,
     conjuncts,
     is_const,
     negate,
     number,
-    op,
 )
 from tir.ir.nodes import Node, Stmt
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rebuild
+from tir.ir.traversal import find, rebuild, with_fields
 from tir.ir.tree import global_names
 
 # What a kernel returns if an integer would outgrow what it computes with: at these sizes, or as it
@@ -213,10 +211,10 @@ def descend(stmt: Stmt, facts: Facts, visit: Callable[[Stmt, Facts], Stmt | Body
             otherwise = each(otherwise, facts.knowing([negate(test)]))
             if not body:
                 return under([negate(test)], otherwise)
-            return (replace(stmt, test=test, body=body, otherwise=otherwise),)
+            return (with_fields(stmt, test=test, body=body, otherwise=otherwise),)
         case For() | Let() | Alloc():
             body = each(stmt.body, _known_inside(stmt, facts))
-            return (replace(stmt, body=body),) if body else ()
+            return (with_fields(stmt, body=body),) if body else ()
     return (stmt,)
 
 
@@ -224,8 +222,7 @@ def _known_inside(stmt: For | Let | Alloc, facts: Facts) -> Facts:
     if isinstance(stmt, For):
         return facts.inside(stmt)
     if isinstance(stmt, Let) and is_affine(stmt.value):
-        named = facts.given([op("==", Var(stmt.var), stmt.value)])
-        return Facts(named.formula, {**facts.ranges, stmt.var: interval(stmt.value, facts.ranges)})
+        return facts.naming(stmt.var, stmt.value)
     return facts
 
 
@@ -275,16 +272,16 @@ def settle(stmt: Stmt, facts: Facts) -> Body:
                 facts = facts.knowing([guard])
             if FALSE in guards:
                 return ()
-            store = facts.decide(replace(stmt, guards=()))
-            return (replace(store, guards=tuple(guards)),)
+            store = facts.decide(with_fields(stmt, guards=()))
+            return (with_fields(store, guards=tuple(guards)),)
         case If(_, body, otherwise):
             test = facts.decide(stmt.test)
             if is_const(test):
                 taken = body if number(test) else otherwise
                 return rebuild(taken, lambda child: settle(child, facts))
-            stmt = replace(stmt, test=test)
+            stmt = with_fields(stmt, test=test)
         case For(_, start, stop):
-            stmt = replace(stmt, start=facts.decide(start), stop=facts.decide(stop))
+            stmt = with_fields(stmt, start=facts.decide(start), stop=facts.decide(stop))
         case Prefetch():
             stmt = simplify(stmt, facts.ranges)
     return descend(stmt, facts, settle)

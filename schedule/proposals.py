@@ -30,7 +30,7 @@ from tir.ir.expr import Expr, Load
 from tir.ir.inits import init_name
 from tir.ir.program import Program
 from tir.ir.stmt import Block, For
-from tir.ir.traversal import rewrite
+from tir.ir.traversal import rewrite, with_fields
 from tir.ir.tree import block_named, loop_with_id, rewrite_holding, substitute
 
 
@@ -68,7 +68,7 @@ class Annotated(Proposal):
 
     def fault(self, before: Program) -> str | None:
         def bare(loop: For) -> For:
-            return replace(loop, kind="serial", prefetches=(), stages=1, intrinsic=None)
+            return with_fields(loop, kind="serial", prefetches=(), stages=1, intrinsic=None)
 
         old, new = changed_span(before, self.program)
         old_nests = rewrite(before.body[old.start : old.stop], bare, For)

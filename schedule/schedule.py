@@ -21,6 +21,7 @@ from tir.ir import printer
 from tir.ir.layouts import stored_shape, trace_layout
 from tir.ir.nodes import Stmt
 from tir.ir.program import Buffer, IndexMap, Program
+from tir.ir.stack import on_one_chunk
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find
 from tir.ir.tree import Identity, block_named, changed_nests, claim, holding, path_to, touched
@@ -409,6 +410,7 @@ class Schedule:
         }
         return finders.get(kind, as_plain)(value)
 
+    @on_one_chunk
     def _step(self, declared: Primitive, given: Given, named: set[str]) -> Any:
         name = declared.propose.__name__
         values: list[Any] = []

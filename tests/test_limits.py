@@ -120,7 +120,8 @@ def test_unrolled_loops_multiply():
 
 def test_isl_runs_out_in_parsing_steps_and_building(monkeypatch):
     text = "def f(A: f32[{0}]):\n for i in range({0}):\n  A[i * 7 % {0}] += A[i * 7 % {0}]"
-    sch = schedule(text.format(1009))
+    sch, guarded = schedule(text.format(1009)), schedule(text.format(1019))
+    guarded.split(*guarded.get_loops("A"), [None, 8])  # lowering asks isl about the guard
     allow(monkeypatch, 5)
     with pytest.raises(tir.ProgramError, match=OVER):
         tir.parse(text.format(1013))
@@ -129,7 +130,7 @@ def test_isl_runs_out_in_parsing_steps_and_building(monkeypatch):
     for target in ("c", "cuda:sm_80"):
         formula._with_test.cache_clear()  # or parsing would have left all the answers
         with pytest.raises(tir.BuildError, match=OVER):
-            build(sch.program, target)
+            build(guarded.program, target)
     monkeypatch.undo()
     sch.parallel(*sch.get_loops("A"))
     check_schedule(sch, text.format(1009))

@@ -33,8 +33,8 @@ from tir.ir.nodes import Stmt
 from tir.ir.operators import identity
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import Body, For
-from tir.ir.traversal import find, rebuild, rewrite, statements_in, variables
-from tir.ir.tree import claim, touched
+from tir.ir.traversal import find, rebuild, rewrite, statements_in, variables, with_fields
+from tir.ir.tree import buffers_in, claim, touched
 
 MOST_SLOTS = 64
 
@@ -88,7 +88,7 @@ class _Promoter:
         if isinstance(stmt, For | If) and not _is_step(stmt):
             # An init, which is one element, can keep the vectors after it from sharing a variable.
             body = self.around_stretches(self.around_stretches(stmt.body, _is_step), _is_vector)
-            stmt = replace(stmt, body=body)
+            stmt = with_fields(stmt, body=body)
         return descend(stmt, facts, self.visit)
 
     def around_stretches(self, body: Body, belongs: Callable[[Stmt], bool]) -> Body:
@@ -168,19 +168,22 @@ def _vector_inside(stmt: Stmt, around: For | None) -> For | None:
     return stmt if isinstance(stmt, For) and stmt.kind == "vectorized" else around
 
 
-def _uses(stmt: Stmt, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot, bool]]:
-    """Each access, and whether it is a write that happens whenever the statement runs."""
-    if isinstance(stmt, Store):
-        yield _slot(stmt.target, vector, stmt.reducer), is_sure and not stmt.guards
-        for load in find((stmt.target.indices, stmt.value, stmt.guards), Load):
-            yield _slot(load, vector, None), False
+def _uses(stmt: Stmt, name: str, vector: For | None, is_sure: bool) -> Iterator[tuple[Slot, bool]]:
+    """Each access of a buffer, and whether it is a write that happens whenever `stmt` runs."""
+    if name not in buffers_in(stmt):
         return
-    for load in find(head_of(stmt), Load):
-        yield _slot(load, vector, None), False
+    read: object = head_of(stmt)
+    if isinstance(stmt, Store):
+        if stmt.target.buffer == name:
+            yield _slot(stmt.target, vector, stmt.reducer), is_sure and not stmt.guards
+        read = stmt.target.indices, stmt.value, stmt.guards
+    for load in find(read, Load):
+        if load.buffer == name:
+            yield _slot(load, vector, None), False
     has_iterations = isinstance(stmt, For) and isinstance(stmt.extent, int) and stmt.extent > 0
     body_is_sure = is_sure and (has_iterations or isinstance(stmt, Alloc))
     for child in statements_in(stmt):
-        yield from _uses(child, _vector_inside(stmt, vector), body_is_sure)
+        yield from _uses(child, name, _vector_inside(stmt, vector), body_is_sure)
 
 
 def _slots(scope: For | Alloc, name: str) -> list[Slot]:
@@ -188,8 +191,8 @@ def _slots(scope: For | Alloc, name: str) -> list[Slot]:
 
     A loop must surely write each, or the load before it and the store after it might stray.
     """
-    uses = [use for stmt in scope.body for use in _uses(stmt, None, True)]
-    slots = list(dict.fromkeys(slot for slot, _ in uses if slot.element.buffer == name))
+    uses = [use for stmt in scope.body for use in _uses(stmt, name, None, True)]
+    slots = list(dict.fromkeys(slot for slot, _ in uses))
     if len(slots) > MOST_SLOTS or any(loop.kind == "parallel" for loop in find(scope, For)):
         return []
     surely_written = {slot for slot, is_written in uses if is_written}

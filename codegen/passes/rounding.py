@@ -1,7 +1,8 @@
 """Fixes which products are fused, so that all later copies of a statement round alike."""
 
-from tir.ir.expr import Op, settled
+from tir.ir.expr import Op
 from tir.ir.program import Program
+from tir.ir.rounding import settled
 from tir.ir.traversal import rewrite
 
 

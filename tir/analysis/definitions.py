@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from tir.analysis.fills import writers
 from tir.ir.arith import simplify
-from tir.ir.expr import Expr, Load, Var, as_stored
+from tir.ir.expr import Expr, Load, Var
 from tir.ir.program import Program
+from tir.ir.rounding import as_stored
 from tir.ir.stmt import Block
 from tir.ir.traversal import find, rewrite, variables
 from tir.ir.tree import buffers_in, holding, reads, substitute, touched

@@ -35,9 +35,9 @@ from tir.ir.expr import (
     number,
     op,
     select,
-    unrounded,
 )
 from tir.ir.program import Program
+from tir.ir.rounding import unrounded
 from tir.ir.stack import recursive
 from tir.ir.traversal import find, rebuild, remake, rewrite, variables
 from tir.ir.tree import touched

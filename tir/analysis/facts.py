@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from tir.analysis.formula import ALWAYS, Formula, all_hold, holds, is_possible, relation, sample
-from tir.ir.arith import Ranges, in_range, is_affine, simplify, simplify_op, within
+from tir.ir.arith import (
+    NO_RANGES,
+    Ranges,
+    in_range,
+    interval,
+    is_affine,
+    simplify,
+    simplify_op,
+    within,
+)
 from tir.ir.expr import FALSE, TRUE, Expr, Op, Size, Var, conjuncts, is_const, negate, number, op
 from tir.ir.nodes import per_node
 from tir.ir.operators import COMPARISONS
 from tir.ir.program import Buffer, Program
 from tir.ir.stmt import For, Unravel
-from tir.ir.traversal import find, rewrite, size_names
+from tir.ir.traversal import LEAVES, find, rebuild, size_names
 from tir.ir.tree import Path, ranges_of
 
 T = TypeVar("T")
@@ -38,32 +46,59 @@ def is_intricate(test: Expr) -> bool:
     return len(branches) > MOST_BRANCHES
 
 
-@dataclass(frozen=True)
+def _with_plain_tests(tests: Iterable[Expr], formula: Formula) -> Formula:
+    for test in tests:
+        if is_intricate(test):
+            continue
+        own = holds(test)
+        if own.n_basic_set() == 1 or own.n_basic_set() * formula.n_basic_set() <= MOST_CASES:
+            formula = all_hold([test], formula)
+    return formula
+
+
 class Facts:
-    formula: Formula = ALWAYS
-    ranges: Ranges = field(default_factory=dict)
+    """Intervals settle most questions, so `formula` is only computed when one needs isl."""
+
+    def __init__(self, formula: Formula = ALWAYS, ranges: Ranges = NO_RANGES) -> None:
+        self.ranges = ranges
+        # The formula, or the facts that these extend and the change that makes it of theirs.
+        self._source: Formula | tuple[Facts, Callable[[Formula], Formula]] = formula
+        self._decisions: dict[Op, Expr] = {}
+
+    @property
+    def formula(self) -> Formula:
+        waiting, facts = [], self
+        while isinstance(source := facts._source, tuple):
+            waiting.append((facts, source[1]))
+            facts = source[0]
+        for facts, change in reversed(waiting):
+            facts._source = source = change(source)
+        return source
 
     @staticmethod
     def of(program: Program, path: Path = ()) -> Facts:
         return functools.reduce(Facts.inside, path, Facts().given(context(program)))
 
+    def _extended(self, change: Callable[[Formula], Formula], ranges: Ranges) -> Facts:
+        extended = Facts(ranges=ranges)
+        extended._source = self, change
+        return extended
+
     def given(self, tests: Iterable[Expr]) -> Facts:
-        return Facts(all_hold(tests, self.formula), self.ranges)
+        return self._extended(functools.partial(all_hold, tuple(tests)), self.ranges)
 
     def knowing(self, tests: Iterable[Expr]) -> Facts:
         """As `given`, less the tests that would make too many cases. It may then prove less."""
-        formula = self.formula
-        for test in tests:
-            if is_intricate(test):
-                continue
-            own = holds(test)
-            if own.n_basic_set() == 1 or own.n_basic_set() * formula.n_basic_set() <= MOST_CASES:
-                formula = all_hold([test], formula)
-        return Facts(formula, self.ranges)
+        return self._extended(functools.partial(_with_plain_tests, tuple(tests)), self.ranges)
 
     def over(self, var: str, start: Expr, stop: Expr) -> Facts:
-        formula = all_hold(in_range(Var(var), start, stop), self.formula)
-        return Facts(formula, within(self.ranges, var, start, stop))
+        change = functools.partial(all_hold, in_range(Var(var), start, stop))
+        return self._extended(change, within(self.ranges, var, start, stop))
+
+    def naming(self, var: str, value: Expr) -> Facts:
+        """With a variable that stands for an affine index."""
+        change = functools.partial(all_hold, [op("==", Var(var), value)])
+        return self._extended(change, {**self.ranges, var: interval(value, self.ranges)})
 
     def inside(self, loop: For | Unravel) -> Facts:
         facts = self
@@ -86,7 +121,15 @@ class Facts:
 
     def decide(self, root: T) -> T:
         """Simplifies, and folds each comparison, minimum and maximum that the facts settle."""
-        return rewrite(root, self._decided, Op)
+        if isinstance(root, LEAVES):
+            return root
+        if not isinstance(root, Op):
+            return rebuild(root, self.decide)
+        if root not in self._decisions:
+            inner: Expr = rebuild(root, self.decide)
+            decided = self._decided(inner) if isinstance(inner, Op) else None
+            self._decisions[root] = inner if decided is None else decided
+        return self._decisions[root]  # type: ignore[return-value]
 
     def _decided(self, node: Op) -> Expr | None:
         simpler = simplify_op(node, self.ranges)

@@ -14,8 +14,9 @@ from tir.analysis.rearrangement import reordering_fault
 from tir.analysis.sites import conflicts, element_values, element_vars, runs_before, site_of, sites
 from tir.analysis.witness import WORST, Witness, caveat
 from tir.ir.arith import is_affine, simplify
-from tir.ir.expr import Expr, Load, Var, all_of, as_stored
+from tir.ir.expr import Expr, Load, Var, all_of
 from tir.ir.program import Program
+from tir.ir.rounding import as_stored
 from tir.ir.stmt import Block
 from tir.ir.traversal import rewrite
 from tir.ir.tree import block_named, reads, rewrite_holding, substitute, swap, touched

@@ -10,9 +10,10 @@ from tir.analysis.order import race
 from tir.errors import ProgramError
 from tir.ir.arith import in_range, is_affine, simplify
 from tir.ir.dtypes import index as index_type
-from tir.ir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op, unrounded
+from tir.ir.expr import Expr, Load, Op, Var, all_of, const, dtype_of, negate, op
 from tir.ir.inits import init_of
 from tir.ir.program import Program
+from tir.ir.rounding import unrounded
 from tir.ir.stmt import Block, Body, For
 from tir.ir.traversal import find, variables
 from tir.ir.tree import Path, bound_by, paths, substitute, touched

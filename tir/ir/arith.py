@@ -15,7 +15,7 @@ from tir.ir.intervals import ANYTHING, Interval
 from tir.ir.nodes import memoized
 from tir.ir.operators import COMPARISONS, LOGIC
 from tir.ir.stack import recursive
-from tir.ir.traversal import LEAVES, find, rebuild, variables
+from tir.ir.traversal import LEAVES, find, rebuild, variables, variables_of
 
 T = TypeVar("T")
 Ranges: TypeAlias = Mapping[str, Interval]  # by the name of a variable
@@ -137,7 +137,7 @@ def simplify(root: T, ranges: Ranges = NO_RANGES) -> T:
     if not isinstance(root, Op):
         return rebuild(root, lambda child: simplify(child, ranges))
     # Only the ranges of its own variables go into the key under which a result is kept.
-    names = sorted(variables(root) & ranges.keys()) if ranges else []
+    names = sorted(ranges.keys() & variables_of(root)) if ranges else []
     simplified: Any = _simplified(root, tuple([(name, ranges[name]) for name in names]))
     return simplified  # type: ignore[no-any-return]
 

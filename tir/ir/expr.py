@@ -10,8 +10,8 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tir.errors import ProgramError
 from tir.ir import integers, operators
 from tir.ir.deferred import CAST
 from tir.ir.dtypes import DType, from_numpy, index, promote, real, truth
-from tir.ir.nodes import Node, memoized, remembered_hash
+from tir.ir.nodes import Node, memoized, the_one
 from tir.ir.stack import recursive
 
 MOST_BITS = 1000  # of a constant integer
@@ -81,77 +81,83 @@ Expr: TypeAlias = Value | int
 Operand: TypeAlias = Value | int | float | np.generic
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Const(Value):
-    value: Any = field(compare=False)
+class _Unique(Value):
+    """Equal expressions are one object.
+
+    So comparing or hashing one costs the same at any depth, and what is computed of it is shared.
+    """
+
+    __slots__ = ("__weakref__",)
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self, Op | Load):
+            return _from_rows, (_as_rows(self),)
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+
+
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Const(_Unique):
+    value: Any
     dtype: DType
     # It is compared instead of the value, which would confuse 0.0 with -0.0, and tell NaN from NaN.
     text: str
 
+    def __new__(cls, value: Any, dtype: DType, text: str) -> Const:
+        return the_one((cls, dtype, text), cls, value, dtype, text)
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Var(Value):
+
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Var(_Unique):
     """A loop's variable or, inside a block, one of the block's."""
 
     name: str
 
+    def __new__(cls, name: str) -> Var:
+        return the_one((cls, name), cls, name)
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Size(Value):
+
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Size(_Unique):
     """A number, never negative, that the arguments' shapes fix at each call."""
 
     name: str
 
+    def __new__(cls, name: str) -> Size:
+        return the_one((cls, name), cls, name)
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Scalar(Value):
+
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Scalar(_Unique):
     """An argument passed by value."""
 
     name: str
     dtype: DType
 
+    def __new__(cls, name: str, dtype: DType) -> Scalar:
+        return the_one((cls, name, dtype), cls, name, dtype)
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Load(Value):
+
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Load(_Unique):
     buffer: str
     indices: tuple[Expr, ...]
     dtype: DType
 
-    __hash__ = remembered_hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Load):
-            return NotImplemented
-        is_alike = self.buffer == other.buffer and self.dtype is other.dtype
-        return is_alike and _are_equal(self.indices, other.indices)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_rows, (_as_rows(self),)
+    def __new__(cls, buffer: str, indices: tuple[Expr, ...], dtype: DType) -> Load:
+        return the_one((cls, buffer, indices, dtype), cls, buffer, indices, dtype)
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Op(Value):
+@dataclass(frozen=True, slots=True, init=False, repr=False, eq=False)
+class Op(_Unique):
     """A row of `operators.OPERATORS`, "cast", "bitcast", or "select" (condition, then, else)."""
 
     name: str
     args: tuple[Expr, ...]
     dtype: DType
 
-    __hash__ = remembered_hash
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Op):
-            return NotImplemented
-        is_alike = self.name == other.name and self.dtype is other.dtype
-        return is_alike and _are_equal(self.args, other.args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_rows, (_as_rows(self),)
-
-
-@recursive
-def _are_equal(some: tuple[Expr, ...], others: tuple[Expr, ...]) -> bool:
-    return some == others
+    def __new__(cls, name: str, args: tuple[Expr, ...], dtype: DType) -> Op:
+        return the_one((cls, name, args, dtype), cls, name, args, dtype)
 
 
 def _as_rows(root: Expr) -> list[Any]:
@@ -325,72 +331,6 @@ def rounded(expr: Expr) -> Expr:
         case Op("select", (test, then, otherwise)):
             return select(test, rounded(then), rounded(otherwise))
     return Op("rounded", (expr,), dtype_of(expr)) if factors_of(expr) else expr
-
-
-def as_stored(value: Expr, dtype: DType) -> Expr:
-    """What an element of this type reads back as after a store of `value`.
-
-    Call it before substituting for any variable.
-    """
-    return rounded(cast(settled(value), dtype))
-
-
-@memoized
-@recursive
-def settled(expr: Expr) -> Expr:
-    """The same expression, in which the same products are fused however many of its variables
-    become known.
-
-    Knowing them can remove a selection between a product and a sum, or make a product constant.
-    Such products are never fused.
-    """
-    if not isinstance(expr, Op):
-        return expr
-    args = tuple(map(settled, expr.args))
-    if expr.name in ("+", "-"):
-        args = tuple(arg if _is_lasting_product(arg) else rounded(arg) for arg in args)
-    return expr if args == expr.args else Op(expr.name, args, expr.dtype)
-
-
-@recursive
-def _is_lasting_product(expr: Expr) -> bool:
-    """Whether it stays a product, or becomes an exact one, when its variables become known."""
-    if isinstance(expr, Op) and expr.name == "neg":
-        return _is_lasting_product(expr.args[0])
-    return any(map(_is_data_or_zero, factors_of(expr) or ()))
-
-
-@recursive
-def _is_data_or_zero(factor: Expr) -> bool:
-    """A product with 0, as at a padded border, is exact: fusing it makes no difference."""
-    match factor:
-        case Op("select", (_, *arms)) if all(map(_is_data_or_zero, arms)):
-            return True
-    return number(factor) == 0 if is_const(factor) else _needs_data(factor)
-
-
-@memoized
-@recursive
-def _needs_data(expr: Expr) -> bool:
-    """Whether no values of the variables and sizes make an expression constant."""
-    match expr:
-        case Op("select", (test, then, otherwise)):
-            return _needs_data(test) or (_needs_data(then) and _needs_data(otherwise))
-        case Op("and" | "or", args):
-            return all(map(_needs_data, args))
-        case Op(_, args):
-            return any(map(_needs_data, args))
-    return isinstance(expr, Load | Scalar)
-
-
-@memoized
-@recursive
-def unrounded(expr: Expr) -> Expr:
-    """An expression without its `rounded` operators, for matching it against a pattern."""
-    if not isinstance(expr, Op):
-        return expr
-    args = tuple(map(unrounded, expr.args))
-    return args[0] if expr.name == "rounded" else Op(expr.name, args, expr.dtype)
 
 
 @memoized

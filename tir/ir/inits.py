@@ -13,7 +13,7 @@ from tir.ir.expr import const
 from tir.ir.nodes import Stmt
 from tir.ir.operators import identity
 from tir.ir.stmt import Block, Body, For, Unravel
-from tir.ir.traversal import rebuild, variables
+from tir.ir.traversal import rebuild, variables, with_fields
 from tir.ir.tree import Path, bound_by, copies, nest, paths
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def expand(body: Body, names: dict[str, str] | None = None) -> Body:
     def visit(stmt: Stmt) -> Body:
         new = stmt
         if isinstance(stmt, For | Unravel):
-            new = replace(stmt, body=rebuild(stmt.body, visit))
+            new = with_fields(stmt, body=rebuild(stmt.body, visit))
         elif isinstance(stmt, Block) and stmt.name in expanded:
             new = replace(stmt, over=())
         return (*inits_before.get(id(stmt), ()), new)

@@ -4,11 +4,12 @@ docs/primitives.md lists the limits.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tir.errors import ProgramError
 from tir.ir.dtypes import index
 from tir.ir.expr import Expr, Load, Op
+from tir.ir.nodes import memo_of
 from tir.ir.operators import COMPARISONS
 from tir.ir.printer import ATOM, PRECEDENCE
 
@@ -33,15 +34,19 @@ def check_size(*exprs: Expr) -> None:
 
     It neither recurses nor visits a shared part twice, so it is safe on any.
     """
-    measures: dict[int, _Measure] = {}  # by the identity of the node
-    pending = list(exprs)
+    pending = [expr for expr in exprs if not _known_measure(expr)]
     while pending:
         node = pending[-1]
         parts = _parts(node)
-        if missing := [part for part in parts if id(part) not in measures]:
+        if missing := [part for part in parts if not _known_measure(part)]:
             pending += missing
         else:
-            measures[id(pending.pop())] = _measured(node, [measures[id(part)] for part in parts])
+            memo_of(pending.pop())[_Measure] = _measured(node, list(map(_known_measure, parts)))
+
+
+def _known_measure(node: Expr) -> Any:
+    """None until the node has been found within the limits."""
+    return _measured(node, []) if isinstance(node, int) else memo_of(node).get(_Measure)
 
 
 def _parts(node: Expr) -> tuple[Expr, ...]:

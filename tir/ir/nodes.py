@@ -1,11 +1,13 @@
 """What all nodes share. They never change, so what is computed of one can be kept with it."""
 
 import functools
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tir.ir.deferred import TEXT_OF
-from tir.ir.stack import recursive
 
 N = TypeVar("N")
 T = TypeVar("T")
@@ -26,18 +28,34 @@ class Stmt(Node):
     __slots__ = ()
 
 
+_living: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_making = threading.RLock()
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release
+)
+
+
+def the_one(key: object, kind: type[N], *fields: object) -> N:
+    """The node that has this key. If none is alive, it is made of these fields."""
+    node: N | None = _living.get(key)
+    if node is not None:
+        return node
+    node = object.__new__(kind)
+    for name, value in zip(kind.__match_args__, fields, strict=True):  # type: ignore[attr-defined]
+        object.__setattr__(node, name, value)
+    with _making:
+        return _living.setdefault(key, node)  # type: ignore[no-any-return]
+
+
 def remembered_hash(node: Any) -> int:
-    """For nodes with children, which caches would otherwise walk at every lookup."""
+    """For a statement that is a key of caches, which would otherwise walk it at every lookup."""
     try:
         return node._hash  # type: ignore[no-any-return]
     except AttributeError:
-        object.__setattr__(node, "_hash", found := _hash_of_fields(node))
+        fields = tuple([getattr(node, name) for name in node.__match_args__])
+        object.__setattr__(node, "_hash", found := hash(fields))
         return found
-
-
-@recursive
-def _hash_of_fields(node: Any) -> int:
-    return hash(tuple([getattr(node, name) for name in node.__match_args__]))
 
 
 def memo_of(node: Any) -> dict[object, Any]:

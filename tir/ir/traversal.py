@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tir.ir.expr import Const, Expr, Op, Scalar, Size, Value, Var, bitcast, cast, op
-from tir.ir.nodes import Node, Stmt, memo_of
+from tir.ir.nodes import Node, Stmt, memo_of, per_node
 from tir.ir.stack import recursive
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def _found_in(items: Iterable[Any], kind: type[N], closed: Any) -> list[N]:
         if isinstance(item, Node):
             if isinstance(item, kind):
                 found.append(item)
-            if not isinstance(item, closed):
+            if hasattr(item, "body") if closed is Value else not isinstance(item, closed):
                 memo = memo_of(item)
                 if kind not in memo:
                     memo[kind] = _found_under(item, kind, closed)
@@ -45,6 +45,20 @@ def _found_under(node: Any, kind: type[N], closed: Any) -> list[N]:
     if closed is Value:
         return _found_in(statements_in(node), kind, closed)
     return _found_in([getattr(node, name) for name in node.__match_args__], kind, closed)
+
+
+def with_fields(node: N, **fields: object) -> N:
+    """As `replace`, but if no field changes it is the same node, with all that is known of it."""
+    for name, new in fields.items():
+        if not _is_same(new, getattr(node, name)):
+            return replace(node, **fields)  # type: ignore[type-var]
+    return node
+
+
+def _is_same(new: object, old: object) -> bool:
+    if isinstance(new, tuple) and isinstance(old, tuple):
+        return len(new) == len(old) and all(map(_is_same, new, old))
+    return new is old or (isinstance(new, (int, str)) and new == old)
 
 
 def rebuild(node: T, change: Callable[[Any], Any]) -> T:
@@ -133,7 +147,14 @@ class _Rewriter:
 
 
 def variables(root: object) -> set[str]:
+    if isinstance(root, Value):
+        return set(variables_of(root))
     return {var.name for var in find(root, Var)}
+
+
+@per_node
+def variables_of(expr: Value) -> frozenset[str]:
+    return frozenset([var.name for var in find(expr, Var)])
 
 
 def size_names(root: object) -> list[str]:

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tir.ir.arith import extreme
-from tir.ir.expr import Expr, Load, Var
+from tir.ir.expr import Expr, Load, Value, Var
 from tir.ir.nodes import Node, Stmt, per_node
 from tir.ir.program import Program
 from tir.ir.stmt import Block, Body, For, Unravel, new_id
-from tir.ir.traversal import find, rebuild, rewrite, size_names, variables
+from tir.ir.traversal import find, rebuild, rewrite, size_names, variables, variables_of
 
 T = TypeVar("T")
 Path: TypeAlias = tuple[For | Unravel, ...]  # the statements around one, outermost first
@@ -29,6 +29,8 @@ def substitute(root: T, values: Mapping[str, Expr]) -> T:
 def _substituted(values: Mapping[str, Expr], node: Any) -> Any:
     if isinstance(node, Var):
         return values.get(node.name, node)
+    if isinstance(node, Value) and variables_of(node).isdisjoint(values):
+        return node
     visit = functools.partial(_substituted, values)
     if isinstance(node, Block):
         return replace(node, axes=rebuild(node.axes, visit), where=rebuild(node.where, visit))

@@ -102,9 +102,11 @@ class Hazards:
             return False
 
         depth = shared_depth(first, second) if carrier is None else carrier
-        primed, tests = self._second_thread(second, depth, equal)
+        primed, ties = self._second_thread(second, depth, equal)
         in_launch = [test for axis in AXES for test in in_range(Var(axis), 0, self.extents[axis])]
-        tests += [*in_launch, *first.tests, *substitute((*in_launch, *second.tests), primed)]
+        # What many pairs share comes first, as `all_hold` remembers its steps.
+        tests = [*in_launch, *substitute(tuple(in_launch), primed), *ties]
+        tests += [*substitute(second.tests, primed), *first.tests]
         indices = zip(first.load.indices, substitute(second.load.indices, primed), strict=True)
         tests += [op("==", one, other) for one, other in indices]
         if carrier is not None and isinstance(loop := second.path[carrier], For):

@@ -1,7 +1,8 @@
 """What all of NVIDIA's cards share. What differs between them is in the Target."""
 
 from tir.ir.dtypes import f32
-from tir.ir.expr import Expr, Op, dtype_of, unrounded
+from tir.ir.expr import Expr, Op, dtype_of
+from tir.ir.rounding import unrounded
 from tir.ir.stmt import THREAD_GROUPS, Block
 from tir.schedule.handles import LoopHandle
 from tir.schedule.schedule import Schedule

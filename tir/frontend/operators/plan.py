@@ -42,11 +42,12 @@ from tir.frontend.operators.stages import Around, Stage
 from tir.frontend.operators.sum_lengths import most_plain_terms
 from tir.ir.arith import is_affine, simplify
 from tir.ir.dtypes import DType, index
-from tir.ir.expr import Expr, Load, Op, Var, as_stored, cast, dtype_of, is_const
+from tir.ir.expr import Expr, Load, Op, Var, cast, dtype_of, is_const
 from tir.ir.layouts import BufferType
 from tir.ir.magnitudes import loop_range
 from tir.ir.operators import identity
 from tir.ir.program import Buffer
+from tir.ir.rounding import as_stored
 from tir.ir.traversal import find
 from tir.ir.tree import touched
 from tir.text.names import Names

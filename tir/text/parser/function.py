@@ -10,6 +10,7 @@ from tir.errors import ProgramError
 from tir.ir.dtypes import DType
 from tir.ir.layouts import BufferType
 from tir.ir.program import Program
+from tir.ir.stack import on_one_chunk
 from tir.text.draft import Draft
 from tir.text.language import sizes
 from tir.text.parser.declarations import read_type
@@ -53,6 +54,7 @@ def _read_settings(reader: Reader, assignment: ast.Assign) -> dict[str, Any]:
     )
 
 
+@on_one_chunk
 def read_function(
     source: Source,
     node: ast.FunctionDef,

@@ -15,19 +15,8 @@ from typing import TypeAlias
 
 from tir.ir.arith import Ranges
 from tir.ir.dtypes import DType, f32, f64, i16, i32, i64, index, promote, truth
-from tir.ir.expr import (
-    TRUE,
-    Expr,
-    all_of,
-    any_of,
-    as_stored,
-    cast,
-    condition,
-    dtype_of,
-    negate,
-    op,
-    select,
-)
+from tir.ir.expr import TRUE, Expr, all_of, any_of, cast, condition, dtype_of, negate, op, select
+from tir.ir.rounding import as_stored
 from tir.ir.stack import recursive
 from tir.text.parser.kinds import Kind, absorbing, promoted
 
