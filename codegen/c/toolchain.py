@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -163,7 +164,8 @@ def _compile(found: Compiler, source: str, flags: Sequence[str], libraries: Sequ
         inputs = _compile_parts(compiling, text, jobs) if jobs > 1 else [str(text)]
         _run([*compiling, *inputs, "-o", str(made), *libraries], found.language)
 
-    return cached((source, command, tuple(flags), tuple(libraries), found.macros), make)
+    program = os.path.realpath(shutil.which(command[0]) or command[0])  # `cc` may be `gcc`
+    return cached((source, program, command[1:], (*flags,), (*libraries,), found.macros), make)
 
 
 def _compile_parts(command: Sequence[str], text: Path, jobs: int) -> list[str]:

@@ -101,7 +101,7 @@ class EmulatedRunner(Runner):
 
 def core(*flags: str) -> str:
     """The path of the object file that each module is linked with."""
-    level = "-O1" if flags else "-O3"  # with sanitizers, optimizing it fully takes twice as long
+    level = "-O0" if flags else "-O3"  # with sanitizers, optimizing it takes longer than it saves
     return str(compile_cxx('#include "emulator/core.h"\n', *FLAGS, *flags, level, "-c"))
 
 
