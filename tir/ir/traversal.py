@@ -15,7 +15,8 @@ LEAVES = (Var, Size, Const, Scalar)  # most nodes are these, which have nothing 
 
 def find(root: object, kind: type[N]) -> Iterator[N]:
     """Every node of one kind in a node or a sequence: parents first, in the order written."""
-    return iter(_found_in((root,), kind, Value if issubclass(kind, Stmt) else LEAVES))
+    roots = root if isinstance(root, (tuple, list)) else (root,)
+    return iter(_found_in(roots, kind, Value if issubclass(kind, Stmt) else LEAVES))
 
 
 def statements_in(node: object) -> tuple[Stmt, ...]:
@@ -35,7 +36,7 @@ def _found_in(items: Iterable[Any], kind: type[N], closed: Any) -> list[N]:
                 if kind not in memo:
                     memo[kind] = _found_under(item, kind, closed)
                 found += memo[kind]
-        elif isinstance(item, (tuple, list)):
+        elif isinstance(item, (tuple, list)) and item:
             found += _found_in(item, kind, closed)
     return found
 

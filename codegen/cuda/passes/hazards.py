@@ -8,7 +8,7 @@ from tir.analysis.sites import guarded_loads
 from tir.codegen.cuda.nodes import AXES, Across, Position, located
 from tir.codegen.nodes import Call, If, Let, Store, allocated
 from tir.ir.arith import in_range, is_affine
-from tir.ir.expr import Expr, Load, Var, op
+from tir.ir.expr import Expr, Load, Var, all_of, op
 from tir.ir.nodes import Stmt
 from tir.ir.stmt import BLOCK_AXES, Body, For
 from tir.ir.traversal import variables
@@ -104,9 +104,9 @@ class Hazards:
         depth = shared_depth(first, second) if carrier is None else carrier
         primed, ties = self._second_thread(second, depth, equal)
         in_launch = [test for axis in AXES for test in in_range(Var(axis), 0, self.extents[axis])]
-        # What many pairs share comes first, as `all_hold` remembers its steps.
+        # isl's answers are remembered, so what many pairs share comes first, or as one test.
         tests = [*in_launch, *substitute(tuple(in_launch), primed), *ties]
-        tests += [*substitute(second.tests, primed), *first.tests]
+        tests += [all_of(substitute(second.tests, primed)), all_of(first.tests)]
         indices = zip(first.load.indices, substitute(second.load.indices, primed), strict=True)
         tests += [op("==", one, other) for one, other in indices]
         if carrier is not None and isinstance(loop := second.path[carrier], For):
