@@ -8,9 +8,11 @@ demo: $(VENV)/with-core
 	$(BIN)/python tutorials/demo.py
 
 # Many tests start an interpreter, which would compile the package anew if no bytecode were kept.
+# There is a worker on each core, so threads that spin while they wait would only take its time.
 # With `worksteal` a worker takes neighbouring tests, which share fixtures.
 test: $(VENV)/with-test
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -n auto --dist worksteal
 
 SCHEDULES ?= 2000
 fuzz: $(VENV)/with-test

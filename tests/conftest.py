@@ -7,10 +7,13 @@ pytest_plugins = ["pytester", "tir.pytest_plugin"]
 pytest.register_assert_rewrite("plain_python")
 
 
-def pytest_collection_finish():
+def pytest_configure():
     """Otherwise collections of garbage walk again and again through JAX and all that is loaded."""
-    gc.freeze()
     gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_logfinish():
