@@ -1,10 +1,13 @@
 import gc
+import os
 
 import pytest
 
 # The second is loaded already if the project's entry point is installed.
 pytest_plugins = ["pytester", "tir.pytest_plugin"]
 pytest.register_assert_rewrite("plain_python")
+# JAX runs each reference once, on small arrays, so optimizing them takes longer than it saves.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 
 def pytest_configure():
