@@ -44,6 +44,7 @@ def the_one(key: object, kind: type[N], *fields: object) -> N:
     node = object.__new__(kind)
     for name, value in zip(kind.__match_args__, fields, strict=True):  # type: ignore[attr-defined]
         object.__setattr__(node, name, value)
+    object.__setattr__(node, "_memo", {})  # finding that a slot is empty costs more
     with _making:
         return _living.setdefault(key, node)  # type: ignore[no-any-return]
 
