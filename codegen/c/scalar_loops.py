@@ -6,7 +6,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from tir.codegen.nodes import If, Let, Store, head_of
+from tir.codegen.nodes import If, Let, Prefetch, Store, head_of
 from tir.ir.arith import stride
 from tir.ir.expr import Expr, Load, Op, Var
 from tir.ir.nodes import Stmt
@@ -40,6 +40,8 @@ def must_stay_inside(loop: For, local: Collection[str]) -> bool:
         return False
     steps: dict[str, int | None] = {loop.var: 1}
     for stmt in find(loop.body, Stmt):
+        if isinstance(stmt, Prefetch):  # it reads nothing
+            continue
         own = head_of(stmt) if statements_in(stmt) else stmt
         for load in find(own, Load):
             if any((step := _step(one, steps)) is None or step < -1 for one in load.indices):

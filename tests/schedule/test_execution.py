@@ -90,6 +90,14 @@ def f(A: f32[N], B: f32[N]):
     check_schedule(sch, text, [{"N": 0}, {"N": 700}, {"N": 4090}, {"N": 4200}])
 
 
+def test_a_prefetch_does_not_count_as_a_read_that_may_leave_its_buffer():
+    text = "def f(A: f32[9, 40], B: f32[9]):\n for i, j in tir.grid(9, 40):\n  B[i] += A[i, j]"
+    sch = schedule(text)
+    sch.prefetch(sch.get_loops("B")[0], "A")
+    source = build(sch.program).source
+    assert "tir_prefetch(" in source and "tir_stay_inside" not in source
+
+
 def test_unroll_and_prefetch():
     sch = schedule(MATMUL)
     i, j, k = sch.get_loops("C")
