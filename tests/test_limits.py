@@ -292,6 +292,19 @@ def f(A: f32[900, 900], B: f32[900, 900]):
     np.testing.assert_array_equal(kernel(a), a[:, ::-1] + 1)
 
 
+def test_a_tile_whose_exact_region_is_too_hard_to_find_still_fits_in_shared_memory():
+    text = """
+def f(A: f32[N + 2, N + 2], B: f32[N, N + 2], S: u64[N + 2], C: f32[N + 2, N + 2]):
+    for i, j in tir.grid(N + 2, N + 2):
+        C[i, j] = tir.min(
+            A[k + 2, i] if A[i, j] > 0 else S[j] - B[k, j] for k in range(N) if k != i + 1
+        )
+"""
+    sch = auto_schedule(tir.parse(text), "cuda:sm_80")
+    assert any(buffer.scope == "shared" for buffer in sch.program.temporaries)
+    assert_runs_as(build(sch.program, "cuda:sm_80", emulate=True), text, [{"N": 19}])
+
+
 @pytest.mark.parametrize("is_parallel", [False, True])
 def test_where_privacy_is_too_hard_to_find_only_parallel_loops_get_copies(monkeypatch, is_parallel):
     sch = schedule("""

@@ -77,12 +77,12 @@ def laid_out(buffer: Buffer, indices: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def stored_windows(
-    buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str]
+    buffer: Buffer, accesses: Sequence[Access], outer: Sequence[str], roughly: bool = False
 ) -> list[tuple[Expr, Expr]]:
     """For each axis of the storage, a start and an extent around what one iteration touches."""
     element = list(map(Var, element_vars(len(buffer.shape))))
     # One axis at a time, as a union of strided boxes can take isl many minutes.
-    regions = [footprint(accesses, outer, one) for one in laid_out(buffer, element)]
+    regions = [footprint(accesses, outer, one, roughly) for one in laid_out(buffer, element)]
     return [region.window(*region.names) for region in regions]
 
 
@@ -165,10 +165,13 @@ def _box(
 ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
     """An origin and extents. An axis stays whole if its window's extent varies with the loops.
 
-    All axes do if the windows are too hard to find.
+    If the windows are too hard to find, rough ones serve: a GPU has no room for a whole buffer in
+    shared memory. If those are too hard as well, all axes stay whole.
     """
     origin, extents = [], []
     windows = if_affordable(lambda: stored_windows(buffer, accesses, outer))
+    if windows is None:
+        windows = if_affordable(lambda: stored_windows(buffer, accesses, outer, roughly=True))
     if windows is None:
         return whole(buffer).origin, whole(buffer).extents
     for (start, extent), full in zip(windows, stored_shape(buffer), strict=True):

@@ -135,15 +135,21 @@ def union(formulas: Iterable[Formula]) -> Formula:
 
 
 def footprint(
-    accesses: Sequence[Access], outer: Sequence[str], mapped: Expr | None = None
+    accesses: Sequence[Access],
+    outer: Sequence[str],
+    mapped: Expr | None = None,
+    roughly: bool = False,
 ) -> Region:
     """The elements that accesses to one buffer touch, as `element_vars`.
 
     `mapped` is an index written in those variables, such as one of a layout's. With it, the region
-    holds its values instead.
+    holds its values instead. `roughly` fills the holes that guards with `or` and `!=` leave. The
+    region may then have more elements, but is far cheaper to find.
     """
     names = element_vars(len(accesses[0].indices))
     formulas = [access.formula for access in accesses]
+    if roughly:
+        formulas = [isl.Set.from_basic_set(formula.simple_hull()) for formula in formulas]
     if mapped is not None:
         names = ["%0"]
         formulas = [all_hold(equal(names, [mapped]), formula) for formula in formulas]
