@@ -1,7 +1,7 @@
 """The table of operators, and what follows from it: their types, values and bounds.
 
 The parser, the printer, the interpreter, constant folding, range analysis, `from_jax` and the
-emitters all read an operator's row. A new function needs its row and nothing else, unless C's
+emitters all read an operator's row. A new function needs its row and nothing else, unless C99's
 math.h lacks it or it gets vector code.
 """
 
