@@ -1,3 +1,4 @@
+import functools
 import itertools
 import time
 
@@ -303,6 +304,22 @@ def f(A: f32[N + 2, N + 2], B: f32[N, N + 2], S: u64[N + 2], C: f32[N + 2, N + 2
     sch = auto_schedule(tir.parse(text), "cuda:sm_80")
     assert any(buffer.scope == "shared" for buffer in sch.program.temporaries)
     assert_runs_as(build(sch.program, "cuda:sm_80", emulate=True), text, [{"N": 19}])
+
+
+def test_a_rough_window_is_found_where_the_hull_has_no_bounds(monkeypatch):
+    text = """
+def f(A: f32[M + 2], B: f32[M + 2]):
+    T = tir.alloc(f32[M + 2, 7])
+    for i, j in tir.grid(M + 2, 7):
+        T[i, j] = A[M + 1 - i]
+    for i in range(M):
+        B[i] = tir.max(T[k, 0] + T[k, 1] + T[i + 1, 0] + T[i, 0] for k in range(M))
+"""
+    sch = schedule(text)
+    sch.compute_at(sch.cache_read("B", "T", "local"), sch.fuse(*sch.get_loops("B")))
+    roughly = functools.partial(storage.stored_windows, roughly=True)
+    monkeypatch.setattr(storage, "stored_windows", roughly)
+    assert_runs_as(build(sch.program), text, [{"M": 1}, {"M": 6}])
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])

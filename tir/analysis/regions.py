@@ -32,6 +32,7 @@ from tir.analysis.sites import (
     Access,
     Model,
     Site,
+    box,
     conflicts,
     element_vars,
     runs_before,
@@ -147,13 +148,17 @@ def footprint(
     region may then have more elements, but is far cheaper to find.
     """
     names = element_vars(len(accesses[0].indices))
-    formulas = [access.formula for access in accesses]
-    if roughly:
-        formulas = [isl.Set.from_basic_set(formula.simple_hull()) for formula in formulas]
+    formulas = [_filled(access) if roughly else access.formula for access in accesses]
     if mapped is not None:
         names = ["%0"]
         formulas = [all_hold(equal(names, [mapped]), formula) for formula in formulas]
     return Region(union(only(formula, [*outer, *names]) for formula in formulas), names, outer)
+
+
+def _filled(access: Access) -> Formula:
+    """A convex formula around an access's. The hull alone may have no bounds."""
+    in_bounds = box(element_vars(len(access.indices)), access.model.shapes[access.buffer])
+    return all_hold(in_bounds, isl.Set.from_basic_set(access.formula.simple_hull()))
 
 
 def accesses_of(program: Program, block: str, buffer: str, kinds: Collection[str]) -> list[Access]:
