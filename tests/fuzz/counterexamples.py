@@ -78,9 +78,12 @@ def _first_executions(program, sizes):
         return [*reads, ("update" if block.reducer else "write", block.target, block.when)]
 
     @functools.cache
-    def in_loops(tests, block):
-        """A product of two axes is affine if one is bound to a constant."""
-        return substitute(tests, block.bindings)
+    def in_loops(exprs, block):
+        """A guard or an index can become affine where an axis is bound to a constant."""
+        return substitute(exprs, block.bindings)
+
+    def element(load, block, names):
+        return load.buffer, tuple(value(one, names) for one in in_loops(load.indices, block))
 
     def run(body, names):
         nonlocal iterations
@@ -95,7 +98,7 @@ def _first_executions(program, sizes):
             elif hold(stmt.where, names):
                 own = {axis.name: value(axis.value, names) for axis in stmt.axes}
                 touches = [
-                    (kind, (load.buffer, tuple(value(one, own) for one in load.indices)))
+                    (kind, element(load, stmt, names))
                     for kind, load, tests in uses(stmt)
                     if hold(in_loops(tests, stmt), names)
                 ]

@@ -32,6 +32,16 @@ def test_elements_that_are_written_again_and_again(size, update):
     assert assert_flows_agree(tir.parse(text), {"N": size}) == 1
 
 
+def test_an_index_that_is_affine_only_because_its_axis_is_a_constant():
+    program = tir.parse("""
+def f(B: i32[2]):
+    B[0] = 1
+    with tir.block("again", j=0):
+        B[j // -2 % 2] = 2
+""")
+    assert assert_flows_agree(program, {}) == 1
+
+
 def test_a_missed_write_would_be_noticed(monkeypatch):
     found = flows._any_writes
     monkeypatch.setattr(
