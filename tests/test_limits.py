@@ -12,6 +12,9 @@ from tir.analysis.formula import isl
 from tir.analysis.limits import proof_budget
 from tir.codegen import build
 from tir.codegen.passes import storage
+from tir.ir.arith import simplify
+from tir.ir.expr import Var, op, select
+from tir.ir.tree import substitute
 from tir.schedule import auto_schedule, rules
 
 HEAD = "def f(A: f32[600], B: f32[8]):\n for i in range(8):\n  "
@@ -304,6 +307,20 @@ def f(A: f32[N + 2, N + 2], B: f32[N, N + 2], S: u64[N + 2], C: f32[N + 2, N + 2
     sch = auto_schedule(tir.parse(text), "cuda:sm_80")
     assert any(buffer.scope == "shared" for buffer in sch.program.temporaries)
     assert_runs_as(build(sch.program, "cuda:sm_80", emulate=True), text, [{"N": 19}])
+
+
+def test_the_cases_of_an_index_do_not_multiply():
+    """`reschedule` writes such indices when it is applied to its own result."""
+    i, j, k = map(Var, "ijk")
+    start = select(op("and", op("==", i, 0), op("==", j, -1)), 2, i * 4)
+    tile = select(op("and", op("==", start + k * 2, 2), op("==", k - j, 1)), 0, i)
+    index = op("maximum", tile * 2, start + k) - select(op("==", tile + k, j), start, tile)
+    function = formula.affine(index)
+    assert sum(where.n_basic_set() for where, _ in function.get_pieces()) < 100
+    for point in itertools.product(range(-1, 3), repeat=3):
+        there = function.intersect_params(formula.all_hold(formula.equal("ijk", point)))
+        value = simplify(substitute(index, dict(zip("ijk", point, strict=True))))
+        assert there.min_val().to_python() == there.max_val().to_python() == value
 
 
 def test_a_rough_window_is_found_where_the_hull_has_no_bounds(monkeypatch):

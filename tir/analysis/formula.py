@@ -37,6 +37,7 @@ PARAM, IN, OUT = isl.dim_type.param, isl.dim_type.in_, isl.dim_type.out
 SET, DIV = isl.dim_type.set, isl.dim_type.div
 
 HUGE = 2**59  # a bound past this only says that a number from data has 64 bits
+FEW_CASES = 8  # an index with no more of them does not repay coalescing
 
 _NO_PARAMS = isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)
 ALWAYS, NEVER = isl.Set.universe(_NO_PARAMS), isl.Set.empty(_NO_PARAMS)
@@ -92,11 +93,11 @@ def affine(expr: Expr) -> Any:
         case Op("select", (test, a, b)) if all(map(is_affine, expr.args)):
             if_true = affine(a).intersect_domain(holds(test))
             if_false = affine(b).intersect_domain(holds(test, False))
-            return if_true.union_add(if_false)
+            return _in_fewer_cases(if_true.union_add(if_false))
         case Op(name, args) if all(is_affine(arg) and dtype_of(arg) is index for arg in args):
             match name, args:
                 case _, (a, b) if name in _ARITHMETIC:
-                    return getattr(affine(a), _ARITHMETIC[name])(affine(b))
+                    return _in_fewer_cases(getattr(affine(a), _ARITHMETIC[name])(affine(b)))
                 case "neg", (a,):
                     return affine(a).neg()
                 case "abs", (a,):
@@ -116,6 +117,15 @@ def affine(expr: Expr) -> Any:
                     if expanded.terms != {expr: 1}:
                         return affine(expanded.expr())
     return _parameter(_invariant_name(expr))
+
+
+def _in_fewer_cases(function: Any) -> Any:
+    """The cases of two operands multiply, though most of the products are empty or adjacent."""
+    pieces = function.get_pieces() if function.n_piece() > 1 else []
+    if sum(where.n_basic_set() for where, _ in pieces) <= FEW_CASES:
+        return function
+    parts = (isl.PwAff.alloc(coalesced(where), value) for where, value in pieces)
+    return functools.reduce(isl.PwAff.union_add, parts)
 
 
 @functools.lru_cache(maxsize=8192)
