@@ -31,6 +31,7 @@ from enumerated_flows import assert_flows_agree
 from plain_python import MATMUL
 from python_meaning import NoAnswer, run_as_python
 from random_layers import LAYERS, random_layers
+from random_overwrites import random_overwrites
 from random_plain_loops import random_plain_loops, take_plain_steps
 from random_programs import random_program
 from random_scans import random_scan, take_scan_steps
@@ -64,7 +65,8 @@ Family = collections.namedtuple(
     ],
 )
 FAMILIES = {
-    "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.41),
+    "nests": Family(random_program, lambda *_: None, (2, 9), 4, 0.38),
+    "overwrites": Family(random_overwrites, lambda *_: None, (1, 5), 4, 0.03),
     "layers": Family(random_layers, lambda *_: None, (1, 5), 3, 0.06),
     "tails": Family(random_tail, take_tail_steps, (0, 2), 2, 0.34),
     "plain": Family(random_plain_loops, take_plain_steps, (0, 0), 2, 0.03),

@@ -517,3 +517,22 @@ def f(A: f64[M + 2, 6], B: f64[6]):
                     B[s - {i}] += T[{i} - 1, s - {i}]
 """)
     assert assert_flows_agree(program, {"M": 6}) == 2
+
+
+def test_a_write_in_just_one_iteration_is_the_source_of_a_read_in_just_one():
+    sch = schedule("""
+def f(A: i32[6], C: i32[6]):
+    T = tir.alloc(i32[1])
+    for i in range(6):
+        if i == 3:
+            T[0] = A[i]
+        if i < 3:
+            T[0] = A[i] * 2
+        if i == 5:
+            C[i] = T[0]
+""")
+    original, (i,) = sch.program, sch.get_loops("C")
+    with refused(sch, r"block T at \(i=3\) writes T\[0\]"):
+        sch.fission(i, "T")
+    sch.compute_at("T", i)
+    validate(sch.program, original)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, coalesced, equal, isl, relation
-from tir.analysis.last_writes import has_division, sources_of
+from tir.analysis.last_writes import Statement, has_division, schedule_tree, sources_of
 from tir.analysis.sites import (
     Access,
     Model,
@@ -256,7 +256,10 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
         if access.kind != "read":
             writes.append(elements)
 
-    must, may, schedule = _union(writes), _union(updates), _schedule(uses, callers.dim(IN))
+    must, may, rank = _union(writes), _union(updates), callers.dim(IN)
+    blocks = {Statement(site.position, site.name, len(site.model.vars)) for site, _ in uses}
+    before, after = Statement((-1,), ENTRY, rank), Statement((len(uses) + 2**30,), EXIT, rank)
+    schedule = schedule_tree((before, *sorted(blocks), after))
     found: list[Relation] = []
     is_in_doubt = any(map(has_division, writes))
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
@@ -267,23 +270,6 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found
     ]
-
-
-def _schedule(uses: list[Use], rank: int) -> Any:
-    """Gives each execution a time: its block's positions, with its loops' variables in between."""
-    length = 2 * max((len(site.position) for site, _ in uses), default=1)
-    times = [_time(ENTRY, rank, (-1,), length), _time(EXIT, rank, (len(uses) + 2**30,), length)]
-    for site in dict.fromkeys(site for site, _ in uses):
-        steps = [step for at, place in enumerate(site.position) for step in (place, f"x{at}")]
-        times.append(_time(site.name, len(site.model.vars), tuple(steps[:-1]), length))
-    return _union(times)
-
-
-@functools.lru_cache(maxsize=1024)
-def _time(name: str, rank: int, steps: tuple[object, ...], length: int) -> Relation:
-    own = ", ".join(f"x{at}" for at in range(rank))
-    padded = ", ".join(map(str, [*steps, *[0] * (length - len(steps))]))
-    return isl.Map(f"{{ [{own}] -> [{padded}] }}").set_tuple_name(IN, name)
 
 
 def _union(parts: Iterable[Relation]) -> Any:
