@@ -33,15 +33,16 @@ def test_elements_that_are_written_again_and_again(size, update):
     assert assert_flows_agree(tir.parse(text), {"N": size}) == 1
 
 
-@pytest.mark.parametrize("stores", itertools.product(["=", "+="], repeat=2), ids=" ".join)
-def test_guards_that_fix_the_variable_of_a_loop(stores):
+@pytest.mark.parametrize("first_store", ["=", "+="])
+@pytest.mark.parametrize("second_store", ["=", "+="])
+def test_guards_that_fix_the_variable_of_a_loop(first_store, second_store):
     guards = ["i == 1", "i == 3", "i < 3"]
     for first, second, last in itertools.product(guards, guards, ["i == 5", "i > 3"]):
         program = tir.parse(f"""
 def f(A: i32[6], B: i32[1], C: i32[6]):
     for i in range(6):
-        if {first}: B[0] {stores[0]} A[i]
-        if {second}: B[0] {stores[1]} A[i]
+        if {first}: B[0] {first_store} A[i]
+        if {second}: B[0] {second_store} A[i]
         if {last}: C[i] = B[0]
 """)
         assert assert_flows_agree(program, {}) == 2
