@@ -48,6 +48,18 @@ def f(A: i32[6], B: i32[1], C: i32[6]):
         assert assert_flows_agree(program, {}) == 2
 
 
+def test_the_last_write_in_every_second_iteration():
+    program = tir.parse("""
+def f(T: i32[N + 10]):
+    for i, j in tir.grid(tir.minimum(N, 5), 4):
+        for k in range(i, 5):
+            T[i + k] += 1
+            if i == 2 * j:
+                T[2] = k
+""")
+    assert assert_flows_agree(program, {"N": 5}) == 1
+
+
 def test_an_index_that_is_affine_only_because_its_axis_is_a_constant():
     program = tir.parse("""
 def f(B: i32[2]):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tir.analysis.facts import context
 from tir.analysis.formula import IN, OUT, Relation, all_hold, coalesced, equal, isl, relation
-from tir.analysis.last_writes import Statement, has_division, schedule_tree, sources_of
+from tir.analysis.last_writes import Statement, schedule_tree, sources_of
 from tir.analysis.sites import (
     Access,
     Model,
@@ -261,12 +261,10 @@ def _any_writes(uses: list[Use], callers: Relation, question: _Question) -> list
     before, after = Statement((-1,), ENTRY, rank), Statement((len(uses) + 2**30,), EXIT, rank)
     schedule = schedule_tree((before, *sorted(blocks), after))
     found: list[Relation] = []
-    is_in_doubt = any(map(has_division, writes))
     # One read at a time: given the union of a block's reads, with remainders in them, isl can lose
     # the source of one.
     for read in reads:
-        pairs = sources_of(_union([read]), must, may, schedule, is_in_doubt or has_division(read))
-        pairs.foreach_map(found.append)
+        sources_of(_union([read]), must, may, schedule).foreach_map(found.append)
     return [
         (one.get_tuple_name(OUT), one.get_tuple_name(IN), _bare(one).reverse()) for one in found
     ]

@@ -1,14 +1,15 @@
 """The last writes before a read: by isl's search, and where that fails, by their definition.
 
-On sets with quotients or remainders, isl's lexmax can give an earlier write for the last, or an
-error. Compositions and a difference are slower, but need no such search.
+On sets with quotients, remainders or strides, isl's lexmax can give an earlier write for the last,
+or an error. So each answer is checked. Compositions and a difference need no such search, but take
+twice as long as it and the check.
 """
 
 import functools
 import itertools
 from typing import Any, NamedTuple
 
-from tir.analysis.formula import DIV, SET, Relation, isl
+from tir.analysis.formula import SET, isl
 from tir.analysis.limits import LEXMAX_FAULT
 
 
@@ -49,21 +50,15 @@ def _loop_variable(statements: tuple[Statement, ...], depth: int) -> Any:
     return isl.MultiUnionPwAff.from_union_pw_aff(functools.reduce(isl.UnionPwAff.union_add, values))
 
 
-def has_division(elements: Relation) -> bool:
-    """Whether an access has a quotient or a remainder, in its indices or in its loops."""
-    return any(part.dim(DIV) for part in elements.get_basic_maps())
-
-
-def sources_of(read: Any, writes: Any, updates: Any, schedule: Any, is_in_doubt: bool) -> Any:
+def sources_of(read: Any, writes: Any, updates: Any, schedule: Any) -> Any:
     """Maps the last write of each element that is read, and the updates since, to the read.
 
-    The accesses are isl's unions of maps, and the `schedule` is a tree. If the search
-    `is_in_doubt`, its answer is checked.
+    The accesses are isl's unions of maps, and the `schedule` is a tree.
     """
-    found = _searched(read, writes, updates, schedule)
-    if found is None or (is_in_doubt and not _are_last(found, read, writes, schedule.get_map())):
-        return _by_definition(read, writes, updates, schedule.get_map())
-    return found
+    found, times = _searched(read, writes, updates, schedule), schedule.get_map()
+    if found is not None and _are_last(found, read, writes, times):
+        return found
+    return _by_definition(read, writes, updates, times)
 
 
 def _searched(read: Any, writes: Any, updates: Any, schedule: Any) -> Any | None:
