@@ -86,9 +86,10 @@ def reduce(choices, reducer, terms, dtype=None):
     if reducer in ("any", "all"):
         return any(terms) if reducer == "any" else all(terms)
     if reducer in ("argmax", "argmin"):
-        return np.int64(
-            list(places)[getattr(np, reducer)(np.array(terms))] if terms else limits(np.int64)[1]
-        )
+        # An array of a u64 and a signed integer would hold floats, in which large ones are equal.
+        are_whole = not any(is_float(type(term)) for term in terms)
+        array = np.array(list(map(int, terms)), object) if are_whole else np.array(terms)
+        return np.int64(list(places)[getattr(np, reducer)(array)] if terms else limits(np.int64)[1])
     if dtype is None:
         if not terms or choices.have_differed:
             raise NoAnswer("a reduction whose terms do not show its type")

@@ -50,6 +50,16 @@ def f(A: i8[3], S: i32[2], Top: u8[1], At: i64[1]):
         run_as_python(text, {"A": args["A"]}, {})
 
 
+def test_argmax_compares_signed_and_unsigned_integers_exactly():
+    text = """
+def f(A: u64[2], B: i32[1], At: i64[1]):
+    At[0] = tir.argmax(A[k] if k < 2 else B[0] for k in range(3))
+"""
+    args = {"A": np.uint64([2**64 - 2, 2**64 - 1]), "B": np.int32([-1]), "At": np.int64([0])}
+    assert run_as_python(text, args, {})["At"].tolist() == [1]
+    check_against_python(text, tir.parse(text), args, {})
+
+
 def test_all_gives_pythons_own_truth_value():
     text = "def f(A: i32[2]):\n x = tir.all(A[k] for k in range(2))\n A[0] = x + x - x + x"
     assert run_as_python(text, {"A": np.int32([5, 7])}, {})["A"].tolist() == [2, 7]
