@@ -15,5 +15,6 @@ def even_part(extent: int, most: int, multiple: int = 1, groups: int = 1) -> int
 
     It is a multiple of `multiple`, and about `most` at most. Each of `groups` gets as many parts.
     """
+    extent = max(extent, 1)  # an empty loop, too, needs a size to be split by
     parts = rounded_up(tile_count(extent, max(most, multiple)), groups)
     return rounded_up(tile_count(extent, parts), multiple)

@@ -34,7 +34,7 @@ OF_TEXT = re.compile(
 )
 MOST_EXECUTIONS = 5000
 MOST_ITERATIONS = 100_000  # after a few splits, guards skip nearly all of them
-WORDS = {"tir": SimpleNamespace(minimum=min, maximum=max)}
+WORDS = {"tir": SimpleNamespace(minimum=min, maximum=max), "boolean": bool}
 
 
 def _numbers(text):

@@ -536,3 +536,13 @@ def f(A: i32[6], C: i32[6]):
         sch.fission(i, "T")
     sch.compute_at("T", i)
     validate(sch.program, original)
+
+
+def test_the_rules_take_a_histogram_in_a_loop_that_never_runs():
+    program = tir.parse("""
+def f(A: f32[N], Index: i32[3], B: f32[3, 7]):
+    for i in range(1, 1):
+        for j, l in tir.grid(N, N):
+            B[i, Index[l % 3]] += A[j] * A[l] + A[j] * 2 + A[l] * 3 + A[j] * A[j]
+""")
+    validate(auto_schedule(program).program, program, sizes=[{"N": 4}])
